@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def flag(default: T, doc: str, *, choices: tuple[str, ...] = (), kind: type | None = None, least: float = 1) -> T:
-    """A field that is also a flag. `kind` is needed only where the default is None; `least` bounds a number."""
+    """A field that is also a flag. `least` bounds a number.
+
+    `kind` is needed where the default is None, or where it is a tuple: the flag then takes a list of that kind.
+    """
     metadata = {"doc": doc, "choices": choices, "kind": kind or type(default), "least": least}
     return field(default=default, metadata=metadata)
 
@@ -27,18 +30,26 @@ def one_of(options: Iterable[object]) -> str:
 
 
 def check_flags(owner: Any, error: type[InputError] = InputError) -> None:
-    """Refuse a value of the wrong type, outside its choices, or below its least."""
+    """Refuse a value of the wrong type, outside its choices, or below its least. A list becomes a tuple."""
     for entry in fields(owner):
         value = getattr(owner, entry.name)
         if "doc" not in entry.metadata or (value is None and entry.default is None):
             continue
-        kind, choices, least = (entry.metadata[key] for key in ("kind", "choices", "least"))
-        if choices:
-            valid, wanted = value in choices, one_of(choices)
-        elif kind in (int, float):
-            valid = isinstance(value, (int, kind)) and not isinstance(value, bool) and value >= least
-            wanted = f"a {'whole ' if kind is int else ''}number, at least {least}"
-        else:
-            valid, wanted = isinstance(value, kind), "true or false" if kind is bool else "text"
-        if not valid:
-            raise error(f"{spelled(entry.name)} cannot be {value!r}. Use {wanted}.")
+        items = [value]
+        if isinstance(entry.default, tuple):
+            items = [] if value is None else list(value) if isinstance(value, (list, tuple)) else items
+            object.__setattr__(owner, entry.name, tuple(items))
+        for item in items:
+            if wanted := _wanted_instead(item, *(entry.metadata[key] for key in ("kind", "choices", "least"))):
+                raise error(f"{spelled(entry.name)} cannot be {item!r}. Use {wanted}.")
+
+
+def _wanted_instead(value: Any, kind: type, choices: tuple[str, ...], least: float) -> str | None:
+    if choices:
+        valid, wanted = value in choices, one_of(choices)
+    elif kind in (int, float):
+        valid = isinstance(value, (int, kind)) and not isinstance(value, bool) and value >= least
+        wanted = f"a {'whole ' if kind is int else ''}number, at least {least}"
+    else:
+        valid, wanted = isinstance(value, kind), "true or false" if kind is bool else "text"
+    return None if valid else wanted

@@ -57,6 +57,8 @@ def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
             form = {"choices": choices + _OTHER_CHOICES.get(entry.name, ())}
         else:
             form = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
-        if kind is not bool and entry.default is not None:
+        if isinstance(entry.default, tuple):
+            form["nargs"] = "+"
+        elif kind is not bool and entry.default is not None:
             doc += f" Default: {entry.default}."
         group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **form)

@@ -15,11 +15,6 @@ SYNONYMS = {  # SGLang's other spellings
 }
 NOT_THE_ENGINES = {
     **dict.fromkeys(("served_model_name", "api_key", "host", "port", "log_level"), "it belongs to `seamline serve`"),
-    **dict.fromkeys(("nnodes", "node_rank", "dist_init_addr"), "it runs on one host"),
-    **dict.fromkeys(
-        ("speculative_algorithm", "speculative_num_steps", "speculative_draft_model_path"), "it has no drafts"
-    ),
-    "lora_paths": "it has no adapters",
     "trust_remote_code": "a checkpoint's code never runs",
     "mem_fraction_static": "max_total_tokens sizes the cache",
 }
@@ -41,20 +36,38 @@ class Settings:
     kv_cache_dtype: str = flag(
         "auto", "Width of the cache; auto follows --dtype.", choices=("auto", "float32", "bfloat16", "float16")
     )
-    quantization: str | None = flag(None, "Quantise the weights at load.", choices=("int8", "int4"), kind=str)
-    device: str = flag("auto", "Where the ranks compute.", choices=("auto", "cpu"))
+    quantization: str | None = flag(None, "Quantise the weights at load.", choices=("int8", "int4", "fp8"), kind=str)
+    device: str = flag(
+        "auto", "Where the ranks compute: auto, cpu, cuda, or another of PyTorch's devices, such as xpu."
+    )
     threads: int | None = flag(
         None, "Threads over all ranks. Default: the cores that affinity and cgroup limits allow.", kind=int
     )
-    kernels: str = flag("auto", "Compiled kernels, or plain PyTorch.", choices=("auto", "reference", "cpu"))
+    kernels: str = flag(
+        "auto", "Plain PyTorch, C++ for CPUs, or Triton for GPUs.", choices=("auto", "reference", "cpu", "triton")
+    )
     transport: str = flag(
         "auto",
-        "How ranks exchange; local runs them all in this process. auto: local for one rank, or else shm.",
-        choices=("auto", "shm", "gloo", "local"),
+        "How ranks exchange; local runs them all in this process. auto: local for one rank, else the fastest.",
+        choices=("auto", "shm", "gloo", "nccl", "local"),
     )
+    nnodes: int = flag(1, "Hosts that share the ranks. Start the same command on each.")
+    node_rank: int = flag(0, "This host's number. Host 0 takes the requests.", least=0)
+    dist_init_addr: str | None = flag(None, "HOST:PORT at which host 0 waits for the others.", kind=str)
     disable_replay: bool = flag(False, "Trace the blocks anew at every step, and run their ops one by one.")
     audit: bool = flag(False, "Check each collective against the plan as it runs.")
     trace: str | None = flag(None, "Write a timeline of all ranks' steps to this file, for Perfetto.", kind=str)
+
+    speculative_algorithm: str | None = flag(
+        None,
+        "Draft tokens with the model's own next-token layer, an EAGLE-3 draft, a smaller model, or by lookup.",
+        choices=("NEXTN", "EAGLE3", "STANDALONE", "NGRAM"),
+        kind=str,
+    )
+    speculative_num_steps: int | None = flag(None, "Most tokens of one draft. Default: 3, or 7 for NGRAM.", kind=int)
+    speculative_draft_model_path: str | None = flag(None, "The draft model, as a hub id or a folder.", kind=str)
+    lora_paths: tuple[str, ...] = flag((), "PEFT adapters to load, each as NAME=PATH.", kind=str)
+    max_image_pixels: int = flag(50_000_000, "Most pixels that an image may have as it is sent.")
 
     context_length: int | None = flag(None, "Most tokens of prompt plus completion. Default: the model's.", kind=int)
     max_total_tokens: int | None = flag(

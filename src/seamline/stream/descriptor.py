@@ -16,6 +16,7 @@ class Segment:
     draws: list[Draw]  # for the rows that need logits, by ascending position
     restore: int | None = None  # a slot to copy into `state` before the step
     save: int | None = None  # a slot to copy `state` into after it
+    adapter: int = 0  # counted from 1 in --lora-paths; 0 is the base model
 
 
 @dataclass(slots=True)

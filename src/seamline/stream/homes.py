@@ -27,6 +27,7 @@ class Homes:
     slots: list[int] = field(default_factory=list)
     first_page: list[int] = field(default_factory=list)  # in its group's list of pages
     states: list[int] = field(default_factory=list)
+    adapters: list[int] = field(default_factory=list)
     token_order: list[int] = field(default_factory=list)  # each row's place among its group's rows in token order
     pages: list[list[int]] = field(default_factory=list)  # for each DP group
     wanted: list[Wanted] = field(default_factory=list)
@@ -66,6 +67,7 @@ class _GroupRows:
         self.slots: list[int] = []
         self.first_page: list[int] = []
         self.states: list[int] = []
+        self.adapters: list[int] = []
         self.pages: list[int] = []
         self.draws: dict[int, tuple[int, Draw]] = {}
         for segment in segments:
@@ -78,13 +80,14 @@ class _GroupRows:
             self.slots += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
             self.first_page += [len(self.pages)] * count
             self.states += [segment.state] * count
+            self.adapters += [segment.adapter] * count
             self.pages += pages
 
     def append_to(self, homes: Homes, rows: Sequence[int], first_row: int) -> None:
         draws = self.draws
         homes.wanted += [Wanted(at, *draws[row]) for at, row in enumerate(rows, len(homes.tokens)) if row in draws]
         homes.token_order += [row - first_row for row in rows]
-        for column in ("tokens", "positions", "slots", "first_page", "states"):
+        for column in ("tokens", "positions", "slots", "first_page", "states", "adapters"):
             getattr(homes, column).extend(map(getattr(self, column).__getitem__, rows))
 
 

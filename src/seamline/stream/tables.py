@@ -114,12 +114,13 @@ class AllRows(RowSet[Homes]):
 
     def permutation(self, to_tokens: bool) -> Tensor:
         """The index that takes this DP group's rows from home order to token order, or back."""
-        return self._in_token_order(None) if to_tokens else self.column("token_order", self._layout.dp_group_ranks)
+        return self.in_token_order(None) if to_tokens else self.column("token_order", self._layout.dp_group_ranks)
 
     def recurrence(self) -> Recurrence:
-        return Recurrence(self._in_token_order("positions"), self._in_token_order("states"))
+        return Recurrence(self.in_token_order("positions"), self.in_token_order("states"))
 
-    def _in_token_order(self, name: str | None) -> Tensor:
+    def in_token_order(self, name: str | None) -> Tensor:
+        """One of the lists of `Homes` for this DP group's rows in token order, or else those rows' places."""
         span = self._layout.dp_group_ranks
 
         def ordered(homes: Homes) -> list[int]:
