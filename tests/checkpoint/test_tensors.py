@@ -221,6 +221,24 @@ def test_rope_buffers_and_skippable_tensors_are_skipped_and_any_other_is_named(t
         Tensors.open(tmp_path).verify(SHAPES, lambda name: name.startswith("draft."))
 
 
+def test_a_draft_head_and_a_vision_tower_can_be_read_or_left(tmp_path):
+    save_file({"model.mtp.fc.weight": torch.ones(2), "model.visual.norm.bias": torch.ones(3)}, tmp_path / SINGLE)
+    tensors = Tensors.open(tmp_path)
+    assert tensors.names == {"mtp.fc.weight", "visual.norm.bias"}
+    tensors.verify({}, lambda name: False)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_vector_of_integers_is_read_and_no_other_tensor_passes_for_one(tmp_path, dtype):
+    values = [0, -3, torch.iinfo(dtype).max]
+    stored = {"d2t": torch.tensor(values, dtype=dtype), "none": torch.ones(0, dtype=dtype), "t2d": torch.ones(3).bool()}
+    save_file(stored, tmp_path / SINGLE)
+    tensors = Tensors.open(tmp_path)
+    assert (tensors.integers("d2t"), tensors.integers("none")) == (values, [])
+    with refused("t2d", "BOOL", "vector of I32 or I64"):
+        tensors.integers("t2d")
+
+
 @pytest.mark.parametrize(
     ("needed", "message"),
     [

@@ -15,6 +15,7 @@ MOST_STACKED = 1 << 16  # experts in one tensor
 _RENAMES = (
     (r"^language_model\.(?=lm_head\.)", ""),
     (r"^(model\.language_model|language_model(\.model)?|backbone)\.", "model."),
+    (r"^model\.(?=(mtp|visual)\.)", ""),
     (r"^model\.(word_embeddings|embeddings)\.", "model.embed_tokens."),
     (r"\.(attention|linear_attn)\.", ".self_attn."),
     (r"\.forget_gate\.", "."),
@@ -27,8 +28,9 @@ _RENAMES = (
 )
 _UNUSED = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
-    r"|^(model\.)?(mtp|visual|vision_\w+|audio_\w+|vit_\w+|multi_modal_projector|mm_projector|patch_merge_mlp)\."
+    r"|^(model\.)?(vision_\w+|audio_\w+|vit_\w+|multi_modal_projector|mm_projector|patch_merge_mlp)\."
 )
+OPTIONAL = ("mtp.", "visual.")  # a draft head and a vision tower, which a run may leave unread
 _STACK = re.compile(r"(.*?)(?:\.experts)?\.((?:gate|up|gate_up|down)_proj)(?:\.weight)?")
 
 

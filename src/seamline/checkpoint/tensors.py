@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.header import FLOAT_BYTES, Stored, read_header
+from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES, Stored, read_header
 from seamline.checkpoint.index import INDEX, SINGLE, entry_file, read_index
-from seamline.checkpoint.spelling import Spelling, View
+from seamline.checkpoint.spelling import OPTIONAL, Spelling, View
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Piece:
 
 
 class Tensors:
-    """The tensors of a folder, as blocks name them. Only `read` touches their values, or imports torch."""
+    """The tensors of a folder, as blocks name them. Only `read` imports torch."""
 
     def __init__(self, folder: Path, views: Mapping[str, View]) -> None:
         self._folder = folder
@@ -72,9 +72,7 @@ class Tensors:
 
     def dtype(self, name: str) -> str:
         """The name of the stored dtype in torch: float32, bfloat16, float16 or float64."""
-        view = self._views.get(name)
-        if view is None:
-            raise CheckpointError(f"{self._folder} lacks the tensor {name}. {_MISMATCH}")
+        view = self._view(name)
         if view.stored.dtype not in FLOAT_BYTES:
             raise CheckpointError(
                 f"{view.stored_name} in {view.stored.path} is stored as {view.stored.dtype}, which Seamline cannot "
@@ -88,8 +86,8 @@ class Tensors:
             raise CheckpointError(f"{self._folder} lacks {_some(missing)}. {_MISMATCH}")
         for name, shape in needed.items():
             self._checked(name, shape)
-        spare = {view.stored_name for name, view in self._views.items() if name not in needed and not skippable(name)}
-        if spare:
+        unread = (name for name in self._views if name not in needed and not name.startswith(OPTIONAL))
+        if spare := {self._views[name].stored_name for name in unread if not skippable(name)}:
             raise CheckpointError(
                 f"{self._folder} has {_some(sorted(spare))}, for which this architecture has no place. {_MISMATCH}"
             )
@@ -114,6 +112,23 @@ class Tensors:
                 box = _box(view, view.stored.shape, (rows, *piece.ranges[1:])[::order])
                 parts.append(box.T if view.transposed else box)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def integers(self, name: str) -> list[int]:
+        """A vector of int32 or int64."""
+        view = self._view(name)
+        stored, size = view.stored, INTEGER_BYTES.get(view.stored.dtype)
+        if not size or len(stored.shape) != 1:
+            raise CheckpointError(
+                f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
+                f"and must be a vector of I32 or I64. {_MISMATCH}"
+            )
+        data = _mapped(view, stored.offset_bytes, stored.offset_bytes + stored.size_bytes) if stored.size_bytes else b""
+        return [int.from_bytes(data[at : at + size], "little", signed=True) for at in range(0, len(data), size)]
+
+    def _view(self, name: str) -> View:
+        if name not in self._views:
+            raise CheckpointError(f"{self._folder} lacks the tensor {name}. {_MISMATCH}")
+        return self._views[name]
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> View:
         self.dtype(name)
@@ -149,19 +164,23 @@ def _box(view: View, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch
     first = sum(part[0] * stride for part, stride in zip(ranges, strides, strict=True))
     last = sum(part[-1] * stride for part, stride in zip(ranges, strides, strict=True))
     begin, end = (stored.offset_bytes + element * dtype.itemsize for element in (first, last + 1))
-    lead = begin % mmap.ALLOCATIONGRANULARITY
-    try:
-        with stored.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + end - begin, access=mmap.ACCESS_COPY, offset=begin - lead)
-    except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f"Cannot read {view.stored_name} from {stored.path}: {error}. "
-            "Start again once nothing is changing the file."
-        ) from None
-    span = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+    span = torch.frombuffer(_mapped(view, begin, end), dtype=torch.uint8)
     if begin % dtype.itemsize:  # Early writers did not pad the header.
         span = span.clone()
     return span.view(dtype).as_strided(tuple(map(len, ranges)), strides)
+
+
+def _mapped(view: View, begin: int, end: int) -> memoryview:
+    lead = begin % mmap.ALLOCATIONGRANULARITY
+    try:
+        with view.stored.path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), lead + end - begin, access=mmap.ACCESS_COPY, offset=begin - lead)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"Cannot read {view.stored_name} from {view.stored.path}: {error}. "
+            "Start again once nothing is changing the file."
+        ) from None
+    return memoryview(pages)[lead:]
 
 
 class DummyTensors:
