@@ -1,0 +1,66 @@
+"""Which ranks run on which host, and the flags that say so."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from seamline.engine.settings import Settings
+from seamline.errors import InputError
+from seamline.planning.shards import share
+
+TORCHRUN = "torchrun"  # the scheme of an address at which torchrun's agent keeps its store
+
+
+def ranks_on(settings: Settings, host: int | None = None) -> range:
+    """The ranks of a host, by default this one, numbered within the engine. Neighbours share a host."""
+    return share(settings.layout.ranks, settings.nnodes, settings.node_rank if host is None else host)
+
+
+def host_of(settings: Settings, rank: int) -> int:
+    return next(host for host in range(settings.nnodes) if rank in ranks_on(settings, host))
+
+
+def check_hosts(settings: Settings) -> None:
+    hosts, ranks = settings.nnodes, settings.layout.ranks
+    if settings.node_rank >= hosts:
+        raise InputError(
+            f"--node-rank {settings.node_rank} is not among the hosts of --nnodes {hosts}, which count from 0. "
+            "Give --nnodes the number of hosts."
+        )
+    if hosts == 1:
+        return
+    if ranks < hosts:
+        raise InputError(
+            f"{hosts} hosts cannot share {ranks} rank{'s' * (ranks > 1)}. Raise --tp-size, --pp-size or --dp-size, "
+            "or give --nnodes 1 to run on this host alone."
+        )
+    if settings.transport in ("local", "shm"):
+        raise InputError(
+            f"--transport {settings.transport} cannot reach another host. Leave it out: "
+            "ranks of one host then still share memory."
+        )
+    if settings.auto_layout:
+        raise InputError("--auto-layout measures one host only. Ask `seamline advise`, and give every host its flags.")
+
+
+@dataclass(frozen=True)
+class Address:
+    name: str
+    port: int
+    scheme: str = "tcp"
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Address":
+        """The value of --dist-init-addr."""
+        remedy = "Give host 0's address and a free port, such as 10.0.0.1:29500 or [fd00::1]:29500."
+        if text is None:
+            raise InputError(f"Several hosts need --dist-init-addr. {remedy}")
+        try:
+            parts = urlsplit(text.strip() if "://" in text else f"tcp://{text.strip()}")
+            if parts.hostname and parts.port and parts.scheme in ("tcp", TORCHRUN) and not parts.path:
+                return cls(parts.hostname, parts.port, parts.scheme)
+        except ValueError:
+            pass
+        raise InputError(f"--dist-init-addr cannot be {text!r}. {remedy}")
+
+    def __str__(self) -> str:
+        return f"[{self.name}]:{self.port}" if ":" in self.name else f"{self.name}:{self.port}"
