@@ -121,6 +121,7 @@ class Context:
     pages: Tensor  # int32: the page lists of all sequences, end to end
     window: int | None = None  # it sees only so many, its own the last
     selected: Rows | None = None  # int32 [rows, cache heads, most]: it sees only these positions, ascending, then -1
+    reach: int | None = None  # every position is below this, for kernels whose shapes are fixed
 
 
 @dataclass(frozen=True)
@@ -411,6 +412,8 @@ class Program(ABC):
 class Backend(ABC):
     """Owns the layout of weights and caches, and the threads that run ops."""
 
+    device: str = "cpu"  # PyTorch's name for where its tensors lie
+
     @abstractmethod
     def pack(
         self, weights: Iterable[Tensor], shape: tuple[int, int, int], format: str, grain: int, gated: bool
@@ -434,3 +437,8 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
         """Answer one draw for each of the first rows of float32 [capacity, vocabulary], at once. It may edit them."""
+
+    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+        """As `sample`, but the host waits for a device only when it asks for the answers."""
+        drawn = self.sample(logits, draws)
+        return lambda: drawn
