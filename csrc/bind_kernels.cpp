@@ -53,11 +53,35 @@ Call lookup(Reader& r, Object table, Object ids, int64_t first_id, Object out) {
   return Lookup{matrix, r.indices(ids), first_id, r.shaped(r.sums(out), 1, matrix.inputs)};
 }
 
+// One factor for the first `slots` matrices of a stack.
+Matrix factor_of(Reader& r, Object object, int64_t slots, bool gated) {
+  Matrix factor = r.matrix(object);
+  r.require(factor.format == Format::float32 || factor.format == Format::bfloat16, "terms in float32 or bfloat16");
+  r.require(factor.gated == gated && (factor.stack == 1 || factor.stack >= slots), "terms that lie like their matrix");
+  if (factor.stack == 1) factor.stack_stride = 0;
+  return factor;
+}
+
+Terms terms_of(Reader& r, Object object, const Matrix& matrix, int64_t slots, Object x) {
+  Terms terms;
+  for (Object each : object.attr("terms")) {
+    std::optional<Term>& term = terms.of_adapter.emplace_back();
+    if (each.is_none()) continue;
+    term = {factor_of(r, each.attr("narrow"), slots, false), factor_of(r, each.attr("widen"), slots, matrix.gated)};
+    r.require(term->narrow.inputs == matrix.inputs && term->narrow.outputs == term->widen.inputs &&
+                  term->widen.outputs == matrix.outputs,
+              "terms whose product has the shape of their matrix");
+  }
+  if (!terms.of_adapter.empty()) terms.adapters = r.indices(x.attr("adapters"));
+  return terms;
+}
+
 Call matmul(Reader& r, Object x, Object matrix, Object out) {
-  const Matmul call{r.activations(x), r.sums(out), r.matrix(matrix), r.limit};
+  Matmul call{r.activations(x), r.sums(out), r.matrix(matrix), r.limit};
   r.require(call.x.heads == call.out.heads && call.x.heads <= call.matrix.stack,
             "a matrix and an output for each head");
   r.require_product(call.matrix, call.x.width, call.out);
+  call.terms = terms_of(r, matrix, call.matrix, call.x.heads, x);
   return call;
 }
 
@@ -103,6 +127,8 @@ Call experts(Reader& r, Object x, Object weights, Object up, Object down, Object
   r.require(held >= 0 && held <= call.up.stack && held <= last.stack, "matrices for each held expert");
   r.require(call.up.inputs == call.x.width, "rows as wide as the experts' inputs");
   r.require_product(last, call.down ? call.up.width() : call.x.width, parts.parts);
+  call.up_terms = terms_of(r, up, call.up, held, x);
+  if (call.down) call.down_terms = terms_of(r, down, *call.down, held, x);
   return call;
 }
 

@@ -87,10 +87,27 @@ struct Lookup {
   Rows out;
 };
 
+// Both factors are float32 or bfloat16, and have a matrix for each that the call uses of the adapted stack.
+struct Term {
+  Matrix narrow, widen;
+};
+
+// A matrix's terms, and the adapter of each row that meets it, counted from 1.
+struct Terms {
+  std::vector<std::optional<Term>> of_adapter;
+  Integers adapters;
+
+  const Term* of(int64_t row) const {
+    const int64_t index = row < adapters.size ? int64_t{adapters[row]} - 1 : -1;
+    return index >= 0 && index < std::ssize(of_adapter) && of_adapter[index] ? &*of_adapter[index] : nullptr;
+  }
+};
+
 struct Matmul {
   Rows x, out;
   Matrix matrix;
   float limit;
+  Terms terms = {};
 };
 
 struct Angles {
@@ -120,6 +137,7 @@ struct Experts {
   std::optional<Matrix> down;
   Unfinalized out;
   float limit;
+  Terms up_terms = {}, down_terms = {};
 };
 
 struct Finalize {

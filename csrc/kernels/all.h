@@ -8,6 +8,7 @@
 #include "operands.h"
 #include "exact_totals.h"
 #include "tiles.h"
+#include "terms.h"
 #include "panel_output.h"
 #include "matmul.h"
 #include "pack.h"

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -37,25 +37,26 @@ class Rows:
 
     data: Tensor  # [capacity, width] or [capacity, heads, width]; only the last axis must be contiguous
     count: Tensor  # one int32
+    adapters: Tensor | None = None  # int32 [capacity]: each row's, counted from 1, where the engine has any
 
     @property
     def width(self) -> int:
         return self.data.shape[-1]
 
     def columns(self, start: int, stop: int) -> Rows:
-        return Rows(self.data[..., start:stop], self.count)
+        return replace(self, data=self.data[..., start:stop])
 
     def split(self, *widths: int) -> list[Rows]:
-        return [Rows(part, self.count) for part in self.data.split(list(widths), dim=-1)]
+        return [replace(self, data=part) for part in self.data.split(list(widths), dim=-1)]
 
     def as_integers(self) -> Rows:
         """The same float32 memory, read as int32."""
         import torch  # Only ranks make Rows, and the front process is spared the import.
 
-        return Rows(self.data.view(torch.int32), self.count)
+        return replace(self, data=self.data.view(torch.int32))
 
     def heads(self, heads: int, width: int) -> Rows:
-        return Rows(self.data.unflatten(-1, (heads, width)), self.count)
+        return replace(self, data=self.data.unflatten(-1, (heads, width)))
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class Activation:
 class Matrix:
     """A stack of equal weight matrices [outputs, inputs] in a backend's own packing.
 
-    It computes `activation((x @ weight.T) * scale + bias)`. With another `data` of equal row width, it is a stack
-    of other matrices.
+    It computes `activation((x @ weight.T + term(x)) * scale + bias)`, with the term of the row's adapter if it has
+    one. With another `data` of equal row width, it is a stack of other matrices.
     """
 
     data: Tensor  # uint8 [stack, bytes]; the stack axis may be strided
@@ -95,10 +96,23 @@ class Matrix:
     scale: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None  # float32 [outputs]
     activation: Activation | None = None
+    terms: tuple[Term | None, ...] = ()  # one for each adapter, or none at all
 
     @property
     def width(self) -> int:
         return self.outputs // 2 if self.activation and self.activation.gated else self.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An adapter's low-rank addition to a stack: `x @ narrow.T @ widen.T`. Each grain of x brings its own part.
+
+    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `widen` is packed as gated if the
+    stack is, and carries the stack's activation only to say so.
+    """
+
+    narrow: Matrix
+    widen: Matrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,77 @@
+"""A loader whose matrices carry the low-rank terms of some adapters. Blocks cannot tell it from any other."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from seamline.blocks.loader import Linear, Loader, Precision, Role
+from seamline.checkpoint.adapter import Adapter, Pair
+from seamline.checkpoint.tensors import Piece
+from seamline.kernels.interface import Activation, Backend, Matrix, Pages, Term
+from seamline.planning.shards import grain_of
+
+
+class AdaptingLoader(Loader):
+    def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, precision: Precision) -> None:
+        self._base, self._adapters, self._backend, self._precision = base, adapters, backend, precision
+        self.rows, self.context = base.rows, base.context
+
+    def matrix(self, linear: Linear) -> Matrix:
+        return self._adapted(self._base.matrix(linear), linear)
+
+    def side_by_side(self, *linears: Linear) -> tuple[Tensor, list[Matrix]]:
+        """The stacks will be fetched from other ranks, but terms are small, so every rank holds all members'."""
+        data, matrices = self._base.side_by_side(*linears)
+        whole = (replace(linear, members=range(linear.choice[1])) if linear.choice else linear for linear in linears)
+        return data, list(map(self._adapted, matrices, whole))
+
+    def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        return self._base.vector(*pieces, then=then)
+
+    def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
+        return self._base.constant(values, dtype)
+
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
+        return self._base.pages(heads, key_width, value_width, in_keys, ring)
+
+    def state(self, *shape: int) -> Tensor:
+        return self._base.state(*shape)
+
+    def _adapted(self, matrix: Matrix, linear: Linear) -> Matrix:
+        terms = tuple(self._term(adapter, linear) for adapter in self._adapters)
+        return replace(matrix, terms=terms) if any(terms) else matrix
+
+    def _term(self, adapter: Adapter, linear: Linear) -> Term | None:
+        stack, outputs, inputs = linear.shape
+        places = [_places(adapter, linear, member) for member in linear.members]
+        rank = max((each.stop for of_member in places for each in of_member.values()), default=0)
+        if not rank:
+            return None
+        narrow, widen = torch.zeros(stack, rank, inputs), torch.zeros(stack, outputs, rank)
+        for slot, member in enumerate(linear.members):
+            first = 0
+            for piece in linear.pieces(member):
+                rows = slice(first, first := first + piece.extent[linear.transposed])
+                if factors := adapter.read(piece):
+                    both, own = (factors.narrow, factors.widen), places[slot][factors.pair]
+                    narrow[slot, own], widen[slot, rows, own] = (both[1].T, both[0].T) if linear.transposed else both
+        format = "float32" if linear.role is Role.DECISIVE else self._precision.dtype
+        return Term(self._pack(narrow, format, None), self._pack(widen, format, linear.activation))
+
+    def _pack(self, weights: Tensor, format: str, activation: Activation | None) -> Matrix:
+        stack, outputs, inputs = weights.shape
+        grain, gated = grain_of(inputs), bool(activation and activation.gated)
+        data = self._backend.pack(weights, (stack, outputs, inputs), format, grain, gated)
+        return Matrix(data, outputs, inputs, format, grain, activation=activation)
+
+
+def _places(adapter: Adapter, linear: Linear, member: int) -> dict[Pair, slice]:
+    """Where each module's latents lie among those of a matrix that joins several."""
+    places: dict[Pair, slice] = {}
+    rank = 0
+    for piece in linear.pieces(member):
+        if (pair := adapter.pair(piece.name)) and pair not in places:
+            places[pair] = slice(rank, rank := rank + pair.rank)
+    return places

@@ -1,0 +1,34 @@
+"""Whether the model that an adapter names as its base can be the one being served. Shapes alone often agree."""
+
+import os
+import re
+from pathlib import Path
+
+from seamline.checkpoint.adapter_config import ADAPTER_CONFIG
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.hub import CONFIG
+from seamline.errors import CheckpointError
+
+# Copies of one model differ in their owner, and in words like these.
+_PACKAGING = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic")
+
+
+def check_base(base: str, model: str, config: Config) -> None:
+    """Two hub ids must be copies of one model, and a folder must hold the same architecture. Else nothing is known."""
+    if os.path.isfile(Path(base, CONFIG)) and base:
+        differs = Config.read(Path(base)).architecture != config.architecture
+    else:
+        differs = _is_on_hub(base) and _is_on_hub(model) and _words(base) != _words(model)
+    if differs:
+        raise CheckpointError(
+            f"It was trained on {base}, not on {model}. Serve that model, or if you mean to apply it to this one, "
+            f"set base_model_name_or_path to null in {ADAPTER_CONFIG}."
+        )
+
+
+def _is_on_hub(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not os.path.exists(model)
+
+
+def _words(model: str) -> list[str]:
+    return [word for word in re.split("[-_]", model.partition("/")[2].lower()) if not _PACKAGING.fullmatch(word)]
