@@ -38,6 +38,11 @@ class ExactTotals {
     strays_ = strays;
   }
 
+  INLINE void add(const TileSums& grain, int rows) {
+    with_constant<most_tile_rows>(
+        rows, [&](auto count) { add(reinterpret_cast<const Vec(&)[count][panel_vectors]>(grain), 0); });
+  }
+
   // Whether every grain since the last call was within reach, which is when it left the rounder's exponent alone.
   INLINE bool held() {
     const bool strayed = fold(strays_ >> 23, larger)[0];

@@ -61,7 +61,8 @@ struct ExpertsWork {
   // Experts of one matrix have no `inner`, and their only product is the `outer` one.
   std::optional<Product> inner;
   Product outer;
-  int64_t held, hidden_stride;
+  int64_t held, hidden_stride, choices;
+  Latents inner_latents, outer_latents;
   int64_t* edges;  // of each expert's choices, once they are sorted by expert
   ProductRow *inner_rows, *outer_rows;
   Batch* batches;
@@ -70,9 +71,12 @@ struct ExpertsWork {
   ExpertsWork(const Experts& call, Carver& memory)
       : outer(call.down ? *call.down : call.up, call.out.parts.dtype, call.limit),
         held(call.out.stop_held - call.out.first_held),
-        hidden_stride(call.down ? round_up(call.down->inputs, Inputs::line_words) : 0) {
+        hidden_stride(call.down ? round_up(call.down->inputs, Inputs::line_words) : 0),
+        choices(call.x.capacity * call.out.ids.width),
+        inner_latents(call.up_terms, call.up, Dtype::float32, call.down ? choices : 0, memory),
+        outer_latents(call.down ? call.down_terms : call.up_terms, call.down ? *call.down : call.up,
+                      call.out.parts.dtype, choices, memory) {
     if (call.down) inner.emplace(call.up, Dtype::float32, call.limit);
-    const int64_t choices = call.x.capacity * call.out.ids.width;
     edges = memory.take<int64_t>(held + 1);
     inner_rows = memory.take<ProductRow>(choices);
     outer_rows = memory.take<ProductRow>(choices);
@@ -80,7 +84,8 @@ struct ExpertsWork {
     hidden = memory.take<float>(choices * hidden_stride);
   }
 
-  void multiply(const Product& product, const ProductRow* rows, Pool& pool) const {
+  void multiply(const Product& product, const Latents& latents, const ProductRow* rows, Pool& pool) const {
+    latents.compute(std::span(rows, edges[held]), pool);
     Batch* end = batches;
     for (int64_t slot = 0; slot < held; ++slot)
       end = product.cut(slot, rows + edges[slot], edges[slot + 1] - edges[slot], end);
@@ -116,11 +121,12 @@ inline void run(const Experts& call, Pool& pool) {
     const int64_t place = work.edges[slot + 1]++;
     float* hidden = work.hidden + place * work.hidden_stride;
     const float *x = call.x.at<float>(row), weight = call.weights.at<float>(row)[choice];
-    work.inner_rows[place] = {x, hidden, 1};
-    work.outer_rows[place] = {work.inner ? hidden : x, parts.at<char>(row, choice), weight};
+    work.inner_rows[place] = {x, hidden, 1, work.inner ? work.inner_latents.term_of(row, slot, place) : RowTerm{}};
+    work.outer_rows[place] = {work.inner ? hidden : x, parts.at<char>(row, choice), weight,
+                              work.outer_latents.term_of(row, slot, place)};
   });
-  if (work.inner) work.multiply(*work.inner, work.inner_rows, pool);
-  work.multiply(work.outer, work.outer_rows, pool);
+  if (work.inner) work.multiply(*work.inner, work.inner_latents, work.inner_rows, pool);
+  work.multiply(work.outer, work.outer_latents, work.outer_rows, pool);
 }
 
 template <typename T>

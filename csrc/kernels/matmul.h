@@ -108,17 +108,26 @@ class Product {
       const auto multiply = [&](int64_t step, int64_t stop, ExactTotals* into) {
         tiles_[rows.size() - 1]({weights, step, stop, grain_steps_, groups_}, x.from_row(first), ahead, sums, into);
       };
+      const bool adapted = std::ranges::any_of(rows, [](const ProductRow& row) { return row.adapted.term; });
+      const auto sum_grain = [&](int64_t grain) {
+        multiply(grain * grain_steps_, std::min((grain + 1) * grain_steps_, steps_), nullptr);
+        if (adapted) widen_terms(rows, panel, grain, sums);
+      };
       if (!exact_) {
-        multiply(0, steps_, nullptr);
+        sum_grain(0);
         output.write(rows, sums);
       } else {
         output.begin(rows, totals);
-        multiply(0, steps_, &totals);
+        if (!adapted) multiply(0, steps_, &totals);
+        for (int64_t grain = 0; adapted && grain < grains_; ++grain) {
+          sum_grain(grain);
+          totals.add(sums, rows.size());
+        }
         if (totals.held()) {
           output.write(rows, totals);
         } else {
           for (int64_t grain = 0; grain < grains_; ++grain) {
-            multiply(grain * grain_steps_, std::min((grain + 1) * grain_steps_, steps_), nullptr);
+            sum_grain(grain);
             output.add_grain(rows, sums, totals, limit_, grain == 0);
           }
         }
@@ -138,10 +147,12 @@ class Product {
 struct MatmulScratch {
   ProductRow* rows;
   Batch* batches;
+  Latents latents;
 
   MatmulScratch(const Matmul& call, const Product& product, Carver& memory)
       : rows(memory.take<ProductRow>(call.x.heads * call.x.capacity)),
-        batches(memory.take<Batch>(call.x.heads * product.batches_for(call.x.capacity))) {}
+        batches(memory.take<Batch>(call.x.heads * product.batches_for(call.x.capacity))),
+        latents(call.terms, call.matrix, call.out.dtype, call.x.heads * call.x.capacity, memory) {}
 };
 
 inline void reserve(const Matmul& call, Pool& pool) {
@@ -159,9 +170,12 @@ inline void run(const Matmul& call, Pool& pool) {
   Batch* end = scratch.batches;
   for (int64_t head = 0; head < call.x.heads; ++head) {
     ProductRow* rows = scratch.rows + head * count;
-    for (int64_t row = 0; row < count; ++row)
-      rows[row] = {call.x.at<float>(row, head), call.out.at<char>(row, head), 1};
+    for (int64_t row = 0; row < count; ++row) {
+      const RowTerm term = scratch.latents.term_of(row, head, head * count + row);
+      rows[row] = {call.x.at<float>(row, head), call.out.at<char>(row, head), 1, term};
+    }
     end = product.cut(head, rows, count, end);
   }
+  scratch.latents.compute(std::span<const ProductRow>(scratch.rows, call.x.heads * count), pool);
   product.run({scratch.batches, end}, pool);
 }

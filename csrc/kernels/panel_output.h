@@ -4,6 +4,7 @@ struct ProductRow {
   const float* x;
   void* out;
   float factor;
+  RowTerm adapted;
 };
 
 class PanelOutput {

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, require_adapter
 from seamline.checkpoint.index import INDEX, SINGLE, entry_file, read_index
 from seamline.errors import CheckpointError
 
@@ -45,24 +46,43 @@ def fetch(model: str, weights: bool, progress: Progress | None) -> Path:
         raise CheckpointError(_explain(model, error)) from error
 
 
+def fetch_adapter(adapter: str) -> Path:
+    """Likewise, of a PEFT adapter. Its weights come last, so a snapshot that has them has everything."""
+    if cached := _cached_snapshot(adapter, ADAPTER_WEIGHTS):
+        return cached
+    from huggingface_hub import HfApi, constants, hf_hub_download
+
+    try:
+        HfApi().model_info(adapter, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        require_adapter([file.path for file in HfApi().list_repo_tree(adapter)])
+        snapshot = Path(hf_hub_download(adapter, ADAPTER_CONFIG)).parent
+        return Path(hf_hub_download(adapter, ADAPTER_WEIGHTS, revision=snapshot.name)).parent
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(_explain(adapter, error)) from error
+
+
 def require_config(model: str, names: Collection[str]) -> None:
     """Refuse a checkpoint whose file `names` lack a config, as what it seems to be."""
     if CONFIG in names:
         return
-    if "adapter_config.json" in names:
-        raise CheckpointError(f"{model} is an adapter, not a whole model. Give the model that it was trained on.")
+    if ADAPTER_CONFIG in names:
+        raise CheckpointError(
+            f"{model} is an adapter, not a whole model. Give its base model, and --lora-paths for it."
+        )
     if gguf := [name for name in names if name.endswith(".gguf")]:
         entry_file(model, gguf)
     raise CheckpointError(f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it.")
 
 
-def _cached_snapshot(model: str) -> Path | None:
+def _cached_snapshot(model: str, having: str = CONFIG) -> Path | None:
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
     try:
         snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        return snapshot if (snapshot / CONFIG).is_file() else None
+        return snapshot if (snapshot / having).is_file() else None
     except (OSError, ValueError):
         return None
 

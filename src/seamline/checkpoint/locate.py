@@ -3,9 +3,11 @@
 import difflib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import hub
+from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, require_adapter
 from seamline.checkpoint.hub import CONFIG, Progress
 from seamline.checkpoint.index import entry_file
 from seamline.errors import CheckpointError
@@ -19,17 +21,33 @@ def locate(model: str, weights: bool, progress: Progress | None = None) -> Path:
     From the hub comes config.json alone, or with `weights` all that is needed to run the model.
     `progress` gets the bytes downloaded and their total.
     """
+    return _find(model, lambda path: _local(path, weights)) or hub.fetch(model, weights, progress)
+
+
+def locate_adapter(adapter: str) -> Path:
+    """The folder of a PEFT adapter: a folder, a folder's adapter_config.json or a hub id."""
+    return _find(adapter, _local_adapter) or hub.fetch_adapter(adapter)
+
+
+def _find(model: str, local: Callable[[Path], Path]) -> Path | None:
+    """None for a hub id."""
     if not model.strip() or not model.isprintable():
         raise CheckpointError(f"{model!r} names no model. Give a folder, or a hub id such as owner/name.")
     try:
         path = Path(model).expanduser()
         if path.exists():
-            return _local(path, weights)
+            return local(path)
         if not _HUB_ID.fullmatch(model):
             raise CheckpointError(f"{model} does not exist, and is not a hub id such as owner/name. {_hint(path)}")
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot read {model}: {error}. Check the path and its permissions.") from None
-    return hub.fetch(model, weights, progress)
+    return None
+
+
+def _local_adapter(path: Path) -> Path:
+    folder = path.parent if path.name == ADAPTER_CONFIG else path
+    require_adapter([file.name for file in folder.iterdir()])
+    return folder.absolute()
 
 
 def _local(path: Path, weights: bool) -> Path:
