@@ -6,13 +6,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from seamline import _native
-from seamline.kernels.cpu import CpuBackend
 from seamline.kernels.interface import Activation, Backend, Matrix, Rows, grain_limit
 from seamline.kernels.reference import ReferenceBackend
 from seamline.planning.shards import grain_of
 
-INSTRUCTION_SETS = _native.instruction_sets()
+try:
+    from seamline import _native
+    from seamline.kernels.cpu import CpuBackend
+
+    INSTRUCTION_SETS = _native.instruction_sets()
+except ImportError:  # `make gpu-check` runs where the extension is not built
+    INSTRUCTION_SETS = []
+
 REFERENCE = ReferenceBackend()
 DEAD_ROWS = 2
 UNWRITTEN = 77  # what an output holds before the kernel runs
@@ -20,7 +25,7 @@ LIMIT = grain_limit(64)
 
 
 @cache
-def cpu(isa: str = INSTRUCTION_SETS[0], threads: int = 1, dtype: str = "float32") -> CpuBackend:
+def cpu(isa: str | None = None, threads: int = 1, dtype: str = "float32") -> Backend:
     return CpuBackend(threads, None, dtype, isa)
 
 
@@ -30,25 +35,29 @@ class Rig:
     def __init__(self, backend: Backend, drawn: int, picked: Sequence[int] | None = None) -> None:
         self.backend = backend
         self._drawn, self._picked = drawn, list(range(drawn) if picked is None else picked)
-        self._count = torch.tensor(len(self._picked), dtype=torch.int32)
+        self._count = torch.tensor(len(self._picked), dtype=torch.int32, device=backend.device)
         self._generator = torch.Generator().manual_seed(0)
         self._ops = []
         self.kernels = backend.kernels(self._ops, LIMIT)
 
     def run(self, case: Callable[["Rig"], Sequence[Rows]]) -> list[Tensor]:
-        """The whole buffers that the case returns, dead rows too."""
-        outputs = case(self)
+        """The whole buffers that the case returns, dead rows too. They lie on the backend's device."""
+        with torch.device(self.backend.device):
+            outputs = case(self)
         assert self.backend.program(self._ops).run()
         return [rows.data for rows in outputs]
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator)
+        return self._draw(torch.randn, shape)
 
     def below(self, stop: int, *shape: int) -> Tensor:
-        return torch.randint(stop, shape, generator=self._generator, dtype=torch.int32)
+        return self._draw(torch.randint, stop, shape, dtype=torch.int32)
 
     def shuffled(self, size: int) -> Tensor:
-        return torch.randperm(size, generator=self._generator, dtype=torch.int32)
+        return self._draw(torch.randperm, size, dtype=torch.int32)
+
+    def _draw(self, random: Callable[..., Tensor], *arguments, **options) -> Tensor:
+        return random(*arguments, generator=self._generator, device="cpu", **options).to(self.backend.device)
 
     def each_row(self, draw: Callable[[int], Tensor]) -> Rows:
         """`draw(rows)` gives a value for every row."""

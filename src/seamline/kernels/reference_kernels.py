@@ -1,4 +1,4 @@
-"""Every kernel as a few lines of PyTorch. `Kernels` says what each one does."""
+"""Every kernel as a few lines of PyTorch, for any of its devices. `Kernels` says what each one does."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -6,12 +6,12 @@ from typing import Concatenate, ParamSpec
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, silu, softplus
+from torch.nn.functional import layer_norm, pad, silu, softplus
 
-from seamline.kernels import reference_rounding
+from seamline.kernels import reference_attention, reference_rounding
+from seamline.kernels.fp8 import Fp8Rows, fp8_block, planes_of
 from seamline.kernels.interface import (
     GRID,
-    PAGE_TOKENS,
     Activation,
     AddNorm,
     Connections,
@@ -27,6 +27,7 @@ from seamline.kernels.interface import (
     Selection,
     Unfinalized,
 )
+from seamline.kernels.reference_rows import alive, for_each, live, picked, places_in, put, scatter
 
 P = ParamSpec("P")
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -47,10 +48,6 @@ def op(kernel: Callable[Concatenate["ReferenceKernels", P], None]) -> Callable[.
     return bind
 
 
-def live(rows: Rows) -> Tensor:
-    return rows.data[: int(rows.count)]
-
-
 def held_dtype(format: str) -> torch.dtype:
     dtype: torch.dtype = torch.float32 if "int" in format else getattr(torch, format)
     return dtype
@@ -59,25 +56,26 @@ def held_dtype(format: str) -> torch.dtype:
 class ReferenceKernels(Kernels):
     @op
     def take(self, x: Rows, out: Rows, *, first: Tensor | None = None, index: Tensor | None = None) -> None:
-        live(out).copy_(x.data[_places(int(out.count), first, index)])
+        put(out, x.data[_places(out, first, index)])
 
     @op
     def fill(self, out: Rows, row: Tensor | None = None) -> None:
-        live(out)[:] = 0 if row is None else self._grain(row, out)
+        put(out, out.data.new_zeros(()) if row is None else self._grain(row, out))
 
     @op
     def add(
         self, x: Rows, into: Rows, scale: float = 1.0, *, first: Tensor | None = None, index: Tensor | None = None
     ) -> None:
-        into.data.index_add_(0, _places(int(x.count), first, index), scale * live(x).to(into.data.dtype))
+        addends = (scale * live(x).to(into.data.dtype)).where(alive(x), -0.0)  # adding that changes no bit
+        into.data.index_add_(0, _places(x, first, index), addends)
 
     @op
     def rms_norm(self, x: Rows, weight: Tensor, eps: float, out: Rows) -> None:
-        live(out).copy_(live(x) * (live(x).square().mean(-1, keepdim=True) + eps).rsqrt() * weight)
+        put(out, live(x) * (live(x).square().mean(-1, keepdim=True) + eps).rsqrt() * weight)
 
     @op
     def layer_norm(self, x: Rows, weight: Tensor, bias: Tensor, eps: float) -> None:
-        live(x).copy_(layer_norm(live(x), [x.width], weight, bias, eps))
+        put(x, layer_norm(live(x), [x.width], weight, bias, eps))
 
     def add_norm(self, x: Rows, then: AddNorm) -> None:
         self.add(x, then.residual, then.scale)
@@ -85,46 +83,48 @@ class ReferenceKernels(Kernels):
 
     @op
     def squares(self, x: Rows, out: Rows) -> None:
-        live(out).copy_(live(x).square().sum(-1))
+        put(out, live(x).square().sum(-1))
 
     @op
     def norm_across(self, x: Rows, squares: Rows, first_head: int, group: int, weight: Tensor, eps: float) -> None:
         heads = x.data.shape[1]
         means = live(squares).unflatten(1, (-1, group)).sum(-1) / (group * x.width)
         means = means.repeat_interleave(group, 1)[:, first_head : first_head + heads, None]
-        live(x).mul_((means + eps).rsqrt()).mul_(weight.view(heads, x.width))
+        put(x, live(x) * (means + eps).rsqrt() * weight.view(heads, x.width))
 
     @op
     def gate(self, x: Rows, gates: Rows, function: str) -> None:
-        live(x).mul_(FUNCTIONS[function](live(gates)))
+        put(x, live(x) * FUNCTIONS[function](live(gates)))
 
     @op
     def lookup(self, table: Matrix, ids: Tensor, first_id: int, out: Rows) -> None:
-        rows = ids[: int(out.count)].long() - first_id
+        rows = for_each(out, ids) - first_id
         held = (rows >= 0) & (rows < table.outputs)
-        live(out).zero_()[held] = _weights(table, 0)[rows[held]].to(out.data.dtype)
+        found = _weights(table, 0)[rows.where(held, 0)].float() if table.outputs else live(out)
+        put(out, found.where(held[:, None], 0))
 
     @op
     def matmul(self, x: Rows, matrix: Matrix, out: Rows) -> None:
-        inputs, outputs = (live(rows) if rows.data.ndim == 3 else live(rows)[:, None] for rows in (x, out))
-        for head in range(inputs.shape[1]):
-            outputs[:, head] = self._product(inputs[:, head], matrix, head, out)
+        if x.data.ndim == 2:
+            return put(out, self._product(live(x), matrix, 0, out))
+        for head in range(x.data.shape[1]):
+            put(Rows(out.data[:, head], out.count), self._product(live(x)[:, head], matrix, head, out))
 
     @op
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float, out: Rows) -> None:
-        turns = (positions[: int(out.count), None].float() * frequencies).double()
-        live(out).copy_(scale * torch.cat([turns.cos(), turns.sin()], -1))
+        turns = for_each(out, positions)[:, None].float() * frequencies
+        put(out, scale * torch.cat([turns.cos(), turns.sin()], -1))
 
     @op
     def rope(self, x: Rows, angles: Rows, interleaved: bool) -> None:
         cos, sin = live(angles)[:, None].chunk(2, -1)
         a, b = (live(x)[..., 0::2], live(x)[..., 1::2]) if interleaved else live(x).chunk(2, -1)
-        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        put(x, torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2))
 
     @op
     def store(self, keys: Rows, values: Rows | None, slots: Tensor, cache: Pages) -> None:
         entries = live(keys) if values is None else torch.cat([live(keys), live(values)], -1)
-        cache.data.flatten(0, 1)[slots[: len(entries)].long()] = entries.to(cache.data.dtype)
+        scatter(cache.data.flatten(0, 1), slots, keys, entries)
 
     @op
     def attend(
@@ -137,40 +137,17 @@ class ReferenceKernels(Kernels):
         out: Rows,
         sinks: Tensor | None = None,
     ) -> None:
-        for row, query in enumerate(live(queries)):
-            entries = _seen(row, cache, context)[:, list(cache_head)]
-            keys = entries[..., : cache.key_width]
-            values = entries[..., : cache.value_width] if cache.values_in_keys else entries[..., cache.key_width :]
-            scores = torch.einsum("hw,thw->ht", query, keys) * scale
-            if context.selected:
-                chosen = context.selected.data[row, list(cache_head), :, None] == torch.arange(len(entries))
-                scores = scores.where(chosen.any(1), -torch.inf)
-            attention = (scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)).softmax(-1)
-            out.data[row] = torch.einsum("ht,thw->hw", attention[:, : len(entries)], values)
+        put(out, reference_attention.attend(queries, cache, cache_head, context, scale, sinks))
 
     @op
     def select(
         self, queries: Rows, weights: Rows | None, cache: Pages, context: Context, rule: Selection, out: Rows
     ) -> None:
-        for row, query in enumerate(live(queries)):
-            products = query @ _seen(row, cache, context)[:, 0, : cache.key_width].T
-            if weights:
-                scores = (weights.data[row] @ products.relu())[None, rule.block - 1 :: rule.block]
-            else:
-                scores = torch.stack([block.amax(1) for block in products.split(rule.block, 1)], 1)
-            units = torch.arange(products.shape[1]) // rule.block
-            scores[:, max(0, scores.shape[1] - rule.local) :] = torch.inf
-            out.data[row] = -1
-            for listed, best in zip(out.data[row], scores.argsort(descending=True, stable=True), strict=True):
-                [chosen] = torch.where(torch.isin(units, best[: rule.units]) | (units >= scores.shape[1]))
-                listed[: len(chosen)] = chosen
+        put(out, reference_attention.select(queries, weights, cache, context, rule))
 
     @op
     def pool(self, cache: Pages, context: Context, bias: Tensor, out: Rows) -> None:
-        for row, pooled in enumerate(live(out).zero_()):
-            if (context.positions[row] + 1) % len(bias) == 0:
-                keys, gates = _seen(row, cache, context)[-len(bias) :, 0].chunk(2, -1)
-                pooled.copy_(((gates + bias).softmax(0) * keys).sum(0))
+        put(out, reference_attention.pool(out, cache, context, bias))
 
     @op
     def route(self, logits: Rows, routing: Routing, ids: Rows, weights: Rows) -> None:
@@ -182,109 +159,116 @@ class ReferenceKernels(Kernels):
         choice = choice.scatter(1, left_out[..., None].expand(-1, -1, choice.shape[2]), -torch.inf)
         chosen = choice.flatten(1).argsort(descending=True, stable=True)[:, : routing.k]
         scores = scores.gather(1, chosen).where(~tainted, torch.nan)
-        live(ids).copy_(chosen)
-        live(weights).copy_(routing.scale * scores / (scores.sum(-1, True) + 1e-20 if routing.renormalize else 1))
+        put(ids, chosen)
+        put(weights, routing.scale * scores / (scores.sum(-1, True) + 1e-20 if routing.renormalize else 1))
 
     @op
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
+        """Every row meets every expert, and keeps the outputs that it chose."""
+        parts, weight = live(out.parts), live(weights)[..., None]
         for slot, expert in enumerate(out.held):
-            rows, choices = (live(out.ids) == expert).nonzero(as_tuple=True)
-            hidden = self._product(x.data[rows], up, slot, x)
-            weight = weights.data[rows, choices, None]
-            parts = self._product(hidden, down, slot, out.parts, weight) if down else hidden * weight
-            out.parts.data[rows, choices] = parts
+            hidden = self._product(live(x), up, slot, x)[:, None]
+            output = self._product(hidden, down, slot, out.parts, weight) if down else hidden * weight
+            parts = output.where(live(out.ids)[..., None] == expert, parts)
+        put(out.parts, parts)
 
     @op
     def finalize(self, x: Unfinalized, plus: Rows | None, out: Rows) -> None:
-        held = (live(x.ids) >= x.held.start) & (live(x.ids) < x.held.stop)
-        live(out).copy_(live(x.parts).where(held[..., None], 0).sum(1) + (0 if plus is None else live(plus)))
+        held = _within(live(x.ids), x.held)
+        put(out, live(x.parts).where(held[..., None], 0).sum(1) + (0 if plus is None else live(plus)))
 
     @op
     def identity_experts(self, x: Rows, ids: Rows, weights: Rows, first_id: int, out: Rows) -> None:
-        live(out).copy_(self._grain(live(x) * live(weights).where(live(ids) >= first_id, 0).sum(-1, True), out))
+        put(out, self._grain(live(x) * live(weights).where(live(ids) >= first_id, 0).sum(-1, True), out))
 
     @op
     def dispatch(self, ids: Rows, owners: Sequence[range], index: Tensor, edges: Tensor) -> None:
-        edges[0] = 0
-        for peer, owned in enumerate(owners):
-            rows = ((live(ids) >= owned.start) & (live(ids) < owned.stop)).any(1).nonzero()[:, 0]
-            edges[peer + 1] = edges[peer] + len(rows)
-            index[int(edges[peer]) : int(edges[peer + 1])] = rows
+        goes = torch.stack([(_within(live(ids), owned) & alive(ids)).any(1) for owned in owners])  # [peers, rows]
+        edges.copy_(pad(goes.sum(1).cumsum(0), (1, 0)))
+        listed = places_in(goes, 1).repeat(len(owners))[goes.flatten().int().argsort(descending=True, stable=True)]
+        out = Rows(index[: len(listed)], edges[-1])
+        put(out, listed[: len(live(out))])
 
     @op
     def quantize(self, x: Rows, format: str, out: Rows) -> None:
-        live(out).copy_(reference_rounding.quantize(live(x), format))
+        put(out, reference_rounding.quantize(live(x), format))
 
     @op
     def dequantize(self, x: Rows, format: str, out: Rows) -> None:
-        live(out).copy_(reference_rounding.dequantize(live(x), format, out.width))
+        put(out, reference_rounding.dequantize(live(x), format, out.width))
 
     @op
     def conv(self, x: Rows, weight: Tensor, bias: Tensor, order: Recurrence, state: Tensor, out: Rows) -> None:
-        for row, newest in enumerate(live(x)):
-            earlier = _state_of(row, order, state)
-            window = torch.cat([earlier, newest[None]])
-            earlier.copy_(window[1:])
-            out.data[row] = silu((window * weight).sum(0) + bias)
+        def advance(row: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
+            window = torch.cat([earlier, x.data[row, None]])
+            return window[1:], silu((window * weight).sum(0) + bias)
+
+        _scan(advance, order, state, out)
 
     @op
     def mamba_scan(
         self, x: Rows, b: Rows, c: Rows, dt: Rows, heads: MambaHeads, order: Recurrence, state: Tensor, out: Rows
     ) -> None:
-        group = list(heads.group)
-        for row, inputs in enumerate(live(x)):
-            t = softplus(dt.data[row] + heads.dt_bias).clamp(*heads.dt_limits)[:, None]
-            memory = _state_of(row, order, state).mul_((t * heads.a[:, None]).exp()[..., None])
-            memory += b.data[row, group, :, None] * (t * inputs)[:, None]
-            out.data[row] = torch.einsum("hs,hsw->hw", c.data[row, group], memory) + heads.d[:, None] * inputs
+        writes, reads = picked(live(b), heads.group), picked(live(c), heads.group)
+        t = softplus(live(dt) + heads.dt_bias).clamp(*heads.dt_limits)
+        decay, inputs = (t * heads.a).exp(), t[..., None] * live(x)
+
+        def advance(row: int, memory: Tensor) -> tuple[Tensor, Tensor]:
+            memory = memory * decay[row, :, None, None] + writes[row, :, :, None] * inputs[row, :, None]
+            return memory, torch.einsum("hs,hsw->hw", reads[row], memory) + heads.d[:, None] * x.data[row]
+
+        _scan(advance, order, state, out)
 
     @op
     def delta_scan(
         self, q: Rows, k: Rows, v: Rows, gates: DeltaGates, order: Recurrence, state: Tensor, out: Rows
     ) -> None:
-        for row, value in enumerate(live(v)):
-            query, key = (x.data[row, list(gates.group)] for x in (q, k))
-            query, key = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query, key))
-            forget, rate = gates.forget.data[row], gates.rate[:, None]
-            forget = forget + gates.bias.view_as(forget)
-            g = -rate * softplus(forget) if gates.floor is None else gates.floor * (rate * forget).sigmoid()
-            memory = _state_of(row, order, state).mul_(g.exp()[..., None])
-            change = gates.beta.data[row, :, None].sigmoid() * (value - torch.einsum("hs,hsw->hw", key, memory))
-            memory += key[..., None] * change[:, None]
-            out.data[row] = torch.einsum("hs,hsw->hw", query, memory) * q.width**-0.5
+        query, key = (picked(live(x), gates.group) for x in (q, k))
+        query, key = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query, key))
+        forget, rate = live(gates.forget) + gates.bias.view(gates.forget.data.shape[1:]), gates.rate[:, None]
+        g = -rate * softplus(forget) if gates.floor is None else gates.floor * (rate * forget).sigmoid()
+        decay, beta = g.exp(), live(gates.beta).sigmoid()
+
+        def advance(row: int, memory: Tensor) -> tuple[Tensor, Tensor]:
+            memory = memory * decay[row, :, :, None]
+            change = beta[row, :, None] * (v.data[row] - torch.einsum("hs,hsw->hw", key[row], memory))
+            memory = memory + key[row, :, :, None] * change[:, None]
+            return memory, torch.einsum("hs,hsw->hw", query[row], memory) * q.width**-0.5
+
+        _scan(advance, order, state, out)
 
     @op
     def softmax(self, x: Rows) -> None:
-        live(x).copy_(live(x).softmax(-1))
+        put(x, live(x).softmax(-1))
 
     @op
     def blend(self, x: Rows, plus: Rows | None, weights: Rows, out: Rows) -> None:
         streams = live(x) if plus is None else torch.cat([live(x), live(plus).float()[:, None]], 1)
-        live(out).copy_(live(weights) @ streams)
+        put(out, live(weights) @ streams)
 
     @op
     def connect(self, mixes: Rows, rule: Connections, reading: Rows, writing: Rows | None) -> None:
         n = reading.width
-        logits = live(mixes) * rule.scales[(torch.arange(mixes.width) // n).clamp(max=2)] + rule.bias
-        live(reading).copy_(logits[:, :n].sigmoid() + rule.eps)
+        logits = live(mixes) * rule.scales[(places_in(mixes.data, 1) // n).clamp(max=2)] + rule.bias
+        put(reading, logits[:, :n].sigmoid() + rule.eps)
         if writing is None:
             return
-        flow = torch.eye(n)  # [from, to]
+        flow = torch.eye(n, device=logits.device)  # [from, to]
         if mixes.width > 2 * n:
             flow = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(-1) + rule.eps
             for half_turn in range(2 * rule.iterations - 1):
                 flow = flow / (flow.sum(-1 if half_turn % 2 else -2, True) + rule.eps)
-        live(writing)[..., :n] = flow.mT
-        live(writing)[..., n] = rule.output_scale * logits[:, n : 2 * n].sigmoid() + rule.output_eps
+        put(writing.columns(0, n), flow.mT)
+        put(writing.columns(n, n + 1), rule.output_scale * logits[:, n : 2 * n, None].sigmoid() + rule.output_eps)
 
     def _product(self, x: Tensor, matrix: Matrix, slot: int, out: Rows, factor: Tensor | float = 1.0) -> Tensor:
-        """x [rows, inputs] through one matrix of a stack, times `factor`, in out's dtype."""
+        """x [..., inputs] through one matrix of a stack, times `factor`, in out's dtype."""
         weights = _weights(matrix, slot).float()
         scale = 1.0 if matrix.scale is None else matrix.scale
         if out.data.dtype == torch.float64:
-            total = torch.zeros(len(x), matrix.outputs, dtype=torch.float64)
-            for part, columns in zip(x.split(matrix.grain, 1), weights.split(matrix.grain, 1), strict=True):
-                total += self._grain(part @ columns.T * scale * factor, out)
+            total = x.new_zeros(*x.shape[:-1], matrix.outputs, dtype=torch.float64)
+            for part, columns in zip(x.split(matrix.grain, -1), weights.split(matrix.grain, 1), strict=True):
+                total = total + self._grain(part @ columns.T * scale * factor, out)
             return total
         y = x @ weights.T * scale + (0 if matrix.bias is None else matrix.bias)
         return (_activated(y, matrix.activation) if matrix.activation else y) * factor
@@ -309,23 +293,26 @@ def _activated(y: Tensor, a: Activation) -> Tensor:
     return gate if up is None else gate * (capped(up, a.up_cap).clamp(-a.limit, a.limit) + a.up_offset)
 
 
-def _seen(row: int, cache: Pages, context: Context) -> Tensor:
-    """The cache entries [tokens, heads, width] within a row's window."""
-    stop = int(context.positions[row]) + 1
-    tokens = torch.arange(max(0, stop - (context.window or stop)), stop)
-    pages = context.pages[int(context.first_page[row]) + tokens // PAGE_TOKENS]
-    return cache.data[pages.long(), tokens % PAGE_TOKENS].float()
-
-
-def _weights(matrix: Matrix, slot: int) -> Tensor:
+def _weights(matrix: Matrix, slot: int) -> Tensor | Fp8Rows:
+    if fp8_block(matrix.format):
+        return planes_of(matrix)[slot]
     shape, dtype = (matrix.outputs, matrix.inputs), held_dtype(matrix.format)
-    return matrix.data[slot].view(dtype).view(shape) if all(shape) else torch.empty(shape, dtype=dtype)
+    return matrix.data[slot].view(dtype).view(shape) if all(shape) else matrix.data.new_empty(shape, dtype=dtype)
 
 
-def _places(count: int, first: Tensor | None, index: Tensor | None) -> Tensor:
-    return torch.arange(count) + (0 if first is None else int(first)) if index is None else index[:count].long()
+def _places(rows: Rows, first: Tensor | None, index: Tensor | None) -> Tensor:
+    return for_each(rows, places_in(live(rows)) + (0 if first is None else first) if index is None else index)
 
 
-def _state_of(row: int, order: Recurrence, state: Tensor) -> Tensor:
-    own = state[int(order.states[row])]
-    return own.zero_() if order.positions[row] == 0 else own
+def _within(ids: Tensor, held: range) -> Tensor:
+    return (ids >= held.start) & (ids < held.stop)
+
+
+def _scan(advance: Callable[[int, Tensor], tuple[Tensor, Tensor]], order: Recurrence, state: Tensor, out: Rows) -> None:
+    """`advance` takes a row and its sequence's state, and gives the next state and the row's output."""
+    slots, counts, outputs = for_each(out, order.states)[:, None], alive(out).flatten(), torch.empty_like(live(out))
+    for row in range(len(outputs)):
+        before = state[slots[row]]
+        after, outputs[row] = advance(row, before[0].where(order.positions[row] > 0, 0))
+        state[slots[row]] = after.where(counts[row], before)
+    put(out, outputs)

@@ -1,44 +1,119 @@
-"""The sampler in plain PyTorch. `Draw` says what it does."""
+"""The sampler in plain PyTorch, for all rows at once and on their device. `Draw` says what it does.
 
+Chances are added as integers. Their order then cannot matter, so a row's answer does not depend on its batch.
+"""
+
+import math
 import random
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from seamline.kernels.reference_rows import places_in
 from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn
+from seamline.kernels.upload import upload
+
+BEST_MASS = 2**38  # of a row's likeliest token. int64 holds that of 2**25 tokens
+FLOATS = torch.finfo(torch.float32)
 
 
-def sample_row(logits: Tensor, draw: Draw) -> Drawn:
-    if not logits.isfinite().all():
-        return Drawn(NOT_FINITE)
-    drawn = Drawn(_choose(_edited(logits, draw), draw) if draw.given is None else draw.given)
-    if drawn.token >= 0 and (draw.logprob or draw.top_logprobs):
-        logprobs = logits.double().log_softmax(0)
-        best = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
-        drawn.logprob = logprobs[drawn.token].item() if draw.logprob else None
-        drawn.top = list(zip(logprobs[best].tolist(), best.tolist(), strict=True))
-    return drawn
+def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+    """Nothing waits for the device until the answers are asked for, and they are read in one copy."""
+    logits = logits[: len(draws)]
+    tokens = _tokens(logits, draws).where(logits.isfinite().all(1, keepdim=True), NOT_FINITE)
+    if not any(draw.logprob or draw.top_logprobs for draw in draws):
+        return lambda: [Drawn(token) for (token,) in tokens.tolist()]
+
+    if most := max(draw.top_logprobs for draw in draws):
+        tokens = torch.cat([tokens, logits.argsort(descending=True, stable=True)[:, :most]], 1)
+    gaps = logits - logits.amax(1, keepdim=True)
+    gap_bits = gaps.gather(1, tokens.clamp_min(0)).view(torch.int32)
+    packed = torch.cat([tokens, gap_bits, _mass(gaps).sum(1, keepdim=True)], 1)
+
+    def read() -> list[Drawn]:
+        ids, bits, totals = np.split(packed.cpu().numpy(), [tokens.shape[1], -1], 1)
+        return list(map(_answer, draws, ids.tolist(), bits.astype(np.int32).view(np.float32).tolist(), totals.flat))
+
+    return read
 
 
-def _edited(logits: Tensor, draw: Draw) -> Tensor:
-    logits = logits.to(torch.float64, copy=True)
-    repeated = logits[draw.repeated]
-    logits[draw.repeated] = (repeated / draw.repetition_penalty).where(repeated > 0, repeated * draw.repetition_penalty)
-    logits[list(draw.bias)] += torch.tensor(list(draw.bias.values()), dtype=torch.float64)
-    if draw.allowed is not None:
-        allowed = int.from_bytes(draw.allowed, "little")
-        logits[[token for token in range(len(logits)) if not allowed >> token & 1]] = -torch.inf
+def _answer(draw: Draw, ids: list[int], gaps: list[float], total: int) -> Drawn:
+    if ids[0] < 0:
+        return Drawn(ids[0])
+    own, *top = ((gap - math.log(total / BEST_MASS), token) for gap, token in zip(gaps, ids, strict=True))
+    return Drawn(ids[0], own[0] if draw.logprob else None, top[: draw.top_logprobs])
+
+
+def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """[rows, 1]"""
+    edited = _edited(logits, draws)
+    best, tokens = edited.max(1, keepdim=True)
+    if any(draw.temperature for draw in draws):
+        tokens = _sampled(edited, draws)
+    tokens = tokens.where(best > -torch.inf, NOTHING_ALLOWED)
+    if all(draw.given is None for draw in draws):
+        return tokens
+    (given,) = upload([np.array([-1 if draw.given is None else draw.given for draw in draws], np.int32)], logits.device)
+    return tokens.where(given[:, None] < 0, given[:, None])
+
+
+def _edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    size = logits.shape[1]
+    penalties = {
+        row * size + token: draw.repetition_penalty for row, draw in enumerate(draws) for token in draw.repeated
+    }
+    biases = {row * size + token: bias for row, draw in enumerate(draws) for token, bias in draw.bias.items()}
+    if penalties or biases:
+        logits = logits.flatten().clone()
+        places, penalty = _listed(penalties, logits.device)
+        logits[places] = (logits[places] / penalty).where(logits[places] > 0, logits[places] * penalty)
+        places, bias = _listed(biases, logits.device)
+        logits[places] += bias
+        logits = logits.clamp(max=FLOATS.max).view(-1, size)
+    if any(draw.allowed is not None for draw in draws):
+        length = 4 * -(-size // 32)
+        masks = (b"\xff" * length if draw.allowed is None else draw.allowed[:length] for draw in draws)
+        (words,) = upload([np.frombuffer(b"".join(mask.ljust(length, b"\0") for mask in masks), "<i4")], logits.device)
+        ids = places_in(logits, 1)
+        logits = logits.where(words.view(len(draws), -1)[:, ids // 32] >> (ids % 32).int() & 1 == 1, -torch.inf)
     return logits
 
 
-def _choose(logits: Tensor, draw: Draw) -> int:
+def _sampled(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    size = logits.shape[1]
+    rules = [
+        (
+            min(max(draw.temperature, FLOATS.tiny), FLOATS.max),
+            min(draw.top_k or size, size) if draw.temperature else 1,
+            draw.top_p,
+            draw.min_p,
+            random.Random(draw.seed << 32 | draw.position).random(),
+        )
+        for draw in draws
+    ]
+    (uploaded,) = upload([np.array(rules, np.float32)], logits.device)
+    temperature, top_k, top_p, min_p, point = uploaded.view(len(draws), -1).split(1, 1)
     ranked, tokens = logits.sort(descending=True, stable=True)
-    if ranked[0] == -torch.inf:
-        return NOTHING_ALLOWED
-    if draw.temperature == 0:
-        return int(tokens[0])
-    chances = ((ranked[: draw.top_k or None] - ranked[0]) / draw.temperature).softmax(0)
-    kept = (chances.cumsum(0) - chances < draw.top_p) & (chances >= draw.min_p * chances[0]) & (chances > 0)
-    mass = chances[: max(1, int(kept.sum()))].cumsum(0)
-    point = random.Random(draw.seed << 32 | draw.position).random() * mass[-1]
-    return int(tokens[torch.searchsorted(mass, point)])
+    places = places_in(ranked, 1)
+    mass = _mass((ranked - ranked[:, :1]) / temperature).where(places < top_k, 0)
+    through = mass.cumsum(1)
+    kept = (through - mass < top_p * through[:, -1:]) & (mass >= min_p * BEST_MASS) | (places == 0)
+    total = mass.where(kept, 0).sum(1, keepdim=True)
+    passed = (through <= (point * total).long().minimum(total - 1)).sum(1, keepdim=True)
+    return tokens.gather(1, passed.clamp(max=size - 1))
+
+
+def _mass(gaps: Tensor) -> Tensor:
+    """Of tokens whose logits lie so far below the best."""
+    return (gaps.exp().nan_to_num(0) * BEST_MASS).long()
+
+
+def _listed(values: dict[int, float], device: torch.device) -> list[Tensor]:
+    with np.errstate(over="ignore"):
+        return upload([np.array(list(values), np.int32), np.array(list(values.values()), np.float32)], device)
+
+
+def sample_row(logits: Tensor, draw: Draw) -> Drawn:
+    return start_sampling(logits[None], [draw])()[0]
