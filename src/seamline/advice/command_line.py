@@ -11,5 +11,6 @@ def flags_of(settings: Any) -> list[str]:
     words = []
     for entry in fields(settings):
         if "doc" in entry.metadata and (value := getattr(settings, entry.name)) != entry.default:
-            words += [spelled(entry.name)] if value is True else [spelled(entry.name), str(value)]
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            words += [spelled(entry.name), *map(str, values)]
     return words

@@ -99,6 +99,8 @@ class Inventory:
 class _Watched:
     """Stands in for a layout, and notes what is asked of it."""
 
+    parts = Layout.parts  # so that what this asks is noted, and not the method
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.seen: dict[str, object] = {}

@@ -17,7 +17,7 @@ from seamline.blocks.rope import Rope
 from seamline.kernels.interface import Rows
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
-from seamline.planning.shards import scaled
+from seamline.planning.shards import Parts, scaled
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Reader, Shard
 
@@ -38,6 +38,7 @@ class Attention(Block):
     gate: OutputGate | None = None
     queries: Projection | None = None  # in place of q_proj
     values: Projection | None = None  # in place of v_proj
+    inputs: int | None = None  # the width of what it reads, if that is not the model's
     input_scale: float = 1.0
     output_scale: float = 1.0
 
@@ -50,8 +51,9 @@ class Attention(Block):
 
     def declare(self, layout: Layout, batch: Batch) -> Branch:
         placement, h = attention_placement(layout, batch), self.heads
-        widths = _entry_widths(h, layout.attention_tp, self.indexer.width if self.indexer else 0)
-        norm = squares_exchanges(layout.attention_tp, h.count + h.groups) if self.norm_spans_heads else ()
+        ranks = layout.attention_tp
+        widths = _entry_widths(h, ranks, layout.parts(ranks), self.indexer.width if self.indexer else 0)
+        norm = squares_exchanges(ranks, h.count + h.groups) if self.norm_spans_heads else ()
         return Branch(
             self.at.path,
             takes=placement.span,
@@ -63,7 +65,7 @@ class Attention(Block):
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         width, count = self.heads.width, self.heads.count
-        heads, groups, group_of = self.heads.share(layout.attention_tp, rank % layout.attention_tp)
+        heads, groups, group_of = self.heads.share(layout.parts(layout.attention_tp), rank % layout.attention_tp)
         project = self._load_projections(heads, groups, loader)
         normalize = self._load_norms(heads, groups, layout.attention_tp, loader)
         rotate = self.rope.load(loader)
@@ -109,7 +111,7 @@ class Attention(Block):
         query, key = (h.count * h.width, scaled(heads, h.width)), (h.groups * h.width, scaled(groups, h.width))
         parts = [("q_proj", query, self.queries), ("k_proj", key, None), ("v_proj", key, self.values)]
         plain = [(self.at / name, size, own) for name, (size, own), special in parts if not special]
-        weights = rows_of(*(at.weight(size, self.hidden).along(0, own) for at, size, own in plain))
+        weights = rows_of(*(at.weight(size, self.inputs or self.hidden).along(0, own) for at, size, own in plain))
         biases = [at.bias(size).along(0, own) for at, size, own in plain if self.qkv_bias]
         matrix = loader.matrix(Linear(weights, scales=[self.input_scale] * len(plain), biases=biases))
         to_queries = self.queries.load(self.hidden, *query, loader) if self.queries else None
@@ -151,5 +153,5 @@ class Attention(Block):
 
 
 @cache
-def _entry_widths(heads: Heads, ranks: int, more: int) -> tuple[int, ...]:
-    return tuple(2 * len(heads.share(ranks, index)[1]) * heads.width + more for index in range(ranks))
+def _entry_widths(heads: Heads, ranks: int, parts: Parts, more: int) -> tuple[int, ...]:
+    return tuple(2 * len(heads.share(parts, index)[1]) * heads.width + more for index in range(ranks))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
-from seamline.planning.shards import share
+from seamline.planning.shards import Parts, share
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Heads:
         width = c.size("head_dim", default=c.size("hidden_size") // count)
         return cls(count, c.size("num_key_value_heads", default=count), width)
 
-    def share(self, ranks: int, index: int) -> tuple[range, range, list[int]]:
+    def share(self, ranks: Parts, index: int) -> tuple[range, range, list[int]]:
         """One rank's heads, the groups that they need (which other ranks may copy), and each head's among those."""
         heads, size = share(self.count, ranks, index), self.count // self.groups
         groups = range(heads[0] // size, heads[-1] // size + 1) if heads else range(0)

@@ -117,7 +117,7 @@ class LatentAttention(Block):
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         at, h = self.at, self.heads
-        heads = share(h.count, layout.attention_tp, rank % layout.attention_tp)
+        heads = share(h.count, layout.parts(layout.attention_tp), rank % layout.attention_tp)
         rotate = self.rope.load(loader)
         indexer = self._own_indexer.load(self.hidden, h.query_latent, loader) if self._own_indexer else None
         compress = self._load_compression(loader, rotate, indexer)

@@ -47,7 +47,7 @@ class MLP(Block):
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         ranks, inner = self.ranks(layout), [self.at / name for name in inner_names(self.activation)]
-        own = column_share(self.width, ranks, rank % ranks)
+        own = column_share(self.width, layout.parts(ranks), rank % ranks)
         weights = rows_of(*(part.weight(self.width, self.hidden).along(0, own) for part in inner))
         biases = [part.bias(self.width).along(0, own) for part in inner if self.bias]
         scales = [self.gate_scale, 1.0][-len(inner) :]
@@ -99,7 +99,7 @@ class Widening(Block):
         return Branch(self.at.path, ranks, Placement(ranks, ranks), summed(self.hidden, layout), grains_in(self.latent))
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        own = column_share(self.latent, _shared_ranks(layout), rank % _shared_ranks(layout))
+        own = column_share(self.latent, layout.parts(_shared_ranks(layout)), rank % _shared_ranks(layout))
         weights = rows_of(self.at.weight(self.hidden, self.latent).along(1, own))
         matrix = loader.matrix(Linear(weights, grain=grain_of(self.latent)))
 

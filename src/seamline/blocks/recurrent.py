@@ -38,4 +38,4 @@ class Recurrent(Block, ABC):
         )
 
     def share(self, layout: Layout, rank: int) -> tuple[range, range, list[int]]:
-        return self.heads.share(layout.dp_group_ranks, rank % layout.dp_group_ranks)
+        return self.heads.share(layout.parts(layout.dp_group_ranks), rank % layout.dp_group_ranks)

@@ -24,7 +24,7 @@ class Table:
     hidden: int
 
     def share(self, layout: Layout, rank: int) -> range:
-        return column_share(self.vocabulary, layout.tp_size, rank)
+        return column_share(self.vocabulary, layout.parts(layout.tp_size), rank)
 
     def linear(self, layout: Layout, rank: int) -> Linear:
         own = self.at.weight(self.vocabulary, self.hidden).along(0, self.share(layout, rank))

@@ -5,7 +5,7 @@ from enum import Enum
 
 from seamline.errors import LayoutError
 from seamline.flags import check_flags, flag, one_of, spelled
-from seamline.planning.shards import divisors
+from seamline.planning.shards import Parts, divisors
 
 MOST_RANKS = 4096
 
@@ -37,6 +37,10 @@ class Layout:
         None, "Ranks that share a shared expert. Default: as the routed experts.", kind=int
     )
     pp_size: int = flag(1, "Pipeline parts.")
+    pp_layers: tuple[int, ...] = flag((), "The layers of each pipeline part. Default: equal shares.", kind=int, least=0)
+    rank_weights: tuple[int, ...] = flag(
+        (), "A whole number for each of the --tp-size ranks, to which its shards are proportional.", kind=int
+    )
     dp_size: int = flag(1, "Whole replicas of the model. With --enable-dp-attention it means --attn-dp-size.")
     enable_layernorm_sp: bool = flag(False, "Keep the residual at home, so that each rank norms only its own rows.")
     enable_attn_tp_input_scattered: bool = flag(
@@ -59,6 +63,12 @@ class Layout:
         self._must_divide("ep_size", after="moe_dp_size")
         for name in ("dwdp_size", "moe_dense_tp_size", "shared_experts_tp_size"):
             self._must_divide(name)
+        for name, size in (("pp_layers", "pp_size"), ("rank_weights", "tp_size")):
+            if len(getattr(self, name)) not in (0, getattr(self, size)):
+                raise LayoutError(
+                    f"{spelled(name)} has {len(getattr(self, name))} numbers, and {spelled(size)} is "
+                    f"{getattr(self, size)}. Give as many numbers as that."
+                )
 
     def _must_divide(self, name: str, after: str | None = None) -> None:
         size, groups = getattr(self, name) or 1, getattr(self, after) if after else 1
@@ -118,6 +128,14 @@ class Layout:
         """The kinds of batch that a DP group can meet."""
         dealt = self.enable_prefill_cp and self.attn_cp_size > 1
         return (Batch.WHOLE, Batch.CP_PREFILL) if dealt else (Batch.WHOLE,)
+
+    def parts(self, size: int, stride: int = 1) -> Parts:
+        """How groups of `size` ranks, `stride` apart, share something. All such groups must cut it alike, so each
+        place in a group weighs as much as all the ranks in that place."""
+        weights = [0] * size
+        for rank, weight in enumerate(self.rank_weights):
+            weights[rank // stride % size] += weight
+        return tuple(weights) if len(set(weights)) > 1 else size
 
     def attention_span(self, batch: Batch) -> int:
         """How many ranks' home rows one rank's attention sees."""

@@ -11,6 +11,7 @@ read the next input, and move that input to each branch. Three rules take any pl
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from seamline.errors import LayoutError
 from seamline.planning.declarations import Branch, Collective, Declaration, Passed, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
@@ -52,7 +53,7 @@ class _Value:
 
 def _plan_stages(stages: Sequence[Declaration], layout: Layout, batch: Batch) -> Iterator[StagePlan]:
     span = layout.residual_span(batch)
-    parts = _parts(stages, layout.pp_size)
+    parts = _parts(stages, layout)
     owed: list[tuple[int, _Value]] = []  # each with the stage whose boundary settles it
 
     for index, stage in enumerate(stages):
@@ -167,11 +168,14 @@ class _Boundary:
         return _Value(result, Placement(span), value.wire)
 
 
-def _parts(stages: Sequence[Declaration], pp_size: int) -> list[int]:
-    """The pipeline part of each stage. Layers are shared out evenly, and the head runs on the last part."""
-    layers = stages[-1].layer
-    of_layer = [part for part in range(pp_size) for _ in share(layers, pp_size, part)] + [pp_size - 1]
-    return [of_layer[stage.layer] for stage in stages]
+def _parts(stages: Sequence[Declaration], layout: Layout) -> list[int]:
+    """The pipeline part of each stage. The embedding runs on the first part, and the head on the last."""
+    layers, parts = stages[-1].layer, layout.pp_size
+    counts = layout.pp_layers or [len(share(layers, parts, part)) for part in range(parts)]
+    if sum(counts) != layers:
+        raise LayoutError(f"--pp-layers adds up to {sum(counts)}, and the model has {layers} layers. Share out all.")
+    of_layer = [part for part, count in enumerate(counts) for _ in range(count)] + [parts - 1]
+    return [0, *(of_layer[stage.layer] for stage in stages[1:])]
 
 
 def _needed_from_before(stages: Sequence[Declaration]) -> Iterator[tuple[str, Wire]]:

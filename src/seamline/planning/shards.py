@@ -1,13 +1,20 @@
 """Shards are half-open ranges of whole units. They may be uneven or empty, so any rank count fits any model."""
 
+from itertools import accumulate
 from math import gcd
 
 LARGEST_GRAIN, SMALLEST_GRAIN = 128, 16
 LEAST_GRAINS = 4  # more would let more ranks share a narrow matrix, but exact mode pays for each
 
+Parts = int | tuple[int, ...]
+"""How many equal shares there are, or the weight of each."""
 
-def share(units: int, parts: int, index: int) -> range:
+
+def share(units: int, parts: Parts, index: int) -> range:
     """The `index`th of `parts` consecutive shares of `units`. Earlier shares take the remainder."""
+    if isinstance(parts, tuple):
+        edges = [0, *accumulate(parts)]
+        return range(*(-(-units * edge // edges[-1]) for edge in edges[index : index + 2]))
     each, extra = divmod(units, parts)
     start = index * each + min(index, extra)
     return range(start, start + each + (index < extra))
@@ -30,7 +37,7 @@ def grains_in(columns: int) -> int:
     return -(-columns // grain_of(columns))
 
 
-def column_share(columns: int, parts: int, index: int) -> range:
+def column_share(columns: int, parts: Parts, index: int) -> range:
     """A share of `columns` whose edges fall on grains."""
     whole = scaled(share(grains_in(columns), parts, index), grain_of(columns))
     return range(min(whole.start, columns), min(whole.stop, columns))
