@@ -1,12 +1,16 @@
 """A decoder is a chain of stages. This is all that a family file builds, and all that the engine knows of a model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from seamline.blocks.block import Block, Weights
+from seamline.blocks.given import AddFeatures
 from seamline.blocks.idle_flags import idle_flags
 from seamline.blocks.loader import Loader
+from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rules import Add, Read, Update
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
@@ -16,7 +20,10 @@ from seamline.planning.declarations import Declaration, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.plan import Plan
 from seamline.planning.planner import make_plan
+from seamline.stream.descriptor import FINAL
 from seamline.stream.stage import LoadedStage
+
+__all__ = ["FINAL", "Decoder", "Draft", "Late", "Stage"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,17 @@ class Stage:
         self.terms = [(term, delay) for block, delay in timed for term in block.terms()]
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A decoder that guesses another's next tokens. Unless it stands alone, some of the target's taps feed it."""
+
+    decoder: Decoder
+    taps: tuple[int, ...] = ()
+    own_tap: int = 0  # which stands in for them after its first guess
+    given: int = 0  # the width of the rows that it is given
+    borrowed: tuple[Block, ...] = ()  # whose weights are the target's
+
+
 class Decoder:
     def __init__(
         self,
@@ -47,22 +65,34 @@ class Decoder:
         embedding: Update | None = None,
         logit_scale: float = 1.0,
         spelling: Spelling | None = None,
+        head: Table | None = None,
+        features: int = 0,
+        next_n: Callable[[], Draft] | None = None,
     ) -> None:
-        """`layer(i, at)` lists the stages of layer i, whose weights lie under `at`."""
+        """`layer(i, at)` lists the stages of layer i, whose weights lie under `at`.
+
+        A picture brings so many `features`, which join the residual after the embedding and after the first layers.
+        `next_n` describes the checkpoint's own draft layer.
+        """
         self.hidden, self.vocabulary = c.size("hidden_size"), c.size("vocab_size")
         self.context_length = c.size("max_position_embeddings")
         self.layers = layers or c.size("num_hidden_layers")
         self.tied = c.flag("tie_word_embeddings", default=False)
-        self.spelling = spelling
+        self.spelling, self.features, self.next_n = spelling, features, next_n
         table = Table(Weights("model.embed_tokens"), self.vocabulary, self.hidden)
-        head = Head(table if self.tied else replace(table, at=Weights("lm_head")), logit_scale)
+        self.embedding = Embedding(table)
+        self.head = Head(head or (table if self.tied else replace(table, at=Weights("lm_head"))), logit_scale)
         self.stages: list[tuple[int, Stage]] = [
-            (0, Stage(None, Embedding(table), update=embedding)),
+            (0, Stage(None, self.embedding, update=embedding)),
             *((i, stage) for i in range(self.layers) for stage in layer(i, Weights(f"model.layers.{i}"))),
-            (self.layers, Stage(final_read(Weights("model.norm")), head)),
+            (self.layers, Stage(final_read(Weights("model.norm")), self.head)),
         ]
+        ends = [self.stages[0][1], *dict(self.stages[:-1]).values()]
+        for which, stage in zip(range(features), ends, strict=False):
+            stage.update = AddFeatures(which, features)
         streams, side = map(max, zip(*(stage.update.room for _, stage in self.stages), strict=True))
         self._residual = Wire(streams * self.hidden + side)
+        self.tapped = streams * self.hidden  # the width of the hidden state between layers
         self._refuse_needs_that_nothing_meets()
 
     def _refuse_needs_that_nothing_meets(self) -> None:
@@ -85,6 +115,11 @@ class Decoder:
         """Whether a request carries state beside its cache pages."""
         return any(block.has_state for block in self.blocks)
 
+    @property
+    def scans(self) -> bool:
+        """Whether some of that state cannot forget a token that it has seen. A window's ring can."""
+        return any(isinstance(block, Recurrent) for block in self.blocks)
+
     def declare(self, layout: Layout, batch: Batch) -> list[Declaration]:
         declarations = []
         for layer, stage in self.stages:
@@ -101,6 +136,7 @@ class Decoder:
                     plain_update=stage.update.plain,
                     selects=layer == self.layers,
                     residual=self._residual,
+                    tapped=self.tapped,
                 )
             )
         return declarations
@@ -111,11 +147,16 @@ class Decoder:
     def idle_flags(self, layout: Layout) -> list[str]:
         return idle_flags(list(self.blocks), layout)
 
-    def load(self, plan: Plan, rank: int, loader: Loader) -> Iterator[tuple[int, LoadedStage]]:
-        """The stages of one rank of a replica, by their index in the plan."""
+    def load(
+        self, plan: Plan, rank: int, loader: Loader, borrowed: Mapping[Block, Loader] | None = None
+    ) -> Iterator[tuple[int, LoadedStage]]:
+        """The stages of one rank of a replica, by their index in the plan. A draft has `borrowed` some blocks."""
+        lenders = {id(block): lender for block, lender in (borrowed or {}).items()}
         part, within = divmod(rank, plan.layout.tp_size)
         for index, (_, stage) in enumerate(self.stages):
             if plan.parts[index] == part:
                 read = stage.read.load(stage.read.width(self.hidden), loader) if stage.read else None
-                shards = tuple(block.load(plan.layout, within, loader) for block, _ in stage.terms)
+                shards = tuple(
+                    block.load(plan.layout, within, lenders.get(id(block), loader)) for block, _ in stage.terms
+                )
                 yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -28,6 +28,7 @@ class Rope:
     interleaved: bool = False
     score_scale: float = 1.0  # what YaRN asks of MLA's attention scores
     resting: int = 0  # further pairs that do not turn, and so set the halves of each pair further apart
+    axes: tuple[int, ...] = ()  # for each pair, whether a picture's time, row or column turns it
 
     @property
     def width(self) -> int:
@@ -73,15 +74,39 @@ class Rope:
             scale, score_scale = c.number("attention_factor", default=scale), _mscale(factor, every) ** 2
         return cls(frequencies, scale, interleaved, score_scale)
 
+    def on_three_axes(self, config: Config, usual: tuple[int, int, int]) -> Rope:
+        """The pairs go to the axes in turn, until the row and the column have their sections."""
+        config.rope.require("mrope_interleaved", True)
+        sections = config.rope.sizes("mrope_section", default=usual)
+        if len(sections) != 3:
+            raise CheckpointError(f"The config's mrope_section is {list(sections)}. It must have three numbers.")
+        pairs = range(len(self.frequencies))
+        return replace(self, axes=tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs))
+
     def load(self, loader: Loader, ordered: bool = False) -> Rotate:
         """`ordered` is for a block that takes its rows in token order."""
         frequencies, pairs = loader.constant(self.frequencies), len(self.frequencies)
         at_rest = loader.constant([1.0] * (self.width // 2) + [0.0] * (self.width // 2))
+        by_axis = [
+            loader.constant([each * (own == axis) for each, own in zip(self.frequencies, self.axes, strict=True)])
+            for axis in range(3 * bool(self.axes))
+        ]
+
+        def on_axes(span: int, turning: Rows, step: Microbatch) -> None:
+            """Each axis leaves the others' pairs at angle zero, so turning one table by the rest rounds nothing."""
+            step.kernels.angles(step.tables.axis(0, span), by_axis[0], self.scale, turning)
+            more = step.like(turning, turning.width)
+            for axis in (1, 2):
+                step.kernels.angles(step.tables.axis(axis, span), by_axis[axis], 1.0, more)
+                step.kernels.rope(turning.heads(1, turning.width), more, interleaved=False)
 
         def angles(span: int, step: Microbatch) -> Rows:
-            positions = step.tables.recurrence().positions if ordered else step.tables.column("positions", span)
             turning = step.buffer(span, 2 * pairs)
-            step.kernels.angles(positions, frequencies, self.scale, turning)
+            if self.axes:
+                on_axes(span, turning, step)
+            else:
+                positions = step.tables.recurrence().positions if ordered else step.tables.column("positions", span)
+                step.kernels.angles(positions, frequencies, self.scale, turning)
             if not self.resting:
                 return turning
             out = step.buffer(span, self.width)

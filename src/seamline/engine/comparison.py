@@ -43,6 +43,9 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
     settings = replace(
         settings,
         layout=replace(settings.layout, dp_size=1),
+        speculative_algorithm=None,
+        speculative_num_steps=None,
+        speculative_draft_model_path=None,
         max_running_requests=prompts,
         max_total_tokens=prompts * PAGES_EACH * PAGE_TOKENS,
         chunked_prefill_size=prompts * max(PROMPT_TOKENS),

@@ -1,8 +1,9 @@
 """All that happens before a rank starts: find the model, plan it, prove the plan, check the files, size the caches."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
@@ -10,7 +11,9 @@ from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config, load_config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.memory import Sizes, available_bytes, fit, memory_per_rank, precision_of
+from seamline.engine.draft_model import PlannedDraft, draft_memory, find_draft, open_draft, plan_draft
+from seamline.engine.drafters import DraftModel
+from seamline.engine.memory import RankMemory, Sizes, available_bytes, fit, memory_per_rank, precision_of
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.models.registry import describe
@@ -32,6 +35,8 @@ class Job:
     sizes: Sizes
     wiring: Wiring
     taps: str | None = None  # a folder for copies of the residual after each stage
+    draft_folder: str | None = None  # if it is not the target's
+    spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Deployment:
     plan: Plan
     notes: list[str]
     job: Job
+    draft: PlannedDraft | None = None
+    draft_model: DraftModel | None = None
 
 
 def prepare(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
@@ -51,22 +58,40 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
     real = settings.load_format != "dummy"
     if real and config.unloadable:
         raise CheckpointError(config.unloadable)
+    precision = precision_of(settings, config)
+    settings = replace(settings, dtype=precision.dtype, kv_cache_dtype=precision.cache)
     plan = decoder.plan(settings.layout)
-    check(plan)
-    memory = memory_per_rank(settings, config, decoder)
+    draft_folder = find_draft(settings)
+    draft = plan_draft(settings, config, decoder, draft_folder)
+    plans = [plan, draft.plan] if draft else [plan]
+    for each in plans:
+        check(each)
+    rolls_back = bool(settings.speculative_algorithm) and (decoder.scans or bool(draft and draft.draft.decoder.scans))
+    memory = _with_draft(memory_per_rank(settings, config, decoder), settings, draft, rolls_back)
     sizes = fit(settings, decoder, memory, available_bytes())
 
     folder = locate(settings.model_path, weights=real, progress=progress)
     config = Config.read(folder, settings.json_model_override_args)  # now with its generation config
     if real:
-        survey = Survey(precision_of(settings, config), names=True)
+        survey = Survey(precision, names=True)
         for _ in decoder.load(decoder.plan(Layout()), 0, survey):
             pass
         Tensors.open(folder, decoder.spelling).verify(survey.shapes, _spare_tensors(config, decoder))
-    precision = precision_of(settings, config)
-    settings = replace(settings, dtype=precision.dtype, kv_cache_dtype=precision.cache)
-    job = Job(settings, str(folder), sizes, _wiring(plan, sizes, max(rank.weight_bytes for rank in memory)))
-    return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job)
+    wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
+    job = Job(settings, str(folder), sizes, wiring, None, str(draft_folder) if draft_folder else None, rolls_back)
+    model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
+    return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
+
+
+def _with_draft(
+    memory: list[RankMemory], settings: Settings, draft: PlannedDraft | None, rolls_back: bool
+) -> list[RankMemory]:
+    total = []
+    for rank, own in enumerate(memory):
+        more = draft_memory(settings, draft, rank) if draft else RankMemory(0, 0, 0)
+        weights, cache, state = map(sum, zip(astuple(own), astuple(more), strict=True))
+        total.append(RankMemory(weights, cache, state * (1 + rolls_back)))
+    return total
 
 
 def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:
@@ -83,11 +108,11 @@ def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:
     return spare
 
 
-def _wiring(plan: Plan, sizes: Sizes, weight_bytes: int) -> Wiring:
-    layout = plan.layout
+def _wiring(plans: Sequence[Plan], sizes: Sizes, weight_bytes: int) -> Wiring:
+    layout = plans[0].layout
     size, groups, largest = layout.tp_size, set(), LEAST_MESSAGE_BYTES
     seen = set()
-    for batch in layout.batches:
+    for plan, batch in product(plans, layout.batches):
         for part, stage, step in plan.steps_by_part(batch):
             for exchange in stage.exchanges(step):
                 # A dispatch may send a row to every member, and a fetch sends at most all of a rank's weights.

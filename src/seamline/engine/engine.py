@@ -18,15 +18,16 @@ from seamline.engine import values
 from seamline.engine.advising import auto_settings
 from seamline.engine.deployment import Deployment, prepare
 from seamline.engine.dp_group import DPGroup
+from seamline.engine.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
 from seamline.engine.intake import Intake, is_batch
 from seamline.engine.launch import start_workers
-from seamline.engine.loop import Loop, Stats
+from seamline.engine.loop import Loop, Meter, Stats
 from seamline.engine.memory import precision_of
 from seamline.engine.progress import progress_bar
 from seamline.engine.request import FinishReason, Request
 from seamline.engine.results import Result, Transcript
 from seamline.engine.scheduler import Pace, Scheduler
-from seamline.engine.settings import Settings
+from seamline.engine.settings import Settings, adapter_paths
 from seamline.engine.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
@@ -57,12 +58,14 @@ class Engine:
             cache_tokens=deployment.job.sizes.pages * PAGE_TOKENS,
             eos_ids=deployment.config.eos_ids,
             seed=settings.random_seed,
+            layers=deployment.decoder.layers,
+            hidden=deployment.decoder.tapped,
+            adapters=list(adapter_paths(settings)),
         )
         schedulers = [_scheduler(deployment) for _ in range(settings.layout.dp_size)]
-        traffic = Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))
         with progress_bar("Loading") as report:
             workers = start_workers(deployment.job, report)
-        self._loop = Loop(schedulers, workers, traffic.of if settings.layout.replica_ranks > 1 else None)
+        self._loop = Loop(schedulers, workers, _meter(deployment) if settings.layout.replica_ranks > 1 else None)
         self.intake.check = self._loop.check
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
 
@@ -78,8 +81,9 @@ class Engine:
         """Complete one prompt, which gives one result, or a list of them, which gives a list: `n` results a prompt.
 
         A result has `text`, `output_ids` and `meta_info`. The options are `return_logprob`, `logprob_start_len`
-        (0 scores the whole prompt), `top_logprobs_num` and `return_text_in_logprobs`. Like `sampling_params`, each
-        is one value for all prompts, or a list with one for each.
+        (0 scores the whole prompt), `top_logprobs_num`, `return_text_in_logprobs`, `return_hidden_states`,
+        `lora_path` and `image_data`. Like `sampling_params`, each is one value for all prompts, or a list with one
+        for each.
 
         With `stream`, the answer is an iterator with a result after each token, which holds everything so far and
         its `index` in the list. Its requests start with the iteration, and are aborted if it is abandoned.
@@ -199,6 +203,22 @@ def _settings(model_path: str | os.PathLike[str], flags: dict[str, Any]) -> Sett
     return settings
 
 
+def _meter(deployment: Deployment) -> Meter:
+    settings, draft = deployment.job.settings, deployment.draft
+    traffic = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
+    if draft:
+        traffic.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))
+    return lambda descriptor: traffic[descriptor.draft].of(descriptor)
+
+
+def _drafting(deployment: Deployment) -> Drafting | None:
+    settings, sizes, model = deployment.job.settings, deployment.job.sizes, deployment.draft_model
+    if not settings.speculative_algorithm:
+        return None
+    steps = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
+    return Drafting(steps, sizes.rows, model, deployment.decoder.scans, sizes.running + sizes.snapshots)
+
+
 def _scheduler(deployment: Deployment) -> Scheduler:
     settings, sizes, layers = deployment.job.settings, deployment.job.sizes, deployment.decoder.layers
     reuse = not settings.disable_radix_cache and (sizes.snapshots > 0 or not deployment.decoder.recurrent)
@@ -206,7 +226,7 @@ def _scheduler(deployment: Deployment) -> Scheduler:
     def group() -> DPGroup:
         snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
         pool = PagePool(sizes.pages, reuse_prefixes=reuse, snapshots=snapshots)
-        return DPGroup(pool, sizes.running, exact=settings.layout.exact)
+        return DPGroup(pool, sizes.running, exact=settings.layout.exact, drafting=_drafting(deployment))
 
     groups = [group() for _ in range(settings.layout.attn_dp_size)]
     stride = settings.split_prefill_layers

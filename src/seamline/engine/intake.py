@@ -2,23 +2,25 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from seamline.engine import values
 from seamline.engine.grammar import Grammars
-from seamline.engine.request import Logprobs, Request
+from seamline.engine.pictures import Pictures, See
+from seamline.engine.request import HiddenStates, Logprobs, Request
 from seamline.engine.results import detokenizer_for
 from seamline.engine.sampling_params import SamplingParams
 from seamline.engine.tokenizer import Tokenizer
 from seamline.errors import InputError
+from seamline.flags import one_of
+from seamline.stream.descriptor import FINAL
 
-OPTIONS = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
-_ABSENT = {
-    "lora_path": "adapters",
-    "image_data": "images",
-    "return_hidden_states": "returning hidden states",
-}
+OPTIONS = (
+    *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
+    *("return_hidden_states", "lora_path", "image_data"),
+)
+MOST_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
 
 
 class Intake:
@@ -31,7 +33,12 @@ class Intake:
         cache_tokens: int,
         eos_ids: frozenset[int],
         seed: int | None,
+        layers: int = 0,
+        hidden: int = 0,
+        adapters: Sequence[str] = (),
+        see: See | None = None,
     ) -> None:
+        self._layers, self._hidden, self._adapters, self._see = layers, hidden, adapters, see
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._context = context
@@ -54,7 +61,7 @@ class Intake:
         given: Any = values.plain(input_ids) if prompt is None else prompt
         prompts = given if many else [given]
         samplings = _for_each("sampling_params", sampling_params, len(prompts))
-        columns = {name: _for_each(name, options.get(name), len(prompts)) for name in OPTIONS}
+        columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
 
         requests = []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
@@ -79,7 +86,11 @@ class Intake:
         return tokens
 
     def _samples(self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object]) -> list[Request]:
+        adapter = self._adapter(arguments["lora_path"])
+        tokens, pictures = self._pictures(tokens, arguments["image_data"])
         new_tokens = self._new_tokens(len(tokens), params)
+        wanted = arguments["return_hidden_states"]
+        taps = self._taps(wanted, params.n * (len(tokens) + new_tokens))
         logprobs = self._logprobs(len(tokens), arguments)
         if params.stop:
             self._tokenizer.require("Stop strings")
@@ -88,12 +99,46 @@ class Intake:
         seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
         samples = [Request(tokens[:], params, new_tokens, _seed_of(seed, i), stop_ids) for i in range(params.n)]
         for request in samples:
-            request.logprobs = logprobs
+            request.logprobs, request.adapter, request.pictures = logprobs, adapter, pictures
+            if taps:
+                request.hidden_states = HiddenStates(taps, listed=wanted is not True)
             if params.grammar:
                 request.guide = self.grammars.guide(params.grammar)
             if params.stop:
                 request.find_stop = detokenizer_for(request, self._tokenizer).add
         return samples
+
+    def _adapter(self, name: object) -> int:
+        if name is None:
+            return 0
+        if name not in self._adapters:
+            wanted = one_of(map(repr, [*self._adapters, None])) if self._adapters else "--lora-paths to load adapters"
+            raise values.refusal("lora_path", name, wanted)
+        return 1 + self._adapters.index(name)
+
+    def _pictures(self, tokens: list[int], images: object) -> tuple[list[int], Pictures | None]:
+        listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
+        if not listed:
+            return tokens, None
+        if self._see is None:
+            raise InputError("This model takes no images. Leave out image_data.")
+        tokens, pictures = self._see(tokens, listed, min(self._context, self._cache_tokens))
+        return tokens, Pictures(pictures)
+
+    def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
+        name = "return_hidden_states"
+        if isinstance(wanted, (list, tuple)) and wanted:
+            taps = tuple(values.whole(f"A layer in {name}", layer, FINAL, self._layers) for layer in wanted)
+        elif wanted is None or isinstance(wanted, bool):
+            taps = (FINAL,) if wanted else ()
+        else:
+            raise values.refusal(name, wanted, "true, false or a list of layers")
+        if (numbers := len(taps) * tokens * self._hidden) > MOST_HIDDEN_NUMBERS:
+            raise InputError(
+                f"{name} could come to {numbers:,} numbers, and the limit is {MOST_HIDDEN_NUMBERS:,}. "
+                "Ask for fewer layers or tokens."
+            )
+        return taps
 
     def _new_tokens(self, prompt: int, params: SamplingParams) -> int:
         """A limit that the caller chose must fit. The default one shrinks to the room there is."""
@@ -138,15 +183,22 @@ def is_batch(prompt: object, input_ids: object) -> bool:
 
 
 def _refuse_unknown(options: Mapping[str, object]) -> None:
-    for name, value in options.items():
-        if name in _ABSENT:
-            if any(item is not None and item is not False for item in (value if isinstance(value, list) else [value])):
-                raise InputError(f"Seamline does not support {_ABSENT[name]}. Leave out {name}.")
-        elif name not in OPTIONS:
+    for name in options:
+        if name not in OPTIONS:
             raise InputError(
                 f"There is no argument {name}. Sampling keys go in sampling_params; "
                 f"the others are {', '.join(OPTIONS)}."
             )
+
+
+def _column(name: str, value: object, prompts: int, many: bool) -> list[object]:
+    """A list has one value for each prompt, unless it is one prompt's images, or the layers of all."""
+    if isinstance(value, (list, tuple)):
+        layers = name == "return_hidden_states" and all(type(item) is int for item in value)
+        images = name == "image_data" and not (many and value)
+        if layers or images:
+            return [value] * prompts
+    return _for_each(name, value, prompts)
 
 
 def _for_each(name: str, value: object, prompts: int) -> list[object]:

@@ -36,6 +36,9 @@ class Stats:
     pages: int
     leased_pages: int  # held by running requests
     cached_pages: int  # held by none, and kept as prefixes
+    verify_steps: int = 0  # drafts that were verified
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Loop:
@@ -90,6 +93,9 @@ class Loop:
                 pages=sum(group.pool.pages for group in groups),
                 leased_pages=sum(group.pool.pages - group.pool.available for group in groups),
                 cached_pages=sum(group.pool.idle for group in groups),
+                verify_steps=sum(group.acceptance.steps for group in groups),
+                drafted_tokens=sum(group.acceptance.drafted for group in groups),
+                accepted_tokens=sum(group.acceptance.accepted for group in groups),
             )
         )
 

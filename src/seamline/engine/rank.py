@@ -1,24 +1,28 @@
-"""One rank: its shards, its caches, and the runner that replays its steps."""
+"""One rank: its shards, its caches, and the runners that replay its steps."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from seamline.blocks.decoder import Decoder
 from seamline.blocks.packing_loader import PackingLoader
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import DummyTensors, Tensors
 from seamline.engine.deployment import Job
+from seamline.engine.draft_model import WithoutRings, plan_draft
 from seamline.engine.memory import precision_of
 from seamline.engine.settings import Settings
 from seamline.kernels.interface import Backend
 from seamline.kernels.reference import ReferenceBackend
 from seamline.models.registry import describe
+from seamline.planning.plan import Plan
 from seamline.stream.audit import Audit
 from seamline.stream.descriptor import Descriptor
 from seamline.stream.microbatch import Lane
 from seamline.stream.runner import Answers, Runner
+from seamline.stream.stage import LoadedStage
 from seamline.stream.tables import AllRows, SelectedRows
 from seamline.stream.taps import TapWriter
 from seamline.stream.timeline import TimedRunner
@@ -36,29 +40,61 @@ def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) 
     return CpuBackend(threads, cores, settings.dtype)
 
 
+class _DraftLoader(WithoutRings, PackingLoader):
+    pass
+
+
 class Rank:
     def __init__(
         self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
     ) -> None:
         """`rank` counts within the replica."""
-        settings, sizes, layout = job.settings, job.sizes, job.settings.layout
+        settings, sizes = job.settings, job.sizes
         config = Config.read(Path(job.folder), settings.json_model_override_args)
         decoder = describe(config)
-        plan = decoder.plan(layout)
-        part, within = divmod(rank, layout.tp_size)
+        plan = decoder.plan(settings.layout)
+        draft = plan_draft(settings, config, decoder, Path(job.draft_folder) if job.draft_folder else None)
+        slots = sizes.running * (1 + job.spare_slots) + sizes.snapshots
 
-        dummy = settings.load_format == "dummy"
-        tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(job.folder), decoder.spelling)
-        slots = sizes.running + sizes.snapshots
-        loader = PackingLoader(
-            tensors, backend, precision_of(settings, config), sizes.pages, slots, sizes.rows, sizes.context
-        )
-        loaded = {}
+        def open_loader(kind: type[PackingLoader], folder: str, config: Config, decoder: Decoder) -> PackingLoader:
+            dummy = settings.load_format == "dummy"
+            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.spelling)
+            return kind(tensors, backend, precision_of(settings, config), sizes.pages, slots, sizes.rows, sizes.context)
+
+        loader, loaded = open_loader(PackingLoader, job.folder, config, decoder), {}
         for index, stage in decoder.load(plan, rank, loader):
             loaded[index] = stage
             if progress:
-                progress(len(loaded) / plan.parts.count(part))
+                progress(len(loaded) / plan.parts.count(rank // settings.layout.tp_size))
+        self._models = [_Model(job, rank, decoder, plan, loaded, loader.states, backend, transport)]
 
+        if draft:
+            decoder, borrowed = draft.draft.decoder, dict.fromkeys(draft.draft.borrowed, loader)
+            loader = open_loader(_DraftLoader, job.draft_folder or job.folder, draft.config, decoder)
+            loaded = dict(decoder.load(draft.plan, rank, loader, borrowed))
+            self._models.append(_Model(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
+
+    def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
+        """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
+        return self._models[descriptor.draft].step(descriptor)
+
+
+class _Model:
+    """The target or its draft, as one rank holds it."""
+
+    def __init__(
+        self,
+        job: Job,
+        rank: int,
+        decoder: Decoder,
+        plan: Plan,
+        loaded: Mapping[int, LoadedStage],
+        states: Sequence[torch.Tensor],
+        backend: Backend,
+        transport: Transport,
+    ) -> None:
+        settings, sizes, layout = job.settings, job.sizes, plan.layout
+        within = rank % layout.tp_size
         taps = TapWriter(Path(job.taps), rank) if job.taps else None
         chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, LOGIT_BYTES // (4 * decoder.vocabulary)))
 
@@ -71,10 +107,9 @@ class Rank:
         self._runner = runner(plan, rank, loaded, backend, transport, new_lane, replay=not settings.disable_replay)
         self._group, self._layers = within // layout.dp_group_ranks, decoder.layers
         # NumPy copies on this thread. PyTorch would wake threads of its own, which then spin against the kernels'.
-        self._states = [state.view(slots, -1).view(torch.uint8).numpy() for state in loader.states if state.numel()]
+        self._states = [state.view(len(state), -1).view(torch.uint8).numpy() for state in states if state.numel()]
 
     def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
-        """Yields while it waits for a rank of this process. Returns the draws whose home it is, with their places."""
         first, stop = descriptor.layers or (0, self._layers)
         segments = descriptor.groups[self._group] if self._states else ()
         for segment in segments:

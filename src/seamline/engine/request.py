@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from seamline.engine.grammar import Guide
+from seamline.engine.pictures import Pictures
 from seamline.engine.sampling_params import SamplingParams
 from seamline.kernels.sampling import Draw, Drawn
+from seamline.stream.descriptor import Segment
 
 FinishReason = dict[str, Any]  # "type" is stop (with "matched"), length (with "length") or abort (with "message")
 
@@ -21,6 +23,25 @@ class Logprobs:
     start: int  # the first prompt token that gets an entry; as in SGLang, that entry has no value
     top: int = 0
     with_text: bool = False
+
+
+@dataclass(slots=True)
+class HiddenStates:
+    taps: tuple[int, ...]
+    listed: bool  # whether the caller named layers, and so gets a list for each
+    rows: list[tuple[bytes, ...]] = field(default_factory=list)  # for each token that has been fed, each tap's
+
+
+@dataclass(slots=True)
+class Acceptance:
+    steps: int = 0  # that verified a draft
+    drafted: int = 0
+    accepted: int = 0
+
+    def add(self, drafted: int, accepted: int) -> None:
+        self.steps += 1
+        self.drafted += drafted
+        self.accepted += accepted
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +56,9 @@ class Request:
     find_stop: Callable[[int], str | None] | None = None  # is fed each token, and answers a stop string once one ends
     guide: Guide | None = None
     logprobs: Logprobs | None = None
+    hidden_states: HiddenStates | None = None
+    adapter: int = 0
+    pictures: Pictures | None = None
     streams: bool = False  # whether the listener hears of each token, or only of the end
     listener: Callable[[Request], None] = lambda request: None
 
@@ -42,10 +66,12 @@ class Request:
     cached_tokens: int | None = None  # None until it is first admitted
     scored: list[Drawn] = field(default_factory=list)  # for the prompt's tokens after `logprobs.start`
     chosen: list[Drawn] = field(default_factory=list)  # for the output, if logprobs are wanted
+    acceptance: Acceptance | None = None  # if the engine drafts
     finish: FinishReason | None = None
     first_token_at: float | None = None  # by time.monotonic
     finished_at: float | None = None
     _counts: Counter[int] | None = None  # of the output, if a penalty needs them
+    _keys: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
@@ -58,8 +84,26 @@ class Request:
         return len(self.tokens) - self.prompt_tokens
 
     @property
+    def keys(self) -> list[int]:
+        """Its tokens as the prefix cache knows them. Equal keys mean equal caches, so adapters and pictures count."""
+        if not (self.adapter or self.pictures):
+            return self.tokens
+        if not self._keys:
+            self._keys = self.tokens[:]
+            if self.pictures:
+                self.pictures.mark(self._keys)
+            self._keys[0] += self.adapter << 32  # beyond any token; every later page is found through the first
+        self._keys += self.tokens[len(self._keys) :]
+        return self._keys
+
+    @property
+    def first_needed(self) -> int:
+        """The first position of which something is still wanted. A cached prefix must not reach past it."""
+        return min(self.first_drawn, len(self.hidden_states.rows)) if self.hidden_states else self.first_drawn
+
+    @property
     def first_drawn(self) -> int:
-        """The first position whose logits are still needed. A cached prefix must not reach past it."""
+        """The first position whose logits are still needed."""
         if self.logprobs and (unscored := self.logprobs.start + len(self.scored)) < self.prompt_tokens - 1:
             return unscored
         return len(self.tokens) - 1
@@ -75,9 +119,22 @@ class Request:
             draws.append(self.next_draw())
         return draws
 
-    def next_draw(self) -> Draw:
-        """Choose the next token. Even with `max_new_tokens` 0 one is drawn, to show that the prompt is sound."""
-        params, logprobs, counts, length = self.params, self.logprobs, self._counts, len(self.tokens)
+    def fill(self, segment: Segment) -> None:
+        """Add to one of its segments what it brings beside its tokens, and the taps that it wants."""
+        segment.adapter = self.adapter
+        if self.hidden_states:
+            segment.taps = self.hidden_states.taps
+        if self.pictures:
+            self.pictures.fill(segment)
+
+    def next_draw(self, drafted: Sequence[int] = ()) -> Draw:
+        """Choose the next token, supposing that `drafted` came first.
+
+        Even with `max_new_tokens` 0 one is drawn, to show that the prompt is sound.
+        """
+        params, logprobs, counts, length = self.params, self.logprobs, self._counts, len(self.tokens) + len(drafted)
+        if drafted and counts is not None:
+            counts = counts + Counter(drafted)
         bias = params.logit_bias
         if counts and (params.frequency_penalty or params.presence_penalty):
             bias = dict(bias)

@@ -93,11 +93,22 @@ class Settings:
         check_flags(self)
         if self.chunked_prefill_size == 0:
             raise InputError("--chunked-prefill-size cannot be 0. Use a positive number, or -1 for no limit.")
+        adapter_paths(self)
+        self._check_draft()
         if self.layout.exact and self.kernels == "reference":
             raise InputError(
                 "--exact cannot run on --kernels reference, since PyTorch's matmul depends on the batch. "
                 "Use --kernels cpu."
             )
+
+    def _check_draft(self) -> None:
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        if not algorithm and (path or self.speculative_num_steps):
+            raise InputError("The other --speculative flags need --speculative-algorithm. Add it, or leave them out.")
+        if algorithm in ("EAGLE3", "STANDALONE") and not path:
+            raise InputError(f"{algorithm} drafts come from a second model. Add --speculative-draft-model-path.")
+        if algorithm == "NGRAM" and path:
+            raise InputError("NGRAM drafts need no model. Leave out --speculative-draft-model-path.")
 
     @property
     def in_process(self) -> bool:
@@ -119,6 +130,17 @@ class Settings:
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
         return cls(os.fspath(model_path), Layout(**layout), **flags)
+
+
+def adapter_paths(settings: Settings) -> dict[str, str]:
+    """By name, in order. A path without a name is its own."""
+    paths: dict[str, str] = {}
+    for entry in settings.lora_paths:
+        name, _, path = entry.partition("=") if "=" in entry else (entry, "", entry)
+        if not (name and path) or name in paths:
+            raise InputError(f"--lora-paths cannot have {entry!r}. Write each as NAME=PATH, with a name of its own.")
+        paths[name] = path
+    return paths
 
 
 def resolve_synonyms(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Bailing (Ling) and Sarvam's MoE. V2 has grouped-query attention; V2.5 and V3 have mostly linear layers, and MLA."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.lightning import Lightning
@@ -9,7 +9,8 @@ from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Fused, Spelling
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
-from seamline.models.experts import SIGMOID_ROUTING, ffn, ffn_with_limits
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, ffn, ffn_with_limits, sparse
 from seamline.models.layers import gqa, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -27,7 +28,9 @@ def bailing_v2(c: Config) -> Decoder:
     def layer(i: int, at: Weights) -> list[Stage]:
         return pre_norm(at, norm, gqa(c, at, **options), *ffn(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm, spelling=Spelling(RENAMES, [fused]))
+    spelling = Spelling(RENAMES, [fused])
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, gqa(c, at, **options), *sparse(c, at / "mlp")), spelling)
+    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 
 @family("SarvamMoEForCausalLM")
@@ -50,18 +53,22 @@ def bailing_linear(c: Config) -> Decoder:
     norm, count, width = rms_norm(c), c.size("num_attention_heads"), c.size("head_dim")
     rope, groups = Rope.of_heads(c, width), c.size("group_norm_size", default=1)
 
+    def attention(at: Weights) -> Block:
+        return mla(c, at, norm=lambda at, _: norm(at))
+
     def layer(i: int, at: Weights) -> list[Stage]:
         depth = i / max(c.stored_layers - 1, 1)  # deeper layers forget more slowly
         pace = 1 - depth + 1e-5 if c.flag("lightning_layerwise_decay", default=True) else 1.0
         mixer = (
             Lightning(at / "self_attn", c.size("hidden_size"), Heads(count, count, width), rope, norm, groups, pace)
             if _is_linear(c.with_defaults(layer_group_size=1), i)
-            else mla(c, at, norm=lambda at, _: norm(at))
+            else attention(at)
         )
         return pre_norm(at, norm, mixer, *ffn(c, i, at / "mlp"))
 
-    fused = Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})
-    return Decoder(c, layer, norm, spelling=Spelling(RENAMES, [fused]))
+    spelling = Spelling(RENAMES, [Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})])
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")), spelling)
+    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 
 @family("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
@@ -73,12 +80,16 @@ def bailing_v3(c: Config) -> Decoder:
     floor = c.number("kda_lower_bound", default=-5.0) if c.flag("kda_safe_gate", default=True) else None
     gating = c.choice("gated_attention_proj_granularity_type", ("head_wise", "element_wise"), default="head_wise")
 
+    def attention(at: Weights) -> Block:
+        return mla(c, at, gate=OutputGate(Direct(at / "self_attn.g_proj"), per_head=gating == "head_wise"))
+
     def layer(i: int, at: Weights) -> list[Stage]:
-        gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=gating == "head_wise")
-        mixer = kda(c, at, norm, floor, full_rank) if _is_linear(c, i) else mla(c, at, gate=gate)
+        mixer = kda(c, at, norm, floor, full_rank) if _is_linear(c, i) else attention(at)
         return pre_norm(at, norm, mixer, *ffn_with_limits(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm, spelling=Spelling(RENAMES, [KDA_CONVOLUTIONS]))
+    spelling = Spelling(RENAMES, [KDA_CONVOLUTIONS])
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")), spelling)
+    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 
 def _is_linear(c: Config, i: int) -> bool:

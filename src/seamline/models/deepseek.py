@@ -2,7 +2,8 @@
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
-from seamline.models.experts import SIGMOID_ROUTING, ffn
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, ffn, sparse
 from seamline.models.layers import mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -33,4 +34,5 @@ def sarvam_mla(c: Config) -> Decoder:
 
 def _deepseek(c: Config) -> Decoder:
     norm = rms_norm(c)
-    return Decoder(c, lambda i, at: pre_norm(at, norm, mla(c, at), *ffn(c, i, at / "mlp")), norm)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, mla(c, at), *sparse(c, at / "mlp")))
+    return Decoder(c, lambda i, at: pre_norm(at, norm, mla(c, at), *ffn(c, i, at / "mlp")), norm, next_n=draft)

@@ -1,13 +1,15 @@
 """Dots3: latent attention with a gate on each head, either sparse, or within a window and of another shape."""
 
 from dataclasses import replace
+from typing import Any
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
-from seamline.models.experts import SIGMOID_ROUTING, ffn
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, dense, ffn
 from seamline.models.glm_dsa import token_indexer
 from seamline.models.layers import layer_is, mla, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
@@ -35,21 +37,29 @@ def dots3(c: Config) -> Decoder:
         rotary = c.size("swa_head_dim", default=256) - c.size("swa_qk_nope_head_dim")
         return c.replace(**{key: c.with_defaults(swa_qk_rope_head_dim=rotary).size(f"swa_{key}") for key in SHAPE})
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def attention(own: Config, at: Weights, **options: Any) -> Block:
         gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=True)
-        options = {"norm": latent_norm, "rotary_norm": norm(at / "self_attn.k_rope_only_layernorm"), "gate": gate}
-        if layer_is(c, i, "sliding_attention", "indexed_attention", unlisted=any_slide and i >= 2 and i % 4 != 1):
-            own = (
-                sliding_shape(i)
-                .replace(rope_theta=c.number("swa_rope_theta", default=5e4))
-                .for_rope_of("sliding_attention")
-            )
-            attention = mla(own, at, window=window, **options)
-        else:
-            indexed = layer_is(c, i, "indexed_attention", unlisted=False)
-            sparse = c.flag("use_dsa", default=indexed or not c.has("per_layer_config"))
-            own = c.for_rope_of("indexed_attention" if sparse else "full_attention")
-            attention = mla(own, at, indexer=token_indexer(own, at) if sparse else None, **options)
-        return pre_norm(at, norm, attention, *ffn(c, i, at / "mlp"))
+        rotary_norm = norm(at / "self_attn.k_rope_only_layernorm")
+        return mla(own, at, norm=latent_norm, rotary_norm=rotary_norm, gate=gate, **options)
 
-    return Decoder(c, layer, norm)
+    def sliding(i: int, at: Weights) -> Block:
+        own = sliding_shape(i).replace(rope_theta=c.number("swa_rope_theta", default=5e4))
+        return attention(own.for_rope_of("sliding_attention"), at, window=window)
+
+    def slides(i: int) -> bool:
+        return layer_is(c, i, "sliding_attention", "indexed_attention", unlisted=any_slide and i >= 2 and i % 4 != 1)
+
+    def full(i: int, at: Weights) -> Block:
+        indexed = layer_is(c, i, "indexed_attention", unlisted=False)
+        sparse = c.flag("use_dsa", default=indexed or not c.has("per_layer_config"))
+        own = c.for_rope_of("indexed_attention" if sparse else "full_attention")
+        return attention(own, at, indexer=token_indexer(own, at) if sparse else None)
+
+    def layer(i: int, at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, (sliding if slides(i) else full)(i, at), *ffn(c, i, at / "mlp"))
+
+    def draft(at: Weights) -> list[Stage]:
+        like = next(filter(slides, range(c.stored_layers)), c.stored_layers)
+        return pre_norm(at, norm, sliding(like, at), dense(c, at / "mlp"))
+
+    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft))

@@ -16,8 +16,10 @@ SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_t
 
 
 def ffn(c: Config, i: int, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
-    if not is_sparse(c, i):
-        return [dense(c, at, activation)]
+    return sparse(c, at, activation) if is_sparse(c, i) else [dense(c, at, activation)]
+
+
+def sparse(c: Config, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
     return [routed(c, at, activation), *shared_expert(c, at, activation)]
 
 

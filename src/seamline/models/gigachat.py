@@ -9,7 +9,8 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import NormThenAdd, Read
 from seamline.checkpoint.config import Config
 from seamline.models.delta_nets import gated_delta_net, gated_delta_spelling
-from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, ffn, sparse
 from seamline.models.layers import layer_is, mla, rms_norm
 from seamline.models.registry import family
 
@@ -39,17 +40,29 @@ def gigachat35(c: Config) -> Decoder:
         if layer_is(c, i, "linear_attention", unlisted=not attends):
             scale = c.number("linear_sigmoid_gate_scale", default=2.0)
             return gated_delta_net(c, at, lambda at: replace(output_norm(at), scale=scale), gate="sigmoid")
+        return attention(at)
+
+    def attention(at: Weights) -> Block:
         power = 0.5 if c.flag("use_mla_scaling_factor", default=True) else 0.0
         gate = OutputGate(Direct(at / "self_attn.gate_proj")) if c.flag("gated_attention", default=True) else None
         return mla(c, at, norm=lambda at, width: norm(at, (hidden / width) ** power), gate=gate)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def stages(at: Weights, mixer: Block, *terms: Block) -> list[Stage]:
         after_mixer, after_ffn = (
             NormThenAdd(norm(at / f"post_{name}_layernorm")) for name in ("self_attn", "feedforward")
         )
         return [
-            Stage(norm(at / "input_layernorm"), mixer(i, at), update=after_mixer),
-            Stage(norm(at / "post_attention_layernorm"), *ffn(c, i, at / "mlp", activation), update=after_ffn),
+            Stage(norm(at / "input_layernorm"), mixer, update=after_mixer),
+            Stage(norm(at / "post_attention_layernorm"), *terms, update=after_ffn),
         ]
 
-    return Decoder(c, layer, norm, spelling=gated_delta_spelling(c))
+    def layer(i: int, at: Weights) -> list[Stage]:
+        return stages(at, mixer(i, at), *ffn(c, i, at / "mlp", activation))
+
+    def draft(at: Weights) -> list[Stage]:
+        if c.flag("nextn_is_sparse", default=False):
+            return stages(at, attention(at), *sparse(c, at / "mlp", activation))
+        return stages(at, attention(at), dense(c, at / "mlp", activation))
+
+    spelling = gated_delta_spelling(c)
+    return Decoder(c, layer, norm, spelling=spelling, next_n=next_n(c, norm, draft, spelling))

@@ -2,15 +2,16 @@
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
-from seamline.blocks.rules import Add
+from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import Hyper, MeanRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.kernels.interface import Selection
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
-from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn, sparse
 from seamline.models.glm_dsa import reuses_indices, token_indexer
-from seamline.models.layers import hyper_layer, layer_is, mla, rms_norm
+from seamline.models.layers import hyper_layer, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
 SPELLING = Spelling([(r"\.hc_(attn|ffn)_", r".\1_hc.")], [KDA_CONVOLUTIONS])
@@ -29,16 +30,22 @@ def glm5_next(c: Config) -> Decoder:
     floor = linear.number("gate_lower_bound", default=c.number("gate_lower_bound", "linear_lower_bound", default=-5.0))
     linear.require("safe_gate", True)
 
+    def attention(at: Weights, reuses: bool = False) -> Block:
+        pool = c.size("index_kpool", default=16)
+        indexer = token_indexer(c, at, selection=Selection(max(1, c.size("index_topk") // pool), pool), pooled=True)
+        return mla(c, at, norm=lambda at, _: norm(at), indexer=indexer, reuses_indices=reuses)
+
     def mixer(i: int, at: Weights) -> Block:
         recurs = i in linear.sizes("kda_layers") if linear.has("kda_layers") else i % 4 != 3
         if layer_is(c, i, "linear_attention", "indexed_attention", unlisted=recurs):
             return kda(c, at, norm, floor)
-        pool = c.size("index_kpool", default=16)
-        indexer = token_indexer(c, at, selection=Selection(max(1, c.size("index_topk") // pool), pool), pooled=True)
-        return mla(c, at, norm=lambda at, _: norm(at), indexer=indexer, reuses_indices=reuses_indices(c, i))
+        return attention(at, reuses_indices(c, i))
 
     def layer(i: int, at: Weights) -> list[Stage]:
         return hyper_layer(at, hyper, norm, mixer(i, at), *ffn(c, i, at / "mlp", activation))
 
-    everywhere = Add(into=range(hyper.streams))
-    return Decoder(c, layer, lambda at: MeanRead(hyper.streams, norm(at)), embedding=everywhere, spelling=SPELLING)
+    def merge(at: Weights) -> Read:
+        return MeanRead(hyper.streams, norm(at))
+
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp", activation)), SPELLING)
+    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)

@@ -9,7 +9,8 @@ from seamline.blocks.indexer import TokenIndexer
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
 from seamline.kernels.interface import Selection
-from seamline.models.experts import SIGMOID_ROUTING, ffn
+from seamline.models.drafts import next_n
+from seamline.models.experts import SIGMOID_ROUTING, ffn, sparse
 from seamline.models.layers import layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -24,7 +25,10 @@ def glm_moe_dsa(c: Config) -> Decoder:
         attention = mla(c, at, indexer=token_indexer(c, at), reuses_indices=reuses_indices(c, i))
         return pre_norm(at, norm, attention, *ffn(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm)
+    def draft(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, mla(c, at, indexer=token_indexer(c, at)), *sparse(c, at / "mlp"))
+
+    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft))
 
 
 def token_indexer(c: Config, at: Weights, **options: Any) -> TokenIndexer:

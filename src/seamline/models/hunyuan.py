@@ -1,15 +1,16 @@
 """Hunyuan-V4: gated sparse attention with sinks, on four residual streams that each stay themselves (iHC)."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
+from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, is_sparse, routed, shared_expert
 from seamline.models.glm_dsa import reuses_indices, token_indexer
-from seamline.models.layers import hyper_layer, layer_kind, mla, rms_norm
+from seamline.models.layers import hyper_layer, layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
 SPELLING = Spelling(
@@ -19,6 +20,7 @@ SPELLING = Spelling(
         (r"\.hc_head\.hc_(head_)?", ".hc_head."),
         (r"\.learnable_sink_param$", ".sinks"),
         (r"\.linear_gate\.", ".gate_proj."),
+        (r"^model\.mtp_layers\.", "mtp.layers."),
     ]
 )
 
@@ -32,22 +34,27 @@ def hunyuan_v4(c: Config) -> Decoder:
     hyper = Hyper(c.size("hc_mult", default=4), eps, c.number("hc_magnitude", default=2.0), output_eps=eps)
     per_head = c.choice("gating_type", ("elementwise", "headwise"), default="elementwise") == "headwise"
 
-    def layer(i: int, at: Weights) -> list[Stage]:
-        layer_kind(c, i, "indexed_attention")
+    def attention(at: Weights, reuses: bool = False) -> Block:
         gate = OutputGate(Direct(at / "self_attn.gate_proj"), per_head=per_head)
-        attention = mla(
+        return mla(
             c,
             at,
             gate=gate if c.flag("gated_mla", default=True) else None,
             sinks=c.flag("learnable_sink", default=True),
             indexer=token_indexer(c, at, eps=c.number("rms_norm_eps"), rope_last=True),
-            reuses_indices=reuses_indices(c, i),
+            reuses_indices=reuses,
         )
-        mlp = at / "mlp"  # only the routed experts clip
-        terms = [routed(c, mlp, activation), *shared_expert(c, mlp)] if is_sparse(c, i) else [dense(c, mlp)]
-        return hyper_layer(at, hyper, norm, attention, *terms)
+
+    def experts(at: Weights) -> list[Block]:
+        return [routed(c, at / "mlp", activation), *shared_expert(c, at / "mlp")]  # only the routed ones clip
+
+    def layer(i: int, at: Weights) -> list[Stage]:
+        layer_kind(c, i, "indexed_attention")
+        terms = experts(at) if is_sparse(c, i) else [dense(c, at / "mlp")]
+        return hyper_layer(at, hyper, norm, attention(at, reuses_indices(c, i)), *terms)
 
     def merge(at: Weights) -> Read:
         return HyperRead(Weights("model.hc_head"), hyper, norm(at), last=True)
 
-    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *experts(at)), SPELLING, at=MTP)
+    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)

@@ -12,8 +12,15 @@ from seamline.blocks.router import Router
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.kernels.interface import Routing
-from seamline.models.layers import mla, rms_norm
+from seamline.models.drafts import MTP, next_n
+from seamline.models.layers import mla, pre_norm, rms_norm
 from seamline.models.registry import family
+
+DRAFT_RENAMES = [
+    (r"(?<=norm)\.m\.", "."),
+    (r"\.transformer_layer\.", "."),
+    (r"^mtp\.norm\.", "mtp.layers.0.shared_head.norm."),
+]
 
 
 @family("LongcatFlashForCausalLM")
@@ -46,6 +53,10 @@ def longcat_flash(c: Config) -> Decoder:
         moe = MoE(at / "mlp", hidden, width, router, identity_experts=identities)
         return [attention(0), dense(0, Late(moe, stages=2)), attention(1), dense(1)]
 
+    def draft(at: Weights) -> list[Stage]:
+        block = MLP(at / "mlp", hidden, c.size("ffn_hidden_size", "intermediate_size"))
+        return pre_norm(at, norm, mla(c, at, norm=latent_norm), block)
+
     # Where a config has num_hidden_layers, that counts attentions, and so it does in an override.
     layers = max(1, c.size("num_hidden_layers") // 2) if c.has("num_hidden_layers") else c.size("num_layers")
-    return Decoder(c, layer, norm, layers=layers)
+    return Decoder(c, layer, norm, layers=layers, next_n=next_n(c, norm, draft, at=MTP, renames=DRAFT_RENAMES))

@@ -13,6 +13,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
 from seamline.kernels.interface import Activation
+from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import SIGMOID_ROUTING, dense, latent_stages, routed, shared_expert
 from seamline.models.layers import layer_kind, rms_norm
 from seamline.models.registry import family
@@ -25,10 +26,7 @@ RELU2 = Activation("relu2", gated=False)
 def nemotron_h(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, rms_norm_eps=1e-5, n_shared_experts=1)
     if not c.has("layer_types"):
-        pattern = c.text("hybrid_override_pattern")
-        if not set(pattern) <= KINDS.keys():
-            raise CheckpointError(f"The config's hybrid_override_pattern may have only the letters {' '.join(KINDS)}.")
-        c = c.replace(layer_types=[KINDS[letter] for letter in pattern])
+        c = c.replace(layer_types=_kinds(c, "hybrid_override_pattern"))
     c = c.with_defaults(num_hidden_layers=c.length("layer_types"))
     c.require("hidden_act", "relu2")
     c.require("mamba_hidden_act", "silu")
@@ -50,8 +48,8 @@ def nemotron_h(c: Config) -> Decoder:
             dt_limits=c.interval(limits, default=(0.0, math.inf)),
         )
 
-    def layer(i: int, at: Weights) -> list[Stage]:
-        read, mixer, kind = norm(at / "norm"), at / "mixer", layer_kind(c, i, *KINDS.values())
+    def stages(kind: str, at: Weights) -> list[Stage]:
+        read, mixer = norm(at / "norm"), at / "mixer"
         if kind == "linear_attention":
             return [Stage(read, mamba(mixer))]
         if kind == "full_attention":
@@ -64,4 +62,18 @@ def nemotron_h(c: Config) -> Decoder:
         moe = replace(moe, latent=(mixer / "fc1_latent_proj", c.size("moe_latent_size")))
         return latent_stages(read, moe, shared, mixer / "fc2_latent_proj")
 
-    return Decoder(c, layer, norm, spelling=Spelling([(r"^model\.norm_f\.", "model.norm.")]))
+    def layer(i: int, at: Weights) -> list[Stage]:
+        return stages(layer_kind(c, i, *KINDS.values()), at)
+
+    def draft(_: Weights) -> list[Stage]:
+        kinds = _kinds(c.with_defaults(mtp_hybrid_override_pattern="*E"), "mtp_hybrid_override_pattern")
+        return [stage for i, kind in enumerate(kinds) for stage in stages(kind, Weights("mtp.layers") / i)]
+
+    own = next_n(c, norm, draft, at=MTP, renames=[(r"^mtp\.layers\.\d+\.shared_head\.", f"{MTP}.shared_head.")])
+    return Decoder(c, layer, norm, spelling=Spelling([(r"^model\.norm_f\.", "model.norm.")]), next_n=own)
+
+
+def _kinds(c: Config, key: str) -> list[str]:
+    if not set(pattern := c.text(key)) <= KINDS.keys():
+        raise CheckpointError(f"The config's {key} may have only the letters {' '.join(KINDS)}.")
+    return [KINDS[letter] for letter in pattern]

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3, dense and MoE. Qwen2 has biases on q, k and v, and a gated shared expert; Qwen3 norms each head.
 
-For text, Qwen3-VL is Qwen3: all three axes of its rope have the same position.
+Qwen3-VL adds a picture's features to the residual, and has a rope of three axes, which agree for text.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from typing import Any
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
+from seamline.blocks.heads import Heads
+from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
 from seamline.models.experts import dense, is_sparse, routed, shared_expert
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm, window_of
@@ -51,13 +53,23 @@ def _qwen(c: Config, slides: Callable[[int], bool], **attention: Any) -> Decoder
     """`slides` says which layers would have a window, for a config that does not list them."""
     norm, window = rms_norm(c), window_of(c.with_defaults(sliding_window=4096))
     window = window if c.flag("use_sliding_window", default=False) else None
+    rope, features = sight_of(c, (24, 20, 20))
 
     def layer(i: int, at: Weights) -> list[Stage]:
         own = window if layer_is(c, i, "sliding_attention", unlisted=slides(i)) else None
-        mixer = gqa(c, at, window=own, **attention)
+        mixer = gqa(c, at, rope=rope, window=own, **attention)
         return pre_norm(at, norm, mixer, *qwen_ffn(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm)
+    return Decoder(c, layer, norm, features=features)
+
+
+def sight_of(c: Config, sections: tuple[int, int, int]) -> tuple[Rope, int]:
+    """The rope, and how many features a picture brings: its embedding, and those from the tower's depths."""
+    rope = Rope.of_heads(c, Heads.read(c).width)
+    if not c.has("vision_config"):
+        return rope, 0
+    deep = c.section("vision_config").sizes("deepstack_visual_indexes", default=())
+    return rope.on_three_axes(c, sections), 1 + len(deep)
 
 
 def qwen_ffn(c: Config, i: int, at: Weights, experts_at: Weights | None = None) -> list[Block]:

@@ -2,15 +2,26 @@
 
 from dataclasses import replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Fused
 from seamline.models.delta_nets import gated_delta_net, gated_delta_spelling
+from seamline.models.drafts import MTP, next_n
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm
-from seamline.models.qwen import qwen_ffn
+from seamline.models.qwen import qwen_ffn, sight_of
 from seamline.models.registry import family
+
+DRAFT_RENAMES = [
+    (rf"^mtp\.{theirs}\.", f"{MTP}.{ours}.")
+    for theirs, ours in (
+        ("fc", "eh_proj"),
+        ("pre_fc_norm_embedding", "enorm"),
+        ("pre_fc_norm_hidden", "hnorm"),
+        ("norm", "shared_head.norm"),
+    )
+]
 
 
 @family(
@@ -31,12 +42,16 @@ def _qwen3_5(c: Config, banks: int | None) -> Decoder:
     c.require("attn_output_gate", True)
     c.require("output_gate_type", "silu", "swish")
     norm, interval = rms_norm(c, offset=1.0), c.size("full_attention_interval", default=4)
+    rope, features = sight_of(c, (11, 11, 10))
+
+    def attention(at: Weights) -> Block:
+        return gqa(c, at, rope=rope, qk_norm=norm, gate=OutputGate(Direct(at / "self_attn.g_proj")))
 
     def layer(i: int, at: Weights) -> list[Stage]:
         mixer = (
             gated_delta_net(c, at, rms_norm(c), gate="silu")
             if layer_is(c, i, "linear_attention", unlisted=(i + 1) % interval > 0)
-            else gqa(c, at, qk_norm=norm, gate=OutputGate(Direct(at / "self_attn.g_proj")))
+            else attention(at)
         )
         bank = Weights("model") / "meta_mlp" / (i % banks) if banks else None
         return pre_norm(at, norm, mixer, *qwen_ffn(c, i, at / "mlp", bank))
@@ -45,4 +60,10 @@ def _qwen3_5(c: Config, banks: int | None) -> Decoder:
     c.require("attention_bias", False)
     gated_queries = Fused("q_proj", {"q_proj": 1, "g_proj": 1}, turns=c.size("num_attention_heads"))
     spelling = gated_delta_spelling(c)
-    return Decoder(c, layer, norm, spelling=replace(spelling, fused=[gated_queries, *spelling.fused]))
+    spelling = replace(spelling, fused=[gated_queries, *spelling.fused])
+
+    def draft(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, attention(at), *qwen_ffn(c, 0, at / "mlp"))
+
+    own = next_n(c, norm, draft, spelling, at=MTP, renames=DRAFT_RENAMES)
+    return Decoder(c, layer, norm, spelling=spelling, features=0 if banks else features, next_n=own)

@@ -4,6 +4,7 @@ from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, LowRank, OutputGate
 from seamline.checkpoint.config import Config
+from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, ffn, ffn_with_limits
 from seamline.models.layers import gqa, layer_kind, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
@@ -32,7 +33,9 @@ def step3p5(c: Config) -> Decoder:
         mixer = attention(c.of_layer(i), layer_kind(c, i, "full_attention", "sliding_attention"), at)
         return pre_norm(at, norm, mixer, *ffn_with_limits(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm)
+    renames = [(r"\.transformer\.", "."), (r"\.shared_head\.output\.", ".shared_head.head.")]
+    draft = next_n(c, norm, lambda at: layer(c.stored_layers, at), renames=renames, own_head=True, normed=False)
+    return Decoder(c, layer, norm, next_n=draft)
 
 
 @family("Step3VLForConditionalGeneration")

@@ -96,3 +96,4 @@ class Declaration:
     plain_update: bool = True  # a scaled add, likewise
     selects: bool = False
     residual: Wire | None = None  # by default as wide as what it reads; streams and snapshots make it wider
+    tapped: int = 0  # how many of the residual's first columns are the model's hidden state

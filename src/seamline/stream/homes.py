@@ -17,6 +17,12 @@ class Wanted(NamedTuple):
     draw: Draw
 
 
+class Tapped(NamedTuple):
+    row: int
+    answer: int
+    tap: int
+
+
 @dataclass
 class Homes:
     """The rows of one microbatch over all DP groups. Every list of rows is home-major."""
@@ -28,9 +34,11 @@ class Homes:
     first_page: list[int] = field(default_factory=list)  # in its group's list of pages
     states: list[int] = field(default_factory=list)
     adapters: list[int] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
     token_order: list[int] = field(default_factory=list)  # each row's place among its group's rows in token order
     pages: list[list[int]] = field(default_factory=list)  # for each DP group
     wanted: list[Wanted] = field(default_factory=list)
+    tapped: list[Tapped] = field(default_factory=list)
 
 
 def batch_of(segments: Sequence[Segment], layout: Layout) -> Batch:
@@ -44,7 +52,7 @@ def find_homes(groups: Sequence[Sequence[Segment]], layout: Layout, microbatches
     answers = 0
     for segments in groups:
         rows = _GroupRows(segments, answers)
-        answers += len(rows.draws)
+        answers = rows.next_answer
         dealt = batch_of(segments, layout) is Batch.CP_PREFILL
         for index, homes in enumerate(all_homes):
             own = share(len(rows.tokens), microbatches, index)
@@ -68,12 +76,14 @@ class _GroupRows:
         self.first_page: list[int] = []
         self.states: list[int] = []
         self.adapters: list[int] = []
+        self.segments: list[Segment] = []
         self.pages: list[int] = []
         self.draws: dict[int, tuple[int, Draw]] = {}
+        self.taps: dict[int, list[tuple[int, int]]] = {}
+        self.next_answer = first_answer
         for segment in segments:
             count, pages = len(segment.tokens), segment.pages
-            for draw in segment.draws:
-                self.draws[len(self.tokens) + draw.position - segment.start] = first_answer + len(self.draws), draw
+            self._note_questions(segment)
             positions = range(segment.start, segment.start + count)
             self.tokens += segment.tokens
             self.positions += positions
@@ -81,13 +91,27 @@ class _GroupRows:
             self.first_page += [len(self.pages)] * count
             self.states += [segment.state] * count
             self.adapters += [segment.adapter] * count
+            self.segments += [segment] * count
             self.pages += pages
+
+    def _note_questions(self, segment: Segment) -> None:
+        first_row = len(self.tokens)
+        for draw in segment.draws:
+            self.draws[first_row + draw.position - segment.start] = self.next_answer, draw
+            self.next_answer += 1
+        for tap in segment.taps:
+            for row in range(first_row, first_row + len(segment.tokens)):
+                self.taps.setdefault(row, []).append((self.next_answer, tap))
+                self.next_answer += 1
 
     def append_to(self, homes: Homes, rows: Sequence[int], first_row: int) -> None:
         draws = self.draws
         homes.wanted += [Wanted(at, *draws[row]) for at, row in enumerate(rows, len(homes.tokens)) if row in draws]
+        if taps := self.taps:
+            places = enumerate(rows, len(homes.tokens))
+            homes.tapped += [Tapped(at, *tap) for at, row in places for tap in taps.get(row, ())]
         homes.token_order += [row - first_row for row in rows]
-        for column in ("tokens", "positions", "slots", "first_page", "states", "adapters"):
+        for column in ("tokens", "positions", "slots", "first_page", "states", "adapters", "segments"):
             getattr(homes, column).extend(map(getattr(self, column).__getitem__, rows))
 
 

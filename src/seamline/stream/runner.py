@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from seamline.kernels.interface import Backend, Op, Program, Rows
 from seamline.kernels.reference import OneByOne
-from seamline.kernels.sampling import Drawn
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
-from seamline.stream.descriptor import Descriptor
+from seamline.stream.capture import Capture
+from seamline.stream.descriptor import Descriptor, Reply
 from seamline.stream.homes import Homes, batch_of, find_homes
 from seamline.stream.microbatch import Lane, Microbatch
 from seamline.stream.residual import ResidualStream
@@ -17,7 +17,7 @@ from seamline.stream.stage import LoadedStage
 from seamline.stream.tables import Chunk
 from seamline.transport.interface import Transport
 
-Answers = list[tuple[int, Drawn]]
+Answers = list[tuple[int, Reply]]
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,12 @@ class Runner:
         halves = layout.lanes
         self._lanes = [new_lane(half) for half in range(halves)]
         self._pausing_lanes = [new_lane(2 + half) for half in range(halves)]
-        self._traces: dict[tuple[int, Batch], _Trace] = {}
-        self._recordings: dict[tuple[Batch, tuple[int, int] | None], _Recording] = {}
+        self._captures = {lane.number: Capture(rank % layout.tp_size) for lane in self._lanes + self._pausing_lanes}
+        self._traces: dict[tuple[int, Batch, bool], _Trace] = {}
+        self._recordings: dict[tuple[Batch, tuple[int, int] | None, bool], _Recording] = {}
 
     def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
-        """Yields while an op waits for a rank of this process. Returns the draws whose home is this rank."""
+        """Yields while an op waits for a rank of this process. Returns the replies whose home is this rank."""
         layout = self._plan.layout
         lanes = self._pausing_lanes if descriptor.layers else self._lanes
         all_homes = find_homes(descriptor.groups, layout, len(lanes))
@@ -78,13 +79,16 @@ class Runner:
         if first == 0 and not self._replay:
             self._traces = {key: trace for key, trace in self._traces.items() if key[0] // 2 != lanes[0].number // 2}
             self._recordings.clear()
-        key = (batch, descriptor.layers)
+        taps = any(segment.taps for segment in descriptor.groups[self._group])
+        key = (batch, descriptor.layers, taps)
         if key not in self._recordings:
-            self._recordings[key] = self._record(lanes, batch, first, stop)
+            self._recordings[key] = self._record(lanes, batch, taps, first, stop)
         recording = self._recordings[key]
 
         for lane, homes in zip(lanes, all_homes, strict=True):
             lane.all_rows.fill(homes)
+            if taps and first == 0:
+                self._captures[lane.number].begin(homes)
             if lane.audit and first == 0:
                 lane.audit.expect_body(batch)
         while not recording.body.run():
@@ -92,6 +96,8 @@ class Runner:
         answers: Answers = []
         if stop >= self._layers:
             for lane in lanes:
+                if taps:
+                    answers += self._captures[lane.number].answers
                 if lane.audit:
                     lane.audit.finished()
             for lane, homes, (head, logits) in zip(lanes, all_homes, recording.heads, strict=False):
@@ -117,21 +123,21 @@ class Runner:
                 answers += zip((entry.answer for entry in own), drawn, strict=True)
         return answers
 
-    def _record(self, lanes: Sequence[Lane], batch: Batch, first: int, stop: int) -> _Recording:
+    def _record(self, lanes: Sequence[Lane], batch: Batch, taps: bool, first: int, stop: int) -> _Recording:
         """Two-batch overlap is the lanes' pieces taken in turn, and a split prefill is some layers' pieces."""
-        traces = [self._trace(lane, batch) for lane in lanes]
+        traces = [self._trace(lane, batch, taps) for lane in lanes]
         layers = range(first, stop + (stop >= self._layers))  # the last run settles the stream before the head
         turns = zip(*(trace.pieces(layers) for trace in traces), strict=True)
         body = [op for turn in turns for piece in turn for op in piece]
         program = self._backend.program if self._replay else OneByOne
         return _Recording(program(body), [(program(trace.head), trace.logits) for trace in traces if trace.logits])
 
-    def _trace(self, lane: Lane, batch: Batch) -> _Trace:
-        key = (lane.number, batch)
+    def _trace(self, lane: Lane, batch: Batch, taps: bool) -> _Trace:
+        key = (lane.number, batch, taps)
         if key not in self._traces:
             plan, stages = self._plan, self._plan.stages[batch]
             step = Microbatch(plan.layout, self._rank, batch, lane, self._backend, self._transport, plan.grains)
-            stream = ResidualStream(stages, self._loaded, step)
+            stream = ResidualStream(stages, self._loaded, step, self._captures[lane.number] if taps else None)
             logits = stream.trace()
             end = len(step.ops) if stream.head_start is None else stream.head_start
             starts = [(stage.declaration.layer, at) for stage, at in zip(stages, stream.stage_starts, strict=True)]

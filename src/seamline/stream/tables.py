@@ -1,20 +1,22 @@
-"""The int32 tables through which recorded ops learn each step's counts, positions and pages.
+"""The tables through which recorded ops learn each step's counts, positions, pages and given rows.
 
 Asking for a table while tracing creates it, and `fill` then writes every table that was ever asked for.
 """
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from seamline.kernels.interface import PAGE_TOKENS, Context, Recurrence
+from seamline.kernels.interface import PAGE_TOKENS, Context, Recurrence, Rows
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
+from seamline.stream.descriptor import Segment
 from seamline.stream.homes import Homes, Wanted
 
 Source = TypeVar("Source")
@@ -26,7 +28,7 @@ class RowSet(ABC, Generic[Source]):
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self._tables: dict[Hashable, Tensor] = {}
-        self._fillers: list[tuple[Any, Callable[[Source], Sequence[int]]]] = []
+        self._fillers: list[tuple[Any, Callable[[Source], Any]]] = []
 
     @abstractmethod
     def capacity(self, span: int) -> int:
@@ -58,9 +60,10 @@ class RowSet(ABC, Generic[Source]):
             values = compute(source)
             array[: len(values)] = values
 
-    def _table(self, key: Hashable, size: int, compute: Callable[[Source], Sequence[int]]) -> Tensor:
+    def _table(self, key: Hashable, size: int, compute: Callable[[Source], Any], width: int | None = None) -> Tensor:
+        """Int32 [size], or with a width, float32 [size, width]."""
         if key not in self._tables:
-            self._tables[key] = torch.zeros(size, dtype=torch.int32)
+            self._tables[key] = torch.zeros(size, dtype=torch.int32) if width is None else torch.empty(size, width)
             self._fillers.append((self._tables[key].numpy(), compute))
         return self._tables[key]
 
@@ -82,6 +85,28 @@ class AllRows(RowSet[Homes]):
     def column(self, name: str, span: int) -> Tensor:
         """One of the lists of `Homes`, for the rows of this rank's block of `span` ranks."""
         return self._table((name, span), self.capacity(span), lambda homes: self._slice(homes, name, span))
+
+    def axis(self, axis: int, span: int) -> Tensor:
+        """The rows' places on one axis of a rope that has three."""
+
+        def places(homes: Homes) -> list[int]:
+            rows = self._in_segments(homes, span)
+            return [segment.axes[axis][at] if segment.axes else segment.start + at for segment, at in rows]
+
+        return self._table(("axis", axis, span), self.capacity(span), places)
+
+    def given(self, span: int, width: int) -> Rows:
+        """The rows that come with the descriptor."""
+
+        def gathered(homes: Homes) -> Any:
+            places = list(self._in_segments(homes, span))
+            rows = np.zeros((len(places), width), np.float32)
+            for row, (segment, at) in zip(rows, places, strict=True):
+                if segment.given:
+                    row[:] = np.frombuffer(segment.given, np.float32, width, at * row.nbytes)
+            return rows
+
+        return Rows(self._table(("given", span), self.capacity(span), gathered, width), self.count(span))
 
     def slots(self, ring: int | None = None) -> Tensor:
         """Where this DP group's rows are cached: in their requests' pages, or in rings of so many pages a request."""
@@ -130,9 +155,14 @@ class AllRows(RowSet[Homes]):
 
         return self._table(("ordered", name), self.capacity(span), ordered)
 
-    def _slice(self, homes: Homes, name: str, span: int) -> list[int]:
+    def _in_segments(self, homes: Homes, span: int) -> Iterator[tuple[Segment, int]]:
+        """Each row's segment, and its place in that."""
+        rows = zip(self._slice(homes, "segments", span), self._slice(homes, "positions", span), strict=True)
+        return ((segment, position - segment.start) for segment, position in rows)
+
+    def _slice(self, homes: Homes, name: str, span: int) -> list[Any]:
         first = self.rank - self.rank % span
-        values: list[int] = getattr(homes, name)
+        values: list[Any] = getattr(homes, name)
         return values[homes.edges[first] : homes.edges[first + span]]
 
 

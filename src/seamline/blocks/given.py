@@ -1,0 +1,104 @@
+"""Rules that bring in the rows which come with a step's descriptor: a picture's features, or what feeds a draft.
+
+Every rank has the descriptor, and an update runs on the complete residual. So these rows count once on any layout,
+and need no exchange.
+"""
+
+from dataclasses import dataclass
+
+from seamline.blocks.loader import Loader
+from seamline.blocks.rules import Read, Update, side_of
+from seamline.kernels.interface import Rows
+from seamline.stream.microbatch import Microbatch
+from seamline.stream.stage import Reader, Updater
+
+
+def _given(width: int, step: Microbatch) -> Rows:
+    return step.tables.given(step.layout.residual_span(step.batch), width)
+
+
+@dataclass(frozen=True)
+class AddFeatures(Update):
+    """Adds the output, and then one of a picture's `count` features."""
+
+    which: int
+    count: int
+
+    def load(self, hidden: int, loader: Loader) -> Updater:
+        def update(residual: Rows, output: Rows, step: Microbatch) -> None:
+            features = _given(self.count * hidden, step).split(*[hidden] * self.count)[self.which]
+            for term in (output, features):
+                step.kernels.add(term, residual.columns(0, hidden))
+
+        return update
+
+
+@dataclass(frozen=True)
+class NextNEntry(Update):
+    """Sets aside the embedding and the given hidden state, each normed, for a projection to join."""
+
+    hidden: int
+    embedding_norm: Read
+    hidden_norm: Read
+
+    @property
+    def room(self) -> tuple[int, int]:
+        return 1, 2 * self.hidden
+
+    def load(self, hidden: int, loader: Loader) -> Updater:
+        norms = [norm.load(hidden, loader) for norm in (self.embedding_norm, self.hidden_norm)]
+
+        def update(residual: Rows, embedding: Rows, step: Microbatch) -> None:
+            halves = side_of(residual, 2 * hidden).split(hidden, hidden)
+            for norm, rows, half in zip(norms, (embedding, _given(hidden, step)), halves, strict=True):
+                norm(rows, half, step)
+
+        return update
+
+
+@dataclass(frozen=True)
+class EagleEntry(Update):
+    """A given row is [the target's taps | the draft's own hidden state], of which one is zero.
+
+    The draft's own begins the stream. The normed embedding and the taps are set aside, in that order.
+    """
+
+    hidden: int
+    taps: int  # their width together
+    embedding_norm: Read
+
+    @property
+    def room(self) -> tuple[int, int]:
+        return 1, self.hidden + self.taps
+
+    def load(self, hidden: int, loader: Loader) -> Updater:
+        normalize = self.embedding_norm.load(hidden, loader)
+
+        def update(residual: Rows, embedding: Rows, step: Microbatch) -> None:
+            taps, own = _given(self.taps + hidden, step).split(self.taps, hidden)
+            stream, normed, aside = residual.split(hidden, hidden, self.taps)
+            step.kernels.take(own, stream)
+            normalize(embedding, normed, step)
+            step.kernels.take(taps, aside)
+
+        return update
+
+
+@dataclass(frozen=True)
+class EagleRead(Read):
+    """The embedding that `EagleEntry` set aside, beside the normed stream."""
+
+    norm: Read
+
+    def width(self, hidden: int) -> int:
+        return 2 * hidden
+
+    def load(self, width: int, loader: Loader) -> Reader:
+        hidden = width // 2
+        normalize = self.norm.load(hidden, loader)
+
+        def read(residual: Rows, out: Rows, step: Microbatch) -> None:
+            step.kernels.take(residual.columns(hidden, width), out.columns(0, hidden))
+            normalize(residual, out.columns(hidden, width), step)
+
+        return read
