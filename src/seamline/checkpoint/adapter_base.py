@@ -6,7 +6,6 @@ from pathlib import Path
 
 from seamline.checkpoint.adapter_config import ADAPTER_CONFIG
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.hub import CONFIG
 from seamline.errors import CheckpointError
 
 # Copies of one model differ in their owner, and in words like these.
@@ -15,9 +14,9 @@ _PACKAGING = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|in
 
 def check_base(base: str, model: str, config: Config) -> None:
     """Two hub ids must be copies of one model, and a folder must hold the same architecture. Else nothing is known."""
-    if os.path.isfile(Path(base, CONFIG)) and base:
-        differs = Config.read(Path(base)).architecture != config.architecture
-    else:
+    try:
+        differs = bool(base) and Config.read(Path(base)).architecture != config.architecture
+    except (CheckpointError, OSError, ValueError):  # not a folder on this machine
         differs = _is_on_hub(base) and _is_on_hub(model) and _words(base) != _words(model)
     if differs:
         raise CheckpointError(
@@ -27,7 +26,7 @@ def check_base(base: str, model: str, config: Config) -> None:
 
 
 def _is_on_hub(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not os.path.exists(model)
+    return bool(re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model, re.ASCII)) and not os.access(model, os.F_OK)
 
 
 def _words(model: str) -> list[str]:

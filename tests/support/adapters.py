@@ -1,0 +1,90 @@
+"""Random LoRA adapters for the tiny checkpoints, and what PEFT computes with them.
+
+The oracle takes an adapter's folder wherever it takes a checkpoint's: `error_of(random_adapter(tiny(name)), ...)`.
+"""
+
+import functools
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny_checkpoints import load_reference
+from tests.support.tiny_families import FAMILIES
+from tests.support.tiny_recipes import PlainFamily
+
+STRENGTH = 0.3  # of a term beside its weight's own output, where alpha equals the rank
+DECODER_LAYER = re.compile(r"(?!.*(visual|vision|mtp))(.*\.)?layers\.\d+\.")
+
+
+@functools.cache
+def random_adapter(base: Path, seed: int = 0) -> Path:
+    """On every projection of the decoder's layers, experts too. The seed also picks its rank and scale."""
+    family, options = FAMILIES[base.name], {"r": 3 + 2 * (seed % 8), "lora_alpha": 4 + seed % 8}
+    if isinstance(family, PlainFamily) or family.emulation:
+        return written_by_module(base, seed, **options)
+    return saved_by_peft(base, seed, **options)
+
+
+def saved_by_peft(base: Path, seed: int = 0, **options) -> Path:
+    """`options` are those of `peft.LoraConfig`."""
+    model = load_reference(base.name, base)
+    linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "conv" not in name]
+    targets = {
+        "target_modules": [name for name in linears if DECODER_LAYER.match(name)],
+        "target_parameters": [name for name in stacks if DECODER_LAYER.match(name)],
+    }
+    model.name_or_path = str(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(**targets | options))
+    rng, folder = torch.Generator().manual_seed(seed), _new_folder(base)
+    for name, weight in model.named_parameters():
+        if ".lora_" in name and weight.ndim == 2:
+            weight.data = _factor(name, weight.shape, options.get("r", 8), rng)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def written_by_module(base: Path, seed: int = 0, r: int = 8, lora_alpha: int = 8, only: str = "") -> Path:
+    """As PEFT saves an adapter for a model whose modules are named like the checkpoint's tensors.
+
+    Its reference is a copy of the checkpoint with the terms merged in, as no class here has those modules.
+    """
+    tensors, factors = load_file(base / "model.safetensors"), {}
+    rng, folder = torch.Generator().manual_seed(seed), _new_folder(base)
+    draft = f".layers.{FAMILIES[base.name].config.get('num_hidden_layers')}."
+    for name, weight in sorted(tensors.items()):
+        module = name.removesuffix(".weight")
+        if weight.ndim == 2 and module != name and DECODER_LAYER.match(name) and draft not in name and only in name:
+            a, b = _factor("lora_A", (r, weight.shape[1]), r, rng), _factor("lora_B", (len(weight), r), r, rng)
+            factors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+            tensors[name] = weight + lora_alpha / r * b @ a
+    modules = sorted({name.split(".")[-3] for name in factors})
+    peft.LoraConfig(
+        r=r, lora_alpha=lora_alpha, target_modules=modules, base_model_name_or_path=str(base)
+    ).save_pretrained(folder)
+    save_file(factors, folder / "adapter_model.safetensors")
+    shutil.copytree(base, folder / "merged")
+    save_file(tensors, folder / "merged" / "model.safetensors")
+    return folder
+
+
+def load_adapted(adapter: Path, merged: bool = True):
+    """The reference model with the adapter, loaded back from its files by PEFT unless it has a `merged` copy."""
+    base = Path(json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"])
+    if merged and (adapter / "merged").exists():
+        return load_reference(base.name, adapter / "merged")
+    return peft.PeftModel.from_pretrained(load_reference(base.name, base), adapter).eval()
+
+
+def _factor(name: str, shape, rank: int, rng: torch.Generator) -> torch.Tensor:
+    return torch.randn(shape, generator=rng) * (shape[1] ** -0.5 if "lora_A" in name else STRENGTH * rank**-0.5)
+
+
+def _new_folder(base: Path) -> Path:
+    return Path(tempfile.mkdtemp(prefix=f"{base.name}-adapter-", dir=base.parent))
