@@ -4,7 +4,6 @@ The oracle takes an adapter's folder wherever it takes a checkpoint's: `error_of
 """
 
 import functools
-import json
 import re
 import shutil
 import tempfile
@@ -20,6 +19,7 @@ from tests.support.tiny_recipes import PlainFamily
 
 STRENGTH = 0.3  # of a term beside its weight's own output, where alpha equals the rank
 DECODER_LAYER = re.compile(r"(?!.*(visual|vision|mtp))(.*\.)?layers\.\d+\.")
+REFERENCES = {}  # the model that each adapter's folder stands for
 
 
 @functools.cache
@@ -35,6 +35,7 @@ def saved_by_peft(base: Path, seed: int = 0, **options) -> Path:
     """`options` are those of `peft.LoraConfig`."""
     model = load_reference(base.name, base)
     linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    linears = [name for name in linears if not name.endswith(("mamba.out_proj", "mixer.out_proj"))]  # PEFT declines
     stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "conv" not in name]
     targets = {
         "target_modules": [name for name in linears if DECODER_LAYER.match(name)],
@@ -47,6 +48,7 @@ def saved_by_peft(base: Path, seed: int = 0, **options) -> Path:
         if ".lora_" in name and weight.ndim == 2:
             weight.data = _factor(name, weight.shape, options.get("r", 8), rng)
     model.save_pretrained(folder, save_embedding_layers=False)
+    REFERENCES[folder] = model.eval()
     return folder
 
 
@@ -71,15 +73,8 @@ def written_by_module(base: Path, seed: int = 0, r: int = 8, lora_alpha: int = 8
     save_file(factors, folder / "adapter_model.safetensors")
     shutil.copytree(base, folder / "merged")
     save_file(tensors, folder / "merged" / "model.safetensors")
+    REFERENCES[folder] = load_reference(base.name, folder / "merged")
     return folder
-
-
-def load_adapted(adapter: Path, merged: bool = True):
-    """The reference model with the adapter, loaded back from its files by PEFT unless it has a `merged` copy."""
-    base = Path(json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"])
-    if merged and (adapter / "merged").exists():
-        return load_reference(base.name, adapter / "merged")
-    return peft.PeftModel.from_pretrained(load_reference(base.name, base), adapter).eval()
 
 
 def _factor(name: str, shape, rank: int, rng: torch.Generator) -> torch.Tensor:

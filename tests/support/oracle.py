@@ -22,9 +22,9 @@ def random_texts(count=3, length=44, seed=0):
 @functools.cache
 def _model(folder):
     if (folder / "adapter_config.json").exists():
-        from tests.support.adapters import load_adapted  # PEFT is slow to import
+        from tests.support.adapters import REFERENCES  # PEFT is slow to import
 
-        return load_adapted(folder)
+        return REFERENCES[folder]
     return load_reference(folder.name, folder)
 
 
