@@ -44,10 +44,10 @@ class PackingLoader(Loader):
 
     def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         values = torch.cat([self._tensors.read(piece).float() for piece in pieces])
-        return then(values).contiguous() if then else values
+        return (then(values).contiguous() if then else values).to(self._backend.device)
 
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
-        return torch.tensor(values, dtype=getattr(torch, dtype))
+        return torch.tensor(values, dtype=getattr(torch, dtype), device=self._backend.device)
 
     def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
         count = self._slots * ring if ring else self._pages
@@ -57,7 +57,7 @@ class PackingLoader(Loader):
         return pages
 
     def state(self, *shape: int) -> Tensor:
-        self.states.append(torch.empty(self._slots, *shape))
+        self.states.append(torch.empty(self._slots, *shape, device=self._backend.device))
         return self.states[-1]
 
     def _format(self, linear: Linear) -> str:
@@ -91,4 +91,5 @@ class PackingLoader(Loader):
     def _per_output(self, linear: Linear, factors: Sequence[float]) -> Tensor | None:
         if all(factor == 1 for factor in factors):
             return None
-        return self.constant(factors).repeat_interleave(torch.tensor([piece.extent[-2] for piece in linear.pieces(0)]))
+        pieces = zip(factors, linear.pieces(0), strict=True)
+        return self.constant([factor for factor, piece in pieces for _ in range(piece.extent[-2])])

@@ -63,7 +63,7 @@ class Fp8Rows:
 
 
 def pack_planes(
-    weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], block: int, device: torch.device | None = None
+    weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], block: int, device: torch.device | str = "cpu"
 ) -> Tensor:
     """`Matrix.data` in the plainest layout: each matrix is its codes and then its scales, both row by row."""
     import torch

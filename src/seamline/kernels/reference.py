@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from seamline.kernels.fp8 import Fp8Rows, fp8_block, pack_planes
 from seamline.kernels.interface import PAGE_TOKENS, Backend, Kernels, Op, Pages, Program
 from seamline.kernels.reference_kernels import ReferenceKernels, held_dtype
 from seamline.kernels.reference_sampling import sample_row
@@ -13,21 +14,27 @@ from seamline.planning.shards import quantization_block
 
 
 class ReferenceBackend(Backend):
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = device
+
     def pack(
-        self, weights: Iterable[Tensor], shape: tuple[int, int, int], format: str, grain: int, gated: bool
+        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
     ) -> Tensor:
+        if block := fp8_block(format):
+            return pack_planes(weights, shape, block, self.device)
         stack, outputs, inputs = shape
         dtype = held_dtype(format)
-        data = torch.empty(stack * outputs * inputs * dtype.itemsize, dtype=torch.uint8)
+        data = torch.empty(stack * outputs * inputs * dtype.itemsize, dtype=torch.uint8, device=self.device)
         rows, filled = data.view(dtype).view(stack * outputs, inputs), 0
         for piece in weights:
+            assert isinstance(piece, Tensor)
             rows[filled : filled + len(piece)] = _quantized(piece, format, grain) if "int" in format else piece
             filled += len(piece)
         return data.view(stack, outputs * inputs * dtype.itemsize)
 
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
         width = key_width if in_keys else key_width + value_width
-        data = torch.empty(count, PAGE_TOKENS, heads, width, dtype=getattr(torch, dtype))
+        data = torch.empty(count, PAGE_TOKENS, heads, width, dtype=getattr(torch, dtype), device=self.device)
         return Pages(data, heads, key_width, value_width, in_keys)
 
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
