@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from seamline.errors import InputError
 
@@ -78,7 +78,7 @@ def _eight_bit(grey: Image.Image) -> Image.Image:
 def _reading() -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"Its bytes are not a {_NAMED} file. Send such a file itself, and not its path.") from None
     except Image.DecompressionBombError:
         raise InputError("It has more pixels than Pillow will open. Scale it down.") from None

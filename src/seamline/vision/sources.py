@@ -39,7 +39,7 @@ class Sources:
             case Mapping() if {"pixel_values", "image_grid_thw"} <= image.keys():
                 return self._processed(image["pixel_values"], image["image_grid_thw"])
         raise InputError(
-            f"It cannot be a {type(image).__name__}. Give a file's bytes, a data URL, base64, a PIL image, "
+            f"It cannot be of the type {type(image).__name__}. Give a file's bytes, a data URL, base64, a PIL image, "
             "or a dict of pixel_values and image_grid_thw."
         )
 

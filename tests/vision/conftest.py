@@ -1,0 +1,13 @@
+import functools
+
+import pytest
+
+from tests.support.images import with_processor
+
+
+@pytest.fixture(scope="package")
+def seeing(tiny, tmp_path_factory):
+    """`seeing(name)` is a tiny checkpoint with a tokenizer and a processor."""
+    root = tmp_path_factory.mktemp("seeing")
+    copy = functools.cache(lambda name: with_processor(tiny(name), root))
+    return lambda name="qwen3_vl": copy(name)

@@ -1,0 +1,80 @@
+"""The tower against transformers', and its promise of equal bits."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.vision import encoder as encoder_module
+from seamline.vision.encoder import Encoder
+from seamline.vision.processor import Processor
+from seamline.vision.sources import Sources
+from seamline.vision.spec import Spec
+from tests.support.images import noise, processed, reference
+
+
+def parts(folder, threads=2, check=lambda: None, **sizes):
+    spec = replace(Spec.of(Config.read(folder)), **sizes)
+    tensors = DummyTensors("bfloat16") if sizes else Tensors.open(folder)
+    return Sources(spec, Processor(folder, spec, None), 10**6), Encoder(spec, tensors, threads, check)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_features_are_those_of_transformers(seeing, name):
+    sources, encoder = parts(seeing(name))
+    for image in (noise(24, 16), noise(8, 90), noise(131, 97)):  # the last has three tiles
+        inputs = processed([image])
+        with torch.no_grad():
+            theirs = reference(seeing(name)).model.visual(inputs["pixel_values"], inputs["image_grid_thw"])
+        expected = torch.cat([theirs.pooler_output, *getattr(theirs, "deepstack_features", ())], dim=1)
+        np.testing.assert_allclose(encoder.encode(sources.of(image)).features, expected, rtol=0, atol=1e-5)
+
+
+def test_bits_depend_neither_on_threads_nor_on_other_images(seeing):
+    """At these widths PyTorch's own threads would cut a matmul's sums, and leave GELU ragged ends."""
+    sizes = {"depth": 1, "width": 288, "ffn_width": 4304, "heads": 4, "deepstack": (0,)}
+    images = [noise(24, 16), noise(56, 56), noise(88, 56)]
+    before, answers = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            sources, encoder = parts(seeing(), threads, **sizes)
+            with ThreadPoolExecutor(threads) as callers:
+                answers.append(
+                    [each.features.tobytes() for each in callers.map(encoder.encode, map(sources.of, images))]
+                )
+            with ThreadPoolExecutor() as newcomer:
+                assert newcomer.submit(torch.get_num_threads).result() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_the_latest_features_are_kept_within_a_budget(seeing, monkeypatch):
+    sources, encoder = parts(seeing())
+    first, second, third = (sources.of(noise(16, 16, seed)) for seed in range(3))
+    kept = encoder.encode(first)
+    monkeypatch.setattr(encoder_module, "KEPT_BYTES", 2 * kept.features.nbytes)
+    dropped = encoder.encode(second)
+    assert encoder.encode(first) is kept
+    encoder.encode(third)
+    assert encoder.encode(first) is kept
+    assert encoder.encode(second) is not dropped
+
+
+def test_an_engine_that_stops_ends_the_work_on_an_image(seeing):
+    stopped = threading.Event()
+
+    def check():
+        if stopped.is_set():
+            raise TimeoutError
+
+    sources, encoder = parts(seeing(), check=check)
+    stopped.set()
+    with pytest.raises(TimeoutError):
+        encoder.encode(sources.of(noise(16, 16)))
