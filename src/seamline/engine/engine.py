@@ -28,6 +28,7 @@ from seamline.engine.request import FinishReason, Request
 from seamline.engine.results import Result, Transcript
 from seamline.engine.scheduler import Pace, Scheduler
 from seamline.engine.settings import Settings, adapter_paths
+from seamline.engine.sight import Sight
 from seamline.engine.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
@@ -51,6 +52,7 @@ class Engine:
         for note in deployment.notes:
             logger.warning("%s", note)
         self.tokenizer = Tokenizer(deployment.folder)
+        self.sight = Sight(deployment)
         self.intake = Intake(
             self.tokenizer,
             vocabulary=deployment.decoder.vocabulary,
@@ -61,12 +63,13 @@ class Engine:
             layers=deployment.decoder.layers,
             hidden=deployment.decoder.tapped,
             adapters=list(adapter_paths(settings)),
+            see=self.sight.see,
         )
         schedulers = [_scheduler(deployment) for _ in range(settings.layout.dp_size)]
         with progress_bar("Loading") as report:
             workers = start_workers(deployment.job, report)
         self._loop = Loop(schedulers, workers, _meter(deployment) if settings.layout.replica_ranks > 1 else None)
-        self.intake.check = self._loop.check
+        self.intake.check = self.sight.check = self._loop.check
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
 
     def generate(
@@ -128,11 +131,12 @@ class Engine:
                 yield call.result(await updates.get())
 
     def warm_up(self) -> None:
-        """Load now what the first chat and the first grammar need. Later, that would pause the running requests."""
+        """Load now what the first chat, grammar and image need. Later, that would pause the running requests."""
         with suppress(InputError):  # a model that cannot do them says so when it is asked to
             self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         with suppress(InputError):
             self.intake.grammars.tokens()
+        self.sight.warm_up()
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests go on."""

@@ -68,6 +68,9 @@ class Settings:
     speculative_draft_model_path: str | None = flag(None, "The draft model, as a hub id or a folder.", kind=str)
     lora_paths: tuple[str, ...] = flag((), "PEFT adapters to load, each as NAME=PATH.", kind=str)
     max_image_pixels: int = flag(50_000_000, "Most pixels that an image may have as it is sent.")
+    max_image_tokens: int | None = flag(
+        None, "Scale an image down to at most so many tokens. Default: the model's limit.", kind=int
+    )
 
     context_length: int | None = flag(None, "Most tokens of prompt plus completion. Default: the model's.", kind=int)
     max_total_tokens: int | None = flag(

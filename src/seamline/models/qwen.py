@@ -53,7 +53,7 @@ def _qwen(c: Config, slides: Callable[[int], bool], **attention: Any) -> Decoder
     """`slides` says which layers would have a window, for a config that does not list them."""
     norm, window = rms_norm(c), window_of(c.with_defaults(sliding_window=4096))
     window = window if c.flag("use_sliding_window", default=False) else None
-    rope, features = sight_of(c, (24, 20, 20))
+    rope, features = sight_of(c, (24, 20, 20), depths=(8, 16, 24))
 
     def layer(i: int, at: Weights) -> list[Stage]:
         own = window if layer_is(c, i, "sliding_attention", unlisted=slides(i)) else None
@@ -63,13 +63,13 @@ def _qwen(c: Config, slides: Callable[[int], bool], **attention: Any) -> Decoder
     return Decoder(c, layer, norm, features=features)
 
 
-def sight_of(c: Config, sections: tuple[int, int, int]) -> tuple[Rope, int]:
+def sight_of(c: Config, sections: tuple[int, int, int], depths: tuple[int, ...] = ()) -> tuple[Rope, int]:
     """The rope, and how many features a picture brings: its embedding, and those from the tower's depths."""
     rope = Rope.of_heads(c, Heads.read(c).width)
     if not c.has("vision_config"):
         return rope, 0
-    deep = c.section("vision_config").sizes("deepstack_visual_indexes", default=())
-    return rope.on_three_axes(c, sections), 1 + len(deep)
+    depths = depths and c.section("vision_config").sizes("deepstack_visual_indexes", default=depths)
+    return rope.on_three_axes(c, sections), 1 + len(depths)
 
 
 def qwen_ffn(c: Config, i: int, at: Weights, experts_at: Weights | None = None) -> list[Block]:
