@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from seamline.blocks.loader import Linear, Loader, Precision, Role
-from seamline.checkpoint.adapter import Adapter, Pair
+from seamline.blocks.loader import Linear, Loader, Role
+from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.tensors import Piece
 from seamline.kernels.interface import Activation, Backend, Matrix, Pages, Term
 from seamline.planning.shards import grain_of
 
 
 class AdaptingLoader(Loader):
-    def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, precision: Precision) -> None:
-        self._base, self._adapters, self._backend, self._precision = base, adapters, backend, precision
+    def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, dtype: str) -> None:
+        self._base, self._adapters, self._backend, self._dtype = base, adapters, backend, dtype
         self.rows, self.context = base.rows, base.context
 
     def matrix(self, linear: Linear) -> Matrix:
@@ -45,7 +45,7 @@ class AdaptingLoader(Loader):
 
     def _term(self, adapter: Adapter, linear: Linear) -> Term | None:
         stack, outputs, inputs = linear.shape
-        places = [_places(adapter, linear, member) for member in linear.members]
+        places = [adapter.places(linear.pieces(member)) for member in linear.members]
         rank = max((each.stop for of_member in places for each in of_member.values()), default=0)
         if not rank:
             return None
@@ -57,7 +57,7 @@ class AdaptingLoader(Loader):
                 if factors := adapter.read(piece):
                     both, own = (factors.narrow, factors.widen), places[slot][factors.pair]
                     narrow[slot, own], widen[slot, rows, own] = (both[1].T, both[0].T) if linear.transposed else both
-        format = "float32" if linear.role is Role.DECISIVE else self._precision.dtype
+        format = "float32" if linear.role is Role.DECISIVE else self._dtype
         return Term(self._pack(narrow, format, None), self._pack(widen, format, linear.activation))
 
     def _pack(self, weights: Tensor, format: str, activation: Activation | None) -> Matrix:
@@ -65,13 +65,3 @@ class AdaptingLoader(Loader):
         grain, gated = grain_of(inputs), bool(activation and activation.gated)
         data = self._backend.pack(weights, (stack, outputs, inputs), format, grain, gated)
         return Matrix(data, outputs, inputs, format, grain, activation=activation)
-
-
-def _places(adapter: Adapter, linear: Linear, member: int) -> dict[Pair, slice]:
-    """Where each module's latents lie among those of a matrix that joins several."""
-    places: dict[Pair, slice] = {}
-    rank = 0
-    for piece in linear.pieces(member):
-        if (pair := adapter.pair(piece.name)) and pair not in places:
-            places[pair] = slice(rank, rank := rank + pair.rank)
-    return places

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,8 +59,11 @@ class Adapter:
         self._whole = lru_cache(8)(lambda name: tensors.read(Piece.whole(name, *self._stored[name].shape)))
         self._weights = self._fit(spelling or Spelling(), shapes)
 
-    def pair(self, weight: str) -> Pair | None:
-        return self._weights[weight][0] if weight in self._weights else None
+    def places(self, pieces: Iterable[Piece]) -> dict[Pair, slice]:
+        """Where each module's latents lie among those of a matrix that joins these pieces."""
+        pairs = dict.fromkeys(self._weights[piece.name][0] for piece in pieces if piece.name in self._weights)
+        edges = accumulate((pair.rank for pair in pairs), initial=0)
+        return {pair: slice(*place) for pair, place in zip(pairs, pairwise(edges), strict=True)}
 
     def read(self, piece: Piece) -> Factors | None:
         import torch

@@ -17,6 +17,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from seamline.errors import CheckpointError
+from seamline.kernels.fp8 import Fp8Rows
 from seamline.kernels.sampling import Draw, Drawn
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Matrix:
     data: Tensor  # uint8 [stack, bytes]; the stack axis may be strided
     outputs: int  # before a gate halves them
     inputs: int
-    format: str  # float32, bfloat16, float16, int8 or int4
+    format: str  # float32, bfloat16, float16, int8, int4, or fp8/BLOCK (see fp8.py)
     grain: int  # of the inputs; a quantised format has blocks of quantization_block(grain) inputs
     scale: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None  # float32 [outputs]
@@ -430,12 +431,12 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(
-        self, weights: Iterable[Tensor], shape: tuple[int, int, int], format: str, grain: int, gated: bool
+        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
     ) -> Tensor:
         """`Matrix.data` for `shape` [stack, outputs, inputs].
 
         `weights` yields the stack's rows in order, in pieces [rows, inputs] of any float dtype that each lie within
-        one matrix, so that loading never holds much more than the packed result.
+        one matrix, so that loading never holds much more than the packed result. An fp8 format takes `Fp8Rows`.
         """
 
     @abstractmethod

@@ -1,0 +1,54 @@
+"""The adapters of `--lora-paths`: the front process finds and checks them, and each rank opens them again."""
+
+from collections.abc import Sequence
+
+from seamline.blocks.decoder import Decoder
+from seamline.blocks.loader import Precision
+from seamline.blocks.survey import BITS, Survey
+from seamline.checkpoint.adapter import Adapter
+from seamline.checkpoint.adapter_base import check_base
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.locate import locate_adapter
+from seamline.engine.settings import Settings, adapter_paths
+from seamline.errors import CheckpointError
+from seamline.planning.layout import Layout
+from seamline.planning.plan import Plan
+
+_ANY_PRECISION = Precision("float32", "float32", "float32", None)
+_LOOKED_UP = "model.embed_tokens.weight"
+
+
+def open_adapters(settings: Settings, config: Config, decoder: Decoder) -> list[Adapter]:
+    """In the order of their ids. No weight is read."""
+    adapters, paths = [], adapter_paths(settings)
+    shapes = _projections(decoder) if paths else {}
+    for name, path in paths.items():
+        try:
+            adapters.append(Adapter(locate_adapter(path), decoder.spelling, shapes))
+            check_base(adapters[-1].config.base, settings.model_path, config)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load the adapter {name} ({path}). {error}") from None
+    return adapters
+
+
+def adapter_bytes(adapters: Sequence[Adapter], decoder: Decoder, plan: Plan, rank: int, precision: Precision) -> int:
+    """What the terms take on one rank, if each stack's experts are adapted like its first."""
+    if not adapters:
+        return 0
+    survey, elements = _surveyed(Survey(precision), decoder, plan, rank), 0
+    for stack in survey.stacks:
+        latents = sum(pair.rank for adapter in adapters for pair in adapter.places(stack.source))
+        members = stack.choice[1] if stack.choice and plan.layout.dwdp_size > 1 else stack.members
+        elements += members * latents * (stack.inputs + stack.outputs)
+    return int(elements * BITS[precision.dtype] / 8)
+
+
+def _projections(decoder: Decoder) -> dict[str, tuple[int, ...]]:
+    survey = _surveyed(Survey(_ANY_PRECISION, names=True), decoder, decoder.plan(Layout()), 0)
+    return {name: shape for name, shape in survey.shapes.items() if len(shape) == 2 and name != _LOOKED_UP}
+
+
+def _surveyed(survey: Survey, decoder: Decoder, plan: Plan, rank: int) -> Survey:
+    for _ in decoder.load(plan, rank, survey):
+        pass
+    return survey
