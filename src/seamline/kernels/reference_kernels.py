@@ -106,9 +106,9 @@ class ReferenceKernels(Kernels):
     @op
     def matmul(self, x: Rows, matrix: Matrix, out: Rows) -> None:
         if x.data.ndim == 2:
-            return put(out, self._product(live(x), matrix, 0, out))
+            return put(out, self._product(live(x), x, matrix, 0, out))
         for head in range(x.data.shape[1]):
-            put(Rows(out.data[:, head], out.count), self._product(live(x)[:, head], matrix, head, out))
+            put(Rows(out.data[:, head], out.count), self._product(live(x)[:, head], x, matrix, head, out))
 
     @op
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float, out: Rows) -> None:
@@ -167,8 +167,8 @@ class ReferenceKernels(Kernels):
         """Every row meets every expert, and keeps the outputs that it chose."""
         parts, weight = live(out.parts), live(weights)[..., None]
         for slot, expert in enumerate(out.held):
-            hidden = self._product(live(x), up, slot, x)[:, None]
-            output = self._product(hidden, down, slot, out.parts, weight) if down else hidden * weight
+            hidden = self._product(live(x), x, up, slot, x)[:, None]
+            output = self._product(hidden, x, down, slot, out.parts, weight) if down else hidden * weight
             parts = output.where(live(out.ids)[..., None] == expert, parts)
         put(out.parts, parts)
 
@@ -261,22 +261,38 @@ class ReferenceKernels(Kernels):
         put(writing.columns(0, n), flow.mT)
         put(writing.columns(n, n + 1), rule.output_scale * logits[:, n : 2 * n, None].sigmoid() + rule.output_eps)
 
-    def _product(self, x: Tensor, matrix: Matrix, slot: int, out: Rows, factor: Tensor | float = 1.0) -> Tensor:
-        """x [..., inputs] through one matrix of a stack, times `factor`, in out's dtype."""
+    def _product(
+        self, x: Tensor, rows: Rows, matrix: Matrix, slot: int, out: Rows, factor: Tensor | float = 1.0
+    ) -> Tensor:
+        """x [..., inputs], which stems from `rows`, through one matrix of a stack, times `factor`, in out's dtype."""
         weights = _weights(matrix, slot).float()
         scale = 1.0 if matrix.scale is None else matrix.scale
         if out.data.dtype == torch.float64:
             total = x.new_zeros(*x.shape[:-1], matrix.outputs, dtype=torch.float64)
-            for part, columns in zip(x.split(matrix.grain, -1), weights.split(matrix.grain, 1), strict=True):
-                total = total + self._grain(part @ columns.T * scale * factor, out)
+            for first in range(0, matrix.inputs, matrix.grain):
+                grain = slice(first, first + matrix.grain)
+                y = _plus_terms(x[..., grain] @ weights[:, grain].T, x, rows, matrix, slot, grain)
+                total = total + self._grain(y * scale * factor, out)
             return total
-        y = x @ weights.T * scale + (0 if matrix.bias is None else matrix.bias)
+        y = _plus_terms(x @ weights.T, x, rows, matrix, slot, slice(None))
+        y = y * scale + (0 if matrix.bias is None else matrix.bias)
         return (_activated(y, matrix.activation) if matrix.activation else y) * factor
 
     def _grain(self, x: Tensor, out: Rows) -> Tensor:
         if out.data.dtype != torch.float64:
             return x
         return ((x.double() / GRID).round() * GRID).where(x.abs() <= self.limit, torch.nan)
+
+
+def _plus_terms(y: Tensor, x: Tensor, rows: Rows, matrix: Matrix, slot: int, inputs: slice) -> Tensor:
+    """Every row meets every adapter with those `inputs`, and keeps the term of its own."""
+    for number, term in enumerate(matrix.terms, 1):
+        if term:
+            assert rows.adapters is not None
+            narrow, widen = (_weights(each, slot % len(each.data)).float() for each in (term.narrow, term.widen))
+            own = (rows.adapters[: len(y)] == number).view(-1, *[1] * (y.ndim - 1))
+            y = y + (x[..., inputs] @ narrow[:, inputs].T @ widen.T).where(own, 0)
+    return y
 
 
 def _activated(y: Tensor, a: Activation) -> Tensor:
