@@ -7,7 +7,6 @@ its home is. A step then takes a few multiplications, however many ranks and lay
 from collections import Counter
 from dataclasses import dataclass, field
 
-from seamline import _native
 from seamline.advice.inventory import Holding, Inventory
 from seamline.advice.outline import Move, Outline, outline
 from seamline.blocks.decoder import Decoder
@@ -77,6 +76,8 @@ def _bytes_per_row(move: Move) -> int:
 
 def _packed_bytes(holding: Holding) -> int:
     """Experts travel as the compiled kernels have packed them, padding included."""
+    from seamline import _native  # only here, since an engine on a GPU can do without it
+
     return sum(
         stack.members * _native.Packing(stack.format, stack.outputs, stack.inputs, stack.grain, stack.gated).bytes
         for stack in holding.experts

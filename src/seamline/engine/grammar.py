@@ -1,20 +1,23 @@
 """Structured output: llguidance turns a grammar into a mask of the tokens that may come next.
 
 None of its work runs on the loop's thread. A grammar compiles on its caller's, and masks are computed on a pool.
+llguidance is imported only for the first grammar, so an engine runs where it is not installed.
 """
+
+from __future__ import annotations
 
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llguidance import LLMatcher, LLTokenizer
-
-from seamline.engine.grammar_trial import LIMITS, fault_of
 from seamline.engine.sampling_params import Grammar
 from seamline.engine.tokenizer import Tokenizer
 from seamline.errors import InputError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 PATIENCE_SECONDS = 0.002  # a request whose mask takes longer sits out the step, and holds up no other
 MASK_THREADS = 8
@@ -32,11 +35,13 @@ class Grammars:
         self._pool = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="seamline-mask")
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
-    def guide(self, grammar: Grammar) -> "Guide":
+    def guide(self, grammar: Grammar) -> Guide:
         return Guide(*self._compiled(grammar), self._pool)
 
     def tokens(self) -> LLTokenizer:
         """llguidance's index of the vocabulary. Building it, once, holds the interpreter's lock."""
+        from llguidance import LLTokenizer
+
         backend = self._tokenizer.require("Grammars")
         if not self._eos_ids:
             raise InputError("Grammars need a token to end on. Set eos_token_id in the model's config.")
@@ -50,6 +55,10 @@ class Grammars:
             return self._tokens
 
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, bytes]:
+        from llguidance import LLMatcher
+
+        from seamline.engine.grammar_trial import LIMITS, fault_of
+
         tokens = self.tokens()
         try:
             source = _source(grammar)
@@ -97,6 +106,8 @@ class Guide:
 
 
 def _source(grammar: Grammar) -> str:
+    from llguidance import LLMatcher
+
     if grammar.kind == "json_schema":
         return LLMatcher.grammar_from_json_schema(grammar.text, defaults=JSON_SPACING)
     return (LLMatcher.grammar_from_regex if grammar.kind == "regex" else LLMatcher.grammar_from_lark)(grammar.text)

@@ -1,18 +1,21 @@
 """How much memory a model needs on each rank, and how much cache the rest of the machine affords."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.blocks.loader import Precision
 from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config
+from seamline.engine.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
 
 PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
-CACHE_SHARE = 0.5  # of the memory that the weights leave; it is only touched as requests fill it
+DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and a step's
+CACHE_SHARE = 0.5  # of the memory that the weights leave; on a CPU it is only touched as requests fill it
 STATE_SHARE, SNAPSHOT_SHARE = 0.25, 0.125  # likewise, for the recurrent state of requests and of prefixes
 LEAST_PAGE_BYTES = 4096  # the scheduler lists every page, so even an empty one has a price
 MOST_PAGES = 2**31 // PAGE_TOKENS - 1  # slots are int32
@@ -61,24 +64,37 @@ def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> lis
     return memory
 
 
-def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], available_bytes: int) -> Sizes:
-    """Size the caches, or say why the model cannot run here."""
+def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> Sizes:
+    """Size the caches, or say why the model cannot run here. This host's ranks share one memory, or have one each."""
+    own = [memory[rank % len(memory)] for rank in ranks_on(settings)]
+    sharers = [own] if len(available_bytes) == 1 else [[rank] for rank in own]
+    each = [_fit(settings, decoder, *pair) for pair in zip(sharers, available_bytes, strict=True)]
+    return Sizes(*map(min, zip(*map(astuple, each), strict=True)))
+
+
+def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], available_bytes: int) -> Sizes:
     context = settings.context_length or decoder.context_length
     if context > decoder.context_length:
         raise InputError(
             f"--context-length {context} is beyond the model's {decoder.context_length} positions. Use at most that, "
             """or raise it knowingly with --json-model-override-args '{"max_position_embeddings": ...}'."""
         )
-    replicas, processes = settings.layout.dp_size, 1 if settings.in_process else settings.layout.ranks
-    weights = replicas * sum(rank.weight_bytes for rank in memory)
-    page = replicas * sum(rank.cache_bytes_per_token for rank in memory) * PAGE_TOKENS
-    state = replicas * sum(rank.state_bytes_per_request for rank in memory)
-    free = available_bytes - weights - processes * PROCESS_BYTES - state
+    on_host, processes = settings.device in ("auto", "cpu"), 1 if settings.in_process else len(memory)
+    weights = sum(rank.weight_bytes for rank in memory)
+    page = sum(rank.cache_bytes_per_token for rank in memory) * PAGE_TOKENS
+    state = sum(rank.state_bytes_per_request for rank in memory)
+    free = available_bytes - weights - processes * (PROCESS_BYTES if on_host else DEVICE_PROCESS_BYTES) - state
     if free < page:
+        where = "" if on_host else f" on one {settings.device} device"
+        remedy = (
+            "--quantization int8 or int4, fewer ranks or copies of the weights, or a larger machine"
+            if on_host
+            else "--quantization fp8, or share the weights over more devices with --tp-size or --pp-size"
+        )
         raise InputError(
-            f"The model needs {_gigabytes(available_bytes - free + page)} of memory on this layout, "
+            f"The model needs {_gigabytes(available_bytes - free + page)} of memory{where} on this layout, "
             f"{_gigabytes(weights)} of it for weights, and {_gigabytes(available_bytes)} is available. "
-            "Use --quantization int8 or int4, fewer ranks or copies of the weights, or a larger machine."
+            f"Use {remedy}."
         )
 
     share = STATE_SHARE if page else STATE_SHARE + CACHE_SHARE  # where every layer has a ring, pages hold nothing

@@ -1,6 +1,6 @@
 """The reference backend: plain PyTorch, written to be read. It is the specification of the fast backends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from seamline.kernels.fp8 import Fp8Rows, fp8_block, pack_planes
 from seamline.kernels.interface import PAGE_TOKENS, Backend, Kernels, Op, Pages, Program
 from seamline.kernels.reference_kernels import ReferenceKernels, held_dtype
-from seamline.kernels.reference_sampling import sample_row
+from seamline.kernels.reference_sampling import start_sampling
 from seamline.kernels.sampling import Draw, Drawn
 from seamline.planning.shards import quantization_block
 
@@ -44,7 +44,10 @@ class ReferenceBackend(Backend):
         return OneByOne(ops)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=False)]
+        return start_sampling(logits, draws)()
+
+    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+        return start_sampling(logits, draws)
 
 
 class OneByOne(Program):

@@ -46,4 +46,4 @@ def dequantize(data: Tensor, format: str, width: int) -> Tensor:
 
 def _two_to(exponent: Tensor) -> Tensor:
     """Exact on any device, which `exp2` need not be."""
-    return ((exponent + EXPONENT_BIAS) << 23).view(torch.float32)
+    return (exponent + EXPONENT_BIAS).bitwise_left_shift(23).view(torch.float32)

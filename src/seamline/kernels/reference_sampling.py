@@ -113,7 +113,3 @@ def _mass(gaps: Tensor) -> Tensor:
 def _listed(values: dict[int, float], device: torch.device) -> list[Tensor]:
     with np.errstate(over="ignore"):
         return upload([np.array(list(values), np.int32), np.array(list(values.values()), np.float32)], device)
-
-
-def sample_row(logits: Tensor, draw: Draw) -> Drawn:
-    return start_sampling(logits[None], [draw])()[0]

@@ -1,0 +1,53 @@
+"""Replays a list of ops as one CUDA graph, so that a step costs the host a single launch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from seamline.kernels.interface import Op, Program
+
+
+def can_capture(device: str) -> bool:
+    return device == "cuda"
+
+
+class Graphs:
+    """One rank's graphs. They never run at once and leave nothing in their temporaries, so they share one pool."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def program(self, ops: Sequence[Op]) -> Program:
+        """The ops may do nothing on the host that matters, and may not wait for a rank of this process."""
+        return _Graph(ops, self)
+
+    def capture(self, ops: Sequence[Op]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog and the engine's other threads go on making CUDA calls meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            _run(ops)
+        return graph
+
+
+class _Graph(Program):
+    """The first run is eager: it compiles kernels and connects NCCL, which a capture cannot. The second captures."""
+
+    def __init__(self, ops: Sequence[Op], graphs: Graphs) -> None:
+        self._ops, self._graphs = ops, graphs
+        self._warm = False
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self) -> bool:
+        if self._warm:
+            self._graph = self._graph or self._graphs.capture(self._ops)
+            self._graph.replay()
+        else:
+            _run(self._ops)
+            self._warm = True
+        return True
+
+
+def _run(ops: Sequence[Op]) -> None:
+    for op in ops:
+        op()

@@ -1,0 +1,45 @@
+"""The sizes to which steps are padded where shapes must be fixed. Each bucket is traced, and captured, once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from seamline.kernels.interface import PAGE_TOKENS
+from seamline.planning.layout import Batch, Layout
+from seamline.stream.descriptor import Descriptor
+from seamline.stream.homes import Homes, batch_of
+
+LEAST_REACH, REACH_GROWTH = 256, 4
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A function of the descriptor alone, so all ranks have the same, and with it equally large buffers."""
+
+    home_rows: int  # no rank is home to more
+    reach: int  # no request has more tokens
+
+
+def bucket_of(descriptor: Descriptor, all_homes: Sequence[Homes]) -> Bucket:
+    rows = max(stop - start for homes in all_homes for start, stop in pairwise(homes.edges))
+    pages = max((len(segment.pages) for segments in descriptor.groups for segment in segments), default=0)
+    reach = LEAST_REACH
+    while reach < pages * PAGE_TOKENS:
+        reach *= REACH_GROWTH
+    return Bucket(padded_rows(rows), reach)
+
+
+def is_plain(descriptor: Descriptor, layout: Layout) -> bool:
+    """Whether every rank runs its bucket's one ordinary recording, which has no work for the host.
+
+    Only such a step is replayed as a graph: NCCL needs all members of a collective to capture and replay it together.
+    """
+    whole = all(batch_of(segments, layout) is Batch.WHOLE for segments in descriptor.groups)
+    tapped = any(segment.taps for segments in descriptor.groups for segment in segments)
+    return whole and not tapped and not descriptor.layers
+
+
+def padded_rows(rows: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, ...: less than a third of a bucket is padding."""
+    step = 1 << max(0, rows.bit_length() - 2)
+    return max(1, rows + -rows % step)

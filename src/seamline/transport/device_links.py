@@ -1,0 +1,67 @@
+"""Collectives between processes, on the backend that PyTorch has for their device: NCCL for CUDA, Gloo for CPUs.
+
+NCCL runs a collective on a stream of its own, and waiting for it only orders the computing stream after that one. The
+host goes on, so both can be captured in a graph. These are PyTorch's functional collectives, which it can also compile.
+"""
+
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seamline.planning.declarations import Collective
+from seamline.transport.board import Stand
+from seamline.transport.interface import Route, Wiring
+from seamline.transport.padded import Arrival, Links
+
+PATIENCE = timedelta(days=20)  # it is for the engine's watchdog to say when a step is stuck
+
+_functional = torch.ops._c10d_functional
+
+
+class DeviceLinks(Links):
+    """It takes the process's default group, so it is for ranks in processes of their own."""
+
+    def __init__(self, store: dist.Store, wiring: Wiring, rank: int, device: str, stand: Stand) -> None:
+        self._rank, self._stand = rank, stand
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=wiring.ranks, timeout=PATIENCE)
+        groups = {ranks: dist.new_group(list(ranks), PATIENCE) for ranks in sorted(set(wiring.groups))}
+        self._groups = {ranks: group for ranks, group in groups.items() if rank in ranks}
+        self._names = {ranks: group.group_name for ranks, group in self._groups.items()}
+
+    def start(self, collective: Collective, route: Route, x: Tensor) -> Arrival:
+        wait = self._start(collective, route.ranks, x)
+        if torch.compiler.is_compiling():
+            return wait
+
+        def arrival() -> Tensor | None:
+            self._stand.wait_at(f'"{route.label}"')
+            result = wait()
+            self._stand.go_on()
+            return result
+
+        return arrival
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _start(self, collective: Collective, ranks: tuple[int, ...], x: Tensor) -> Arrival:
+        members, name = len(ranks), self._names[ranks]
+        match collective:
+            case Collective.ALL_REDUCE:
+                result = _functional.all_reduce_(x, "sum", name)
+            case Collective.REDUCE_SCATTER:
+                result = _functional.reduce_scatter_tensor(x, "sum", members, name)
+            case Collective.ALL_GATHER:
+                result = _functional.all_gather_into_tensor(x, members, name)
+            case Collective.ALL_TO_ALL:
+                shares = [len(x) // members] * members
+                result = _functional.all_to_all_single(x, shares, shares, name)
+            case Collective.SEND:
+                group = self._groups[ranks]
+                work = group.send([x], 1, 0) if self._rank == ranks[0] else group.recv([x], 0, 0)
+                return lambda: (work.wait(), x)[1]
+        return partial(_functional.wait_tensor, result)
