@@ -20,7 +20,7 @@ Format format_named(const std::string& name) {
   if (name == "float16") return Format::float16;
   if (name == "int8") return Format::int8;
   if (name == "int4") return Format::int4;
-  throw std::invalid_argument("There is no format " + name + ". Use float32, bfloat16, float16, int8 or int4.");
+  throw std::invalid_argument("There is no format " + name + ". Use float32, bfloat16, float16, int8, int4 or fp8/BLOCK.");
 }
 
 Format format_of(Dtype dtype) {
@@ -31,11 +31,14 @@ Format format_of(Dtype dtype) {
 }
 
 Packing checked_packing(const std::string& format, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
-  const Packing packing{format_named(format), outputs, inputs, grain, gated};
+  int64_t block = 0;
+  for (int64_t each = 8; each <= 4096; each *= 2) block = format == "fp8/" + std::to_string(each) ? each : block;
+  const Packing packing{block ? Format::fp8 : format_named(format), outputs, inputs, grain, gated, block};
   const Binder check("A matrix");
   check.require(outputs >= 0 && inputs >= 0 && grain > 0, "sizes of zero or more, and a grain above zero");
   check.require(!gated || outputs % 2 == 0, "as many gate rows as up rows");
   check.require(!is_quantized(packing.format) || grain % 8 == 0, "a grain that is a multiple of 8, to be quantised");
+  check.require(!block || grain % 2 == 0, "an even grain, to be held as fp8");
   return packing;
 }
 
@@ -64,7 +67,9 @@ void make_backend(Backend* self, std::shared_ptr<Pool> pool, const std::string& 
   new (self) Backend{std::move(pool), *found, rounds_inputs, {}};
 }
 
-void pack(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first_output, nb::handle rows) {
+// `rows` are floats, or for an fp8 matrix the bytes of its codes, with `scales` beside them.
+void pack(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first_output, nb::handle rows,
+          nb::handle scales) {
   Binder binder("pack");
   const Tensor to = binder.tensor(matrix), from = binder.tensor(rows);
   binder.require(to.dtype == Dtype::uint8 && to.shape == std::vector{packing.bytes()} &&
@@ -75,10 +80,22 @@ void pack(Backend& backend, const Packing& packing, nb::handle matrix, int64_t f
                  "pieces [rows, inputs] that each lie within one matrix");
   if (from.shape[0] * from.shape[1] == 0) return;
   binder.require(from.shape[1] == 1 || from.strides[1] == item_bytes(from.dtype), "contiguous rows");
-  const Pack piece{packing, to.data, first_output, from.data, format_of(from.dtype), from.shape[0], from.strides[0]};
+  std::vector<Pack> pieces;
+  const auto add = [&](const Tensor& source, Format format) {
+    pieces.push_back({packing, to.data, first_output, source.data, format, source.shape[0], source.strides[0]});
+  };
+  if (packing.format == Format::fp8) {
+    binder.require(!scales.is_none() && from.dtype == Dtype::uint8, "codes and scales for an fp8 matrix");
+    const Tensor factors = binder.tensor(scales);
+    binder.require(factors.dtype == Dtype::float32 && factors.shape == std::vector{from.shape[0], packing.blocks()} &&
+                       (factors.shape[1] == 1 || factors.strides[1] == sizeof(float)),
+                   "float32 scales [rows, blocks] with contiguous rows");
+    add(factors, Format::float32);
+  }
+  add(from, packing.format == Format::fp8 ? Format::fp8 : format_of(from.dtype));
   nb::gil_scoped_release unlocked;
   Pool::Lease lease(*backend.pool);
-  backend.isa->pack(piece, *backend.pool);
+  for (const Pack& piece : pieces) backend.isa->pack(piece, *backend.pool);
 }
 
 Draw read_draw(const Binder& binder, nb::handle object, int64_t vocabulary) {
@@ -147,7 +164,7 @@ void bind_backend(nb::module_& module) {
   nb::class_<Backend>(module, "Backend")
       .def("__init__", make_backend)
       .def("allocate", [](Backend& self, size_t bytes) { return to_numpy(self.arena.allocate(bytes), bytes); })
-      .def("pack", pack)
+      .def("pack", pack, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("sample", sample_rows);
   bind_kernels(module);
 }

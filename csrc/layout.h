@@ -13,7 +13,7 @@
 
 namespace seamline {
 
-enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Format { float32, bfloat16, float16, int8, int4, fp8 };
 
 constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
 constexpr int64_t float_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
@@ -32,21 +32,32 @@ constexpr int64_t panel_columns = 32, gated_columns = panel_columns / 2;
 constexpr int64_t block_scale_bytes = 2 * panel_columns, code_step_bytes = 4 * panel_columns;
 constexpr int64_t largest_block = 32;
 
+// An fp8 panel is a run of blocks too: a float32 scale for each column, then the E4M3 codes, in steps of two bytes a
+// column. The last block may be short. A code is widened as a float16 with its bits, which is 256 times too small, so
+// the scales are kept that much larger.
+constexpr int64_t fp8_scale_bytes = 4 * panel_columns, fp8_step_bytes = 2 * panel_columns;
+constexpr uint16_t fp8_in_float16 = 0xbf80;
+constexpr float fp8_shortfall = 256;
+
 struct Packing {
   Format format;
   int64_t outputs, inputs, grain;
   bool gated;
+  int64_t fp8_block = 0;  // the inputs that share a scale: a multiple of 8
 
   int64_t width() const { return gated ? outputs / 2 : outputs; }
   int64_t panel_width() const { return gated ? gated_columns : panel_columns; }
   int64_t panels() const { return ceil_div(width(), panel_width()); }
-  int64_t block() const { return std::gcd(grain, largest_block); }
+  int64_t block() const { return format == Format::fp8 ? fp8_block : std::gcd(grain, largest_block); }
+  int64_t blocks() const { return ceil_div(inputs, block()); }
   int64_t block_bytes() const {
+    if (format == Format::fp8) return fp8_scale_bytes + block() / 2 * fp8_step_bytes;
     return block_scale_bytes + block() / (format == Format::int8 ? 4 : 8) * code_step_bytes;
   }
 
   int64_t panel_bytes() const {
-    if (is_quantized(format)) return ceil_div(inputs, block()) * block_bytes();
+    if (is_quantized(format)) return blocks() * block_bytes();
+    if (format == Format::fp8) return blocks() * fp8_scale_bytes + ceil_div(inputs, 2) * fp8_step_bytes;
     return round_up(inputs, format == Format::bfloat16 ? 2 : 1) * panel_columns * float_bytes(format);
   }
   int64_t bytes() const { return panels() * panel_bytes(); }

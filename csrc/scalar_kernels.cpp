@@ -15,6 +15,17 @@ template <typename Emit>
 void unpack(const Matrix& matrix, int64_t output, const Emit& emit) {
   const char* panel = matrix.data + matrix.panel_of(output) * matrix.panel_bytes();
   const int64_t column = matrix.column_of(output);
+  if (matrix.format == Format::fp8) {
+    const int64_t block = matrix.block(), block_bytes = matrix.block_bytes();
+    for (int64_t start = 0; start < matrix.inputs; start += block, panel += block_bytes) {
+      const float scale = read<float>(panel + 4 * column);
+      for (int64_t i = 0; i < std::min(block, matrix.inputs - start); ++i) {
+        const int8_t code = read<int8_t>(panel + fp8_scale_bytes + i / 2 * fp8_step_bytes + 2 * column + i % 2);
+        emit(start + i, from_float16(code << 7 & fp8_in_float16) * scale);
+      }
+    }
+    return;
+  }
   if (!is_quantized(matrix.format)) {
     for (int64_t input = 0; input < matrix.inputs; ++input)
       emit(input, read_float(matrix.format, panel + float_offset(matrix.format, panel_columns, input, column)));

@@ -88,7 +88,7 @@ class Product {
     steps_ = ceil_div(matrix_.inputs, depth);
     grain_steps_ = exact_ ? ceil_div(matrix_.grain, depth) : std::max<int64_t>(steps_, 1);
     grains_ = std::max<int64_t>(ceil_div(steps_, grain_steps_), 1);
-    groups_ = depth / 8;
+    groups_ = matrix_.block() / 8;
     prepare_ = prepare<Operand>;
     tile_rows_ = tile_rows<Operand>;
     tiles_ = tiles<Operand>(std::make_integer_sequence<int, tile_rows<Operand>>{});

@@ -66,6 +66,25 @@ struct Bfloat16Dot {
 using Bfloat16Dot = Bfloat16;
 #endif
 
+// Each weight is its code times its scale, in float32. So the bits are those of the same weights held as float32, and
+// do not depend on where blocks begin.
+struct Fp8 : WithFloatInputs {
+  static constexpr Format format = Format::fp8;
+  static constexpr int depth = 2, parts = 2, column_bytes = 2;
+
+  struct Scaled {
+    const char* codes;
+    Vec scales;
+  };
+
+  // Starting a byte early brings a pair's first code to the top. There are always scales before the codes.
+  INLINE static Words weights(Scaled columns, int part) {
+    using Shorts = int16_t __attribute__((vector_size(2 * lanes)));
+    const Shorts halves = load<Shorts>(columns.codes + part - 1) >> 1 & int16_t(fp8_in_float16);
+    return Words(load_float16(reinterpret_cast<const char*>(&halves)) * columns.scales);
+  }
+};
+
 // A quantised format rounds its inputs to int8. Inputs have outliers, which cost their neighbours precision, so they
 // get a scale for each half of the largest block. A block takes one line: its codes, its scales, and the sums that
 // cancel the offset in the weights. Integer sums are exact, so every instruction set agrees on them.
@@ -128,5 +147,6 @@ template <typename Body>
 void with_operand(const Matrix& matrix, const Body& body) {
   if (matrix.format == Format::int8) return body(Int8{});
   if (matrix.format == Format::int4) return body(Int4{});
+  if (matrix.format == Format::fp8) return body(Fp8{});
   with_float_operand(matrix.format, matrix.rounds_inputs, body);
 }

@@ -103,6 +103,39 @@ inline void copy_rows(const Pack& piece, const char* source, int64_t rows, char*
   }
 }
 
+// An fp8 matrix takes its rows in two pieces. Their float32 scales come first.
+inline void copy_fp8_scales(const Pack& piece, const char* source, int64_t rows, char* panel, int64_t column) {
+  const int64_t blocks = piece.packing.blocks(), block_bytes = piece.packing.block_bytes();
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const float scale = read<float>(source + row * piece.row_stride + 4 * block);
+      write(panel + block * block_bytes + 4 * (column + row), scale * fp8_shortfall);
+    }
+  }
+}
+
+// The code for NaN would be widened as a number, so it lives on in its block's scale.
+inline void copy_fp8_codes(const Pack& piece, const char* source, int64_t rows, char* panel, int64_t column) {
+  const Packing& packing = piece.packing;
+  for (int64_t start = 0; start < packing.inputs; start += packing.block()) {
+    const int64_t size = std::min(packing.block(), packing.inputs - start);
+    char* block = panel + start / packing.block() * packing.block_bytes();
+    char* columns = block + fp8_scale_bytes + 2 * column;
+    transpose<uint16_t>(source + start, piece.row_stride, rows, size / 2, columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      const char* codes = source + row * piece.row_stride + start;
+      if (size % 2) columns[size / 2 * fp8_step_bytes + 2 * row] = codes[size - 1];
+      if (std::memchr(codes, 0x7f, size) || std::memchr(codes, 0xff, size))
+        write(block + 4 * (column + row), not_a_number);
+    }
+  }
+}
+
+inline auto packer_of(const Pack& piece) {
+  if (piece.packing.format == Format::fp8) return piece.source_format == Format::fp8 ? copy_fp8_codes : copy_fp8_scales;
+  return is_quantized(piece.packing.format) ? quantize_rows : copy_rows;
+}
+
 inline void pack(const Pack& piece, Pool& pool) {
   const Packing& packing = piece.packing;
   pool.for_each(ceil_div(piece.rows, panel_columns), piece.rows * packing.inputs, [&](int64_t item, char*) {
@@ -111,8 +144,7 @@ inline void pack(const Pack& piece, Pool& pool) {
       const int64_t output = piece.first_output + row, column = packing.column_of(output);
       rows = std::min({lanes - column % lanes, stop - row, packing.width() - output % packing.width()});
       char* panel = piece.matrix + packing.panel_of(output) * packing.panel_bytes();
-      const auto pack_rows = is_quantized(packing.format) ? quantize_rows : copy_rows;
-      pack_rows(piece, piece.source + row * piece.row_stride, rows, panel, column);
+      packer_of(piece)(piece, piece.source + row * piece.row_stride, rows, panel, column);
     }
   });
 }

@@ -54,24 +54,46 @@ constexpr int tile_vectors = std::min<int>(panel_vectors, std::bit_floor<unsigne
 struct Stretch {
   const char* panel;
   int64_t first, stop, grain;
-  int64_t groups;  // of eight inputs, in a quantised block
+  int64_t groups;  // of eight inputs, in a quantised or fp8 block
 };
 
-// Adds steps [first, stop) to the sums of the columns from `column` on.
-template <typename Operand, int rows, int vectors>
-requires(!Operand::quantized) INLINE void multiply_grain(Vec (&sums)[rows][vectors], const Stretch& stretch, int column,
-                                                         int64_t first, int64_t stop, Inputs x, Lookahead& ahead) {
+// Adds steps [first, stop) of a float operand, which begin at `weights`. columns(address, v) is what vector v loads.
+template <typename Operand, int rows, int vectors, typename Columns>
+INLINE void multiply_steps(Vec (&sums)[rows][vectors], const char* weights, int64_t first, int64_t stop, Inputs x,
+                           Lookahead& ahead, const Columns& columns) {
   constexpr int64_t vector_bytes = lanes * Operand::column_bytes, step_bytes = panel_columns * Operand::column_bytes;
-  const char* weights = stretch.panel + first * step_bytes + column * Operand::column_bytes;
   for (int64_t word = first * Operand::parts; word < stop * Operand::parts;) {
     const int64_t line_end = std::min(stop * Operand::parts, (word | (Inputs::line_words - 1)) + 1);
     for (const uint32_t *inputs = x.word(word), *end = inputs + (line_end - word); inputs != end;) {
       ahead.advance<step_bytes / cache_line>();
-      multiply_step<Operand>(sums, inputs, [&](int v) { return weights + v * vector_bytes; });
+      multiply_step<Operand>(sums, inputs, [&](int v) { return columns(weights + v * vector_bytes, v); });
       inputs += Operand::parts;
       weights += step_bytes;
     }
     word = line_end;
+  }
+}
+
+// Adds steps [first, stop) to the sums of the columns from `column` on.
+template <typename Operand, int rows, int vectors>
+INLINE void multiply_grain(Vec (&sums)[rows][vectors], const Stretch& stretch, int column, int64_t first, int64_t stop,
+                           Inputs x, Lookahead& ahead) {
+  const char* weights = stretch.panel + (first * panel_columns + column) * Operand::column_bytes;
+  multiply_steps<Operand>(sums, weights, first, stop, x, ahead, [](const char* address, int) { return address; });
+}
+
+template <std::same_as<Fp8> Operand, int rows, int vectors>
+INLINE void multiply_grain(Vec (&sums)[rows][vectors], const Stretch& stretch, int column, int64_t first, int64_t stop,
+                           Inputs x, Lookahead& ahead) {
+  const int64_t steps = stretch.groups * 8 / Fp8::depth;
+  for (int64_t block = first / steps, end; first < stop; ++block, first = end) {
+    end = std::min(stop, (block + 1) * steps);
+    const char* scales = stretch.panel + block * (fp8_scale_bytes + steps * fp8_step_bytes) + 4 * column;
+    const char* codes = stretch.panel + (block + 1) * fp8_scale_bytes + first * fp8_step_bytes + 2 * column;
+    if (first == block * steps) ahead.advance<fp8_scale_bytes / cache_line>();
+    multiply_steps<Fp8>(sums, codes, first, end, x, ahead, [&](const char* address, int v) {
+      return Fp8::Scaled{address, load(scales + v * sizeof(Vec))};
+    });
   }
 }
 

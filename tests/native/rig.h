@@ -58,6 +58,11 @@ class Rig {
       const int64_t row_bytes = packing.inputs * sizeof(float);
       set_.pack({packing, data + slot * packing.bytes(), 0, source, Format::float32, packing.outputs, row_bytes},
                 pool_);
+      if (packing.format != Format::fp8) continue;
+      char* codes = allocate<char>(packing.outputs * packing.inputs);  // those floats served as its scales
+      for (int64_t i = 0; i < packing.outputs * packing.inputs; ++i) codes[i] = random_() & 0xbf;
+      set_.pack({packing, data + slot * packing.bytes(), 0, codes, Format::fp8, packing.outputs, packing.inputs},
+                pool_);
     }
     const Activation activation{packing.gated ? Function::silu : Function::none};
     return {packing, data, stack, packing.bytes(), nullptr, nullptr, activation, rounds_inputs_};

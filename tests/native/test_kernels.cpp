@@ -8,7 +8,8 @@ namespace {
 
 constexpr float limit = 0x1p19f;
 constexpr Format float_formats[] = {Format::float32, Format::bfloat16, Format::float16};
-constexpr Format formats[] = {Format::float32, Format::bfloat16, Format::float16, Format::int8, Format::int4};
+constexpr Format formats[] = {Format::float32, Format::bfloat16, Format::float16,
+                              Format::int8,    Format::int4,     Format::fp8};
 constexpr Dtype sum_dtypes[] = {Dtype::float32, Dtype::float64};
 
 void rowwise(Rig& rig) {
@@ -39,12 +40,12 @@ void matmuls(Rig& rig) {
   for (Format format : formats) {
     for (auto [outputs, inputs] : {std::pair{2, 1}, {38, 77}, {70, 200}, {0, 8}, {8, 0}}) {
       for (bool gated : {false, true}) {
-        Matrix matrix = rig.matrix({format, outputs, inputs, 32, gated}, 2);
+        Matrix matrix = rig.matrix({format, outputs, inputs, 32, gated, 16}, 2);
         matrix.scale = rig.floats(outputs);
         matrix.bias = rig.floats(outputs);
         rig.run(Matmul{rig.input(2, inputs), rig.output(2, matrix.width()), matrix, limit});
       }
-      Matrix matrix = rig.matrix({format, outputs, inputs, 24, false});
+      Matrix matrix = rig.matrix({format, outputs, inputs, 24, false, 16});
       rig.run(Lookup{matrix, rig.below(80), 3, rig.output(1, inputs)});
       float* scale = rig.floats(outputs);
       if (outputs > 32) scale[32] = 3e4f;  // the second panel's grains take the plain way

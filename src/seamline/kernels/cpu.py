@@ -10,8 +10,11 @@ from torch import Tensor
 from seamline import _native
 from seamline.errors import InputError
 from seamline.kernels.cpu_kernels import CpuKernels
+from seamline.kernels.fp8 import Fp8Rows
 from seamline.kernels.interface import Backend, Kernels, Op, Pages, Program
 from seamline.kernels.sampling import Draw, Drawn
+
+_PACKED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class CpuBackend(Backend):
@@ -32,7 +35,7 @@ class CpuBackend(Backend):
         self._native = _native.Backend(self._pool, self.isa, dtype == "bfloat16")
 
     def pack(
-        self, weights: Iterable[Tensor], shape: tuple[int, int, int], format: str, grain: int, gated: bool
+        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
     ) -> Tensor:
         stack, outputs, inputs = shape
         packing = _native.Packing(format, outputs, inputs, grain, gated)
@@ -41,10 +44,12 @@ class CpuBackend(Backend):
         for piece in filter(len, weights):
             if filled >= stack * outputs:
                 raise ValueError(f"pack expects {stack * outputs} rows, and was given more.")
-            if piece.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-                piece = piece.float()
+            if isinstance(piece, Fp8Rows):
+                rows, scales = piece.codes.view(torch.uint8), piece.scales.contiguous()
+            else:
+                rows, scales = piece if piece.dtype in _PACKED_FLOATS else piece.float(), None
             slot, first = divmod(filled, outputs)
-            self._native.pack(packing, data[slot], first, piece if piece.stride(-1) == 1 else piece.contiguous())
+            self._native.pack(packing, data[slot], first, rows if rows.stride(-1) == 1 else rows.contiguous(), scales)
             filled += len(piece)
         return data
 
