@@ -5,6 +5,7 @@ parts:
   peers      Seamline beside llama.cpp and vLLM
   layouts    exact mode, 2 ranks and 8 ranks, beside one rank
   quantised  int8 and int4 beside llama.cpp's Q8_0 and Q4_0
+  fp8        FP8 weights beside 16-bit ones
   large      ten times the size, beside llama.cpp
   all-reduce shared memory beside Gloo
   profile    where a step's time goes

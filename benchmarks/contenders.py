@@ -65,6 +65,7 @@ CONTENDERS = {
         Contender("seamline-tp8", "seamline", {"tp_size": 8}, workloads=("decode",)),
         Contender("seamline-int8", "seamline", {"quantization": "int8"}),
         Contender("seamline-int4", "seamline", {"quantization": "int4"}),
+        Contender("seamline-fp8", "seamline", {"quantization": "fp8"}),
         Contender("llama.cpp", "llama_cpp"),
         Contender("llama.cpp-q8_0", "llama_cpp", {"weights": "Q8_0"}),
         Contender("llama.cpp-q4_0", "llama_cpp", {"weights": "Q4_0"}),

@@ -15,7 +15,15 @@ from benchmarks.workloads import WORKLOADS, Model
 log = logging.getLogger(__name__)
 
 # The two with 16-bit weights show the floor of the method, and that the GGUF holds the same model.
-ENGINES = ("seamline", "llama.cpp", "seamline-int8", "llama.cpp-q8_0", "seamline-int4", "llama.cpp-q4_0")
+ENGINES = (
+    "seamline",
+    "llama.cpp",
+    "seamline-int8",
+    "llama.cpp-q8_0",
+    "seamline-int4",
+    "llama.cpp-q4_0",
+    "seamline-fp8",
+)
 TEXT = Path(__file__).with_name("sample.txt")
 TOP = 256
 

@@ -33,6 +33,7 @@ HEATS = {
         Heat("peers", ("seamline", "llama.cpp", "vllm"), USUAL, gauged=True),
         Heat("layouts", ("seamline", "seamline-exact", "seamline-tp2", "seamline-tp2-exact", "seamline-tp8"), USUAL),
         Heat("quantised", ("seamline-int8", "llama.cpp-q8_0", "seamline-int4", "llama.cpp-q4_0"), ("decode",)),
+        Heat("fp8", ("seamline", "seamline-fp8"), USUAL),
         Heat("large", ("seamline", "llama.cpp"), LARGE, rounds=1),
     )
 }

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from seamline.kernels.fp8 import Fp8Rows, fp8_block
 from seamline.kernels.interface import Activation, Backend, Matrix, Rows, grain_limit
 from seamline.kernels.reference import ReferenceBackend
 from seamline.planning.shards import grain_of
@@ -91,6 +92,8 @@ class Rig:
         stack, outputs, inputs = weights.shape
         grain = grain or grain_of(inputs)
         pieces = (piece for matrix in weights for piece in matrix.split(21))
+        if block := fp8_block(format):
+            pieces = (Fp8Rows.rounded(piece, block) for piece in pieces)
         gated = bool(activation and activation.gated)
         data = self.backend.pack(pieces, (stack, outputs, inputs), format, grain, gated)
         return Matrix(data, outputs, inputs, format, grain, activation=activation, **vectors)

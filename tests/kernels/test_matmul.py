@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from seamline.kernels.fp8 import Fp8Rows
 from seamline.kernels.interface import GRID, Activation, Matrix, Rows
 from tests.kernels.cases import FORMATS
 from tests.kernels.rig import INSTRUCTION_SETS, LIMIT, REFERENCE, Rig, assert_same_bits, cpu
@@ -52,6 +53,26 @@ def test_a_quantised_matmul_uses_the_stored_weights_and_loses_only_the_rounding_
     x, weights = normal(15, 203), normal(70, 203)
     expected = x @ as_stored(cpu(), weights, format, grain).T
     assert (product(cpu(), x, weights, format, grain) - expected).norm() < 0.007 * expected.norm()
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("block", [8, 64, 4096])
+def test_every_fp8_code_gives_the_bits_of_its_weight_in_float32(block, isa, normal):
+    codes = torch.arange(256).byte()[:, None].repeat(1, 203)
+    codes[:, 1:] = (torch.arange(256)[:, None] * torch.arange(202) % 251 & 0xF7).byte()  # only column 0 has NaNs
+    stored = Fp8Rows(codes.view(torch.float8_e4m3fn), normal(256, -(-203 // block)) / 500, block)
+    backend, x = cpu(isa, dtype="bfloat16"), normal(15, 203)
+    matrix = Matrix(backend.pack([stored], (1, 256, 203), f"fp8/{block}", 24, False), 256, 203, f"fp8/{block}", 24)
+    for dtype in (torch.float32, torch.float64):
+        rig, out = Rig(backend, 0), rows(torch.empty(15, 256, dtype=dtype))
+        rig.kernels.matmul(rows(x), matrix, out)
+        assert_same_bits(rig.run(lambda _, out=out: [out]), [product(backend, x, stored.float(), "float32", 24, dtype)])
+        assert out.data.isnan().sum() == 2 * 15
+
+
+def test_fp8_scales_of_another_block_are_refused(normal):
+    with pytest.raises(ValueError, match=r"pack expects float32 scales \[rows, blocks\]"):
+        cpu().pack([Fp8Rows.rounded(normal(4, 64), 32)], (1, 4, 64), "fp8/16", 16, False)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from seamline.blocks.loader import Linear, Loader, Precision
+from seamline.checkpoint.fp8_scheme import Tile
 from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.errors import CheckpointError
+from seamline.kernels.fp8 import Fp8Rows, fp8_block
 from seamline.kernels.interface import Backend, Matrix, Pages
 
 ELEMENTS_PER_READ = 1 << 22  # so that a vocabulary is never in memory both unpacked and packed
@@ -63,22 +66,40 @@ class PackingLoader(Loader):
     def _format(self, linear: Linear) -> str:
         stored = {self._tensors.dtype(piece.name) for piece in linear.pieces(0)}
         common = stored.pop() if len(stored) == 1 and stored <= {"bfloat16", "float16"} else "float32"
-        return self._precision.format(common, linear.role, linear.input_grain)
+        return self._precision.held_as(linear, common, self._tiles(linear, 0))
+
+    def _tiles(self, linear: Linear, member: int) -> list[Tile | None]:
+        """Random weights are as the config leads one to expect."""
+        if isinstance(self._tensors, DummyTensors):
+            return self._precision.expected_tiles(linear)
+        return [self._tensors.tile(piece.name) for piece in linear.pieces(member)]
 
     def _pack(self, linear: Linear) -> Tensor:
-        gated = bool(linear.activation and linear.activation.gated)
-        return self._backend.pack(self._rows(linear), linear.shape, self._format(linear), linear.input_grain, gated)
+        format, gated = self._format(linear), bool(linear.activation and linear.activation.gated)
+        return self._backend.pack(
+            self._rows(linear, fp8_block(format)), linear.shape, format, linear.input_grain, gated
+        )
 
-    def _rows(self, linear: Linear) -> Iterator[Tensor]:
+    def _rows(self, linear: Linear, block: int | None) -> Iterator[Tensor | Fp8Rows]:
+        tiles = self._tiles(linear, 0)
         for member in linear.members:
+            if self._tiles(linear, member) != tiles:
+                raise CheckpointError(
+                    f"{linear.pieces(member)[0].name} is not quantised as {linear.pieces(0)[0].name} is. "
+                    "Use a checkpoint that treats all experts of a layer alike."
+                )
             for piece in linear.pieces(member):
                 axis = len(piece.shape) - (1 if linear.transposed else 2)
                 rows = piece.ranges[axis]
                 at_once = max(1, ELEMENTS_PER_READ * len(rows) // max(1, piece.size))
                 for start in range(0, len(rows), at_once):
-                    part = self._tensors.read(piece.along(axis, rows[start : start + at_once]))
-                    part = part.reshape(part.shape[-2:])
-                    yield part.T if linear.transposed else part
+                    part = piece.along(axis, rows[start : start + at_once])
+                    if block and any(tiles):
+                        yield self._tensors.read_fp8(part, block, linear.transposed)
+                    else:
+                        values = self._tensors.read(part).reshape(part.extent[-2:])
+                        values = values.T if linear.transposed else values
+                        yield Fp8Rows.rounded(values, block) if block else values
 
     def _describe(self, linear: Linear, data: Tensor) -> Matrix:
         _, outputs, inputs = linear.shape

@@ -10,9 +10,10 @@ from typing import Any
 from seamline.blocks.loader import Linear, Loader, Precision
 from seamline.checkpoint.config import MOST_SIZE
 from seamline.checkpoint.tensors import Piece
+from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.interface import PAGE_TOKENS
 
-# The integer and 4-bit formats with their scales. Those of fp8 are a few in ten thousand.
+# The integer and 4-bit formats with their scales. Plain "fp8" is a scheme that is only costed, never loaded.
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "fp4": 4.5, "int4": 4.5}
 
 
@@ -31,6 +32,8 @@ class Stack:
 
     @property
     def bytes(self) -> int:
+        if block := fp8_block(self.format):
+            return self.members * self.outputs * (self.inputs + 4 * -(-self.inputs // block))
         return int(self.members * self.outputs * self.inputs * BITS[self.format] / 8)
 
 
@@ -83,7 +86,7 @@ class Survey(Loader):
 
     def matrix(self, linear: Linear) -> Any:
         grain, gated = linear.input_grain, bool(linear.activation and linear.activation.gated)
-        format = self._precision.format(self._precision.stored, linear.role, grain)
+        format = self._precision.held_as(linear, self._precision.stored, self._precision.expected_tiles(linear))
         self.stacks.append(Stack(*linear.shape, format, grain, gated, linear.choice, linear.source))
         if self._names:
             self.shapes |= {piece.name: piece.shape for member in linear.members for piece in linear.pieces(member)}

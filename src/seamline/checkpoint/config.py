@@ -4,10 +4,12 @@ import copy
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from seamline.checkpoint.files import brief, parse_json, read_json
+from seamline.checkpoint.fp8_scheme import Fp8Scheme
 from seamline.checkpoint.hub import CONFIG
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.synonyms import NEUTRAL, PER_LAYER, SPELLINGS, VALUE_SPELLINGS
@@ -113,6 +115,13 @@ class Config:
         return self.section("quantization_config")._values
 
     @property
+    def fp8(self) -> Fp8Scheme | None:
+        """None if the weights are plain floats, or of a scheme that cannot be loaded."""
+        with suppress(CheckpointError):
+            return Fp8Scheme.parse(self.section("quantization_config"))
+        return None
+
+    @property
     def unloadable(self) -> str | None:
         """Why the weights cannot be loaded, if the config already tells."""
         if not (scheme := self.quantization):
@@ -153,6 +162,10 @@ class Config:
             values[original] = self._values.get("max_position_embeddings")
         return Config(values, prefix=self._prefix)
 
+    @property
+    def keys(self) -> list[str]:
+        return list(self._values)
+
     def has(self, *keys: str) -> bool:
         return self._find(*keys) is not None
 
@@ -181,6 +194,11 @@ class Config:
 
     def text(self, key: str, default: str | None = None) -> str:
         return self._get((key,), default, lambda value: isinstance(value, str), "a string")
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        """Empty if absent."""
+        entries: list[str] = self._get((key,), [], _list_of(lambda value: isinstance(value, str)), "a list of strings")
+        return tuple(entries)
 
     def length(self, key: str) -> int:
         entries: list[Any] = self._get((key,), None, _list_of(lambda _: True), "a list")

@@ -17,6 +17,8 @@ MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOATS = {"F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2), "F64": ("float64", 8)}
 FLOAT_BYTES = dict(_FLOATS.values())
 INTEGER_BYTES = {"I32": 4, "I64": 8}
+FP8, EXPONENTS = "F8_E4M3", ("F8_E8M0", "U8")  # codes, and scales that are powers of two
+_OTHER_BYTES = INTEGER_BYTES | dict.fromkeys((FP8, *EXPONENTS), 1)
 _AGAIN = "Delete it and download it again."
 
 
@@ -67,7 +69,7 @@ def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if (
             len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)) and begin <= end
         ):
-            dtype, item_bytes = _FLOATS.get(code, (code, INTEGER_BYTES.get(code)))
+            dtype, item_bytes = _FLOATS.get(code, (code, _OTHER_BYTES.get(code)))
             if (end - begin == math.prod(shape) * item_bytes) if item_bytes else (code not in FLOAT_BYTES):
                 return Stored(path, dtype, tuple(shape), start + begin, end - begin)
     raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}. {_AGAIN}")

@@ -22,6 +22,8 @@ _COMPANIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "merges.txt",
     *_VOCABULARIES,
     "tokenizer_config.json",

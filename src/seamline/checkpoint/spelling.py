@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from seamline.checkpoint.header import Stored
+from seamline.checkpoint.scales import paired
 from seamline.errors import CheckpointError
 
 MOST_STACKED = 1 << 16  # experts in one tensor
@@ -42,6 +43,7 @@ class View:
     stored: Stored
     transposed: bool = False
     runs: tuple[range, ...] | None = None  # all rows
+    scales: "View | None" = None  # of all the stored tensor, if it is FP8
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,12 +88,13 @@ class Spelling:
     def views(self, tensors: Mapping[str, Stored]) -> dict[str, View]:
         rules = [(re.compile(pattern), replacement) for pattern, replacement in (*_RENAMES, *self.renames)]
         named = []
-        for stored_name, stored in tensors.items():
+        for stored_name, scales in paired(tensors).items():
             name = stored_name
             for pattern, replacement in rules:
                 name = pattern.sub(replacement, name)
             if not _UNUSED.search(name):
-                named.append((name, self._unpadded(name, View(stored_name, stored))))
+                view = View(stored_name, tensors[stored_name], scales=View(scales, tensors[scales]) if scales else None)
+                named.append((name, self._unpadded(name, view)))
         named = list(_unstacked(named))
         for fused in (Fused("gate_up_proj", {"gate_proj": 1, "up_proj": 1}), *self.fused):
             named = [part for name, view in named for part in fused.split(name, view)]
@@ -109,6 +112,13 @@ class Spelling:
         return replace(view, runs=(range(size),)) if size and len(view.shape) == 1 and view.shape[0] > size else view
 
 
+def renamed(name: str) -> str:
+    """By the spellings that all families share."""
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def _unstacked(named: list[tuple[str, View]]) -> Iterator[tuple[str, View]]:
     stacks = {}
     for name, view in named:
@@ -120,8 +130,14 @@ def _unstacked(named: list[tuple[str, View]]) -> Iterator[tuple[str, View]]:
         # With inputs first, gate and up are [hidden, 2 * width] and down [width, hidden]. No plain pair looks so.
         both, down = (stacks.get((owner, each)) for each in ("gate_up_proj", "down_proj"))
         transposed = bool(both and down and both.shape[1:] == (down.shape[2], 2 * down.shape[1]))
-        experts, *shape = view.shape
-        each = replace(view.stored, shape=tuple(shape), size_bytes=view.stored.size_bytes // experts)
-        for expert in range(experts):
-            own = replace(each, offset_bytes=each.offset_bytes + expert * each.size_bytes)
-            yield f"{owner}.experts.{expert}.{projection}.weight", View(view.stored_name, own, transposed)
+        for expert in range(view.shape[0]):
+            scales = view.scales
+            if scales and scales.shape[:1] == view.shape[:1]:
+                scales = View(scales.stored_name, _member(scales.stored, expert))
+            own = View(view.stored_name, _member(view.stored, expert), transposed, scales=scales)
+            yield f"{owner}.experts.{expert}.{projection}.weight", own
+
+
+def _member(stack: Stored, index: int) -> Stored:
+    size = stack.size_bytes // stack.shape[0]
+    return Stored(stack.path, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size, size)

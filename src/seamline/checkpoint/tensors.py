@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-import mmap
 import zlib
 from collections.abc import Callable, KeysView, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES, Stored, read_header
+from seamline.checkpoint.boxes import mapped, values_in
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Tile
+from seamline.checkpoint.grid import grid_of
+from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES, Stored, read_header
+from seamline.checkpoint.hub import CONFIG
 from seamline.checkpoint.index import INDEX, SINGLE, entry_file, read_index
 from seamline.checkpoint.spelling import OPTIONAL, Spelling, View
 from seamline.errors import CheckpointError
+from seamline.kernels.fp8 import Fp8Rows
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +60,7 @@ class Piece:
 
 
 class Tensors:
-    """The tensors of a folder, as blocks name them. Only `read` imports torch."""
+    """The tensors of a folder, as blocks name them. Only `read` and `read_fp8` import torch."""
 
     def __init__(self, folder: Path, views: Mapping[str, View]) -> None:
         self._folder = folder
@@ -71,14 +76,25 @@ class Tensors:
         return self._views.keys()
 
     def dtype(self, name: str) -> str:
-        """The name of the stored dtype in torch: float32, bfloat16, float16 or float64."""
+        """The name in torch of the dtype that `read` gives: float32, bfloat16, float16 or float64."""
         view = self._view(name)
+        if self.tile(name):
+            return "float32"
         if view.stored.dtype not in FLOAT_BYTES:
             raise CheckpointError(
                 f"{view.stored_name} in {view.stored.path} is stored as {view.stored.dtype}, which Seamline cannot "
-                "load. Use the unquantised model, with --quantization to make it smaller."
+                "load. Use an FP8 (E4M3) checkpoint, or the unquantised model with --quantization to make it smaller."
             )
         return view.stored.dtype
+
+    def tile(self, name: str) -> Tile | None:
+        """How many weights share a scale, counted from the first row and column, if the tensor is FP8."""
+        view = self._view(name)
+        if view.stored.dtype != FP8:
+            return None
+        rows, columns = grid_of(view, self._declared).tile[:: -1 if view.transposed else 1]
+        edges = [edge for run in view.runs or () for edge in (run.start, run.stop)]
+        return Tile(rows and math.gcd(rows, *edges), columns)
 
     def verify(self, needed: Mapping[str, tuple[int, ...]], skippable: Callable[[str], bool]) -> None:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
@@ -93,25 +109,22 @@ class Tensors:
             )
 
     def read(self, piece: Piece) -> torch.Tensor:
-        """The piece in its stored dtype, where possible as a view of the file that need not be contiguous.
+        """The piece as `dtype(name)`, where possible as a view of the file that need not be contiguous.
 
         The view owns a private mapping and a file descriptor, and both go when it does. Pack or copy it, then drop it.
         """
-        import torch
-
         view = self._checked(piece.name, piece.shape)
-        if not piece.size:
-            return torch.empty(piece.extent, dtype=getattr(torch, view.stored.dtype))
-        if view.runs is None and not view.transposed:
-            return _box(view, piece.shape, piece.ranges)
-        order, parts, first = -1 if view.transposed else 1, [], 0
-        for run in view.runs or (range(piece.shape[0]),):
-            rows = run[max(piece.ranges[0].start - first, 0) : max(piece.ranges[0].stop - first, 0)]
-            first += len(run)
-            if rows:
-                box = _box(view, view.stored.shape, (rows, *piece.ranges[1:])[::order])
-                parts.append(box.T if view.transposed else box)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if view.stored.dtype == FP8:
+            return self.read_fp8(piece, 1).float()
+        return values_in(view, piece.shape, piece.ranges)
+
+    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
+        """The codes and scales of a piece, or of its transpose. Each `block` of a row must lie within one tile."""
+        view = self._checked(piece.name, piece.shape)
+        rows, columns = piece.ranges
+        firsts = (rows[::block], columns) if transposed else (rows, columns[::block])
+        codes, scales = values_in(view, view.shape, (rows, columns)), grid_of(view, self._declared).at(*firsts)
+        return Fp8Rows(codes.T, scales.T, block) if transposed else Fp8Rows(codes, scales, block)
 
     def integers(self, name: str) -> list[int]:
         """A vector of int32 or int64."""
@@ -122,8 +135,14 @@ class Tensors:
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
                 f"and must be a vector of I32 or I64. {_MISMATCH}"
             )
-        data = _mapped(view, stored.offset_bytes, stored.offset_bytes + stored.size_bytes) if stored.size_bytes else b""
+        data = mapped(view, stored.offset_bytes, stored.offset_bytes + stored.size_bytes) if stored.size_bytes else b""
         return [int.from_bytes(data[at : at + size], "little", signed=True) for at in range(0, len(data), size)]
+
+    @functools.cached_property
+    def _declared(self) -> tuple[Tile, ...]:
+        """Where the config names no block, transformers takes the usual one."""
+        scheme = Config.read(self._folder).fp8 if (self._folder / CONFIG).exists() else None
+        return tuple(tile for _, tile in (scheme.groups if scheme else ()) if tile.columns != WHOLE) or (BLOCK,)
 
     def _view(self, name: str) -> View:
         if name not in self._views:
@@ -134,7 +153,9 @@ class Tensors:
         self.dtype(name)
         view = self._views[name]
         # Some checkpoints give a vector axes of length 1 around it.
-        vector = view.runs is None and shape == (math.prod(view.shape),) == (max(view.shape, default=0),)
+        vector = (
+            view.runs is None and not view.scales and shape == (math.prod(view.shape),) == (max(view.shape, default=0),)
+        )
         if view.shape != tuple(shape) and not vector:
             part = "" if view.shape == view.stored.shape else f" for {name}"
             raise CheckpointError(
@@ -153,34 +174,6 @@ def _stored_in(folder: Path) -> dict[str, Stored]:
         if name not in headers[file]:
             raise CheckpointError(f"{folder / file} lacks {name}, which {INDEX} puts there. Download both again.")
     return {name: headers[file][name] for name, file in files.items()}
-
-
-def _box(view: View, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
-    import torch
-
-    stored = view.stored
-    dtype: torch.dtype = getattr(torch, stored.dtype)
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    first = sum(part[0] * stride for part, stride in zip(ranges, strides, strict=True))
-    last = sum(part[-1] * stride for part, stride in zip(ranges, strides, strict=True))
-    begin, end = (stored.offset_bytes + element * dtype.itemsize for element in (first, last + 1))
-    span = torch.frombuffer(_mapped(view, begin, end), dtype=torch.uint8)
-    if begin % dtype.itemsize:  # Early writers did not pad the header.
-        span = span.clone()
-    return span.view(dtype).as_strided(tuple(map(len, ranges)), strides)
-
-
-def _mapped(view: View, begin: int, end: int) -> memoryview:
-    lead = begin % mmap.ALLOCATIONGRANULARITY
-    try:
-        with view.stored.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + end - begin, access=mmap.ACCESS_COPY, offset=begin - lead)
-    except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f"Cannot read {view.stored_name} from {view.stored.path}: {error}. "
-            "Start again once nothing is changing the file."
-        ) from None
-    return memoryview(pages)[lead:]
 
 
 class DummyTensors:
@@ -212,6 +205,14 @@ class DummyTensors:
         values = noise.unfold(0, len(columns), 1).index_select(0, starts).view(piece.extent)
         # A matrix keeps the size of its input, and a norm's weight is near 1.
         return values.mul_(piece.shape[-1] ** -0.5) if outer else values.mul_(0.05).add_(1)
+
+    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
+        import torch
+
+        scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2
+        codes = (self.read(piece).float() / scale).to(torch.float8_e4m3fn)
+        codes = codes.T if transposed else codes
+        return Fp8Rows(codes, torch.full((len(codes), -(-codes.shape[1] // block)), scale), block)
 
     @functools.cached_property
     def _noise(self) -> torch.Tensor:

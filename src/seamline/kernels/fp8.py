@@ -99,7 +99,7 @@ def _planes(data: Tensor, outputs: int, inputs: int, block: int) -> Fp8Rows:
         shape = (len(data), outputs, width)
         if not all(shape):
             return data.new_empty(shape, dtype=dtype)
-        return part.view(dtype)[:, : outputs * width].unflatten(1, (outputs, width))
+        return part.view(dtype)[:, : outputs * width].view(shape)
 
     codes, scales = data.split(_plane_bytes(outputs, inputs, block), 1)
     return Fp8Rows(plane(codes, torch.float8_e4m3fn, inputs), plane(scales, torch.float32, -(-inputs // block)), block)
