@@ -43,6 +43,10 @@ class MoE(Block):
         """The width of an expert's input and output."""
         return self.latent[1] if self.latent else self.hidden
 
+    def _parcel(self, layout: Layout) -> tuple[int, int, int, int]:
+        """The widths of a dispatched [row | experts' ids | their weights | adapter's id]."""
+        return self.outer, self.router.routing.k, self.router.routing.k, int(layout.adapted)
+
     def terms(self) -> Sequence[Block]:
         return (self, IdentityExperts(self)) if self.identity_experts else (self,)
 
@@ -51,7 +55,7 @@ class MoE(Block):
         exchanges: tuple[Exchange, ...] = ()
         if layout.dispatches:
             exchanges = (
-                Exchange(DISPATCH, Collective.ALL_TO_ALL, _expert_group(layout), Wire(self.outer + 2 * k)),
+                Exchange(DISPATCH, Collective.ALL_TO_ALL, _expert_group(layout), Wire(sum(self._parcel(layout)))),
                 Exchange(COMBINE, Collective.ALL_TO_ALL, _expert_group(layout), wire),
             )
         weights = Wire((2 + self.activation.gated) * self.outer * self.width, "bfloat16")
@@ -85,9 +89,9 @@ class MoE(Block):
 
     def _load_resident(self, layout: Layout, rank: int, loader: Loader, route: Prepare) -> Shard:
         group = _expert_group(layout)
-        owners = [share(self.experts, group.size, member) for member in range(group.size)]
+        owners = [share(self.experts, layout.parts(group.size, group.stride), member) for member in range(group.size)]
         held = owners[group.index(rank)]
-        columns = column_share(self.width, layout.moe_tp, rank % layout.moe_tp)
+        columns = column_share(self.width, layout.parts(layout.moe_tp), rank % layout.moe_tp)
         up, down = map(loader.matrix, self._linears(held, columns))
         k = self.router.routing.k
 
@@ -95,7 +99,8 @@ class MoE(Block):
             return self._apply(*route(x, step), up, down, held, step)
 
         def fields(parcels: Rows) -> tuple[Rows, Rows, Rows]:
-            rows, ids, weights = parcels.split(self.outer, k, k)
+            rows, ids, weights, adapters = parcels.split(*self._parcel(layout))
+            rows = replace(rows, adapters=adapters.as_integers().data[:, 0]) if layout.adapted else rows
             return rows, ids.as_integers(), weights
 
         def dispatched(x: Rows, step: Microbatch) -> Rows:
@@ -104,9 +109,12 @@ class MoE(Block):
             index = step.integers(len(x.data) * min(k, group.size))
             out_edges, in_edges, back_edges = (step.integers(group.size + 1) for _ in range(3))
             kernels.dispatch(ids, owners, index, out_edges)
-            sent = step.counted(len(index), out_edges[-1], self.outer + 2 * k)
+            sent = step.counted(len(index), out_edges[-1], sum(self._parcel(layout)))
             for source, columns in zip((x, ids, weights), fields(sent), strict=True):
                 kernels.take(source, columns, index=index)
+            if x.adapters is not None:
+                last = sent.columns(sent.width - 1, sent.width).as_integers()
+                kernels.take(Rows(x.adapters[:, None], x.count), last, index=index)
 
             arrived = step.counted(step.rows.capacity(group.size * group.stride), in_edges[-1], sent.width)
             step.all_to_all(DISPATCH, group, sent, out_edges, arrived, in_edges)

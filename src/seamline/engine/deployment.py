@@ -11,6 +11,7 @@ from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config, load_config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
+from seamline.engine.adapters import adapter_bytes, open_adapters
 from seamline.engine.draft_model import PlannedDraft, draft_memory, find_draft, open_draft, plan_draft
 from seamline.engine.drafters import DraftModel
 from seamline.engine.memory import RankMemory, Sizes, available_bytes, fit, memory_per_rank, precision_of
@@ -68,6 +69,11 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         check(each)
     rolls_back = bool(settings.speculative_algorithm) and (decoder.scans or bool(draft and draft.draft.decoder.scans))
     memory = _with_draft(memory_per_rank(settings, config, decoder), settings, draft, rolls_back)
+    adapters = open_adapters(settings, config, decoder)
+    memory = [
+        replace(own, weight_bytes=own.weight_bytes + adapter_bytes(adapters, decoder, plan, rank, precision))
+        for rank, own in enumerate(memory)
+    ]
     sizes = fit(settings, decoder, memory, available_bytes())
 
     folder = locate(settings.model_path, weights=real, progress=progress)

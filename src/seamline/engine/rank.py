@@ -6,10 +6,12 @@ from pathlib import Path
 
 import torch
 
+from seamline.blocks.adapting_loader import AdaptingLoader
 from seamline.blocks.decoder import Decoder
 from seamline.blocks.packing_loader import PackingLoader
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.engine.adapters import open_adapters
 from seamline.engine.deployment import Job
 from seamline.engine.draft_model import WithoutRings, plan_draft
 from seamline.engine.memory import precision_of
@@ -62,7 +64,8 @@ class Rank:
             return kind(tensors, backend, precision_of(settings, config), sizes.pages, slots, sizes.rows, sizes.context)
 
         loader, loaded = open_loader(PackingLoader, job.folder, config, decoder), {}
-        for index, stage in decoder.load(plan, rank, loader):
+        adapting = AdaptingLoader(loader, open_adapters(settings, config, decoder), backend, settings.dtype)
+        for index, stage in decoder.load(plan, rank, adapting):
             loaded[index] = stage
             if progress:
                 progress(len(loaded) / plan.parts.count(rank // settings.layout.tp_size))

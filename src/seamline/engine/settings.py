@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from seamline.errors import InputError
@@ -94,6 +94,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_flags(self)
+        object.__setattr__(self, "layout", replace(self.layout, adapted=bool(self.lora_paths)))
         if self.chunked_prefill_size == 0:
             raise InputError("--chunked-prefill-size cannot be 0. Use a positive number, or -1 for no limit.")
         adapter_paths(self)

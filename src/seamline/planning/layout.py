@@ -50,6 +50,7 @@ class Layout:
     gather_dtype: str = flag("auto", "Round a MoE's input, and gather it that narrow.", choices=("auto", "fp8", "fp4"))
     disable_fusion: bool = flag(False, "Run the plain steps in place of each fusion.")
     exact: bool = flag(False, "Give the same bits on every layout and in every batch.")
+    adapted: bool = False  # rows carry adapter ids; it follows from --lora-paths
 
     def __post_init__(self) -> None:
         check_flags(self, LayoutError)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -53,10 +53,11 @@ class Microbatch:
 
     def buffer(self, span: int, width: int, dtype: str = "float32") -> Rows:
         """For the rows of this rank's block of `span` ranks. It lasts until the plan's step ends."""
-        return self.counted(self.rows.capacity(span), self.rows.count(span), width, dtype)
+        rows = self.counted(self.rows.capacity(span), self.rows.count(span), width, dtype)
+        return replace(rows, adapters=self.rows.adapters(span)) if self.layout.adapted else rows
 
     def like(self, rows: Rows, width: int, dtype: str = "float32") -> Rows:
-        return self.counted(len(rows.data), rows.count, width, dtype)
+        return replace(rows, data=self.lane.workspace.take(len(rows.data), width, dtype))
 
     def sum(self, rows: Rows, width: int) -> Rows:
         """Like `like`, for an addend."""

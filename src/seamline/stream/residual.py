@@ -118,6 +118,8 @@ class ResidualStream:
             case Reorder():
                 value = values.use(step.value)
                 ordered = self._buffer(value.span, wire_of(value.rows))
+                if step.to_tokens and ordered.adapters is not None:
+                    ordered = replace(ordered, adapters=self._step.tables.in_token_order("adapters"))
                 kernels.take(value.rows, ordered, index=self._step.tables.permutation(step.to_tokens))
                 values.put(step.result, replace(value, content=ordered))
             case Fetch():

@@ -38,6 +38,10 @@ class RowSet(ABC, Generic[Source]):
     def all_edges(self, source: Source) -> list[int]:
         """Where each rank's home rows begin, over the whole pipeline part."""
 
+    @abstractmethod
+    def adapters(self, span: int) -> Tensor:
+        """The adapter of each row of this rank's block of `span` ranks."""
+
     def edges(self, span: int) -> Tensor:
         """Where each member's home rows begin in a buffer on this rank's block of `span` ranks, and where they end."""
         block = Group(span).of(self.rank)
@@ -81,6 +85,9 @@ class AllRows(RowSet[Homes]):
 
     def all_edges(self, source: Homes) -> list[int]:
         return source.edges
+
+    def adapters(self, span: int) -> Tensor:
+        return self.column("adapters", span)
 
     def column(self, name: str, span: int) -> Tensor:
         """One of the lists of `Homes`, for the rows of this rank's block of `span` ranks."""
@@ -185,6 +192,14 @@ class SelectedRows(RowSet[Chunk]):
 
     def all_edges(self, source: Chunk) -> list[int]:
         return source.edges
+
+    def adapters(self, span: int) -> Tensor:
+        first = self.rank - self.rank % span
+
+        def listed(chunk: Chunk) -> list[int]:
+            return [chunk.homes.adapters[row] for row in chunk.rows[chunk.edges[first] : chunk.edges[first + span]]]
+
+        return self._table(("adapters", span), self.chunk_rows, listed)
 
     def index(self, span: int) -> Tensor:
         """Where the selected rows lie among all rows of this rank's block of `span` ranks."""
