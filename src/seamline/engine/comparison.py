@@ -51,7 +51,8 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
         chunked_prefill_size=prompts * max(PROMPT_TOKENS),
     )
     alone = Layout(gather_dtype=settings.layout.gather_dtype, exact=settings.layout.exact)
-    ours, theirs = prepare(settings), prepare(replace(settings, layout=alone, transport="auto"))
+    ours = prepare(settings)
+    theirs = prepare(replace(settings, layout=alone, transport="auto", device=ours.job.settings.device))
     if ours.job.sizes.context < PAGES_EACH * PAGE_TOKENS or ours.job.sizes.running < prompts:
         raise InputError(f"A comparison needs room for {prompts} requests of {PAGES_EACH * PAGE_TOKENS} tokens.")
     rng = random.Random(seed)

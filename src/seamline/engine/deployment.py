@@ -12,9 +12,10 @@ from seamline.checkpoint.config import Config, load_config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.adapters import adapter_bytes, open_adapters
+from seamline.engine.devices import place
 from seamline.engine.draft_model import PlannedDraft, draft_memory, find_draft, open_draft, plan_draft
 from seamline.engine.drafters import DraftModel
-from seamline.engine.memory import RankMemory, Sizes, available_bytes, fit, memory_per_rank, precision_of
+from seamline.engine.memory import RankMemory, Sizes, fit, memory_per_rank, precision_of
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.models.registry import describe
@@ -31,7 +32,7 @@ LEAST_MESSAGE_BYTES = 1 << 24
 class Job:
     """What a rank is told. It is plain data, from which the rank derives the same plan again."""
 
-    settings: Settings  # with its dtypes resolved
+    settings: Settings  # with its dtypes, device and kernels resolved
     folder: str
     sizes: Sizes
     wiring: Wiring
@@ -74,7 +75,8 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         replace(own, weight_bytes=own.weight_bytes + adapter_bytes(adapters, decoder, plan, rank, precision))
         for rank, own in enumerate(memory)
     ]
-    sizes = fit(settings, decoder, memory, available_bytes())
+    settings, available = place(settings)
+    sizes = fit(settings, decoder, memory, *available)
 
     folder = locate(settings.model_path, weights=real, progress=progress)
     config = Config.read(folder, settings.json_model_override_args)  # now with its generation config

@@ -55,6 +55,7 @@ class Settings:
     node_rank: int = flag(0, "This host's number. Host 0 takes the requests.", least=0)
     dist_init_addr: str | None = flag(None, "HOST:PORT at which host 0 waits for the others.", kind=str)
     disable_replay: bool = flag(False, "Trace the blocks anew at every step, and run their ops one by one.")
+    pad_steps: bool = flag(False, "Pad steps and exchanges to fixed sizes on a CPU too, as on every other device.")
     audit: bool = flag(False, "Check each collective against the plan as it runs.")
     trace: str | None = flag(None, "Write a timeline of all ranks' steps to this file, for Perfetto.", kind=str)
 
@@ -102,7 +103,7 @@ class Settings:
         if self.layout.exact and self.kernels == "reference":
             raise InputError(
                 "--exact cannot run on --kernels reference, since PyTorch's matmul depends on the batch. "
-                "Use --kernels cpu."
+                "Leave out --kernels."
             )
 
     def _check_draft(self) -> None:
