@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
+    if settings.nnodes > 1:
+        raise InputError("`seamline compare` runs on one host, since one rank must hold the model. Leave out --nnodes.")
     if args.tolerance is not None and not args.tolerance >= 0:
         raise InputError(f"--tolerance cannot be {args.tolerance}. Use a number, at least 0.")
     result = compare(settings, args.tolerance, settings.random_seed or 0)

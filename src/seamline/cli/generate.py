@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.engine import Engine
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     defaults = Defaults(sampling, args.chat or args.system is not None, args.system)
     if defaults.chat and args.input_ids:
         raise InputError("--chat needs text, and --input-ids gives token ids. Use --prompt.")
+    follow_unless_first(args)
     lines = read_lines(args.prompts_file) if args.prompts_file else {}
 
     with Engine(model_from(args), **flags_from(args)) as engine:

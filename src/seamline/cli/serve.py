@@ -4,6 +4,7 @@ import argparse
 import gc
 from dataclasses import asdict, fields
 
+from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.plan_report import report_on
 from seamline.cli.sglang_flags import add_sglang_flags
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = Options(**{entry.name: getattr(args, entry.name) for entry in fields(Options) if entry.name in args})
     model = model_from(args)
+    follow_unless_first(args)
     # These take a second to import, which --help and a mistyped flag should not wait for.
     from seamline.server.app import create_app
     from seamline.server.lifecycle import Server, reserve, url_of

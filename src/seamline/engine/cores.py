@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path, PurePosixPath
@@ -21,6 +21,7 @@ class Seat:
     threads: int
     allowed: tuple[int, ...]  # the cores on which it may run
     crowded: bool  # threads outnumber cores, so a rank that waits must hand its core over
+    place: int = field(default=0, compare=False)  # among the ranks of this host
 
     @property
     def cores(self) -> tuple[int, ...] | None:
@@ -52,7 +53,7 @@ class Machine:
         total, cores = max(ranks, threads or self.usable), self.cores
         fills, crowded = total == len(cores), total > self.usable
         return [
-            Seat(len(own), cores[own.start : own.stop] if fills else self._near(rank, ranks), crowded)
+            Seat(len(own), cores[own.start : own.stop] if fills else self._near(rank, ranks), crowded, rank)
             for rank, own in enumerate(share(total, ranks, rank) for rank in range(ranks))
         ]
 

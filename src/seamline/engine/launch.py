@@ -1,24 +1,42 @@
-"""Starts the ranks where the settings put them."""
+"""Starts the ranks where the settings put them. Each place has imports of its own, which the others are spared."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from seamline.engine.deployment import Deployment, Job, prepare
+from seamline.engine.hosts import check_hosts
+from seamline.engine.settings import Settings
 from seamline.engine.workers import Workers
 
 if TYPE_CHECKING:
-    from seamline.engine.deployment import Job
+    from seamline.engine.party import Party
 
 
-def start_workers(job: Job, progress: Callable[[float], None] | None = None) -> Workers:
-    """Return once every rank has loaded. `progress` is told the loaded fraction of all ranks' weights."""
-    settings = job.settings
-    # Imported here, since only ranks of this process need PyTorch, and it is slow to import.
-    if settings.in_process:
+def deploy(settings: Settings, progress: Callable[[int, int], None] | None = None) -> tuple[Deployment, Party | None]:
+    """`prepare`, in agreement with the other hosts if there are any."""
+    check_hosts(settings)
+    if settings.nnodes == 1:
+        return prepare(settings, progress), None
+    from seamline.engine.meeting import convene
+
+    return convene(settings, progress)
+
+
+def start_workers(job: Job, progress: Callable[[float], None] | None = None, party: Party | None = None) -> Workers:
+    """Return once every rank has loaded. `progress` is told the loaded fraction of all ranks' weights.
+
+    On a host other than 0 it never returns: the process runs its ranks until host 0 ends, and then exits.
+    """
+    if job.settings.in_process:
         from seamline.engine.local_workers import LocalWorkers
 
         return LocalWorkers(job, progress)
+    if party and job.settings.node_rank:
+        from seamline.engine.follower import follow
+
+        follow(job, party)
     from seamline.engine.process_workers import ProcessWorkers
 
-    return ProcessWorkers(job, progress)
+    return ProcessWorkers(job, progress, party)

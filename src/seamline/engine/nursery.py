@@ -3,7 +3,7 @@
 Forked ranks share the imported code, which saves each of them a slow start and its memory. The front process cannot
 do the forking itself: it has threads, and its user's state.
 
-Arguments: the front's process id, the board's file, a socket for each rank, and a socket for this process.
+Arguments: the front's process id, the board's file, a socket for each rank of this host, and one for this process.
 """
 
 import ctypes
@@ -18,7 +18,9 @@ import msgspec
 from seamline.engine.channel import Channel, Exited, frame
 from seamline.engine.cores import Machine
 from seamline.engine.deployment import Job
+from seamline.engine.hosts import ranks_on
 from seamline.transport.board import Board
+from seamline.transport.interface import Network
 
 PR_SET_PDEATHSIG, PR_SET_NAME = 1, 15
 
@@ -26,9 +28,9 @@ PR_SET_PDEATHSIG, PR_SET_NAME = 1, 15
 def main(front: int, board_file: int, *sockets: int) -> None:
     *channels, own = (Channel(socket.socket(fileno=file)) for file in sockets)
     for body in own.frames():  # there is none if the front has died meanwhile
-        job = msgspec.msgpack.decode(body, type=Job)
+        job, network = msgspec.msgpack.decode(body, type=tuple[Job, Network | None])
         try:
-            ranks = _fork_ranks(job, Board(board_file, len(channels)), channels, own)
+            ranks = _fork_ranks(job, network, Board(board_file, job.settings.layout.ranks), channels, own)
         except Exception as error:
             return own.fail(error)  # the kernel kills the ranks so far when this process ends
         _watch(front, ranks, own)
@@ -39,7 +41,10 @@ def main(front: int, board_file: int, *sockets: int) -> None:
         return
 
 
-def _fork_ranks(job: Job, board: Board, channels: list[Channel], own: Channel) -> list[int]:
+def _fork_ranks(
+    job: Job, network: Network | None, board: Board, channels: list[Channel], own: Channel
+) -> dict[int, int]:
+    """Returns the number of the rank in each process."""
     # What an import makes stays for ever. Collecting it would slow the import, and later make each rank write to,
     # and so copy, every page of imported objects.
     gc.disable()
@@ -47,28 +52,27 @@ def _fork_ranks(job: Job, board: Board, channels: list[Channel], own: Channel) -
 
     gc.freeze()
     gc.enable()
-    layout, parent, ranks = job.settings.layout, os.getpid(), []
-    seats = Machine.detect().seats(layout.ranks, job.settings.threads)
-    connectors = [connector(job) for _ in range(layout.dp_size)]
+    here, each, parent, ranks = ranks_on(job.settings), job.wiring.ranks, os.getpid(), {}
+    seats = Machine.detect().seats(len(here), job.settings.threads)
+    connectors = {replica: connector(job, replica, network) for replica in {number // each for number in here}}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the front ignores it, exit statuses would be lost
-    for number, channel in enumerate(channels):
+    for index, (number, channel) in enumerate(zip(here, channels, strict=True)):
         if (pid := os.fork()) == 0:
             try:
                 _prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
                 _prctl(PR_SET_NAME, ctypes.c_char_p(f"seamline-r{number}".encode()))
-                for other in (*channels[number + 1 :], own):
+                for other in (*channels[index + 1 :], own):
                     other.socket.close()
                 if os.getppid() == parent:
-                    replica, rank = divmod(number, layout.replica_ranks)
-                    serve(job, rank, seats[number], connectors[replica], board.stand(number), channel)
+                    serve(job, number, seats[index], connectors[number // each], board.stand(number), channel, network)
             finally:
                 os._exit(0)
-        ranks.append(pid)
+        ranks[pid] = number
         channel.socket.close()
     return ranks
 
 
-def _watch(front: int, ranks: list[int], own: Channel) -> None:
+def _watch(front: int, ranks: dict[int, int], own: Channel) -> None:
     """Sleep until the front asks for the end or dies, or until a rank dies, which the front is then told."""
     alarm, bell = socket.socketpair()
     bell.setblocking(False)
@@ -83,7 +87,7 @@ def _watch(front: int, ranks: list[int], own: Channel) -> None:
         # The rank stays a zombie for now, so that its id cannot pass to another process before we kill them all.
         if end := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             status = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
-            own.send(frame(Exited(ranks.index(end.si_pid), status)))
+            own.send(frame(Exited(ranks[end.si_pid], status)))
             break
         if signal.SIGTERM in alarm.recv(64):
             break

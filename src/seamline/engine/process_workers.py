@@ -1,68 +1,85 @@
-"""One process for each rank, and their supervision from the front process."""
+"""One process for each rank, on this host or on others, and their supervision from host 0's front process."""
 
 from __future__ import annotations
 
 import math
-import os
 import select
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-import seamline
 from seamline import errors
-from seamline.engine.channel import Answered, Channel, Exited, Failed, Loading, Ready, Report, frame
+from seamline.engine.brood import EXIT_SECONDS, Brood
+from seamline.engine.channel import (
+    Answered,
+    Channel,
+    Ended,
+    Exited,
+    Failed,
+    Loading,
+    Ready,
+    Report,
+    RollCall,
+    Stands,
+    frame,
+    wait,
+)
+from seamline.engine.hosts import host_of, ranks_on
+from seamline.engine.party import Party
 from seamline.engine.steps import Steps
 from seamline.engine.workers import Workers
 from seamline.errors import EngineError
 from seamline.kernels.sampling import Drawn
 from seamline.stream.descriptor import Descriptor
-from seamline.transport.board import Board
 
 if TYPE_CHECKING:
     from seamline.engine.deployment import Job
 
 ECHO_SECONDS = 0.2  # a death makes the peers of a rank fail too, and their word may arrive first by this much
-EXIT_SECONDS = 10.0  # for killed ranks to give their memory back
+NETWORK_SECONDS = 1.0  # for word from another host
 LOADING_SECONDS = 600.0  # the least silence that counts as stuck while loading, since a disk may be slow
-LONGEST_POLL_SECONDS = 3600.0
 
 _decode = msgspec.msgpack.Decoder(Report).decode
 
 
 class ProcessWorkers(Workers):
-    """The front never blocks on a write: a rank that is busy answering one step cannot be made to read the next."""
+    """The front never blocks on a write: a rank that is busy answering one step cannot be made to read the next.
 
-    def __init__(self, job: Job, progress: Callable[[float], None] | None) -> None:
+    There is a channel to each rank. After those comes one for each host, on which deaths are told: to the ranks'
+    parent on this host, and to the front process of any other.
+    """
+
+    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party | None = None) -> None:
         layout = job.settings.layout
-        self._watchdog = job.settings.watchdog_timeout
+        self._settings, self._watchdog = job.settings, job.settings.watchdog_timeout
         self._progress = progress
+        self._party = party = party or Party()
+        self._links = {link.host: link for link in party.links}
         self._steps = Steps(layout)
         self._loaded = [0.0] * layout.ranks
         self._loading = set(range(layout.ranks))
         self._failure: str | None = None
+        self._ended = Ended()  # what the other hosts will be told
         self._lock = threading.RLock()  # held while the sockets are in use
 
-        self._nursery, self._channels, self._board = _spawn(layout.ranks)
-        weakref.finalize(self, _stop, self._nursery)
+        pairs = [socket.socketpair() for _ in ranks_on(job.settings)]
+        self._brood = Brood(job, [theirs for _, theirs in pairs], party.network)
+        self._hosts = [self._brood.parent, *(link.channel for link in party.links)]
+        self._channels = [Channel(ours) for ours, _ in pairs]
+        self._channels += [party.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
         self._numbers = {channel.socket.fileno(): number for number, channel in enumerate(self._channels)}
-        self._poll = select.poll()
-        for channel in self._channels:
-            self._poll.register(channel.socket, select.POLLIN)
+        self._poll = _poll_of(self._channels)
         try:
-            self._send(self._channels[-1], frame(job))
+            for channel in self._channels:
+                channel.socket.setblocking(False)
             self._await_loading()
-        except BaseException:
+        except BaseException as error:
+            self._ended = Ended.by(error)
             self.close()
             raise
 
@@ -86,7 +103,8 @@ class ProcessWorkers(Workers):
                     if (drawn := self._steps.take(replica)) is not None:
                         return replica, drawn
                 if heard_until >= stuck_at:
-                    standings = self._steps.standings(oldest[0][1], self._board)
+                    self._call_roll()
+                    standings = self._steps.standings(oldest[0][1], self._brood.board)
                     self._fail(f"A step outlasted --watchdog-timeout ({self._watchdog:g} s).\n{standings}")
                 if heard_until >= deadline:
                     return None
@@ -100,8 +118,9 @@ class ProcessWorkers(Workers):
 
     def close(self) -> None:
         self._failure = self._failure or "The engine was shut down."
-        _stop(self._nursery)  # this also wakes a thread that is in `collect`, which then gives up the lock
+        self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
         with self._lock:
+            self._party.dismiss(self._ended)
             for channel in self._channels:
                 channel.socket.close()
 
@@ -112,7 +131,7 @@ class ProcessWorkers(Workers):
             if self._listen(heard + patience - now):
                 heard = time.monotonic()
             elif now >= heard + patience:
-                late = ", ".join(f"rank {rank} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading))
+                late = ", ".join(f"{self._rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading))
                 self._fail(
                     f"Loading has stood still for {patience:g} s: {late}. "
                     "If the disk is only slow, raise --watchdog-timeout above that."
@@ -124,7 +143,7 @@ class ProcessWorkers(Workers):
 
     def _listen(self, seconds: float) -> bool:
         """Wait up to `seconds` for the sockets, and serve them. Returns whether any needed it."""
-        events = self._poll.poll(1000 * min(max(seconds, 0), LONGEST_POLL_SECONDS))
+        events = wait(self._poll, seconds)
         self._raise_if_stopped()
         for file, event in events:
             number = self._numbers[file]
@@ -134,55 +153,92 @@ class ProcessWorkers(Workers):
             if event & ~select.POLLOUT:
                 frames = channel.read()
                 if frames is None:
-                    self._fail(self._death(EXIT_SECONDS) or f"The engine stopped: rank {number} closed its socket.")
+                    lost = f"The engine stopped: {self._sender(number)} closed its socket."
+                    self._fail(self._death(EXIT_SECONDS) or lost)
                 for body in frames:
                     self._handle(number, _decode(body))
         return bool(events)
 
-    def _handle(self, rank: int, report: Report) -> None:
+    def _handle(self, number: int, report: Report) -> None:
         match report:
             case Answered(answer):
-                self._steps.answer(rank, answer)
+                self._steps.answer(number, answer)
             case Loading(fraction):
-                self._loaded[rank] = fraction
+                self._loaded[number] = fraction
                 if self._progress:
                     self._progress(sum(self._loaded) / len(self._loaded))
             case Ready():
-                self._loading.remove(rank)
+                self._loading.remove(number)
             case Exited():
-                self._fail(_obituary(report))
+                self._fail(self._obituary(number - len(self._loaded), report))
             case Failed(kind, message, trace):
-                own = getattr(errors, kind, None)
+                own, who = getattr(errors, kind, None), self._sender(number)
                 if own and issubclass(own, errors.InputError) and self._loading:
-                    self._fail(message, own)
-                if death := self._death(ECHO_SECONDS):
+                    self._fail(f"From {who}: {message}" if self._links else message, own)
+                if death := self._death(NETWORK_SECONDS if self._links else ECHO_SECONDS):
                     self._fail(death)
-                who = f"rank {rank}" if rank < len(self._loaded) else self._parent()
                 if own and issubclass(own, EngineError):
                     self._fail(f"The engine stopped: {who} failed. {message}", own)
                 self._fail(f"The engine stopped: {who} failed with {kind}: {message}", trace=trace)
 
     def _death(self, seconds: float) -> str | None:
-        """What the ranks' parent says within `seconds` about a death, if anything."""
-        channel = self._channels[-1]
-        channel.socket.settimeout(seconds)
-        try:
-            for report in map(_decode, channel.frames()):
-                if isinstance(report, Exited):
-                    return _obituary(report)
-        except TimeoutError:
-            return None
-        return f"The engine stopped: {self._parent()} {_cause(self._nursery.wait())}."
+        """What any host says within `seconds` about a death, if anything."""
+        return next((word for _, word in self._hear_hosts(seconds) if isinstance(word, str)), None)
 
-    def _parent(self) -> str:
-        last = len(self._loaded) - 1
-        return f"the parent process of rank 0 to rank {last}" if last else "the parent process of rank 0"
+    def _call_roll(self) -> None:
+        """Fetch the other hosts' parts of the board."""
+        board, silent = self._brood.board, set(self._links)
+        for host, link in self._links.items():
+            board.forget(ranks_on(self._settings, host))
+            link.channel.send(frame(RollCall()))
+        words = self._hear_hosts(NETWORK_SECONDS)
+        while silent and (heard := next(words, None)):
+            host, word = heard
+            if isinstance(word, str):
+                self._fail(word)
+            board.part(ranks_on(self._settings, host))[:] = word.memory
+            silent.remove(host)
+
+    def _hear_hosts(self, seconds: float) -> Iterator[tuple[int, str | Stands]]:
+        """What each host says within `seconds`. A death, its own included, comes in words."""
+        poll, deadline = _poll_of(self._hosts), time.monotonic() + seconds
+        while events := wait(poll, deadline - time.monotonic()):
+            for file, _ in events:
+                host = self._numbers[file] - len(self._loaded)
+                if (frames := self._hosts[host].read()) is None:
+                    yield (
+                        host,
+                        self._links[host].loss() if host else self._obituary(0, Exited(None, self._brood.status())),
+                    )
+                    return
+                for report in map(_decode, frames):
+                    if isinstance(report, Exited):
+                        yield host, self._obituary(host, report)
+                    elif isinstance(report, Stands):
+                        yield host, report
+
+    def _obituary(self, host: int, exited: Exited) -> str:
+        who = self._parent(host) if exited.rank is None else self._rank(exited.rank)
+        return f"The engine stopped: {who} {_cause(exited.status)}."
+
+    def _sender(self, number: int) -> str:
+        return self._rank(number) if number < len(self._loaded) else self._parent(number - len(self._loaded))
+
+    def _rank(self, rank: int) -> str:
+        return f"rank {rank}{self._on(host_of(self._settings, rank))}"
+
+    def _parent(self, host: int) -> str:
+        first, *others = ranks_on(self._settings, host)
+        return f"the parent process of rank {first}{f' to rank {others[-1]}' if others else ''}{self._on(host)}"
+
+    def _on(self, host: int) -> str:
+        return f" on {self._links.get(host, 'host 0')}" if self._links else ""
 
     def _fail(self, message: str, kind: type[Exception] = EngineError, trace: str = "") -> NoReturn:
         self._raise_if_stopped()
-        self._failure = message
-        self.close()
         error = kind(message)
+        self._ended, self._failure = Ended.by(error), message
+        self.close()
         if trace:
             error.add_note(trace)
         raise error
@@ -192,49 +248,11 @@ class ProcessWorkers(Workers):
             raise EngineError(self._failure)
 
 
-def _spawn(ranks: int) -> tuple[subprocess.Popen[bytes], list[Channel], Board]:
-    """Start the ranks' parent. There is a channel to each rank, and a last one to the parent."""
-    with ExitStack() as handed_over:
-        board_file = os.memfd_create("seamline-board")
-        handed_over.callback(os.close, board_file)
-        board, channels, files = Board(board_file, ranks), [], [board_file]
-        for _ in range(ranks + 1):
-            ours, theirs = socket.socketpair()
-            ours.setblocking(False)
-            channels.append(Channel(ours))
-            files.append(handed_over.enter_context(theirs).fileno())
-        nursery = subprocess.Popen(
-            [sys.executable, "-P", "-m", "seamline.engine.nursery", str(os.getpid()), *map(str, files)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,  # ours is for results
-            pass_fds=files,
-            process_group=0,  # Ctrl-C is for the front alone, which then closes the ranks
-            # A fork keeps no threads, so NumPy must not start its own on import.
-            env={**os.environ, "PYTHONPATH": _import_path(), "OPENBLAS_NUM_THREADS": "1"},
-        )
-    return nursery, channels, board
-
-
-def _import_path() -> str:
-    """A path on which a fresh interpreter finds the packages that this one runs."""
-    folders = [Path(entry).absolute() for entry in sys.path if isinstance(entry, str)]
-    home = Path(seamline.__file__).parents[1]
-    return os.pathsep.join(map(str, folders if home in folders else [home, *folders]))
-
-
-def _stop(nursery: subprocess.Popen[bytes]) -> None:
-    """Have the ranks' parent kill them and wait for them, so that not even a zombie remains."""
-    nursery.terminate()
-    nursery.send_signal(signal.SIGCONT)
-    try:
-        nursery.wait(EXIT_SECONDS)
-    except subprocess.TimeoutExpired:
-        nursery.kill()  # the kernel then kills the ranks
-        nursery.wait()
-
-
-def _obituary(exited: Exited) -> str:
-    return f"The engine stopped: rank {exited.rank} {_cause(exited.status)}."
+def _poll_of(channels: list[Channel]) -> select.poll:
+    poll = select.poll()
+    for channel in channels:
+        poll.register(channel.socket, select.POLLIN)
+    return poll
 
 
 def _cause(status: int) -> str:

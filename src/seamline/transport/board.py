@@ -5,7 +5,7 @@ import os
 from io import FileIO
 
 STAND_BYTES = 256  # a state byte, then a label that ends in a zero. csrc/exchange_mailbox.cpp writes the same
-FRESH, WAITING, PAST = range(3)
+FRESH, WAITING, PAST, UNKNOWN = range(4)
 
 
 class Stand:
@@ -23,8 +23,8 @@ class Stand:
 
     def __str__(self) -> str:
         state, label = self.memory[0], bytes(self.memory[1:]).partition(b"\0")[0].decode(errors="replace")
-        if state == FRESH:
-            return "before its first exchange"
+        if state in (FRESH, UNKNOWN):
+            return "before its first exchange" if state == FRESH else "on a host that does not answer"
         return f"waiting at {label}" if state == WAITING else f"last seen at {label}"
 
 
@@ -41,4 +41,11 @@ class Board:
             return cls(file.fileno(), ranks)
 
     def stand(self, rank: int) -> Stand:
-        return Stand(self._memory[rank * STAND_BYTES : (rank + 1) * STAND_BYTES])
+        return Stand(self.part(range(rank, rank + 1)))
+
+    def part(self, ranks: range) -> memoryview:
+        return self._memory[ranks.start * STAND_BYTES : ranks.stop * STAND_BYTES]
+
+    def forget(self, ranks: range) -> None:
+        """For the ranks of another host, until it sends its part."""
+        self.part(ranks)[::STAND_BYTES] = bytes([UNKNOWN] * len(ranks))

@@ -45,6 +45,16 @@ class Wiring:
     message_bytes: int  # at least the capacity of the largest buffer that is sent
 
 
+@dataclass(frozen=True)
+class Network:
+    """Where the ranks of several hosts find each other."""
+
+    address: str  # this host's, and the only one to which its ranks bind
+    store_address: str  # torch.distributed's store, which the first rank of host 0 serves
+    store_port: int
+    store_file: int | None = None  # on host 0, the store's socket
+
+
 class Transport(ABC):
     """One rank's end. `edges` is int32 [members + 1], perhaps strided: member p's rows are edges[p] to edges[p + 1]."""
 

@@ -1,0 +1,14 @@
+"""What the commands that run an engine do on a host other than 0."""
+
+import argparse
+import os
+
+from seamline.cli.options import flags_from, model_from
+from seamline.engine.engine import Engine
+from seamline.engine.torchrun import with_torchrun
+
+
+def follow_unless_first(args: argparse.Namespace) -> None:
+    """Returns only on host 0. The others take no port, read no prompts and print no results."""
+    if with_torchrun(flags_from(args), os.environ).get("node_rank"):
+        Engine(model_from(args), **flags_from(args))
