@@ -1,0 +1,249 @@
+"""Paged attention: one kernel for GQA and MLA, prefill and decode.
+
+A tile of queries is some neighbouring rows of one sequence, times the heads that read one cache head. A small batch
+also splits its keys over programs, whose results are then merged. Exact mode has one tile shape and never splits.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import e, log2
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seamline.kernels.interface import PAGE_TOKENS, Context, Pages, Rows
+from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, TILE_ELEMENTS, Launcher, View, language_type, padded
+from seamline.kernels.triton.tiles import INF, at, sums
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+LOG2_E = tl.constexpr(log2(e))
+LOWEST = tl.constexpr(-1e30)  # stands for the best score before there is one; -inf would make NaN
+FEW_ROWS = 16  # up to here, finding the rows that share a sequence costs more than it saves
+MANY_ROWS = 512  # from here, a batch is taken to be a prefill
+MOST_SPLITS = 32
+KEY_TILE_BYTES = 40 << 10  # of keys and values in one stage of the pipeline
+
+
+class Paged(NamedTuple):
+    """A `Context` with its cache, whose rows are slots."""
+
+    cache: View
+    positions: Tensor
+    first_page: Tensor
+    pages: Tensor
+
+    @classmethod
+    def of(cls, cache: Pages, context: Context, count: Tensor) -> "Paged":
+        return cls(View.of(Rows(cache.data.flatten(0, 1), count)), context.positions, context.first_page, context.pages)
+
+
+class AttentionKernels(Launcher):
+    def attend(
+        self,
+        queries: Rows,
+        cache: Pages,
+        cache_head: Sequence[int],
+        context: Context,
+        scale: float,
+        out: Rows,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if not out.data.numel():
+            return
+        capacity, heads, width = out.data.shape
+        operand = cache.data.dtype if self._rounds else torch.float32
+        front = padded(cache.key_width // 2 + 1, LEAST_DOT)  # 576 is 512 + 64, and would not fit as 1,024
+        back = padded(cache.key_width - front, LEAST_DOT) if cache.key_width > front else 0
+        columns = padded(width, LEAST_DOT)
+        shared = cache.values_in_keys and columns == front
+        token_bytes = (front + back + (0 if shared else columns)) * operand.itemsize
+        tokens = min(64, max(LEAST_DOT, padded(KEY_TILE_BYTES // token_bytes + 1) // 2))
+
+        group = padded(max(len(list(same)) for _, same in groupby(cache_head)))
+        together = capacity > FEW_ROWS and not context.selected
+        lines = 64 if operand.itemsize == 2 and columns <= 256 else 16
+        if not self._exact and not together:
+            lines = min(lines, max(16, group))
+        elif not self._exact and capacity >= MANY_ROWS and lines == 64 and columns <= 128:
+            lines = 128
+        tile_heads = min(group, lines)
+        tile_rows = lines // tile_heads if together else 1
+        head_tiles = _head_tiles(cache_head, tile_heads)
+        splits = 1 if self._exact else min(MOST_SPLITS, padded(2 * PROCESSORS // (capacity * len(head_tiles))))
+
+        edges = None
+        if tile_rows > 1:
+            edges = self._scratch.take("edges", torch.int32, capacity + 2)
+            self._launch(_cut_rows, (1,), context.first_page, out.count, edges, ROWS=tile_rows, SEARCH=TILE_ELEMENTS)
+        partial, logs = out, None
+        if splits > 1:
+            partial = Rows(self._scratch.take("partial", torch.float32, capacity, heads * splits, width), out.count)
+            logs = self._scratch.take("logs", torch.float32, capacity, heads, splits)
+        self._launch(
+            _attend,
+            (len(head_tiles), min(capacity, max(2 * PROCESSORS, 2 * capacity // tile_rows), 65535), splits),
+            *(queries, Paged.of(cache, context, out.count), context.window, context.selected),
+            *(edges, self._table(head_tiles), float(scale), sinks, partial, logs),
+            OPERAND=language_type(operand),
+            VALUES_AT=0 if cache.values_in_keys else cache.key_width,
+            SHARED=shared,
+            ORDERED=self._exact,
+            SPLITS=splits,
+            LINES=lines,
+            HEADS=tile_heads,
+            TOKENS=tokens,
+            FRONT=front,
+            BACK=back,
+            COLUMNS=columns,
+            num_warps=8 if lines == 128 or columns > 256 else 4,
+            num_stages=3 if operand.itemsize == 2 else 2,
+        )
+        if splits > 1:
+            self._launch(_merge, (capacity, heads), partial, logs, out, SPLITS=splits, COLUMNS=columns)
+
+
+def _head_tiles(cache_head: Sequence[int], most: int) -> list[tuple[int, int, int]]:
+    """For each tile: its cache head, its first query head, and how many it has."""
+    tiles = []
+    for source, same in groupby(range(len(cache_head)), cache_head.__getitem__):
+        heads = list(same)
+        tiles += [(source, first, min(most, heads[-1] + 1 - first)) for first in heads[::most]]
+    return tiles
+
+
+@triton.jit
+def entries_of(paged: Paged, first_page: tl.tensor, head: tl.tensor, token: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Where the keys of one sequence's tokens begin."""
+    page = tl.load(paged.pages + first_page + token // PAGE, mask, 0)
+    return at(paged.cache, page * PAGE + token % PAGE, head)
+
+
+@triton.jit
+def _cut_rows(
+    first_page: tl.tensor, live: tl.tensor, edges: tl.tensor, ROWS: tl.constexpr, SEARCH: tl.constexpr
+) -> None:
+    """Cut the rows where the sequence changes and at multiples of ROWS. Write the count of tiles, then their edges."""
+    count = tl.load(live)
+    tiles = 0
+    for start in range(0, count, SEARCH):
+        row = start + tl.arange(0, SEARCH)
+        own = tl.load(first_page + row, row < count, 0)
+        before = tl.load(first_page + row - 1, (row < count) & (row % ROWS > 0), -1)
+        begins = ((row < count) & (own != before)).to(tl.int32)
+        tl.store(edges + tiles + tl.cumsum(begins, 0), row, begins > 0)
+        tiles += tl.sum(begins)
+    tl.store(edges, tiles)
+    tl.store(edges + 1 + tiles, count)
+
+
+@triton.jit
+def _attend(
+    queries: View,
+    paged: Paged,
+    window: tl.tensor,
+    selected: View,
+    edges: tl.tensor,
+    head_tiles: tl.tensor,
+    scale: tl.tensor,
+    sinks: tl.tensor,
+    out: View,
+    logs: tl.tensor,
+    OPERAND: tl.constexpr,
+    VALUES_AT: tl.constexpr,
+    SHARED: tl.constexpr,
+    ORDERED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    LINES: tl.constexpr,
+    HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FRONT: tl.constexpr,
+    BACK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Key tiles begin at multiples of TOKENS, and one that a row does not see leaves its bits as they are."""
+    listed, split = head_tiles + 3 * tl.program_id(0), tl.program_id(2)
+    cache_head, line = tl.load(listed), tl.arange(0, LINES)
+    head = tl.load(listed + 1) + line % HEADS
+    held = line % HEADS < tl.load(listed + 2)
+    front, column = tl.arange(0, FRONT)[None, :], tl.arange(0, COLUMNS)[None, :]
+    tiles = tl.load(queries.live if edges is None else edges)
+
+    for turn in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        tile = tiles - 1 - turn  # a prompt's last rows take longest, so they start first
+        first_row = tile if edges is None else tl.load(edges + 1 + tile)
+        row = first_row + line // HEADS
+        live = held & (row < (tile + 1 if edges is None else tl.load(edges + 2 + tile)))
+        position = tl.load(paged.positions + row, live, -1)
+        first_page = tl.load(paged.first_page + first_row)
+        query = at(queries, row, head)[:, None]
+        query_front = tl.load(query + front, live[:, None] & (front < queries.width), 0.0).to(OPERAND)
+        if BACK > 0:
+            back = FRONT + tl.arange(0, BACK)[None, :]
+            query_back = tl.load(query + back, live[:, None] & (back < queries.width), 0.0).to(OPERAND)
+
+        oldest, stop = 0, tl.max(position) + 1
+        if selected is not None:
+            stop = tl.minimum(stop, selected.width)
+        elif window is not None:
+            oldest = tl.maximum(tl.min(tl.where(live, position, stop)) - window + 1, 0)
+        start = oldest // TOKENS * TOKENS
+        if SPLITS > 1:
+            share = tl.cdiv(stop - start, TOKENS * SPLITS) * TOKENS
+            start += split * share
+            stop = tl.minimum(stop, start + share)
+
+        best, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
+        if sinks is not None:
+            best = tl.maximum(best, tl.load(sinks + head, held & (split == 0), -INF) * LOG2_E)
+            total = tl.where(best > LOWEST, 1.0, total)
+        mixed = tl.zeros((LINES, COLUMNS), tl.float32)
+        for step in range(start, stop, TOKENS):
+            token = step + tl.arange(0, TOKENS)
+            stored = (token >= oldest) & (token < stop)
+            if selected is not None:
+                token = tl.load(at(selected, first_row, cache_head) + token, stored, -1)
+                stored = token >= 0
+            entry = entries_of(paged, first_page, cache_head, token, stored)[:, None]
+            keys = tl.load(entry + front, stored[:, None] & (front < queries.width), 0.0).to(OPERAND)
+            scores = tl.dot(query_front, tl.trans(keys), input_precision="ieee")
+            if BACK > 0:
+                rest = tl.load(entry + back, stored[:, None] & (back < queries.width), 0.0).to(OPERAND)
+                scores = tl.dot(query_back, tl.trans(rest), scores, input_precision="ieee")
+
+            seen = token[None, :] <= position[:, None]
+            if selected is not None:
+                seen &= stored[None, :]
+            if window is not None:
+                seen &= token[None, :] > position[:, None] - window
+            scores = tl.where(seen, scores * (scale * LOG2_E), -INF)
+            new_best = tl.maximum(best, tl.max(scores, 1))
+            shrink = tl.where(new_best > best, tl.exp2(best - new_best), 1.0)
+            powers = tl.exp2(scores - new_best[:, None])
+            total = total * shrink + (tl.reshape(sums(powers), (LINES,)) if ORDERED else tl.sum(powers, 1))
+            if SHARED:
+                values = keys
+            else:
+                values = tl.load(entry + VALUES_AT + column, stored[:, None] & (column < out.width), 0.0).to(OPERAND)
+            mixed = tl.dot(powers.to(OPERAND), values, mixed * shrink[:, None], input_precision="ieee")
+            best = new_best
+
+        total = tl.where(total == 0, 1.0, total)  # a split with no keys
+        place = at(out, row, head * SPLITS + split)[:, None] + column
+        tl.store(place, mixed / total[:, None], live[:, None] & (column < out.width))
+        if SPLITS > 1:
+            tl.store(logs + (row * queries.heads + head) * SPLITS + split, best + tl.log2(total), live)
+
+
+@triton.jit
+def _merge(partial: View, logs: tl.tensor, out: View, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Weigh each split's result by its share of the softmax's total, whose logarithm is in `logs`."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    if row < tl.load(out.live):
+        split, column = tl.arange(0, SPLITS)[:, None], tl.arange(0, COLUMNS)
+        own = tl.load(logs + (row * out.heads + head) * SPLITS + split)
+        shares = tl.exp2(own - tl.max(own))
+        results = tl.load(at(partial, row, head * SPLITS + split) + column[None, :], column[None, :] < out.width, 0.0)
+        tl.store(at(out, row, head) + column, tl.sum(results * shares, 0) / tl.sum(shares), column < out.width)

@@ -1,0 +1,52 @@
+"""Makes Triton's interpreter (TRITON_INTERPRET=1) compute as a GPU does, so that it can run the kernels unchanged.
+
+As of Triton 3.7 it multiplies bfloat16's bits as integers, and truncates where it should round.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from seamline.kernels.triton.launch import LEAST_DOT
+
+# The types that NumPy lacks, and the integers in which the interpreter holds them.
+FOREIGN = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+
+
+@cache
+def mend() -> None:
+    builder = interpreter.InterpreterBuilder
+    cast = builder.cast_impl
+
+    def convert(self: object, x: TensorHandle, target: tl.dtype, rounding: object = None) -> TensorHandle:
+        if target.scalar.name not in FOREIGN:
+            return cast(self, _as_native(x), target)
+        dtype, bits = FOREIGN[target.scalar.name]
+        return TensorHandle(torch.tensor(_as_native(x).data).to(dtype).view(bits).numpy(), target.scalar)
+
+    builder.cast_impl = builder.create_fp_to_fp = convert
+    builder.create_dot = _dot
+    # A launch patches the language, and so does each inner call, which takes most of the time. Once will do for those.
+    interpreter._patch_lang(tl.sum.fn)
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+
+
+def _as_native(x: TensorHandle) -> TensorHandle:
+    if x.dtype.scalar.name not in FOREIGN:
+        return x
+    return TensorHandle(torch.tensor(x.data).view(FOREIGN[x.dtype.scalar.name][0]).float().numpy(), tl.float32)
+
+
+def _dot(self: object, a: TensorHandle, b: TensorHandle, into: TensorHandle, *options: object) -> TensorHandle:
+    """Sixteen inputs at a time, as tensor cores go. NumPy's own order would depend on the tile's shape."""
+    left, right = (_as_native(x).data.astype(np.float64) for x in (a, b))
+    total: NDArray[Any] = into.data
+    for start in range(0, len(right), LEAST_DOT):
+        total = (total + left[:, start : start + LEAST_DOT] @ right[start : start + LEAST_DOT]).astype(np.float32)
+    return TensorHandle(total, tl.float32)

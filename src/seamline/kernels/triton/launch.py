@@ -1,0 +1,98 @@
+"""What every family of kernels needs on the host: bound launches, views of rows, and scratch memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from seamline.kernels.interface import Op, Rows
+from seamline.kernels.reference_kernels import ReferenceKernels
+
+PROCESSORS = 132  # an H100's. It sizes grids, and any other count only costs speed.
+LEAST_DOT = 16  # tl.dot's shortest inner axis
+TILE_ELEMENTS = 2048  # what one program of a row kernel takes, unless a single row is wider
+
+
+class View(NamedTuple):
+    """`Rows` as a kernel takes them. Rows without heads have one."""
+
+    data: tl.tensor  # a Tensor, which the kernel sees as a pointer
+    live: Tensor
+    heads: int
+    width: int
+    row_stride: int
+    head_stride: int
+
+    @classmethod
+    def of(cls, rows: Rows) -> "View":
+        data = rows.data
+        heads, head_stride = (data.shape[1], data.stride(1)) if data.ndim == 3 else (1, 0)
+        return cls(data, rows.count, heads, rows.width, data.stride(0), head_stride)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """An op that starts one kernel on the current stream."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[object, ...]
+    options: dict[str, object]
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+
+class Scratch:
+    """Memory that is needed only within one kernel call. All ops share it, since they run one after another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._buffers: dict[str, Tensor] = {}
+
+    def take(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        size = prod(shape) * dtype.itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.empty(padded(size, 16), dtype=torch.uint8, device=self.device)
+        return self._buffers[name][:size].view(dtype).view(shape)
+
+
+class Launcher(ReferenceKernels):
+    """The base of each family. With `rounds`, products with 16-bit weights or keys round their other side too."""
+
+    def __init__(self, ops: list[Op], limit: float, scratch: Scratch, rounds: bool, exact: bool) -> None:
+        super().__init__(ops, limit)
+        self._scratch, self._rounds, self._exact = scratch, rounds, exact
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+        """In exact mode the compiler may not fuse multiplies with adds, which it could do in one variant only."""
+        if all(grid):
+            views = tuple(View.of(each) if isinstance(each, Rows) else each for each in arguments)
+            self.ops.append(Launch(kernel, grid, views, options | {"enable_fp_fusion": not self._exact}))
+
+    def _by_lines(self, kernel: Any, like: Rows, *arguments: object, cut: bool = False, **options: object) -> None:
+        """Launch over tiles [LINES, COLUMNS] of `like`. A line is one head of one row, and is whole unless `cut`."""
+        lines = prod(like.data.shape[:-1])
+        columns = min(padded(like.width), TILE_ELEMENTS // 2) if cut else padded(like.width)
+        together = max(1, TILE_ELEMENTS // columns)
+        grid = cdiv(lines, together), cdiv(like.width, columns)
+        warps = min(16, max(4, columns // 512))
+        self._launch(kernel, grid, *arguments, LINES=together, COLUMNS=columns, num_warps=warps, **options)
+
+    def _table(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._scratch.device)
+
+
+def language_type(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The side of a tile that holds `size`."""
+    side: int = next_power_of_2(max(size, least))
+    return side

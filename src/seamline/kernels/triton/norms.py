@@ -1,0 +1,157 @@
+"""Norms, and both fusions: add and norm, with an MoE's finalize before them where no reduce lies between."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seamline.kernels.interface import AddNorm, Op, Rows, Unfinalized
+from seamline.kernels.triton.launch import Launcher, View
+from seamline.kernels.triton.tiles import at, sums, tile_of
+
+
+class Parts(NamedTuple):
+    """An `Unfinalized`, and what is added to it."""
+
+    parts: View
+    ids: View
+    first: int
+    stop: int
+    plus: View | None
+
+
+class Finalizing(NamedTuple):
+    op: Op
+    parts: Parts
+    out: Rows
+
+
+class NormKernels(Launcher):
+    _finalizing: Finalizing | None = None  # the latest
+
+    def rms_norm(self, x: Rows, weight: Tensor, eps: float, out: Rows) -> None:
+        self._by_lines(_rms_norm, x, x, weight, float(eps), out)
+
+    def layer_norm(self, x: Rows, weight: Tensor, bias: Tensor, eps: float) -> None:
+        self._by_lines(_layer_norm, x, x, weight, bias, float(eps))
+
+    def squares(self, x: Rows, out: Rows) -> None:
+        self._by_lines(_squares, x, x, out)
+
+    def norm_across(self, x: Rows, squares: Rows, first_head: int, group: int, weight: Tensor, eps: float) -> None:
+        self._by_lines(_norm_across, x, x, squares, first_head, group, weight, float(eps))
+
+    def finalize(self, x: Unfinalized, plus: Rows | None, out: Rows) -> None:
+        parts = Parts(View.of(x.parts), View.of(x.ids), x.held.start, x.held.stop, View.of(plus) if plus else None)
+        if out.data.numel():
+            self._by_lines(_finalize, out, parts, out, cut=True, CHOICES=x.ids.width)
+            self._finalizing = Finalizing(self.ops[-1], parts, out)
+
+    def add_norm(self, x: Rows, then: AddNorm) -> None:
+        """If the op just before finalizes x, one kernel takes the place of both."""
+        parts, before = None, self._finalizing
+        if before and before.out is x and self.ops[-1] is before.op:
+            self.ops.pop()
+            parts = before.parts
+        arguments = parts, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
+        self._by_lines(_add_norm, x, *arguments, CHOICES=parts.ids.width if parts else 0)
+
+
+@triton.jit
+def _normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(sums(x * x) / width + eps) * tl.load(weight + column, column < width)
+
+
+@triton.jit
+def _finalized(
+    x: Parts, row: tl.tensor, column: tl.tensor, live: tl.tensor, mask: tl.tensor, CHOICES: tl.constexpr
+) -> tl.tensor:
+    if x.plus is None:
+        total = tl.zeros(mask.shape, x.parts.data.dtype.element_ty)
+    else:
+        total = tl.load(at(x.plus, row, 0) + column, mask, 0.0)
+    for choice in tl.static_range(CHOICES):
+        expert = tl.load(at(x.ids, row, 0) + choice, live, -1)
+        total += tl.load(at(x.parts, row, choice) + column, mask & (expert >= x.first) & (expert < x.stop), 0.0)
+    return total
+
+
+@triton.jit
+def _rms_norm(
+    x: View, weight: tl.tensor, eps: tl.tensor, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
+    values = tl.load(at(x, row, head) + column, mask, 0.0)
+    tl.store(at(out, row, head) + column, _normed(values, weight, eps, column, x.width), mask)
+
+
+@triton.jit
+def _layer_norm(
+    x: View, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
+    values = tl.load(at(x, row, head) + column, mask, 0.0)
+    normed = _normed(tl.where(mask, values - sums(values) / x.width, 0.0), weight, eps, column, x.width)
+    tl.store(at(x, row, head) + column, normed + tl.load(bias + column, column < x.width), mask)
+
+
+@triton.jit
+def _squares(x: View, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, head, column, live, mask = tile_of(x, LINES, COLUMNS)
+    values = tl.load(at(x, row, head) + column, mask, 0.0)
+    tl.store(at(out, row, 0) + head, sums(values * values), live)
+
+
+@triton.jit
+def _norm_across(
+    x: View,
+    squares: View,
+    first_head: tl.tensor,
+    group: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, head, column, live, mask = tile_of(x, LINES, COLUMNS)
+    total = tl.zeros((LINES, 1), tl.float32)
+    for member in range(group):
+        total += tl.load(at(squares, row, 0) + (first_head + head) // group * group + member, live, 0.0)
+    place = at(x, row, head) + column
+    normed = tl.load(place, mask) * tl.rsqrt(total / (group * x.width) + eps)
+    tl.store(place, normed * tl.load(weight + head * x.width + column, mask), mask)
+
+
+@triton.jit
+def _finalize(parts: Parts, out: View, CHOICES: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, _, column, live, mask = tile_of(out, LINES, COLUMNS)
+    tl.store(at(out, row, 0) + column, _finalized(parts, row, column, live, mask, CHOICES), mask)
+
+
+@triton.jit
+def _add_norm(
+    parts: Parts,
+    x: View,
+    residual: View,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: View,
+    CHOICES: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, head, column, live, mask = tile_of(x, LINES, COLUMNS)
+    if parts is None:
+        addend = tl.load(at(x, row, head) + column, mask, 0.0)
+    else:
+        addend = _finalized(parts, row, column, live, mask, CHOICES)
+    place = at(residual, row, head) + column
+    total = tl.load(place, mask, 0.0) + scale * addend.to(tl.float32)
+    normed = _normed(total, weight, eps, column, x.width)
+    tl.debug_barrier()  # every thread has read before any writes in place
+    if parts is not None:
+        tl.store(at(x, row, head) + column, addend, mask)
+    tl.store(place, total, mask)
+    tl.store(at(out, row, head) + column, normed, mask)

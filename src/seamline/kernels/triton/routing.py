@@ -1,0 +1,111 @@
+"""Choosing experts."""
+
+import triton
+import triton.language as tl
+
+from seamline.kernels.interface import Routing, Rows
+from seamline.kernels.triton.launch import Launcher, View, padded
+from seamline.kernels.triton.tiles import INF, as_grain, at, softmax_of, sums, tile_of
+
+SCORES_PER_WARP = 256
+
+
+class RoutingKernels(Launcher):
+    def route(self, logits: Rows, routing: Routing, ids: Rows, weights: Rows) -> None:
+        """A program is one warp, so that its many small reductions never wait at a barrier."""
+        columns = padded(logits.width)
+        lines = max(1, SCORES_PER_WARP // columns)
+        self._launch(
+            _route,
+            (triton.cdiv(len(logits.data), lines),),
+            *(logits, routing.bias, float(routing.scale), ids, weights),
+            SOFTMAX=routing.score == "softmax",
+            GROUPS=routing.groups,
+            TOP_GROUPS=routing.top_groups,
+            GROUP_BEST=routing.group_best,
+            RENORMALIZE=routing.renormalize,
+            CHOICES=padded(routing.k),
+            LINES=lines,
+            COLUMNS=columns,
+            num_warps=1,
+        )
+
+    def identity_experts(self, x: Rows, ids: Rows, weights: Rows, first_id: int, out: Rows) -> None:
+        self._by_lines(_identity_experts, x, x, ids, weights, first_id, out, self.limit, cut=True)
+
+
+@triton.jit
+def _best_of(values: tl.tensor, allowed: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each line's largest allowed value, and the first column that has it."""
+    best = tl.max(tl.where(allowed, values, -INF), 1, keep_dims=True)
+    return best, tl.min(tl.where(allowed & (values == best), column, values.shape[1]), 1, keep_dims=True)
+
+
+@triton.jit
+def _route(
+    logits: View,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    ids: View,
+    weights: View,
+    SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    CHOICES: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, _, expert, live, mask = tile_of(logits, LINES, COLUMNS)
+    scores = tl.load(at(logits, row, 0) + expert, mask, -INF)
+    scores = softmax_of(scores) if SOFTMAX else tl.sigmoid(scores)
+    choice = scores
+    if bias is not None:
+        choice += tl.load(bias + expert, expert < logits.width, 0.0)
+    tainted = tl.max((choice != choice).to(tl.int32), 1, keep_dims=True) > 0
+    choice = tl.where(tainted, 0.0, choice)
+
+    if TOP_GROUPS < GROUPS:
+        group = expert // (logits.width // GROUPS)
+        ranks = tl.zeros_like(choice)  # each expert has its group's
+        for each in range(GROUPS):
+            rank, first = _best_of(choice, group == each, expert)
+            if GROUP_BEST == 2:
+                rank += tl.max(tl.where((group == each) & (expert != first), choice, -INF), 1, keep_dims=True)
+            ranks = tl.where(group == each, rank, ranks)
+        left_out = mask
+        for _turn in range(TOP_GROUPS):
+            left_out &= group != _best_of(ranks, left_out, group)[1]
+        choice = tl.where(left_out, -INF, choice)
+
+    place = tl.arange(0, CHOICES)[None, :]
+    chosen, shares = tl.zeros((LINES, CHOICES), tl.int32), tl.zeros((LINES, CHOICES), tl.float32)
+    for turn in range(ids.width):
+        winner = _best_of(choice, mask, expert)[1]
+        mask &= expert != winner
+        chosen = tl.where(place == turn, winner, chosen)
+        shares = tl.where(place == turn, tl.max(tl.where(expert == winner, scores, 0.0), 1, keep_dims=True), shares)
+    shares = scale * shares / (sums(shares) + 1e-20) if RENORMALIZE else scale * shares
+    tl.store(at(ids, row, 0) + place, chosen, live & (place < ids.width))
+    tl.store(at(weights, row, 0) + place, tl.where(tainted, float("nan"), shares), live & (place < ids.width))
+
+
+@triton.jit
+def _identity_experts(
+    x: View,
+    ids: View,
+    weights: View,
+    first_id: tl.tensor,
+    out: View,
+    limit: tl.tensor,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, _, column, live, mask = tile_of(x, LINES, COLUMNS)
+    weight = tl.zeros((LINES, 1), tl.float32)
+    for choice in range(ids.width):
+        passes = live & (tl.load(at(ids, row, 0) + choice, live, -1) >= first_id)
+        weight += tl.load(at(weights, row, 0) + choice, passes, 0.0)
+    grain = as_grain(tl.load(at(x, row, 0) + column, mask) * weight, limit, out.data.dtype.element_ty)
+    tl.store(at(out, row, 0) + column, grain, mask)

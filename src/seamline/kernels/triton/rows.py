@@ -1,0 +1,127 @@
+"""Kernels that move, add or turn rows element by element."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seamline.kernels.interface import Pages, Rows
+from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
+from seamline.kernels.triton.tiles import applied, as_grain, at, tile_of
+
+
+class RowKernels(Launcher):
+    def take(self, x: Rows, out: Rows, *, first: Tensor | None = None, index: Tensor | None = None) -> None:
+        self._by_lines(_take, out, x, out, first, index, cut=True)
+
+    def fill(self, out: Rows, row: Tensor | None = None) -> None:
+        self._by_lines(_fill, out, out, row, self.limit, cut=True)
+
+    def add(
+        self, x: Rows, into: Rows, scale: float = 1.0, *, first: Tensor | None = None, index: Tensor | None = None
+    ) -> None:
+        if index is None:
+            self._by_lines(_add, x, x, into, float(scale), first, cut=True)
+            return
+        columns = min(padded(x.width), 4 * TILE_ELEMENTS)
+        grid = len(into.data), triton.cdiv(x.width, columns), View.of(x).heads
+        self._launch(_add_by_index, grid, x, into, float(scale), index, SEARCH=TILE_ELEMENTS, COLUMNS=columns)
+
+    def gate(self, x: Rows, gates: Rows, function: str) -> None:
+        self._by_lines(_gate, x, x, gates, cut=True, FUNCTION=function, STEP=int(gates.width > 1))
+
+    def rope(self, x: Rows, angles: Rows, interleaved: bool) -> None:
+        pairs = x.columns(0, x.width // 2)
+        self._by_lines(_rope, pairs, pairs, angles, INTERLEAVED=interleaved)
+
+    def store(self, keys: Rows, values: Rows | None, slots: Tensor, cache: Pages) -> None:
+        wider = values if values and values.width > keys.width else keys
+        self._by_lines(_store, wider, wider, keys, values, slots, Rows(cache.data.flatten(0, 1), keys.count))
+
+
+@triton.jit
+def _take(x: View, out: View, first: tl.tensor, index: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, head, column, live, mask = tile_of(out, LINES, COLUMNS)
+    source = row
+    if index is not None:
+        source = tl.load(index + row, live, 0)
+    elif first is not None:
+        source += tl.load(first)
+    tl.store(at(out, row, head) + column, tl.load(at(x, source, head) + column, mask), mask)
+
+
+@triton.jit
+def _fill(out: View, values: tl.tensor, limit: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, head, column, _, mask = tile_of(out, LINES, COLUMNS)
+    if values is None:
+        tl.store(at(out, row, head) + column, 0, mask)
+    else:
+        grain = as_grain(tl.load(values + column, column < out.width), limit, out.data.dtype.element_ty)
+        tl.store(at(out, row, head) + column, grain, mask)
+
+
+@triton.jit
+def _add(x: View, into: View, scale: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
+    addend = tl.load(at(x, row, head) + column, mask).to(into.data.dtype.element_ty)
+    if first is not None:
+        row += tl.load(first)
+    place = at(into, row, head) + column
+    tl.store(place, tl.load(place, mask) + scale * addend, mask)
+
+
+@triton.jit
+def _add_by_index(
+    x: View, into: View, scale: tl.tensor, index: tl.tensor, SEARCH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Each target row finds its own addends, so that no two programs write one place and the order is fixed."""
+    target, head, count = tl.program_id(0), tl.program_id(2), tl.load(x.live)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    mask = column < x.width
+    total = tl.load(at(into, target, head) + column, mask)
+    found = 0
+    for start in range(0, count, SEARCH):
+        rows = start + tl.arange(0, SEARCH)
+        rows = tl.where(tl.load(index + rows, rows < count, -1) == target, rows, count)
+        row = tl.min(rows)
+        while row < count:
+            total += scale * tl.load(at(x, row, head) + column, mask).to(total.dtype)
+            row = tl.min(tl.where(rows > row, rows, count))
+            found += 1
+    tl.store(at(into, target, head) + column, total, mask & (found > 0))
+
+
+@triton.jit
+def _gate(
+    x: View, gates: View, FUNCTION: tl.constexpr, STEP: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
+    place = at(x, row, head) + column
+    factors = applied(tl.load(at(gates, row, head) + column * STEP, mask), FUNCTION)
+    tl.store(place, tl.load(place, mask) * factors, mask)
+
+
+@triton.jit
+def _rope(pairs: View, angles: View, INTERLEAVED: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """`pairs` is the first half of the columns."""
+    row, head, pair, _, mask = tile_of(pairs, LINES, COLUMNS)
+    cos = tl.load(at(angles, row, 0) + pair, mask)
+    sin = tl.load(at(angles, row, 0) + pairs.width + pair, mask)
+    first = at(pairs, row, head) + (2 * pair if INTERLEAVED else pair)
+    second = first + (1 if INTERLEAVED else pairs.width)
+    a, b = tl.load(first, mask), tl.load(second, mask)
+    tl.debug_barrier()  # the threads that read an element need not be the one that writes it
+    tl.store(first, a * cos - b * sin, mask)
+    tl.store(second, b * cos + a * sin, mask)
+
+
+@triton.jit
+def _store(
+    wider: View, keys: View, values: View, slots: tl.tensor, cache: View, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, head, column, live, _ = tile_of(wider, LINES, COLUMNS)
+    entry = at(cache, tl.load(slots + row, live, 0), head) + column
+    mask = live & (column < keys.width)
+    tl.store(entry, tl.load(at(keys, row, head) + column, mask), mask)
+    if values is not None:
+        mask = live & (column < values.width)
+        tl.store(entry + keys.width, tl.load(at(values, row, head) + column, mask), mask)

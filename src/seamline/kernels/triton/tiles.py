@@ -1,0 +1,86 @@
+"""Pieces that the kernels share. Offsets are int64 from the start, since a buffer can pass 2**31 elements."""
+
+import triton
+import triton.language as tl
+
+from seamline.kernels.interface import GRID
+from seamline.kernels.triton.launch import View
+
+# From here up every float32 is a multiple of GRID, and up to twice this every multiple of GRID is a float32.
+ON_GRID = tl.constexpr(GRID * 2.0**23)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def tile_of(x: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's rows and heads [LINES, 1], its columns [1, COLUMNS], and which rows and elements are live."""
+    line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = line // x.heads
+    live = row < tl.load(x.live)
+    return row, line % x.heads, column, live, live & (column < x.width)
+
+
+@triton.jit
+def at(x: View, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x.data + tl.cast(row, tl.int64) * x.row_stride + tl.cast(head, tl.int64) * x.head_stride
+
+
+@triton.jit
+def sums(x: tl.tensor) -> tl.tensor:
+    """[lines, columns] -> [lines, 1], by a fixed tree of pairs.
+
+    tl.sum's order follows the layout in registers, which the compiler picks by the alignment of pointers and strides.
+    """
+    for _ in tl.static_range(20):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x
+
+
+@triton.jit
+def softmax_of(x: tl.tensor) -> tl.tensor:
+    powers = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    return powers / sums(powers)
+
+
+@triton.jit
+def as_grain(x: tl.tensor, limit: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 as an addend of a sum in `dtype`. It is rounded in float32, where a GPU has the most units."""
+    if dtype == tl.float64:
+        shift = tl.where(x < 0, -ON_GRID, ON_GRID)
+        rounded = tl.where(tl.abs(x) < ON_GRID, (x + shift) - shift, x)
+        x = tl.where(tl.abs(x) <= limit, rounded, float("nan")).to(tl.float64)
+    return x
+
+
+@triton.jit
+def at_most(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Unlike tl.minimum, it keeps a NaN."""
+    return tl.where(x > limit, limit, x)
+
+
+@triton.jit
+def at_least(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.where(x < limit, limit, x)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    kept = (1 + small) - 1  # the logarithm is corrected by what the addition lost
+    return at_least(x, 0.0) + tl.where(kept == 0, small, tl.log(1 + small) * (small / kept))
+
+
+@triton.jit
+def applied(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        x = x * tl.sigmoid(x)
+    elif FUNCTION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif FUNCTION == "softplus":
+        x = softplus(x)
+    else:
+        tl.static_assert(FUNCTION == "relu2")
+        x = at_least(x, 0.0) * x
+    return x

@@ -1,0 +1,87 @@
+"""More calls, which reach the paths that only the Triton kernels have. Importing this adds them to `CASES`."""
+
+from dataclasses import replace
+
+import torch
+
+from seamline.kernels.fp8 import Fp8Rows, fp8_format
+from seamline.kernels.interface import PAGE_TOKENS, Activation, AddNorm, Context, Matrix, Routing, Rows, Unfinalized
+from tests.kernels.cases import CASES, F32, F64, case, each
+
+__all__ = ["CASES"]
+
+
+@case(
+    {"dtype": "bfloat16", "keys": 128, "values": 128, "heads": 9, "window": None},
+    {"dtype": "float32", "keys": 32, "values": 32, "heads": 3, "window": 100},
+    {"dtype": "bfloat16", "keys": 576, "values": 512, "heads": 20, "window": None},
+)
+def attend_in_a_prefill(rig, dtype, keys, values, heads, window):
+    """Runs of 23 rows go through two sequences' positions from 110 up, and nothing is stored beyond the last."""
+    latent, tokens, pages = values < keys, 110 + 46, 10
+    cache_head = [0 if latent else (head + 1) // 4 for head in range(heads)]
+    cache = rig.backend.pages(2 * pages, cache_head[-1] + 1, keys, values, latent, dtype)
+    cache.data.fill_(torch.nan)
+    listed = rig.shuffled(2 * pages)
+    slots = (listed.view(2, pages, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1)[:, :tokens].flatten().int()
+    stored = [Rows(rig.normal(len(slots), cache.heads, w), torch.tensor(len(slots)).int()) for w in (keys, values)]
+    rig.kernels.store(stored[0], None if latent else stored[1], slots, cache)
+    positions = rig.each_row(lambda rows: (110 + torch.arange(rows) % 46).int())
+    first_page = rig.each_row(lambda rows: (torch.arange(rows) // 23 % 2 * pages).int())
+    context, out = Context(positions.data, first_page.data, listed, window), rig.output(heads, values)
+    rig.kernels.attend(rig.input(heads, keys), cache, cache_head, context, keys**-0.5, out, rig.normal(heads))
+    return [out]
+
+
+def eight_bits_wide(rig, weights, block, grain, activation=None):
+    pieces = [Fp8Rows.rounded(matrix, block) for matrix in weights]
+    data = rig.backend.pack(pieces, weights.shape, fp8_format(block), grain, bool(activation))
+    return Matrix(data, *weights.shape[1:], fp8_format(block), grain, activation=activation)
+
+
+@case(*({"block": block, "dtype": dtype} for block in (8, 128) for dtype in (F32, F64)))
+def fp8_experts_and_matmul(rig, block, dtype):
+    up = eight_bits_wide(rig, rig.weights(3, 2 * 150, 200), block, 64, Activation())
+    down = eight_bits_wide(rig, rig.weights(3, 70, 150), block, 48)
+    parts, out = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(4, 2), range(3)), rig.output(70, dtype=dtype)
+    rig.kernels.experts(rig.input(200), rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid()), up, down, parts)
+    rig.kernels.matmul(rig.input(150), replace(down, data=down.data[1:2]), out)
+    return [parts.parts, out]
+
+
+@case(*each("dtype", F32, F64))
+def finalize_add_norm(rig, dtype):
+    parts = Unfinalized(rig.input(3, 70, dtype=dtype), rig.integers(9, 3), range(2, 7))
+    total, then = rig.input(70, dtype=dtype), AddNorm(rig.input(70), 0.5, rig.normal(70), 1e-6, rig.output(70))
+    rig.kernels.finalize(parts, total, total)
+    rig.kernels.add_norm(total, then)
+    return [total, then.residual, then.out]
+
+
+@case()
+def route_among_ties(rig):
+    ids, weights = rig.output(4, dtype=torch.int32), rig.output(4)
+    logits = rig.each_row(lambda rows: rig.below(2, rows, 24).float())
+    rig.kernels.route(logits, Routing(4, "sigmoid", None, 4, 2, 2), ids, weights)
+    return [ids, weights]
+
+
+@case()
+def route_a_nan(rig):
+    """Which expert it gets is left open, but that must exist: `take` gives 1 for those that do."""
+    weights, known = rig.output(1), rig.output(1)
+    ids = Rows(torch.full(weights.data.shape, 50).int(), weights.count)
+    logits = rig.each_row(lambda rows: rig.normal(rows, 5).index_fill(1, torch.tensor(2), torch.nan))
+    rig.kernels.route(logits, Routing(1, "sigmoid"), ids, weights)
+    rig.kernels.take(Rows((torch.arange(99.0)[:, None] < 5).float(), ids.count), known, index=ids.data[:, 0])
+    return [weights, known]
+
+
+@case()
+def grains_at_their_edges(rig):
+    """Ties on the grid, the size at which float32 becomes coarser than it, the limit, and NaN."""
+    edges = [2.0**-29, 3 * 2.0**-29, 5 * 2.0**-29, 2.0**-5 - 2.0**-29, 1e-5, 2.0**19, 2.0**19 + 1, torch.nan]
+    grains, magnified = rig.output(16, dtype=F64), rig.output(16, dtype=F64)
+    rig.kernels.fill(grains, torch.tensor(edges + [-edge for edge in edges]))
+    rig.kernels.add(grains, magnified, 2.0**28)
+    return [magnified]

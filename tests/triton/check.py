@@ -1,0 +1,143 @@
+"""Runs the Triton backend, on a GPU or in Triton's interpreter. It needs neither pytest nor the C++ extension.
+
+TRITON_INTERPRET=1 python -m tests.triton.check kernels rows models exact
+python -m tests.triton.check --device cuda kernels rows models exact
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import seamline
+from seamline.kernels.triton.backend import TritonBackend
+from tests.kernels.rig import REFERENCE, Rig, assert_same_bits
+from tests.support.families import RUNNABLE
+from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
+from tests.support.tiny_checkpoints import build
+from tests.triton.cases import CASES
+
+ROWS = 53
+TYPICAL = ("qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_5")  # a GQA MoE, MLA, Mamba and a delta net
+CHECKPOINTS = tempfile.TemporaryDirectory()
+Checks = Iterator[tuple[str, Callable[[], None]]]
+
+
+def results(name, backend, rows):
+    """An output is some columns of a wider buffer, whose other columns no kernel may touch."""
+    outputs = Rig(backend, rows).run(CASES[name].call)
+    return [(output if output._base is None else output._base).cpu() for output in outputs]
+
+
+def kernels(device: str) -> Checks:
+    """Each case against the reference. Rounding to bfloat16 gets the tolerance that it has on a CPU."""
+
+    def check(name, rows, dtype, exact):
+        ours, theirs = results(name, TritonBackend(device, dtype, exact), rows), results(name, REFERENCE, rows)
+        tolerance = {"rtol": 2e-5, "atol": 2e-5} if dtype == "float32" else {"rtol": 2**-6, "atol": 2**-5}
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+
+    for name in CASES:
+        dtypes = ("float32", "bfloat16") if re.search("bfloat16|fp8|matmul_", name) else ("float32",)
+        modes = (False, True) if re.search("matmul|activation|attend", name) else (False,)
+        for rows, dtype, exact in product((0, 1, ROWS), dtypes, modes):
+            yield f"{name} {rows} {dtype}{' exact' * exact}", partial(check, name, rows, dtype, exact)
+
+
+def rows(device: str) -> Checks:
+    """In exact mode a row has the same bits in any batch, though the batch's size picks the tiles."""
+
+    def check(name):
+        backend, call = TritonBackend(device, "bfloat16", True), CASES[name].call
+        together = Rig(backend, ROWS).run(call)
+        for picked in ([31], [9, 8, 7, 30, 31], list(range(50, 33, -1))):
+            apart = Rig(backend, ROWS, picked).run(call)
+            assert_same_bits([output[: len(picked)] for output in apart], [output[picked] for output in together])
+
+    return ((name, partial(check, name)) for name, case in CASES.items() if case.rowwise)
+
+
+def models(device: str) -> Checks:
+    """Two prompts at once, against transformers."""
+
+    def check(name, flags):
+        folder = tiny(name)
+        prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (19, 3), strict=False)]
+        for prompt, result in zip(prompts, generated(folder, prompts, device, flags), strict=True):
+            error = error_of(folder, prompt, result)
+            assert error is not None, "The reference came too near a tie."
+            assert error < TOLERANCE, f"The logprobs are {error:.1e} from transformers'."
+
+    for name in RUNNABLE:
+        yield f"{name} one rank", partial(check, name, {})
+    for name in TYPICAL:
+        yield f"{name} padded", partial(check, name, {"pad_steps": True, "tp_size": 2})
+
+
+def exact(device: str) -> Checks:
+    """One rank with the prompts together, against three ranks with the prompts in chunks."""
+
+    def check(name, dtype):
+        prompts = [text[:length] for text, length in zip(random_texts(), (19, 3), strict=False)]
+        flags = {"exact": True, "dtype": dtype}
+        layouts = flags, flags | {"tp_size": 3, "chunked_prefill_size": 16, "pad_steps": True}
+        one, other = ([scores_of(each) for each in generated(tiny(name), prompts, device, at)] for at in layouts)
+        assert one == other
+
+    return ((f"{name} {dtype}", partial(check, name, dtype)) for name in TYPICAL for dtype in ("bfloat16", "float32"))
+
+
+def tiny(name):
+    folder = Path(CHECKPOINTS.name) / name
+    return folder if folder.exists() else build(name, folder.parent)
+
+
+def generated(folder, prompts, device, flags):
+    small = {"max_total_tokens": 128, "chunked_prefill_size": 32, "max_running_requests": 2, "dtype": "float32"}
+    with seamline.Engine(folder, device=device, kernels="triton", transport="local", **small | flags) as engine:
+        sampling = GREEDY | {"max_new_tokens": 2}
+        return engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
+
+
+def scores_of(result):
+    return result["meta_info"]["input_token_logprobs"] + result["meta_info"]["output_token_logprobs"]
+
+
+def main() -> int:
+    groups = {group.__name__: group for group in (kernels, rows, models, exact)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="+", choices=groups)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="", help="a regular expression that a check's line must match")
+    arguments = parser.parse_args()
+    np.seterr(all="ignore")  # the interpreter computes masked lanes too
+    passed = []
+    for group in arguments.groups:
+        for name, check in groups[group](arguments.device):
+            if re.search(arguments.only, f"{group} {name}"):
+                passed.append(report(f"{group} {name}", check))
+    print(f"{sum(passed)} of {len(passed)} checks passed.")
+    return 0 if passed and all(passed) else 1
+
+
+def report(name: str, check: Callable[[], None]) -> bool:
+    start = time.process_time()
+    try:
+        check()
+    except Exception as error:
+        print(f"FAILED {name}: {error!r}", flush=True)
+        return False
+    print(f"ok {name} ({time.process_time() - start:.1f} s)", flush=True)
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(main())
