@@ -77,8 +77,7 @@ def eagle3(c: Config, target: Decoder, own_embedding: bool) -> Draft:
     usual = tuple(min(max(tap, 0), layers) - 1 for tap in (2, layers // 2, layers - 3))
     taps = tuple(after + 1 for after in options.sizes("eagle_aux_hidden_state_layer_ids", default=usual))
     shape = c.size("target_hidden_size", "hidden_size"), c.size("vocab_size")
-    fits = shape == (target.tapped, target.vocabulary) and (own_embedding or hidden == target.hidden)
-    if not fits or max(taps, default=layers + 1) > layers:
+    if shape != (target.tapped, target.vocabulary) or max(taps, default=layers + 1) > layers:
         raise CheckpointError(
             f"The draft is for a model {shape[0]} wide, with {shape[1]} tokens and taps after {list(taps)} layers. "
             f"This one is {target.tapped} wide, with {target.vocabulary} and {layers}. Use a draft made for it."
@@ -96,5 +95,6 @@ def eagle3(c: Config, target: Decoder, own_embedding: bool) -> Draft:
     head = Table(Weights("lm_head"), c.size("draft_vocab_size", "vocab_size"), hidden)
     decoder = Decoder(c, layer, norm, layers=1, embedding=entry, spelling=EAGLE3_SPELLING, head=head)
     c.refuse_ignored_keys()
+    borrows = hidden == target.hidden and not own_embedding
     own_tap = FINAL if c.flag("norm_output", default=False) else 1
-    return Draft(decoder, taps, own_tap, width + hidden, () if own_embedding else (decoder.embedding,))
+    return Draft(decoder, taps, own_tap, width + hidden, (decoder.embedding,) if borrows else ())

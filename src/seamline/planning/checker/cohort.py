@@ -204,7 +204,7 @@ class Cohort:
         if self.updates != self.index - 1:
             raise Flaw("the residual is updated twice" if self.index else "no stage comes before it")
         self._expect_sum(value, self.due.pop(self.index, []), self.layout.residual_span(self.batch))
-        reads = self.stage.reads
+        reads = self.stages[-1].declaration.reads  # a stage may read more or less, but the head reads the model's width
         if reads and self.stages[self.updates].declaration.plain_update and value.wire.width != reads.width:
             raise Flaw(f"{self._names(value)} is {value.wire.width} wide but the residual is {reads.width}")
         self.updates += 1

@@ -1,0 +1,185 @@
+"""A broken draft only lowers the acceptance, so each kind's own logits are held against a plain reference."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import seamline
+from tests.support import drafts
+from tests.support.oracle import GREEDY, TOLERANCE, _model, reference_logprobs, texts_without_near_ties
+from tests.support.plain.parts import attend, rope_turns, rotate, split
+from tests.support.tiny_checkpoints import SELECTION_MARGIN, ClosestSelection
+
+NEW_TOKENS = 12
+LAYOUTS = {
+    "one rank": {},
+    "TP 2 with fusion": {"tp_size": 2},
+    "DP 2": {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "alltoall"},
+    "PP 2": {"pp_size": 2, "tp_size": 3, "enable_layernorm_sp": True, "chunked_prefill_size": 9},
+    "CP 2": {"tp_size": 2, "attn_cp_size": 2, "enable_prefill_cp": True, "enable_two_batch_overlap": True},
+}
+
+
+def draws_of(folder, flags):
+    """What the draft found while about three of its four guesses were accepted."""
+    prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (1, 18, 31), strict=True)]
+    sampling, common = GREEDY | {"max_new_tokens": NEW_TOKENS}, {"transport": "local", "threads": 1}
+    with seamline.Engine(folder, max_total_tokens=256, **common) as engine:
+        plain = [result["output_ids"] for result in engine.generate(input_ids=prompts, sampling_params=sampling)]
+    texts = [prompt + output for prompt, output in zip(prompts, plain, strict=True)]
+    with (
+        drafts.steered(texts, random.Random(0)) as draws,
+        seamline.Engine(flags.pop("model", folder), max_total_tokens=256, audit=True, **common, **flags) as engine,
+    ):
+        assert [
+            result["output_ids"] for result in engine.generate(input_ids=prompts, sampling_params=sampling)
+        ] == plain
+        assert 0 < engine.stats().accepted_tokens < engine.stats().drafted_tokens
+    assert {len(guesses) for _, guesses, _, _ in draws} == {0, 1, 2}
+    return draws
+
+
+def assert_near(draws, reference, ids=None, most=9):
+    """Checks `most` of the draws, spread evenly. A near-tie in the reference's routing voids one."""
+    checked = 0
+    for settled, guesses, chosen, top in draws[:: -(-len(draws) // most)]:
+        with torch.no_grad(), ClosestSelection() as closest:
+            expected = reference(settled, guesses).double().log_softmax(-1)
+        if closest.margin >= SELECTION_MARGIN:
+            checked += 1
+            assert max(abs(logprob - expected[token]) for logprob, token in top) <= TOLERANCE
+            assert top[0][0] >= expected.max() - TOLERANCE
+            assert chosen == [top[0][1] if ids is None else ids[top[0][1]]]
+    assert checked > most // 2
+
+
+def norm(x, weight, eps):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def residuals(model, tokens, replaced=None):
+    """The residual after each number of layers, and the final hidden state. `replaced` gives some layers' inputs."""
+    layers, found, hooks = model.get_decoder().layers, {}, []
+    for index, layer in enumerate(layers):
+
+        def before(_, args, index=index):
+            found.setdefault(index, args[0][0])
+            return (replaced[index][None], *args[1:]) if index in (replaced or {}) else None
+
+        def after(_, args, output, index=index):
+            found[index + 1] = (output[0] if isinstance(output, tuple) else output)[0]
+
+        hooks += [layer.register_forward_pre_hook(before), layer.register_forward_hook(after)]
+    final = model(input_ids=torch.tensor([tokens]), use_cache=False, output_hidden_states=True).hidden_states[-1][0]
+    for hook in hooks:
+        hook.remove()
+    return [found[index] for index in range(len(layers) + 1)], final
+
+
+def next_n_reference(folder):
+    spec, model, tensors = (
+        drafts.NEXT_N[folder.name],
+        _model(folder),
+        load_file(drafts.with_next_n(folder) / "model.safetensors"),
+    )
+    embedding_norm, hidden_norm, projection, final_norm = (
+        tensors[f"{name.format(at=spec.at)}.weight"] for name in spec.ends
+    )
+    head = tensors[spec.head.format(at=spec.at) + ".weight"] if spec.head else model.lm_head.weight
+    config = model.config.get_text_config()
+    eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
+
+    def logits(settled, guesses):
+        between, final = residuals(model, settled[:-1])
+        given, tokens = final if spec.normed else between[-1], settled[1:]
+        for guess in [*guesses, None]:
+            embedded = norm(model.get_input_embeddings().weight[tokens], embedding_norm + spec.offset, eps)
+            x = torch.cat([embedded, norm(given, hidden_norm + spec.offset, eps)], -1) @ projection.T
+            for layer in spec.like:
+                x = residuals(model, tokens, {layer: x})[0][layer + 1]
+            normed = norm(x, final_norm + spec.offset, eps)
+            given, tokens = torch.cat([given, (normed if spec.normed else x)[-1:]]), [*tokens, guess]
+        return normed[-1] @ head.T
+
+    return logits
+
+
+def eagle3_reference(folder, draft, taps):
+    """From the equations of Li et al. 2025, with no cache."""
+    model, w = (
+        _model(folder),
+        {
+            name.removesuffix(".weight").removeprefix("midlayer."): each
+            for name, each in load_file(draft / "model.safetensors").items()
+        },
+    )
+    embedding = w.get("embed_tokens", model.get_input_embeddings().weight)
+
+    def logits(settled, guesses):
+        between, _ = residuals(model, settled[:-1])
+        given, tokens = torch.cat([between[tap] for tap in taps], -1) @ w["fc"].T, settled[1:]
+        for guess in [*guesses, None]:
+            both = torch.cat(
+                [norm(embedding[tokens], w["input_layernorm"], 1e-5), norm(given, w["hidden_norm"], 1e-5)], -1
+            )
+            q, k, v = (
+                split(both @ w[f"self_attn.{name}_proj"].T, heads) for name, heads in zip("qkv", (4, 2, 2), strict=True)
+            )
+            turns = rope_turns(len(tokens), q.shape[-1], 300.0)
+            q, k = (rotate(each, turns, q.shape[-1] // 2) for each in (q, k))
+            x = given + attend(q, k, v) @ w["self_attn.o_proj"].T
+            inner = norm(x, w["post_attention_layernorm"], 1e-5)
+            x = (
+                x
+                + (torch.nn.functional.silu(inner @ w["mlp.gate_proj"].T) * (inner @ w["mlp.up_proj"].T))
+                @ w["mlp.down_proj"].T
+            )
+            given, tokens = torch.cat([given, x[-1:]]), [*tokens, guess]
+        return norm(x[-1], w["norm"], 1e-5) @ w["lm_head"].T
+
+    return logits, (w["d2t"] + torch.arange(len(w["d2t"]))).tolist()
+
+
+WITH_REFERENCE = [family for family, spec in drafts.NEXT_N.items() if spec.like]
+NEXT_N_CASES = [("deepseek_v3", layout) for layout in LAYOUTS] + [
+    (family, list(LAYOUTS)[1 + index % 4]) for index, family in enumerate(WITH_REFERENCE[1:])
+]
+
+
+@pytest.mark.parametrize(("family", "layout"), NEXT_N_CASES)
+def test_a_next_n_layer_gives_the_logits_of_transformers_layers(family, layout, tiny):
+    folder = tiny(family)
+    flags = {"model": drafts.with_next_n(folder), "speculative_algorithm": "NEXTN", **LAYOUTS[layout]}
+    assert_near(draws_of(folder, flags), next_n_reference(folder))
+
+
+@pytest.mark.parametrize("family", sorted(drafts.NEXT_N.keys() - WITH_REFERENCE))
+def test_a_next_n_layer_that_transformers_has_no_like_of_gives_the_same_bits_on_two_layouts(family, tiny):
+    folder = tiny(family)
+    flags = {"model": drafts.with_next_n(folder), "speculative_algorithm": "NEXTN", "exact": True}
+    assert draws_of(folder, flags | LAYOUTS["CP 2"] | {"tp_size": 4}) == draws_of(folder, flags | {})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_eagle3_gives_the_logits_of_its_equations_with_a_tap_after_the_last_layer(layout, tiny):
+    folder = tiny("qwen3_moe")
+    draft = drafts.eagle3_for(folder, after=(0, 1, 2), own_embedding=layout == "DP 2")
+    flags = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(draft), **LAYOUTS[layout]}
+    assert_near(draws_of(folder, flags), *eagle3_reference(folder, draft, taps=(1, 2, 3)))
+
+
+def test_eagle3_taps_a_low_a_middle_and_a_high_layer_by_default(tiny):
+    folder = tiny("nemotron_h")  # of five layers
+    _, flags = drafts.drafted(folder, "EAGLE3")
+    assert_near(draws_of(folder, flags), *eagle3_reference(folder, drafts.eagle3_for(folder), taps=(2, 2, 2)))
+
+
+@pytest.mark.parametrize(("family", "draft"), [("llama", "falcon_h1"), ("qwen3_5", "mistral")])
+def test_a_standalone_draft_of_another_family_gives_its_own_logits(family, draft, tiny):
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tiny(draft))}
+    draws = draws_of(tiny(family), flags | LAYOUTS["PP 2"])
+    assert_near(
+        draws, lambda settled, guesses: reference_logprobs(tiny(draft), (*settled, *guesses))[-1], most=len(draws)
+    )
