@@ -27,7 +27,7 @@ LLAMA_8B = CONFIGS["llama"] | {
 }
 DEEPSEEK_V3 = FULL_SIZE_DEEPSEEK_V3 | {
     "max_position_embeddings": 163840,
-    "quantization_config": {"quant_method": "fp8"},
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 SHALLOW_DEEPSEEK = DEEPSEEK_V3 | {"num_hidden_layers": 8}
 

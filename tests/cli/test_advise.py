@@ -120,6 +120,8 @@ def test_where_no_number_of_ranks_would_do_it_says_so(advise):
     [
         (None, 16),
         ({"quant_method": "fp8"}, 8),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.25),
+        ({"quant_method": "mxfp8"}, 9),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5),
         ({"quant_method": "awq", "bits": 4}, 4.5),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 8.5),
@@ -139,11 +141,11 @@ def test_a_quantised_checkpoint_counts_as_wide_as_it_is_stored(advise, scheme, b
     assert bool(advice["notes"]) == bool(scheme)
 
 
-@pytest.mark.parametrize(("format", "layer_bits", "vocabulary_bits"), [("fp8", 8, 16), ("int4", 4.5, 8.5)])
+@pytest.mark.parametrize(("format", "layer_bits", "vocabulary_bits"), [("fp4", 4.5, 16), ("fp8", 8.25, 16), ("int4", 4.5, 8.5)])
 def test_the_quantization_flag_narrows_the_weights(advise, format, layer_bits, vocabulary_bits):
     advice = advise(LLAMA_8B, f"--ranks 1 --quantization {format} --json")
     assert advice["weight_bytes"] == pytest.approx((6.979e9 * layer_bits + 1.051e9 * vocabulary_bits) / 8, rel=0.001)
-    assert ("--quantization" in advice["layouts"][0]["launch"]) == (format == "int4")
+    assert ("--quantization" in advice["layouts"][0]["launch"]) == (format != "fp4")
 
 
 def test_only_a_workload_that_was_asked_for_outgrows_the_context(advise):

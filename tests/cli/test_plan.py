@@ -26,7 +26,8 @@ def steps_of(report, batch="whole"):
 
 def test_the_manuals_worked_plan_is_what_the_command_prints(plan):
     flags, shown = re.search(r"```console\n\$ seamline plan \S+ (.*?)\n(.*?)```", MANUAL.read_text(), re.S).groups()
-    assert plan(FULL_SIZE_DEEPSEEK_V3 | {"quantization_config": {"quant_method": "fp8"}}, flags) == shown
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert plan(FULL_SIZE_DEEPSEEK_V3 | {"quantization_config": scheme}, flags) == shown
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -74,11 +75,11 @@ def test_many_groups_are_shortened_in_the_text(plan):
 
 
 def test_idle_flags_and_unloadable_weights_are_noted(plan):
-    text = plan(CONFIGS["llama"] | {"quantization_config": {"quant_method": "fp8"}}, "--tp-size 2 --ep-size 2")
+    text = plan(CONFIGS["llama"] | {"quantization_config": {"quant_method": "mxfp4"}}, "--tp-size 2 --ep-size 2")
     idle, unloadable, width = text.split("\nNotes\n")[1].splitlines()
     assert "--ep-size has no effect" in idle
-    assert "fp8" in unloadable
-    assert "counted as fp8" in width
+    assert "mxfp4" in unloadable
+    assert "counted as fp4" in width
 
 
 @pytest.mark.parametrize("command", ["plan", "check"])

@@ -57,7 +57,7 @@ class Hardware:
         return round((self.reserved_gb + self.common_gb / ranks) * 1e9)
 
     def flops(self, format: str, ranks: int) -> float:
-        peak = self.tflops.get(format, self.tflops["bfloat16"])
+        peak = self.tflops.get(format.partition("/")[0], self.tflops["bfloat16"])
         return peak * 1e12 * self.arithmetic_efficiency / (ranks if self.shared else 1)
 
 

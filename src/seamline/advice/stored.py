@@ -24,6 +24,8 @@ def as_stored(precision: Precision, config: Config, bulk: str | None = None) -> 
     scheme = config.quantization
     if precision.quantization or not (scheme or bulk):
         return precision, []
+    if precision.scheme and not bulk:
+        return precision, ["Its layers' weights are counted as fp8."]
     if bulk := bulk or _format(scheme):
         widths = precision.stored, precision.dtype, precision.cache
         return StoredPrecision(*widths, None, bulk), [f"Its layers' weights are counted as {bulk}."]

@@ -126,10 +126,14 @@ class Config:
         """Why the weights cannot be loaded, if the config already tells."""
         if not (scheme := self.quantization):
             return None
-        return (
-            f"The checkpoint's weights are quantised (quant_method {brief(scheme.get('quant_method'))}), "
-            "which Seamline cannot load. Use the unquantised model, with --quantization to make it smaller."
-        )
+        try:
+            Fp8Scheme.parse(self.section("quantization_config"))
+        except CheckpointError as error:
+            return (
+                f"The checkpoint's weights are quantised (quant_method {brief(scheme.get('quant_method'))}) in a way "
+                f"that Seamline cannot load. {error} Or use the unquantised model, with --quantization."
+            )
+        return None
 
     @property
     def stored_layers(self) -> int:

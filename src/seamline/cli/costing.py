@@ -13,7 +13,7 @@ from seamline.flags import one_of
 from seamline.planning.layout import Layout
 
 DEFAULT_HARDWARE = "h100"
-STORED_ONLY = ("fp8", "fp4")  # `advise --quantization` costs a checkpoint in these, though the engine cannot make one
+STORED_ONLY = ("fp4",)  # `advise --quantization` costs a checkpoint in these, though the engine cannot make one
 
 
 def add_costing_arguments(parser: argparse.ArgumentParser, html: str) -> None:

@@ -50,7 +50,7 @@ def enquire(
     decoder = describe(config)
 
     # A quantised config often names no dtype, which elsewhere means float32.
-    half = profile and (stored or config.unloadable) and settings.dtype == "auto" and config.dtype == "float32"
+    half = profile and (stored or config.quantization) and settings.dtype == "auto" and config.dtype == "float32"
     settings = replace(settings, dtype="bfloat16") if half else settings
     precision, notes = as_stored(precision_of(settings, config), config, stored)
     context = settings.context_length or decoder.context_length

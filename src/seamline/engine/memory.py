@@ -48,7 +48,8 @@ def precision_of(settings: Settings, config: Config) -> Precision:
     """A float16 checkpoint keeps its weights and cache in float16, and multiplies in float32."""
     width = config.dtype if settings.dtype == "auto" else settings.dtype
     cache = width if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    return Precision(config.dtype, "bfloat16" if width == "bfloat16" else "float32", cache, settings.quantization)
+    dtype = "bfloat16" if width == "bfloat16" else "float32"
+    return Precision(config.dtype, dtype, cache, settings.quantization, scheme=config.fp8)
 
 
 def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> list[RankMemory]:

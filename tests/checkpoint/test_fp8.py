@@ -1,0 +1,225 @@
+"""FP8 checkpoints, against transformers on the dequantised weights."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import seamline
+from seamline.blocks.loader import Linear, Precision, rows_of
+from seamline.blocks.packing_loader import PackingLoader
+from seamline.blocks.survey import Survey
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
+from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.errors import CheckpointError
+from seamline.kernels.reference import ReferenceBackend
+from seamline.models.registry import describe
+from seamline.planning.layout import Layout
+from tests.support.draws import draw_layout
+from tests.support.families import RUNNABLE
+from tests.support.fp8_checkpoints import PROJECTIONS, SCHEMES, blocks, compressed, quantized, saved
+from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
+
+UP = "model.layers.0.mlp.up_proj.weight"
+CASES = {
+    "two blocks on three ranks": ("llama", blocks(64, 64), {"tp_size": 3}),
+    "heads narrower than a block": ("qwen3", SCHEMES["blocks of 128"], {"tp_size": 5}),
+    "blocks that fit no shard": ("deepseek_v3", SCHEMES["odd blocks"], {"tp_size": 3}),
+    "mla in blocks": ("deepseek_v3", SCHEMES["blocks of 32"], {"tp_size": 3, "ep_size": 3}),
+    "mla by channel": ("deepseek_v3", SCHEMES["channel"], {"tp_size": 2, "pp_size": 2}),
+    "mla in mxfp8": ("deepseek_v3", SCHEMES["mxfp8"], {"tp_size": 4, "attn_dp_size": 2}),
+    "fetched experts": ("minimax_m2", SCHEMES["blocks of 32"], {"tp_size": 3, "attn_dp_size": 3, "dwdp_size": 3}),
+    "a scale for each piece": ("llama_biased", SCHEMES["tensor"], {"tp_size": 3}),
+    "a fused qkv": ("bailing_v2", SCHEMES["odd blocks"], {"tp_size": 3}),
+    "interleaved queries and gates": ("qwen3_5", SCHEMES["blocks of 32"], {"tp_size": 3}),
+    "stacked experts": ("granite_moe", SCHEMES["compressed mxfp8"], {"tp_size": 6, "ep_size": 3}),
+    "stacks with inputs first": ("qwen3_vl_moe", SCHEMES["compressed blocks"], {"tp_size": 3}),
+    "stacks by channel": ("qwen3_vl_moe", SCHEMES["modelopt"], {"tp_size": 2, "ep_size": 2}),
+    "the reference kernels": ("deepseek_v3", SCHEMES["blocks of 32"], {"tp_size": 3, "kernels": "reference"}),
+}
+
+
+def answers(folder, prompts, **flags):
+    with seamline.Engine(folder, transport="local", max_total_tokens=1024, **flags) as engine:
+        sampling = GREEDY | {"max_new_tokens": 2}
+        return engine.generate(None, sampling, prompts, return_logprob=True, logprob_start_len=0)
+
+
+def bits(folder, **flags):
+    results = answers(folder, random_texts(2, 20), exact=True, **flags)
+    return [result["meta_info"][f"{side}_token_logprobs"] for result in results for side in ("input", "output")]
+
+
+def worst_error(coded, twin, **flags):
+    prompts = texts_without_near_ties(twin)
+    errors = [error_of(twin, *pair) for pair in zip(prompts, answers(coded, prompts, **flags), strict=True)]
+    return max(error for error in errors if error is not None)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_fp8_checkpoint_gives_what_transformers_does_on_its_dequantised_weights(case, tiny, tmp_path):
+    family, scheme, flags = CASES[case]
+    assert worst_error(*quantized(tiny(family), tmp_path, scheme), **flags) <= TOLERANCE
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("family", RUNNABLE)
+def test_every_family_in_every_scheme_on_a_drawn_layout(family, scheme, tiny, tmp_path):
+    coded, twin = quantized(tiny(family), tmp_path, SCHEMES[scheme])
+    layout = draw_layout(random.Random(family + scheme), most_ranks=6)
+    assert worst_error(coded, twin, **layout) <= TOLERANCE
+    assert bits(coded, **layout) == bits(twin)
+
+
+@pytest.mark.parametrize("only", [r"(embed_tokens|mlp\.gate|lm_head)\.weight", r"layers\.1.*(k|down)_proj"])
+def test_any_module_may_be_fp8_and_any_may_be_left(only, tiny, tmp_path):
+    coded, twin = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES["blocks of 32"], only)
+    assert worst_error(coded, twin, tp_size=3) <= TOLERANCE
+
+
+@pytest.mark.parametrize("scheme", [blocks(16, 16), SCHEMES["mxfp8"]], ids=["blocks", "mxfp8"])
+def test_transformers_reads_the_same_weights_from_the_same_files(scheme, tiny, tmp_path):
+    from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+    coded, _ = quantized(tiny("qwen3"), tmp_path, scheme, r"up_proj")
+    model = AutoModelForCausalLM.from_pretrained(
+        coded, dtype=torch.float32, quantization_config=FineGrainedFP8Config(dequantize=True)
+    )
+    theirs = model.state_dict()[UP]
+    assert torch.equal(Tensors.open(coded).read(Piece.whole(UP, *theirs.shape)), theirs)
+
+
+def test_nothing_is_rounded_twice_so_every_layout_has_the_bits_of_the_dequantised_model(tiny, tmp_path):
+    coded, twin = quantized(tiny("deepseek_v3"), tmp_path, SCHEMES["blocks of 32"])
+    assert bits(coded, tp_size=3) == bits(coded, tp_size=2, dwdp_size=2, quantization="fp8") == bits(twin)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"quantization": "fp8"}, {"quantization": "int8"}, {"load_format": "dummy"}], ids=str
+)
+def test_weights_that_are_made_at_load_are_the_same_on_every_layout(flags, tiny, tmp_path):
+    folder = tiny("deepseek_v3")
+    if flags.get("quantization") != "fp8":
+        folder, _ = quantized(folder, tmp_path, SCHEMES["channel"])
+    assert bits(folder, **flags) == bits(folder, tp_size=3, **flags) != bits(folder)
+
+
+def test_converting_at_load_rounds_each_block_of_each_projection_and_nothing_else(tiny, tmp_path):
+    source = tiny("llama")
+    tensors = load_file(source / "model.safetensors")
+    for name in (name for name in tensors if "_proj" in name):
+        for block in tensors[name].split(16 if "o_proj" in name or "down_proj" in name else 128, 1):
+            scales = block.abs().amax(1, keepdim=True) / 448
+            block.copy_((block / scales).to(torch.float8_e4m3fn).float() * scales)
+    twin = saved(source, tmp_path / "llama", tensors, json.loads((source / "config.json").read_text()))
+    assert worst_error(source, twin, quantization="fp8", tp_size=3) <= TOLERANCE
+
+
+@pytest.mark.parametrize("scheme", ["blocks of 128", "channel", "mxfp8", None])
+def test_the_survey_counts_what_is_packed_and_projections_stay_a_byte_wide(scheme, tiny, tmp_path):
+    folder = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES[scheme])[0] if scheme else tiny("qwen3_moe")
+    config = Config.read(folder)
+    decoder, precision = describe(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
+    plan, survey = decoder.plan(Layout(tp_size=3)), Survey(precision)
+    list(decoder.load(plan, 0, survey))
+
+    class Noting(ReferenceBackend):
+        def pack(self, weights, shape, format, grain, gated):
+            data = super().pack(weights, shape, format, grain, gated)
+            packed.append((format, data.numel()))
+            return data
+
+    for tensors in (Tensors.open(folder, decoder.spelling), DummyTensors("float32")):
+        packed = []
+        list(decoder.load(plan, 0, PackingLoader(tensors, Noting(), precision, 1, 1, 1, 16)))
+        assert packed == [(stack.format, stack.bytes) for stack in survey.stacks]
+    projections = [stack for stack in survey.stacks if "_proj" in stack.source[0].name]
+    assert 1 < sum(s.bytes for s in projections) / sum(s.members * s.outputs * s.inputs for s in projections) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("tile", "piece", "options", "format"),
+    [
+        (BLOCK, range(256, 384), {"transposed": True}, "fp8/128"),  # DeepSeek-V3's keys
+        (BLOCK, range(448, 640), {"transposed": True}, "fp8/64"),  # GLM-5's
+        (MICRO, range(256, 384), {"transposed": True}, "float32"),
+        (CHANNEL, range(256, 384), {"transposed": True}, "float32"),
+        (BLOCK, range(7, 9), {"grain": 64}, "fp8/64"),
+        (CHANNEL, range(7, 9), {"grain": 64}, "fp8/4096"),
+    ],
+)
+def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
+    linear = Linear(rows_of(Piece.whole("w", 1024, 512).along(0, piece)), **options)
+    assert Precision(*["bfloat16"] * 3, None).held_as(linear, "float32", [tile]) == format
+
+
+@pytest.mark.parametrize(
+    ("key", "entry", "skipped"),
+    [
+        ("modules_to_not_convert", "model.layers.1", True),
+        ("modules_to_not_convert", "up_proj", True),
+        ("modules_to_not_convert", "model.layers.11", False),
+        ("ignored_layers", "language_model.model.layers.1.block_sparse_moe.experts.0.w3", True),
+        ("exclude_modules", "model.layers.*.mlp", True),
+        ("ignore", r"re:.*experts\.\d+\.(gate|up)_proj", True),
+        ("ignore", "re:.*mlp.gate$", False),
+        ("ignore", "re:(.*)*x", False),
+        ("ignore", "re:[", False),
+    ],
+)
+def test_the_config_tells_which_modules_were_left(key, entry, skipped):
+    scheme = Config({"quantization_config": blocks(8, 16).config | {key: [entry]}}).fp8
+    assert scheme.tile("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else Tile(8, 16))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size"),
+        (compressed(type="int"), 'type="int"'),
+        (compressed(num_bits=4), "num_bits=4"),
+        (compressed(symmetric=False), "symmetric"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_another_scheme_is_refused_by_name_before_any_weight_is_needed(scheme, name, tiny, tmp_path):
+    config = json.loads((tiny("llama") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    with pytest.raises(CheckpointError, match=f"quantised.*{name}"):
+        seamline.Engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{UP}_scale_inv": None}, "up_proj.weight .* weight_scale_inv beside it"),
+        ({f"{UP}_scale_inv": torch.ones(5, 4)}, r"has shape \[5, 4\].*\[32, 32\].*\[112, 144\]"),
+        ({f"{UP}_scale_inv": torch.ones(4, 5).int()}, "stored as I32"),
+        ({UP: torch.ones(112, 144)}, "up_proj.weight_scale_inv, for which"),
+        ({UP: torch.ones(112, 144).to(torch.float8_e5m2)}, "stored as F8_E5M2"),
+    ],
+)
+def test_scales_that_do_not_fit_their_weights_are_named(changes, message, tiny, tmp_path):
+    coded, _ = quantized(tiny("llama"), tmp_path, SCHEMES["blocks of 32"])
+    tensors = {
+        name: each for name, each in (load_file(coded / "model.safetensors") | changes).items() if each is not None
+    }
+    with pytest.raises(CheckpointError, match=message):
+        seamline.Engine(saved(coded, tmp_path / "damaged", tensors, json.loads((coded / "config.json").read_text())))
+
+
+def test_experts_that_are_stored_unlike_are_named(tiny, tmp_path):
+    coded, _ = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES["blocks of 32"], rf"^(?!.*experts\.2\.).*{PROJECTIONS}")
+    with pytest.raises(CheckpointError, match=r"experts\.2\..* is not quantised as"):
+        seamline.Engine(coded)
