@@ -16,11 +16,11 @@ from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import Snapshots
 from seamline.engine import values
 from seamline.engine.advising import auto_settings
-from seamline.engine.deployment import Deployment, prepare
+from seamline.engine.deployment import Deployment
 from seamline.engine.dp_group import DPGroup
 from seamline.engine.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
 from seamline.engine.intake import Intake, is_batch
-from seamline.engine.launch import start_workers
+from seamline.engine.launch import deploy, start_workers
 from seamline.engine.loop import Loop, Meter, Stats
 from seamline.engine.memory import precision_of
 from seamline.engine.progress import progress_bar
@@ -30,6 +30,7 @@ from seamline.engine.scheduler import Pace, Scheduler
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.engine.sight import Sight
 from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.torchrun import with_torchrun
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
 
@@ -46,9 +47,10 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **flags: Any) -> None:
-        settings = _settings(model_path, flags)
+        settings = _settings(model_path, with_torchrun(flags, os.environ))
         with progress_bar("Downloading", in_bytes=True) as report:
-            self.deployment = deployment = prepare(settings, report)
+            deployment, party = deploy(settings, report)
+        self.deployment = deployment
         for note in deployment.notes:
             logger.warning("%s", note)
         self.tokenizer = Tokenizer(deployment.folder)
@@ -67,7 +69,7 @@ class Engine:
         )
         schedulers = [_scheduler(deployment) for _ in range(settings.layout.dp_size)]
         with progress_bar("Loading") as report:
-            workers = start_workers(deployment.job, report)
+            workers = start_workers(deployment.job, report, party)
         self._loop = Loop(schedulers, workers, _meter(deployment) if settings.layout.replica_ranks > 1 else None)
         self.intake.check = self.sight.check = self._loop.check
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits

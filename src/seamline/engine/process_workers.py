@@ -34,8 +34,7 @@ from seamline.engine.party import Party
 from seamline.engine.steps import Steps
 from seamline.engine.workers import Workers
 from seamline.errors import EngineError
-from seamline.kernels.sampling import Drawn
-from seamline.stream.descriptor import Descriptor
+from seamline.stream.descriptor import Descriptor, Reply
 
 if TYPE_CHECKING:
     from seamline.engine.deployment import Job
@@ -91,7 +90,7 @@ class ProcessWorkers(Workers):
             for rank in self._steps.ranks_of(replica):
                 self._send(self._channels[rank], framed)
 
-    def collect(self, timeout: float | None = None) -> tuple[int, list[Drawn]] | None:
+    def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._lock:
             self._raise_if_stopped()

@@ -5,12 +5,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from seamline.kernels.sampling import Drawn
 from seamline.planning.layout import Layout
+from seamline.stream.descriptor import Reply
 from seamline.transport.board import Board
 
-Answer = list[tuple[int, Drawn]]
-"""The draws whose home is one rank, each with its index among the step's draws."""
+Answer = list[tuple[int, Reply]]
+"""The replies whose home is one rank, each with its index among the step's replies."""
 
 
 @dataclass(slots=True)
@@ -44,8 +44,8 @@ class Steps:
         step.missing -= 1
         self._answered[rank] += 1
 
-    def take(self, replica: int) -> list[Drawn] | None:
-        """The draws of a replica's oldest step, once all its ranks have answered."""
+    def take(self, replica: int) -> list[Reply] | None:
+        """The replies of a replica's oldest step, once all its ranks have answered."""
         steps = self._in_flight[replica]
         if not steps or steps[0].missing:
             return None

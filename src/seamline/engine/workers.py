@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from seamline.kernels.sampling import Drawn
-from seamline.stream.descriptor import Descriptor
+from seamline.stream.descriptor import Descriptor, Reply
 
 
 class Workers(ABC):
@@ -14,7 +13,7 @@ class Workers(ABC):
         """Queue a step. With up to `pp_size` of them in flight, the pipeline's parts work at once."""
 
     @abstractmethod
-    def collect(self, timeout: float | None = None) -> tuple[int, list[Drawn]] | None:
+    def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
         """A replica and the answers of its oldest step, or None after `timeout` seconds.
 
         Raises EngineError, naming the rank and the cause, if a rank has died or a step has outlasted the watchdog.
