@@ -5,7 +5,17 @@ from dataclasses import replace
 import torch
 
 from seamline.kernels.fp8 import Fp8Rows, fp8_format
-from seamline.kernels.interface import PAGE_TOKENS, Activation, AddNorm, Context, Matrix, Routing, Rows, Unfinalized
+from seamline.kernels.interface import (
+    PAGE_TOKENS,
+    Activation,
+    AddNorm,
+    Context,
+    Matrix,
+    Routing,
+    Rows,
+    Term,
+    Unfinalized,
+)
 from tests.kernels.cases import CASES, F32, F64, case, each
 
 __all__ = ["CASES"]
@@ -46,6 +56,26 @@ def fp8_experts_and_matmul(rig, block, dtype):
     parts, out = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(4, 2), range(3)), rig.output(70, dtype=dtype)
     rig.kernels.experts(rig.input(200), rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid()), up, down, parts)
     rig.kernels.matmul(rig.input(150), replace(down, data=down.data[1:2]), out)
+    return [parts.parts, out]
+
+
+@case(*({"format": format, "dtype": dtype} for format in ("float32", "bfloat16") for dtype in (F32, F64)))
+def experts_and_matmul_with_adapters(rig, format, dtype):
+    """The first adapter has its own factors for each expert, the second no term, and the third one for all."""
+
+    def adapted(outputs, inputs, activation=None):
+        def term(stack, rank):
+            narrow, widen = rig.weights(stack, rank, inputs), rig.weights(stack, outputs, rank)
+            return Term(rig.matrix(narrow / 2, format, 32), rig.matrix(widen, format, activation=activation))
+
+        base = rig.matrix(rig.weights(2, outputs, inputs) / 2, format, 32, activation)
+        return replace(base, terms=(term(2, 40), None, term(1, 3)))
+
+    up, down, adapters = adapted(2 * 40, 70, Activation()), adapted(70, 40), rig.integers(4).data
+    parts = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(3, 2), range(2))
+    weights, out = rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid()), rig.output(2, 70, dtype=dtype)
+    rig.kernels.experts(replace(rig.input(70), adapters=adapters), weights, up, down, parts)
+    rig.kernels.matmul(replace(rig.input(2, 40), adapters=adapters), down, out)
     return [parts.parts, out]
 
 

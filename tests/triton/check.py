@@ -4,18 +4,16 @@ TRITON_INTERPRET=1 python -m tests.triton.check kernels rows models exact
 python -m tests.triton.check --device cuda kernels rows models exact
 """
 
-import argparse
 import re
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
 import seamline
 from seamline.kernels.triton.backend import TritonBackend
@@ -24,11 +22,11 @@ from tests.support.families import RUNNABLE
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
 from tests.support.tiny_checkpoints import build
 from tests.triton.cases import CASES
+from tests.triton.command import Checks, main
 
 ROWS = 53
 TYPICAL = ("qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_5")  # a GQA MoE, MLA, Mamba and a delta net
 CHECKPOINTS = tempfile.TemporaryDirectory()
-Checks = Iterator[tuple[str, Callable[[], None]]]
 
 
 def results(name, backend, rows):
@@ -66,29 +64,35 @@ def rows(device: str) -> Checks:
 
 
 def models(device: str) -> Checks:
-    """Two prompts at once, against transformers."""
+    for name in ("llama", *TYPICAL):
+        yield name, partial(against_transformers, name, device)
+    yield "qwen3_moe on 2 ranks", partial(against_transformers, "qwen3_moe", device, tp_size=2, ep_size=2)
 
-    def check(name, flags):
-        folder = tiny(name)
-        prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (19, 3), strict=False)]
-        for prompt, result in zip(prompts, generated(folder, prompts, device, flags), strict=True):
-            error = error_of(folder, prompt, result)
-            assert error is not None, "The reference came too near a tie."
-            assert error < TOLERANCE, f"The logprobs are {error:.1e} from transformers'."
 
-    for name in RUNNABLE:
-        yield f"{name} one rank", partial(check, name, {})
-    for name in TYPICAL:
-        yield f"{name} padded", partial(check, name, {"pad_steps": True, "tp_size": 2})
+def families(device: str) -> Checks:
+    return ((name, partial(against_transformers, name, device)) for name in RUNNABLE if name not in ("llama", *TYPICAL))
+
+
+def against_transformers(name, device, **flags):
+    folder = tiny(name)
+    prompts = two_prompts(texts_without_near_ties(folder))
+    errors = list(map(partial(error_of, folder), prompts, generated(folder, prompts, device, flags)))
+    assert None not in errors, "The reference came too near a tie."
+    assert max(errors) < TOLERANCE, f"The logprobs are {max(errors):.1e} from transformers'."
+    return [f"{name}: the logprobs are within {max(errors):.1e}"]
+
+
+def two_prompts(texts):
+    return [texts[0][:19], texts[1][:3]]
 
 
 def exact(device: str) -> Checks:
     """One rank with the prompts together, against three ranks with the prompts in chunks."""
 
     def check(name, dtype):
-        prompts = [text[:length] for text, length in zip(random_texts(), (19, 3), strict=False)]
+        prompts = two_prompts(random_texts())
         flags = {"exact": True, "dtype": dtype}
-        layouts = flags, flags | {"tp_size": 3, "chunked_prefill_size": 16, "pad_steps": True}
+        layouts = flags, flags | {"tp_size": 3, "chunked_prefill_size": 16}
         one, other = ([scores_of(each) for each in generated(tiny(name), prompts, device, at)] for at in layouts)
         assert one == other
 
@@ -102,7 +106,8 @@ def tiny(name):
 
 def generated(folder, prompts, device, flags):
     small = {"max_total_tokens": 128, "chunked_prefill_size": 32, "max_running_requests": 2, "dtype": "float32"}
-    with seamline.Engine(folder, device=device, kernels="triton", transport="local", **small | flags) as engine:
+    placed = {"device": device, "kernels": "triton", "transport": "local", "pad_steps": True}
+    with seamline.Engine(folder, **small | placed | flags) as engine:
         sampling = GREEDY | {"max_new_tokens": 2}
         return engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
 
@@ -111,33 +116,8 @@ def scores_of(result):
     return result["meta_info"]["input_token_logprobs"] + result["meta_info"]["output_token_logprobs"]
 
 
-def main() -> int:
-    groups = {group.__name__: group for group in (kernels, rows, models, exact)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="+", choices=groups)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", default="", help="a regular expression that a check's line must match")
-    arguments = parser.parse_args()
-    np.seterr(all="ignore")  # the interpreter computes masked lanes too
-    passed = []
-    for group in arguments.groups:
-        for name, check in groups[group](arguments.device):
-            if re.search(arguments.only, f"{group} {name}"):
-                passed.append(report(f"{group} {name}", check))
-    print(f"{sum(passed)} of {len(passed)} checks passed.")
-    return 0 if passed and all(passed) else 1
-
-
-def report(name: str, check: Callable[[], None]) -> bool:
-    start = time.process_time()
-    try:
-        check()
-    except Exception as error:
-        print(f"FAILED {name}: {error!r}", flush=True)
-        return False
-    print(f"ok {name} ({time.process_time() - start:.1f} s)", flush=True)
-    return True
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    np.seterr(all="ignore")  # the interpreter computes masked lanes too
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    sys.exit(main(__doc__, kernels, rows, models, families, exact))
