@@ -103,7 +103,8 @@ def describe(kernel, launch):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     tile = " ".join(f"{name}={value}" for name, value in launch.options.items() if name.isupper())
-    return f"{kernel.name} {launch.grid}: {kernel.metadata.shared} shared, {registers} registers, {spilled} spilled; {tile}"
+    memory = f"{kernel.metadata.shared} shared, {registers} registers, {spilled} spilled"
+    return f"{kernel.name} {launch.grid}: {memory}; {tile}"
 
 
 def cases(device: str) -> Checks:

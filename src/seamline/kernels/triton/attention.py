@@ -72,7 +72,9 @@ class AttentionKernels(Launcher):
         tile_heads = min(group, lines)
         tile_rows = lines // tile_heads if together else 1
         head_tiles = _head_tiles(cache_head, tile_heads)
-        splits = 1 if self._exact else min(MOST_SPLITS, padded(2 * PROCESSORS // (capacity * len(head_tiles))))
+        key_tiles = triton.cdiv(context.window or reach_of(context), tokens)
+        wanted = min(MOST_SPLITS, key_tiles, 2 * PROCESSORS // (capacity * len(head_tiles)))
+        splits = 1 if self._exact else padded(wanted)
 
         edges = None
         if tile_rows > 1:
@@ -103,6 +105,10 @@ class AttentionKernels(Launcher):
         )
         if splits > 1:
             self._launch(_merge, (capacity, heads), partial, logs, out, SPLITS=splits, COLUMNS=columns)
+
+
+def reach_of(context: Context) -> int:
+    return context.reach or len(context.pages) * PAGE_TOKENS
 
 
 def _head_tiles(cache_head: Sequence[int], most: int) -> list[tuple[int, int, int]]:

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import PAGE_TOKENS, Context, Pages, Rows, Selection
-from seamline.kernels.triton.attention import Paged, entries_of
+from seamline.kernels.interface import Context, Pages, Rows, Selection
+from seamline.kernels.triton.attention import Paged, entries_of, reach_of
 from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, Launcher, View, language_type, padded
 from seamline.kernels.triton.tiles import INF, at, softmax_of, sums
 
@@ -25,7 +25,7 @@ class SelectionKernels(Launcher):
     ) -> None:
         capacity, lists, _ = out.data.shape
         programs = min(capacity * lists, PROCESSORS)
-        most_blocks = triton.cdiv(context.reach or len(context.pages) * PAGE_TOKENS, rule.block)
+        most_blocks = triton.cdiv(reach_of(context), rule.block)
         self._launch(
             _select,
             (programs,),
