@@ -18,6 +18,7 @@ from seamline.kernels.interface import (
     Routing,
     Rows,
     Selection,
+    Term,
     Unfinalized,
     rounded_bytes,
 )
@@ -256,6 +257,52 @@ def experts(rig, format, dtype):
     rig.kernels.finalize(parts, None, total)
     rig.kernels.finalize(parts, total, total)
     return [parts.parts, total]
+
+
+def adapted(rig, matrix):
+    """Adapter 1 is narrow, 2 leaves the matrix alone, and 3 is wider than a panel and has one `narrow` for all."""
+    stack, outputs, inputs = len(matrix.data), matrix.outputs, matrix.inputs
+
+    def term(rank, format, narrows):
+        widen = rig.matrix(rig.weights(stack, outputs, rank), format, activation=matrix.activation)
+        return Term(rig.matrix(rig.weights(narrows, rank, inputs), format), widen)
+
+    return replace(matrix, terms=(term(5, "bfloat16", stack), None, term(35, "float32", 1)))
+
+
+def with_adapters(rig, x):
+    return replace(x, adapters=rig.integers(4).data)
+
+
+@case(*each("format", "float32", "bfloat16", "int8"))
+def adapted_heads(rig, format):
+    vectors = {"scale": rig.normal(86).tanh(), "bias": rig.normal(86)}
+    matrix, out = (
+        rig.matrix(rig.weights(2, 86, 51), format, activation=Activation("sigmoid"), **vectors),
+        rig.output(2, 43),
+    )
+    rig.kernels.matmul(with_adapters(rig, rig.input(2, 51)), adapted(rig, matrix), out)
+    return [out]
+
+
+@case({"format": "float32", "grain": 15}, {"format": "bfloat16", "grain": 24}, {"format": "int8", "grain": 64})
+def adapted_exact_sum(rig, format, grain):
+    matrix, out = (
+        rig.matrix(rig.weights(1, 45, 200), format, grain, scale=rig.normal(45).tanh()),
+        rig.output(45, dtype=F64),
+    )
+    rig.kernels.matmul(with_adapters(rig, rig.input(200)), adapted(rig, matrix), out)
+    return [out]
+
+
+@case(*each("dtype", F32, F64))
+def adapted_experts(rig, dtype):
+    up = adapted(rig, rig.matrix(rig.weights(3, 2 * 40, 70), "float32", activation=Activation()))
+    down = adapted(rig, rig.matrix(rig.weights(3, 70, 40), "float32"))
+    parts = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(5, 2), range(1, 4))
+    weights = rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid())
+    rig.kernels.experts(with_adapters(rig, rig.input(70)), weights, up, down, parts)
+    return [parts.parts]
 
 
 @case(*each("dtype", F32, F64))

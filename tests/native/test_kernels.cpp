@@ -71,6 +71,26 @@ void experts(Rig& rig) {
   rig.run(Experts{x, weights, up, std::nullopt, {rig.output(3, 40), rig.ids(9, 3), 2, 7}, limit});
 }
 
+// Adapter 2 of 3 leaves the matrix alone.
+Terms terms_for(Rig& rig, const Matrix& matrix) {
+  const auto term = [&](Format format, int64_t rank) {
+    return Term{rig.matrix({format, rank, matrix.inputs, 16, false}, matrix.stack),
+                rig.matrix({format, matrix.outputs, rank, 16, matrix.gated}, matrix.stack)};
+  };
+  return {{term(Format::bfloat16, 5), std::nullopt, term(Format::float32, 35)}, rig.below(4)};
+}
+
+void adapters(Rig& rig) {
+  const Matrix up = rig.matrix({Format::bfloat16, 80, 71, 16, true}, 3);
+  const Matrix down = rig.matrix({Format::float32, 71, 40, 15, false}, 3);
+  rig.run(Matmul{rig.input(3, 71), rig.output(3, 40), up, limit, terms_for(rig, up)});
+  for (Dtype dtype : sum_dtypes) {
+    const Unfinalized parts{rig.output(2, 71, dtype), rig.ids(5, 2), 1, 4};
+    rig.run(Experts{rig.input(1, 71), rig.input(1, 2), up, down, parts, limit, terms_for(rig, up),
+                    terms_for(rig, down)});
+  }
+}
+
 // Two sequences of 160 tokens, on pages in reverse order.
 void attention(Rig& rig) {
   constexpr int32_t pages = 10, tokens = pages * page_tokens;
@@ -155,7 +175,7 @@ uint64_t run_all(const InstructionSet& set, int threads, bool rounds_inputs, boo
   uint64_t digest = 0;
   for (int32_t rows : {0, 1, 29}) {
     Rig rig(set, threads, rows, rounds_inputs, wild);
-    for (auto kernels : {rowwise, matmuls, experts, attention, recurrences, residuals}) kernels(rig);
+    for (auto kernels : {rowwise, matmuls, experts, adapters, attention, recurrences, residuals}) kernels(rig);
     digest ^= rig.digest();
   }
   return digest;

@@ -4,6 +4,7 @@ The oracle takes an adapter's folder wherever it takes a checkpoint's: `error_of
 """
 
 import functools
+import json
 import re
 import shutil
 import tempfile
@@ -19,6 +20,8 @@ from tests.support.tiny_recipes import PlainFamily
 
 STRENGTH = 0.3  # of a term beside its weight's own output, where alpha equals the rank
 DECODER_LAYER = re.compile(r"(?!.*(visual|vision|mtp))(.*\.)?layers\.\d+\.")
+# transformers may read these modules' weights without calling them, and so without their terms.
+BYPASSED = ("mamba.out_proj", "mixer.out_proj", "router.classifier")
 REFERENCES = {}  # the model that each adapter's folder stands for
 
 
@@ -35,10 +38,9 @@ def saved_by_peft(base: Path, seed: int = 0, **options) -> Path:
     """`options` are those of `peft.LoraConfig`."""
     model = load_reference(base.name, base)
     linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
-    linears = [name for name in linears if not name.endswith(("mamba.out_proj", "mixer.out_proj"))]  # PEFT declines
     stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "conv" not in name]
     targets = {
-        "target_modules": [name for name in linears if DECODER_LAYER.match(name)],
+        "target_modules": [name for name in linears if DECODER_LAYER.match(name) and not name.endswith(BYPASSED)],
         "target_parameters": [name for name in stacks if DECODER_LAYER.match(name)],
     }
     model.name_or_path = str(base)
@@ -74,6 +76,22 @@ def written_by_module(base: Path, seed: int = 0, r: int = 8, lora_alpha: int = 8
     shutil.copytree(base, folder / "merged")
     save_file(tensors, folder / "merged" / "model.safetensors")
     REFERENCES[folder] = load_reference(base.name, folder / "merged")
+    return folder
+
+
+def loaded_by_peft(base: Path, adapter: Path) -> Path:
+    """A copy of the adapter, whose reference is what PEFT makes of its files."""
+    folder = edited(adapter)
+    REFERENCES[folder] = peft.PeftModel.from_pretrained(load_reference(base.name, base), folder).eval()
+    return folder
+
+
+def edited(adapter: Path, tensors=dict, **config) -> Path:
+    """A copy with other keys in its config, and with its tensors passed through a function."""
+    folder = _new_folder(adapter)
+    values = json.loads((adapter / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps(values | config))
+    save_file(tensors(load_file(adapter / "adapter_model.safetensors")), folder / "adapter_model.safetensors")
     return folder
 
 
