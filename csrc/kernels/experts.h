@@ -84,7 +84,7 @@ struct ExpertsWork {
     hidden = memory.take<float>(choices * hidden_stride);
   }
 
-  void multiply(const Product& product, const Latents& latents, const ProductRow* rows, Pool& pool) const {
+  void multiply(const Product& product, const Latents& latents, ProductRow* rows, Pool& pool) const {
     latents.compute(std::span(rows, edges[held]), pool);
     Batch* end = batches;
     for (int64_t slot = 0; slot < held; ++slot)

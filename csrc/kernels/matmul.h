@@ -176,6 +176,6 @@ inline void run(const Matmul& call, Pool& pool) {
     }
     end = product.cut(head, rows, count, end);
   }
-  scratch.latents.compute(std::span<const ProductRow>(scratch.rows, call.x.heads * count), pool);
+  scratch.latents.compute(std::span(scratch.rows, call.x.heads * count), pool);
   product.run({scratch.batches, end}, pool);
 }

@@ -75,8 +75,9 @@ class Latents {
  public:
   Latents(const Terms& terms, const Matrix& matrix, Dtype out, int64_t rows, Carver& memory)
       : terms_(terms),
+        exact_(out == Dtype::float64),
         inputs_(matrix.inputs),
-        grain_(out == Dtype::float64 ? matrix.grain : std::max<int64_t>(inputs_, 1)),
+        grain_(matrix.grain),
         grains_(std::max<int64_t>(ceil_div(inputs_, grain_), 1)) {
     for (const std::optional<Term>& term : terms.of_adapter)
       if (term) panels_ = std::max(panels_, term->narrow.panels());
@@ -88,18 +89,20 @@ class Latents {
     return {terms_.of(row), slot, values_ + place * grains_ * panels_ * panel_columns};
   }
 
+  // The rows come ordered by slot, and leave ordered by adapter within each, so that like rows share their loads.
   template <typename Row>
-  void compute(std::span<const Row> rows, Pool& pool) const {
+  void compute(std::span<Row> rows, Pool& pool) const {
     constexpr int64_t bytes_per_nanosecond = 10;
-    if (panels_ == 0) return;
+    if (panels_ == 0 || std::ranges::none_of(rows, [](const Row& row) { return row.adapted.term; })) return;
+    std::ranges::sort(rows, {}, [](const Row& row) { return std::tuple(row.adapted.slot, row.adapted.term, row.x); });
     int64_t bytes = 0;
-    for_like_rows(rows, [&](int64_t first, int64_t) { bytes += rows[first].adapted.term->narrow.bytes(); });
-    if (bytes == 0 && inputs_ > 0) return;
+    for_like_rows<Row>(rows, [&](int64_t first, int64_t) { bytes += rows[first].adapted.term->narrow.bytes(); });
     const int64_t each = panels_ * grains_, tiles = ceil_div(rows.size(), term_rows);
     pool.for_each(tiles * each, bytes / bytes_per_nanosecond, [&](int64_t item, char*) {
       const std::span rest = rows.subspan(item / each * term_rows);
-      narrow(rest.first(std::min<size_t>(term_rows, rest.size())), item % each / grains_, item % grains_);
+      narrow<Row>(rest.first(std::min<size_t>(term_rows, rest.size())), item % each / grains_, item % grains_);
     });
+    if (!exact_) for_rows(pool, rows.size(), each * panel_columns, [&](int64_t row) { join(rows[row].adapted); });
   }
 
  private:
@@ -116,7 +119,14 @@ class Latents {
     });
   }
 
+  // Outside an exact sum, grains only let threads share one row's narrowing, and the first takes in the others.
+  void join(const RowTerm& row) const {
+    for (int64_t grain = 1; row.term && grain < grains_; ++grain)
+      add_scaled(row.of_grain(grain), row.term->narrow.outputs, 1, row.latents);
+  }
+
   const Terms& terms_;
+  bool exact_;
   int64_t inputs_, grain_, grains_, panels_ = 0;
   float* values_;
 };
