@@ -1,4 +1,7 @@
-"""Any family, on any layout, in any batch: transformers' answer, and in exact mode the very bits of one rank."""
+"""Any family, on any layout, in any batch, with any draft and adapter.
+
+The answer is that of transformers and PEFT, and in exact mode it has the very bits of one rank with no draft.
+"""
 
 import functools
 import random
@@ -7,11 +10,13 @@ import pytest
 
 import seamline
 from tests.advice.ledger import ledger
+from tests.support.drafts import steered
 from tests.support.draws import draw_batching, draw_layout, draw_waves
 from tests.support.families import RUNNABLE
+from tests.support.features import draw_features
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
 
-NEW_TOKENS = 5
+NEW_TOKENS = 7
 TEXTS = random_texts()
 LONGEST = len(TEXTS[0]) + NEW_TOKENS
 DRAWS, EXACT_DRAWS = 8 * len(RUNNABLE), 4 * len(RUNNABLE)
@@ -33,9 +38,13 @@ def test_every_layout_gives_the_logprobs_of_transformers(family, tiny, request, 
     for seed in seeds:
         rng = random.Random(seed)
         flags = draw_flags(rng)
-        with ledger() as bytes_sent, seamline.Engine(folder, threads=1, **flags) as engine:
-            while None in (errors := errors_of_a_draw(engine, folder, rng)):
+        features = draw_features(rng, folder, flags)
+        flags |= features.flags | features.adapter_flags
+        with ledger() as bytes_sent, seamline.Engine(features.model, threads=1, **flags) as engine:
+            while None in (errors := errors_of_a_draw(engine, folder, features, rng)):
                 near_ties += 1
+            while engine.stats().running:  # a draft model may still be catching up
+                pass
             predicted, audited = bytes_sent(engine)
         assert predicted == audited or not flags["audit"], f"seed {seed}: {flags}"
         assert max(errors) <= TOLERANCE, f"seed {seed}: {flags}"
@@ -46,16 +55,19 @@ def test_every_layout_gives_the_logprobs_of_transformers(family, tiny, request, 
             print(f" {family}: {len(seeds)} draws, {near_ties} redrawn for near-ties, worst error {worst:.1e}")
 
 
-def errors_of_a_draw(engine, folder, rng):
+def errors_of_a_draw(engine, folder, features, rng):
     errors = []
-    for prompts in draw_waves(rng, texts_without_near_ties(folder)):
+    for prompts in draw_waves(rng, texts_without_near_ties(features.adapter or folder)):
+        adapters = features.draw_adapters(rng, prompts)
         results = engine.generate(
             input_ids=prompts,
-            sampling_params=[GREEDY | {"max_new_tokens": rng.choice([2, NEW_TOKENS])} for _ in prompts],
+            sampling_params=[GREEDY | {"max_new_tokens": rng.choice([2, 5])} for _ in prompts],
             return_logprob=True,
             logprob_start_len=[rng.choice([-1, -1, 0]) for _ in prompts],
+            lora_path=adapters,
         )
-        errors += [error_of(folder, prompt, result) for prompt, result in zip(prompts, results, strict=True)]
+        oracles = [features.adapter if adapter else folder for adapter in adapters]
+        errors += map(error_of, oracles, prompts, results)
     return errors
 
 
@@ -64,6 +76,7 @@ PRECISIONS = (
     {"dtype": "bfloat16"},
     {"dtype": "bfloat16", "quantization": "int8"},
     {"dtype": "float32", "quantization": "int4"},
+    {"dtype": "bfloat16", "quantization": "fp8"},
     {"dtype": "float32", "gather_dtype": "fp8"},
     {"dtype": "bfloat16", "gather_dtype": "fp4"},
 )
@@ -74,29 +87,41 @@ SAMPLINGS = (
 )
 
 
-def bits_of(engine, prompts, samplings):
+def bits_of(engine, prompts, samplings, adapters):
     sampling = [SAMPLINGS[index] | {"max_new_tokens": NEW_TOKENS} for index in samplings]
-    results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, top_logprobs_num=3)
+    results = engine.generate(
+        input_ids=prompts, sampling_params=sampling, return_logprob=True, top_logprobs_num=3, lora_path=adapters
+    )
     return [(each["meta_info"]["output_token_logprobs"], each["meta_info"]["output_top_logprobs"]) for each in results]
 
 
 def differing_seeds(folder, seeds, exact):
-    """The seeds whose layout and batching gave other bits than each request alone on one rank and one thread."""
+    """The seeds that gave other bits than each request alone, on one rank and one thread, with no draft."""
 
     @functools.cache
-    def one_rank(precision):
-        flags = {"threads": 1, "disable_radix_cache": True, "max_total_tokens": 64}
+    def one_rank(precision, *lora_paths):
+        flags = {"threads": 1, "disable_radix_cache": True, "max_total_tokens": 64, "lora_paths": lora_paths}
         return seamline.Engine(folder, exact=exact, **flags, **PRECISIONS[precision])
 
     for seed in seeds:
         rng = random.Random(seed)
         precision, flags = rng.randrange(len(PRECISIONS)), draw_flags(rng) | {"threads": rng.choice([1, 1, 2, 3])}
-        with seamline.Engine(folder, exact=exact, **flags, **PRECISIONS[precision]) as engine:
+        features = draw_features(rng, folder, flags)
+        flags |= features.flags | features.adapter_flags
+        plain = one_rank(precision, *flags.get("lora_paths", ()))
+        with seamline.Engine(features.model, exact=exact, **flags, **PRECISIONS[precision]) as engine:
             same = True
             for prompts in draw_waves(rng, TEXTS):
-                samplings = [rng.randrange(len(SAMPLINGS)) for _ in prompts]
-                found = bits_of(engine, prompts, samplings)
-                alone = [bits_of(one_rank(precision), [p], [s])[0] for p, s in zip(prompts, samplings, strict=True)]
+                samplings, adapters = (
+                    [rng.randrange(len(SAMPLINGS)) for _ in prompts],
+                    features.draw_adapters(rng, prompts),
+                )
+                alone = [bits_of(plain, [p], [s], [a])[0] for p, s, a in zip(prompts, samplings, adapters, strict=True)]
+                texts = [
+                    prompt + [token for _, token, _ in bits[0]] for prompt, bits in zip(prompts, alone, strict=True)
+                ]
+                with steered(texts, random.Random(seed)):
+                    found = bits_of(engine, prompts, samplings, adapters)
                 same &= found == alone
 
             generated = found[0][0]
@@ -105,6 +130,7 @@ def differing_seeds(folder, seeds, exact):
                 sampling_params={"max_new_tokens": 0},
                 return_logprob=True,
                 logprob_start_len=0,
+                lora_path=adapters[0],
             )
             same &= scored["meta_info"]["input_token_logprobs"][-NEW_TOKENS:] == generated
         if not same:
