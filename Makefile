@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint format
+.PHONY: help install run test lint format flags
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
@@ -34,5 +34,8 @@ lint: install ## Run ruff, mypy and import-linter
 
 format: install ## Format the Python code
 	.venv/bin/ruff format .
+
+flags: install ## Write docs/flags.md from the flags' definitions
+	$(PYTHON) -m tests.cli.test_flag_reference
 
 include $(wildcard make/*.mk)

@@ -1,0 +1,44 @@
+"""docs/flags.md is written from the flags' one definition: `make flags` runs this file."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from seamline.engine.settings import SYNONYMS, Settings
+from seamline.flags import spelled
+from seamline.planning.layout import Layout
+from seamline.server.options import Options
+
+PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
+OPENING = """# Flags
+
+Every command takes the flags of the layout and the engine. In `Engine(...)`, `--tp-size` is `tp_size`, and a flag
+with several values takes a list. `seamline COMMAND --help` adds each command's own.
+
+<!-- `make flags` writes this page. -->
+"""
+
+
+def row(entry):
+    doc, kind, choices = (entry.metadata[key] for key in ("doc", "kind", "choices"))
+    value = "\\|".join(choices) or {bool: "", str: "TEXT"}.get(kind, "N")
+    usage = f"{spelled(entry.name)} {value}{' ...' * isinstance(entry.default, tuple)}".strip()
+    default = "" if kind is bool or entry.default in (None, ()) else f"`{entry.default}`"
+    return f"| `{usage}` | {default} | {doc} |"
+
+
+def page():
+    lines = [OPENING]
+    for title, owner in (("Layout", Layout), ("Engine", Settings), ("Server", Options)):
+        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        lines += [row(entry) for entry in fields(owner) if "doc" in entry.metadata]
+        lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def test_the_flag_reference_is_up_to_date():
+    assert PAGE.read_text() == page(), "Run `make flags`."
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
