@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from seamline.engine.cores import Machine
 from seamline.engine.rank import Rank, open_backend
@@ -15,18 +15,25 @@ from seamline.engine.workers import Workers
 from seamline.errors import EngineError
 from seamline.kernels.sampling import Drawn
 from seamline.stream.descriptor import Descriptor
-from seamline.transport.board import Board
-from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
+from seamline.transport.board import Board, Stand
+from seamline.transport.interface import Transport
+from seamline.transport.local_links import LocalLinks, Posts
+from seamline.transport.padded import PaddedTransport
 
 if TYPE_CHECKING:
     from seamline.engine.deployment import Job
+
+
+class _Mover(Protocol):
+    @property
+    def moves(self) -> int: ...
 
 
 @dataclass(slots=True)
 class _Member:
     number: int  # within the engine
     rank: Rank
-    transport: SharedMemoryTransport
+    mover: _Mover
     queue: deque[Generator[None, None, Answer]] = field(default_factory=deque)  # its steps; the first may have begun
 
 
@@ -48,13 +55,10 @@ class LocalWorkers(Workers):
 
         self._replicas: list[list[_Member]] = []
         for replica in range(layout.dp_size):
-            segment, members = Segment(job.wiring), []
-            for index in range(layout.replica_ranks):
-                number = replica * layout.replica_ranks + index
-                transport = SharedMemoryTransport(segment, index, self._board.stand(number), Waiting.GIVE_UP)
-                members.append(
-                    _Member(number, Rank(job, index, backend, transport, partial(report, number)), transport)
-                )
+            numbers, members = self._steps.ranks_of(replica), []
+            for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
+                rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
+                members.append(_Member(numbers[index], rank, mover))
             self._replicas.append(members)
 
     def submit(self, replica: int, descriptor: Descriptor) -> None:
@@ -85,10 +89,10 @@ class LocalWorkers(Workers):
         for member in members:
             if not member.queue:
                 continue
-            moves = member.transport.moves
+            moves = member.mover.moves
             try:
                 next(member.queue[0])
-                moved |= member.transport.moves != moves
+                moved |= member.mover.moves != moves
             except StopIteration as end:
                 member.queue.popleft()
                 self._steps.answer(member.number, end.value)
@@ -107,3 +111,19 @@ class LocalWorkers(Workers):
     def close(self) -> None:
         self._failure = self._failure or "The engine was shut down."
         self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
+
+
+def _connect(job: Job, stands: list[Stand]) -> Iterator[tuple[Transport, _Mover]]:
+    """The transports of one replica."""
+    if job.settings.pad_steps:
+        posts: Posts = {}
+        for rank, stand in enumerate(stands):
+            links = LocalLinks(posts, rank, stand)
+            yield PaddedTransport(links), links
+        return
+    from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting  # devices do without C++
+
+    segment = Segment(job.wiring)
+    for rank, stand in enumerate(stands):
+        transport = SharedMemoryTransport(segment, rank, stand, Waiting.GIVE_UP)
+        yield transport, transport

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from seamline.engine.deployment import Job
 from seamline.engine.draft_model import WithoutRings, plan_draft
 from seamline.engine.memory import precision_of
 from seamline.engine.settings import Settings
+from seamline.kernels import cuda_graphs
 from seamline.kernels.interface import Backend
 from seamline.kernels.reference import ReferenceBackend
 from seamline.models.registry import describe
@@ -32,14 +34,27 @@ from seamline.stream.workspace import Workspace
 from seamline.transport.interface import Transport
 
 LOGIT_BYTES = 32 << 20  # the head runs on as many rows at once as keep their logits within this
+PADDED_LOGIT_BYTES = 256 << 20  # on a device, where each run of the head costs a launch and a read
 
 
 def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) -> Backend:
     if settings.kernels == "reference":
-        return ReferenceBackend()
+        return ReferenceBackend(settings.device)
+    if settings.kernels == "triton":
+        from seamline.kernels.triton.backend import TritonBackend
+
+        return TritonBackend(settings.device, settings.dtype, settings.layout.exact)
     from seamline.kernels.cpu import CpuBackend
 
     return CpuBackend(threads, cores, settings.dtype)
+
+
+def _replays_graphs(job: Job) -> bool:
+    """A graph leaves out what ops do on the host: auditing, timing, tapping, and taking turns with other ranks."""
+    settings = job.settings
+    takes_turns = settings.in_process and settings.layout.replica_ranks > 1
+    watched = settings.disable_replay or settings.audit or settings.trace or job.taps
+    return cuda_graphs.can_capture(settings.device) and not (takes_turns or watched)
 
 
 class _DraftLoader(WithoutRings, PackingLoader):
@@ -99,18 +114,22 @@ class _Model:
         settings, sizes, layout = job.settings, job.sizes, plan.layout
         within = rank % layout.tp_size
         taps = TapWriter(Path(job.taps), rank) if job.taps else None
-        chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, LOGIT_BYTES // (4 * decoder.vocabulary)))
+        logit_bytes = PADDED_LOGIT_BYTES if settings.pad_steps else LOGIT_BYTES
+        chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, logit_bytes // (4 * decoder.vocabulary)))
 
         def new_lane(number: int) -> Lane:
             rows = AllRows(layout, within, sizes.rows, sizes.listed_pages)
             audit = Audit(plan, rank) if settings.audit else None
-            return Lane(number, rows, SelectedRows(within, chunk_rows), Workspace(), audit, taps)
+            return Lane(number, rows, SelectedRows(within, chunk_rows), Workspace(backend.device), audit, taps)
 
         runner = partial(TimedRunner, settings.trace) if settings.trace else Runner
-        self._runner = runner(plan, rank, loaded, backend, transport, new_lane, replay=not settings.disable_replay)
+        graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
+        replay, padded = not settings.disable_replay, settings.pad_steps
+        self._runner = runner(plan, rank, loaded, backend, transport, new_lane, replay, padded, graph)
         self._group, self._layers = within // layout.dp_group_ranks, decoder.layers
         # NumPy copies on this thread. PyTorch would wake threads of its own, which then spin against the kernels'.
-        self._states = [state.view(len(state), -1).view(torch.uint8).numpy() for state in states if state.numel()]
+        slots = [state.view(len(state), -1).view(torch.uint8) for state in states if state.numel()]
+        self._states: list[Any] = [state.numpy() if state.is_cpu else state for state in slots]
 
     def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
         first, stop = descriptor.layers or (0, self._layers)

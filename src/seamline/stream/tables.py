@@ -1,6 +1,7 @@
 """The tables through which recorded ops learn each step's counts, positions, pages and given rows.
 
-Asking for a table while tracing creates it, and `fill` then writes every table that was ever asked for.
+Asking for a table while tracing creates it, and `fill` then writes every table that was ever asked for. A set of
+rows with a bucket has the bucket's capacity, and its tables may lie on any device.
 """
 
 from abc import ABC, abstractmethod
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 
 from seamline.kernels.interface import PAGE_TOKENS, Context, Recurrence, Rows
+from seamline.kernels.upload import upload
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
+from seamline.stream.buckets import Bucket
 from seamline.stream.descriptor import Segment
 from seamline.stream.homes import Homes, Wanted
 
@@ -25,8 +28,8 @@ Source = TypeVar("Source")
 class RowSet(ABC, Generic[Source]):
     """A set of rows with homes, as one rank sees it."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, bucket: Bucket | None, device: str) -> None:
+        self.rank, self._bucket, self._device = rank, bucket, torch.device(device)
         self._tables: dict[Hashable, Tensor] = {}
         self._fillers: list[tuple[Any, Callable[[Source], Any]]] = []
 
@@ -60,26 +63,52 @@ class RowSet(ABC, Generic[Source]):
         return self.edges(within)[self.rank % within // span * span]
 
     def fill(self, source: Source) -> None:
-        for array, compute in self._fillers:
-            values = compute(source)
-            array[: len(values)] = values
+        if not self._bucket:
+            for array, compute in self._fillers:
+                values = compute(source)
+                array[: len(values)] = values
+            return
+        arrays = [
+            np.asarray(compute(source), np.float32 if table.is_floating_point() else np.int32)
+            for table, compute in self._fillers
+        ]
+        parts = upload(arrays, self._device)
+        starts = [table.view(-1)[: len(part)] for (table, _), part in zip(self._fillers, parts, strict=True)]
+        torch._foreach_copy_(starts, parts)
 
     def _table(self, key: Hashable, size: int, compute: Callable[[Source], Any], width: int | None = None) -> Tensor:
         """Int32 [size], or with a width, float32 [size, width]."""
         if key not in self._tables:
-            self._tables[key] = torch.zeros(size, dtype=torch.int32) if width is None else torch.empty(size, width)
-            self._fillers.append((self._tables[key].numpy(), compute))
+            with self._device:
+                table = torch.zeros(size, dtype=torch.int32) if width is None else torch.empty(size, width)
+            self._tables[key] = table
+            self._fillers.append((table if self._bucket else table.numpy(), compute))
         return self._tables[key]
 
 
 class AllRows(RowSet[Homes]):
     """Every row of a microbatch."""
 
-    def __init__(self, layout: Layout, rank: int, group_rows: int, group_pages: int) -> None:
-        super().__init__(rank)
+    def __init__(
+        self,
+        layout: Layout,
+        rank: int,
+        group_rows: int,
+        group_pages: int,
+        bucket: Bucket | None = None,
+        device: str = "cpu",
+    ) -> None:
+        super().__init__(rank, bucket, device)
         self._layout, self._group_rows, self._group_pages = layout, group_rows, group_pages
 
+    def padded(self, bucket: Bucket, device: str) -> "AllRows":
+        requests = self._layout.lanes * self._layout.dp_group_ranks * bucket.home_rows
+        pages = min(self._group_pages, requests * bucket.reach // PAGE_TOKENS)
+        return AllRows(self._layout, self.rank, self._group_rows, pages, bucket, device)
+
     def capacity(self, span: int) -> int:
+        if self._bucket:
+            return span * self._bucket.home_rows
         block, ranks = Group(span).of(self.rank), self._layout.dp_group_ranks
         return (block[-1] // ranks - block[0] // ranks + 1) * self._group_rows
 
@@ -142,7 +171,8 @@ class AllRows(RowSet[Homes]):
             return around
 
         pages = self._table(("pages", ring), self._group_pages, listed)
-        return Context(self.column("positions", span), self.column("first_page", span), pages)
+        reach = self._bucket.reach if self._bucket else None
+        return Context(self.column("positions", span), self.column("first_page", span), pages, reach=reach)
 
     def permutation(self, to_tokens: bool) -> Tensor:
         """The index that takes this DP group's rows from home order to token order, or back."""
@@ -183,12 +213,15 @@ class Chunk:
 
 
 class SelectedRows(RowSet[Chunk]):
-    def __init__(self, rank: int, chunk_rows: int) -> None:
-        super().__init__(rank)
+    def __init__(self, rank: int, chunk_rows: int, bucket: Bucket | None = None, device: str = "cpu") -> None:
+        super().__init__(rank, bucket, device)
         self.chunk_rows = chunk_rows
 
+    def padded(self, bucket: Bucket, device: str) -> "SelectedRows":
+        return SelectedRows(self.rank, self.chunk_rows, bucket, device)
+
     def capacity(self, span: int) -> int:
-        return self.chunk_rows
+        return min(self.chunk_rows, span * self._bucket.home_rows) if self._bucket else self.chunk_rows
 
     def all_edges(self, source: Chunk) -> list[int]:
         return source.edges
@@ -210,4 +243,4 @@ class SelectedRows(RowSet[Chunk]):
                 row - chunk.homes.edges[first] for row in chunk.rows[chunk.edges[first] : chunk.edges[first + span]]
             ]
 
-        return self._table(("index", span), self.chunk_rows, places)
+        return self._table(("index", span), self.capacity(span), places)

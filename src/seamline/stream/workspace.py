@@ -11,17 +11,18 @@ from torch import Tensor
 
 
 class Workspace:
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
         self._buffers: dict[tuple[int, str], list[Tensor]] = {}
         self._taken: set[int] = set()
 
     def take(self, capacity: int, width: int, dtype: str) -> Tensor:
-        """A buffer [capacity, width] with any content. Rows that are never live cost address space only."""
+        """A buffer [capacity, width] with any content. On a CPU, rows that are never live cost address space only."""
         size = capacity * width
         alike = self._buffers.setdefault((size, dtype), [])
         buffer = next((buffer for buffer in alike if _address(buffer) not in self._taken), None)
         if buffer is None:
-            buffer = torch.empty(max(size, 1), dtype=getattr(torch, dtype))
+            buffer = torch.empty(max(size, 1), dtype=getattr(torch, dtype), device=self._device)
             alike.append(buffer)
         self._taken.add(_address(buffer))
         return buffer[:size].view(capacity, width)

@@ -1,0 +1,72 @@
+"""Engines whose steps are padded to buckets, as on a GPU, against transformers."""
+
+import random
+
+import pytest
+
+import seamline
+from seamline.stream.buckets import padded_rows
+from tests.devices.rehearsal import HostReadError, fix_shapes, forbid_host_reads, poison_dead_rows, tape_graphs
+from tests.layouts.test_property import LONGEST, errors_of_a_draw
+from tests.support.draws import draw_batching, draw_layout
+from tests.support.families import RUNNABLE
+from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, random_texts
+
+PADDED = {"pad_steps": True, "transport": "local", "threads": 1}
+ALWAYS = ("qwen2_moe", "deepseek_v3", "falcon_h1")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.sweep) for name in RUNNABLE]
+)
+def test_any_layout_gives_the_logprobs_of_transformers_with_poison_in_its_dead_rows(family, tiny, monkeypatch):
+    poison_dead_rows(monkeypatch.setattr)
+    for seed in range(4):
+        rng = random.Random(f"{family} {seed}")
+        flags = draw_layout(rng, most_ranks=6) | draw_batching(rng, LONGEST)
+        with seamline.Engine(tiny(family), **PADDED, **flags) as engine:
+            while None in (errors := errors_of_a_draw(engine, tiny(family), rng)):
+                pass
+        assert max(errors) <= TOLERANCE, flags
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "qwen2_moe" else pytest.mark.sweep) for name in RUNNABLE]
+)
+def test_a_step_on_the_reference_kernels_asks_nothing_of_the_host(family, tiny, monkeypatch):
+    fix_shapes(monkeypatch.setattr)
+    forbid_host_reads(monkeypatch.setattr)
+    layout = {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "alltoall"}
+    assert_matches_expected(tiny(family), kernels="reference", **PADDED, **layout)
+
+
+def test_that_check_fails_a_step_that_reads_its_counts(tiny, monkeypatch):
+    forbid_host_reads(monkeypatch.setattr)
+    with pytest.raises(seamline.EngineError, match=HostReadError.__name__):
+        assert_matches_expected(tiny("qwen2_moe"), kernels="reference", **PADDED)
+
+
+def test_a_graph_serves_every_step_of_its_bucket(tiny, monkeypatch):
+    """Requests end one after another, so a graph meets other counts and pages than it was captured on."""
+    prompts, lengths = [text[:5] for text in random_texts(8)], [7, 7, 7, 7, 6, 6, 5, 3]
+
+    def run(**options):
+        with seamline.Engine(tiny("qwen2_moe"), kernels="reference", **PADDED) as engine:
+            sampling = [GREEDY | {"max_new_tokens": length} for length in lengths]
+            results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, **options)
+        return [(each["meta_info"]["output_token_logprobs"], each["meta_info"].get("hidden_states")) for each in results]
+
+    fix_shapes(monkeypatch.setattr)
+    eager = run()
+    tapes = tape_graphs(monkeypatch.setattr)
+    assert run() == eager
+    assert [tape.replays for tape in tapes] == [3, 3]  # the body and the head, on 8, 7 and 7 rows
+    tapes.clear()
+    assert all(len(states) for _, states in run(return_hidden_states=True))
+    assert not tapes  # a step that copies rows to the host is not captured
+
+
+def test_buckets_are_few_and_mostly_full():
+    sizes = {rows: padded_rows(rows) for rows in range(513)}
+    assert sorted(set(sizes.values())) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+    assert all(size >= rows > size * 2 / 3 for rows, size in sizes.items() if rows)
