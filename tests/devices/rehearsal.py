@@ -8,9 +8,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from seamline.engine import devices
 from seamline.kernels import cuda_graphs, reference_attention, reference_rows
 from seamline.kernels.interface import Program
 from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels.sampling import Drawn
+from seamline.stream import workspace
 from seamline.stream.workspace import Workspace
 from seamline.transport.interface import Transfer
 from seamline.transport.padded import PaddedTransport
@@ -37,9 +40,9 @@ def poison_dead_rows(patch):
 
         return bind
 
-    def take(workspace, *arguments):
-        buffer = plain_take(workspace, *arguments)
-        seen = vars(workspace).setdefault("seen", set())  # a used buffer may hold a paused step's rows
+    def take(space, *arguments):
+        buffer = plain_take(space, *arguments)
+        seen = vars(space).setdefault("seen", set())  # a used buffer may hold a paused step's rows
         if buffer.data_ptr() not in seen:
             seen.add(poison(buffer).data_ptr())
         return buffer
@@ -68,6 +71,8 @@ class _NoWaits(TorchDispatchMode):
             waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
         else:
             waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        if len({x.device for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}) > 1:
+            waits = True
         if waits or op is aten.lift_fresh.default:  # the last makes a tensor of the host's values
             raise HostReadError(op)
         return op(*arguments, **options or {})
@@ -91,6 +96,14 @@ def forbid_host_reads(patch):
     patch(OneByOne, "run", run)
 
 
+def run_on_meta(patch):
+    """Lets an engine have PyTorch's device without values, on which every draw gives token 0."""
+    patch(devices, "_probe", lambda *arguments: [1 << 34])
+    patch(workspace, "_address", lambda view: view.untyped_storage()._cdata)
+    patch(ReferenceBackend, "start_sampling", lambda backend, logits, draws: lambda: [Drawn(0) for _ in draws])
+    forbid_host_reads(patch)
+
+
 class Tape(TorchDispatchMode):
     """Stands in for a CUDA graph. A replay repeats PyTorch's ops on the same memory, and runs none of our Python."""
 
@@ -108,10 +121,14 @@ class Tape(TorchDispatchMode):
         if self.replays == 1:  # unlike a capture, taping has run the step
             return
         anew = {}
+
+        def current(x):
+            return anew.get(id(x), x)
+
         for op, arguments, options, taped in self._calls:
-            arguments, options = tree_map(lambda x: anew.get(id(x), x), (arguments, options))
+            arguments, options = tree_map(current, (arguments, options))
             results = zip(tree_leaves(taped), tree_leaves(op(*arguments, **options)), strict=True)
-            anew |= {id(old): new for old, new in results if isinstance(old, Tensor)}
+            anew.update({id(old): new for old, new in results if isinstance(old, Tensor)})
 
 
 def tape_graphs(patch):

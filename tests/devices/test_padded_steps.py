@@ -3,10 +3,22 @@
 import random
 
 import pytest
+import torch
 
 import seamline
+from seamline.planning.declarations import Collective
 from seamline.stream.buckets import padded_rows
-from tests.devices.rehearsal import HostReadError, fix_shapes, forbid_host_reads, poison_dead_rows, tape_graphs
+from seamline.transport.board import Board
+from seamline.transport.interface import Route
+from seamline.transport.local_links import LocalLinks
+from tests.devices.rehearsal import (
+    HostReadError,
+    fix_shapes,
+    forbid_host_reads,
+    poison_dead_rows,
+    run_on_meta,
+    tape_graphs,
+)
 from tests.layouts.test_property import LONGEST, errors_of_a_draw
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.families import RUNNABLE
@@ -54,7 +66,9 @@ def test_a_graph_serves_every_step_of_its_bucket(tiny, monkeypatch):
         with seamline.Engine(tiny("qwen2_moe"), kernels="reference", **PADDED) as engine:
             sampling = [GREEDY | {"max_new_tokens": length} for length in lengths]
             results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, **options)
-        return [(each["meta_info"]["output_token_logprobs"], each["meta_info"].get("hidden_states")) for each in results]
+        return [
+            (each["meta_info"]["output_token_logprobs"], each["meta_info"].get("hidden_states")) for each in results
+        ]
 
     fix_shapes(monkeypatch.setattr)
     eager = run()
@@ -70,3 +84,21 @@ def test_buckets_are_few_and_mostly_full():
     sizes = {rows: padded_rows(rows) for rows in range(513)}
     assert sorted(set(sizes.values())) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
     assert all(size >= rows > size * 2 / 3 for rows, size in sizes.items() if rows)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "falcon_h1" else pytest.mark.sweep) for name in RUNNABLE]
+)
+def test_a_step_leaves_no_tensor_on_the_host(family, tiny, monkeypatch):
+    """The meta device has no values at all, so the step can only be seen to end."""
+    run_on_meta(monkeypatch.setattr)
+    with seamline.Engine(tiny(family), device="meta", transport="local", tp_size=2, max_total_tokens=64) as engine:
+        assert engine.generate(None, GREEDY | {"max_new_tokens": 1}, [5, 6])["output_ids"] == [0]
+
+
+def test_members_whose_buffers_differ_are_told_so():
+    posts, board, route = {}, Board.create(2), Route((0, 1), 0, "sum")
+    first, second = (LocalLinks(posts, rank, board.stand(rank)) for rank in route.ranks)
+    assert first.start(Collective.ALL_REDUCE, route, torch.ones(4, 3))() is None
+    with pytest.raises(seamline.EngineError, match=r'Rank 1 is at "sum" on \[2, 3\].* rank 0 at "sum" on \[4, 3\]'):
+        second.start(Collective.ALL_REDUCE, route, torch.ones(2, 3))

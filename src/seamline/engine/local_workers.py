@@ -13,8 +13,7 @@ from seamline.engine.rank import Rank, open_backend
 from seamline.engine.steps import Answer, Steps
 from seamline.engine.workers import Workers
 from seamline.errors import EngineError
-from seamline.kernels.sampling import Drawn
-from seamline.stream.descriptor import Descriptor
+from seamline.stream.descriptor import Descriptor, Reply
 from seamline.transport.board import Board, Stand
 from seamline.transport.interface import Transport
 from seamline.transport.local_links import LocalLinks, Posts
@@ -69,7 +68,7 @@ class LocalWorkers(Workers):
         for member in replicas[replica]:
             member.queue.append(member.rank.step(descriptor))
 
-    def collect(self, timeout: float | None = None) -> tuple[int, list[Drawn]] | None:
+    def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
         replicas = self._replicas
         self.check()
         if not self._order:

@@ -4,6 +4,7 @@ NCCL runs a collective on a stream of its own, and waiting for it only orders th
 host goes on, so both can be captured in a graph. These are PyTorch's functional collectives, which it can also compile.
 """
 
+import os
 from datetime import timedelta
 from functools import partial
 
@@ -13,20 +14,31 @@ from torch import Tensor
 
 from seamline.planning.declarations import Collective
 from seamline.transport.board import Stand
-from seamline.transport.interface import Route, Wiring
-from seamline.transport.padded import Arrival, Links
+from seamline.transport.distributed import Rendezvous
+from seamline.transport.interface import Route
+from seamline.transport.padded import Arrival, Links, PaddedTransport
 
 PATIENCE = timedelta(days=20)  # it is for the engine's watchdog to say when a step is stuck
 
 _functional = torch.ops._c10d_functional
 
 
+def connect_device(rendezvous: Rendezvous, rank: int, device: str, index: int, stand: Stand) -> PaddedTransport:
+    """Make the `index`th device of its kind this process's own, and join the replica's other ranks."""
+    if device != "cpu":
+        torch.accelerator.set_device_index(index)
+    if rendezvous.address == "127.0.0.1":  # by themselves they would listen where other hosts can reach them
+        for backend in ("NCCL", "GLOO"):
+            os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo")
+    return PaddedTransport(DeviceLinks(rendezvous, rank, device, stand))
+
+
 class DeviceLinks(Links):
     """It takes the process's default group, so it is for ranks in processes of their own."""
 
-    def __init__(self, store: dist.Store, wiring: Wiring, rank: int, device: str, stand: Stand) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, device: str, stand: Stand) -> None:
         self._rank, self._stand = rank, stand
-        backend = dist.get_default_backend_for_device(device)
+        backend, store, wiring = dist.get_default_backend_for_device(device), rendezvous.store(), rendezvous.wiring
         dist.init_process_group(backend, store=store, rank=rank, world_size=wiring.ranks, timeout=PATIENCE)
         groups = {ranks: dist.new_group(list(ranks), PATIENCE) for ranks in sorted(set(wiring.groups))}
         self._groups = {ranks: group for ranks, group in groups.items() if rank in ranks}

@@ -1,0 +1,165 @@
+"""The checks of `make gpu-check` that are not about Triton's kernels. On the CPU they rehearse, with fewer cases.
+
+python -m tests.devices.checks --device cuda graphs ranks
+"""
+
+import argparse
+import functools
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from tests.triton.check import report
+
+import seamline
+from seamline.kernels import cuda_graphs
+from seamline.kernels.interface import Rows
+from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels.sampling import Draw
+from seamline.transport.board import Board
+from seamline.transport.device_links import connect_device
+from seamline.transport.distributed import Rendezvous
+from seamline.transport.interface import Route, Wiring
+from tests.devices import rehearsal
+from tests.kernels.cases import CASES
+from tests.kernels.rig import REFERENCE, Rig
+from tests.support.oracle import GREEDY, assert_matches_expected, random_texts
+from tests.support.tiny_checkpoints import build
+
+DISPATCH = {"ep_size": 2, "moe_a2a_backend": "alltoall"}
+LAYOUTS = {
+    "qwen2_moe": {"tp_size": 2, "attn_dp_size": 2, **DISPATCH},
+    "deepseek_v3": {"tp_size": 4, "attn_cp_size": 2, "enable_prefill_cp": True, "dwdp_size": 2},
+    "llama": {"tp_size": 3, "pp_size": 2, "enable_two_batch_overlap": True},
+    "falcon_h1": {"tp_size": 2, "enable_layernorm_sp": True},
+}
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def tiny(family):
+    return build(family, Path(_FOLDER.name))
+
+
+def reference(device):
+    """The reference kernels and the sampler, on the device against the CPU."""
+
+    def kernel(case):
+        ours, theirs = (Rig(backend, 21).run(case.call) for backend in (ReferenceBackend(device), REFERENCE))
+        torch.testing.assert_close([out.cpu() for out in ours], theirs, rtol=2e-5, atol=case.tolerance, equal_nan=True)
+
+    def sampler():
+        logits = 3 * torch.randn(24, 5000, generator=torch.Generator().manual_seed(0))
+        rules = {"top_k": 50, "top_p": 0.9, "bias": {7: 9.0}, "repeated": [1], "repetition_penalty": 1.5}
+        draws = [Draw(at, temperature=at % 3, allowed=b"\xf7" * 600, top_logprobs=3, **rules) for at in range(24)]
+        together = ReferenceBackend(device).sample(logits.to(device), draws)
+        assert [drawn.token for drawn in together] == [drawn.token for drawn in REFERENCE.sample(logits, draws)]
+        assert together[5:6] == ReferenceBackend(device).sample(logits[5:].to(device), draws[5:6])
+
+    yield "sampler", sampler
+    yield from ((name, partial(kernel, case)) for name, case in CASES.items())
+
+
+def ranks(device):
+    """Several ranks on the one device give transformers' answer."""
+
+    def check(family, kernels):
+        assert_matches_expected(tiny(family), kernels=kernels, **_on(device), **LAYOUTS[family])
+
+    for family in LAYOUTS:
+        yield f"{family} reference", partial(check, family, "reference")
+        if device != "cpu":
+            yield f"{family} triton", partial(check, family, "triton")
+
+
+def graphs(device):
+    """Replayed graphs give what eager steps do. The interpreter's kernels cannot be taped, so a rehearsal has none."""
+
+    def check(family, **flags):
+        with patch.object(cuda_graphs.Graphs, "capture", autospec=True, side_effect=cuda_graphs.Graphs.capture) as spy:
+            eager = _logprobs(family, device, disable_replay=True, **flags)
+            assert not spy.called
+            assert _logprobs(family, device, **flags) == eager
+            assert spy.called
+
+    for family in LAYOUTS:
+        yield f"{family} reference", partial(check, family, kernels="reference")
+        if device != "cpu":
+            yield f"{family} triton", partial(check, family, kernels="triton", dtype="bfloat16")
+
+
+def exact(device):
+    """Several ranks, in other batches, give the bits of one."""
+
+    def check(family):
+        run = partial(_logprobs, family, device, 2 if device == "cpu" else 8, kernels="triton", exact=True)
+        assert run(dtype="bfloat16", chunked_prefill_size=6, **LAYOUTS[family]) == run(dtype="bfloat16")
+
+    return ((family, partial(check, family)) for family in (["qwen2_moe"] if device == "cpu" else LAYOUTS))
+
+
+def collectives(device):
+    """One GPU allows NCCL only a group of one. That still shows that its calls can be captured and replayed."""
+
+    def check():
+        transport = connect_device(Rendezvous(Wiring(1, ((0,),), 0)), 0, device, 0, Board.create(1).stand(0))
+        edges, arrived = torch.zeros(2, 2, dtype=torch.int32, device=device)
+        x, *outs = (Rows(data, edges[1]) for data in torch.zeros(4, 8, 5, device=device))
+        route = Route((0,), 0, "check")
+        transfers = [
+            transport.all_reduce(route, x),
+            transport.reduce_scatter(route, x, edges, outs[0]),
+            transport.all_gather(route, outs[0], edges, outs[1]),
+            transport.all_to_all(route, outs[1], edges, outs[2], arrived),
+        ]
+        ops = [op for transfer in transfers for op in (transfer.start, transfer.wait)]
+        program = OneByOne(ops) if device == "cpu" else cuda_graphs.Graphs().program(ops)
+        for count in (3, 8, 0, 5):
+            edges[1] = count
+            x.data.normal_()
+            program.run()
+            assert arrived.tolist() == [0, count]
+            assert torch.equal(outs[2].data[:count], x.data[:count])
+        del program  # NCCL cannot end while a graph refers to it
+        transport.close()
+
+    yield "of one rank", check
+
+
+def _on(device):
+    return {"device": device, "pad_steps": True, "transport": "local", "max_total_tokens": 1024}
+
+
+def _logprobs(family, device, requests=8, **flags):
+    prompts = [text[: 3 + at] for at, text in enumerate(random_texts(requests))]
+    sampling = [GREEDY | {"max_new_tokens": 2 + min(2 * at, 6)} for at in range(requests)]
+    with seamline.Engine(tiny(family), **_on(device), **flags) as engine:
+        results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
+    assert all(result["meta_info"]["finish_reason"]["type"] == "length" for result in results)
+    return [result["meta_info"]["output_token_logprobs"] for result in results]
+
+
+GROUPS = {group.__name__: group for group in (reference, ranks, graphs, exact, collectives)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="+", choices=GROUPS)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if options.device == "cpu":
+        rehearsal.fix_shapes(setattr)
+        rehearsal.poison_dead_rows(setattr)
+        if "graphs" in options.groups:
+            rehearsal.tape_graphs(setattr)
+    checks = ((f"{group} {name}", check) for group in options.groups for name, check in GROUPS[group](options.device))
+    passed = [report(name, check) for name, check in checks]
+    print(f"{sum(passed)} of {len(passed)} checks passed.")
+    return not all(passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
