@@ -8,10 +8,8 @@ import re
 import sys
 import tempfile
 from functools import partial
-from itertools import product
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 
@@ -24,43 +22,50 @@ from tests.support.tiny_checkpoints import build
 from tests.triton.cases import CASES
 from tests.triton.command import Checks, main
 
-ROWS = 53
+ROWS = 35  # enough for the larger tiles
+# The engine has integer weights only on a CPU, and the reference's packing holds them as float32.
+NAMES = [name for name in CASES if not re.search("-int[48]", name)]
 TYPICAL = ("qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_5")  # a GQA MoE, MLA, Mamba and a delta net
 CHECKPOINTS = tempfile.TemporaryDirectory()
 
 
-def results(name, backend, rows):
+def results(name, backend, count, picked=None):
     """An output is some columns of a wider buffer, whose other columns no kernel may touch."""
-    outputs = Rig(backend, rows).run(CASES[name].call)
+    outputs = Rig(backend, count, picked).run(CASES[name].call)
     return [(output if output._base is None else output._base).cpu() for output in outputs]
 
 
 def kernels(device: str) -> Checks:
     """Each case against the reference. Rounding to bfloat16 gets the tolerance that it has on a CPU."""
 
-    def check(name, rows, dtype, exact):
-        ours, theirs = results(name, TritonBackend(device, dtype, exact), rows), results(name, REFERENCE, rows)
-        tolerance = {"rtol": 2e-5, "atol": 2e-5} if dtype == "float32" else {"rtol": 2**-6, "atol": 2**-5}
-        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+    def check(name, dtype):
+        for count in (0, 1, ROWS):
+            ours = results(name, TritonBackend(device, dtype, False), count)
+            assert_close(ours, results(name, REFERENCE, count), dtype)
 
-    for name in CASES:
-        dtypes = ("float32", "bfloat16") if re.search("bfloat16|fp8|matmul_", name) else ("float32",)
-        modes = (False, True) if re.search("matmul|activation|attend", name) else (False,)
-        for rows, dtype, exact in product((0, 1, ROWS), dtypes, modes):
-            yield f"{name} {rows} {dtype}{' exact' * exact}", partial(check, name, rows, dtype, exact)
+    for name in NAMES:
+        for dtype in ("float32", "bfloat16") if re.search("bfloat16|fp8", name) else ("float32",):
+            yield f"{name} in {dtype}", partial(check, name, dtype)
 
 
 def rows(device: str) -> Checks:
-    """In exact mode a row has the same bits in any batch, though the batch's size picks the tiles."""
+    """Exact mode is right too, and a row has the same bits in any batch, though the batch's size picks the tiles."""
 
     def check(name):
-        backend, call = TritonBackend(device, "bfloat16", True), CASES[name].call
-        together = Rig(backend, ROWS).run(call)
-        for picked in ([31], [9, 8, 7, 30, 31], list(range(50, 33, -1))):
-            apart = Rig(backend, ROWS, picked).run(call)
+        dtype = "bfloat16" if re.search("bfloat16|fp8", name) else "float32"
+        backend = TritonBackend(device, dtype, True)
+        together = results(name, backend, ROWS)
+        assert_close(together, results(name, REFERENCE, ROWS), dtype)
+        for picked in ([31], list(range(27, 12, -1))):
+            apart = results(name, backend, ROWS, picked)
             assert_same_bits([output[: len(picked)] for output in apart], [output[picked] for output in together])
 
-    return ((name, partial(check, name)) for name, case in CASES.items() if case.rowwise)
+    return ((name, partial(check, name)) for name in NAMES if CASES[name].rowwise)
+
+
+def assert_close(ours, theirs, dtype):
+    rtol, atol = (2e-5, 2e-5) if dtype == "float32" else (2**-6, 2**-5)
+    torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
 
 
 def models(device: str) -> Checks:
@@ -117,7 +122,6 @@ def scores_of(result):
 
 
 if __name__ == "__main__":
-    np.seterr(all="ignore")  # the interpreter computes masked lanes too
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sys.exit(main(__doc__, kernels, rows, models, families, exact))

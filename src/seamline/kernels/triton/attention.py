@@ -101,7 +101,7 @@ class AttentionKernels(Launcher):
             BACK=back,
             COLUMNS=columns,
             num_warps=8 if lines == 128 or columns > 256 else 4,
-            num_stages=3 if operand.itemsize == 2 else 2,
+            num_stages=2 if operand.itemsize == 4 else 3 if together else 5,  # looking up a page takes stages too
         )
         if splits > 1:
             self._launch(_merge, (capacity, heads), partial, logs, out, SPLITS=splits, COLUMNS=columns)

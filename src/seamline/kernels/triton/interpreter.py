@@ -3,6 +3,7 @@
 As of Triton 3.7 it multiplies bfloat16's bits as integers, and truncates where it should round.
 """
 
+import warnings
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,9 @@ def mend() -> None:
 
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot = _dot
+    # It works out whether each sum of integers overflows, and then drops the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module=interpreter.__name__)  # NaN in masked lanes
     # A launch patches the language, and so does each inner call, which takes most of the time. Once will do for those.
     interpreter._patch_lang(tl.sum.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)

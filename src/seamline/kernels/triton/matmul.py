@@ -49,7 +49,7 @@ class MatmulKernels(Launcher):
             tiles = pairs if order is None else min(pairs, pairs // tiling.rows + held)
             self._launch(
                 _grouped,
-                (triton.cdiv(matrix.width, tiling.outputs), tiles),
+                (tiles * triton.cdiv(matrix.width, tiling.outputs),),
                 *(inputs, Product.of(matrix, x.adapters, self.limit), factors, outputs),
                 *(out.ids, out.held.start, held, order, edges),
                 SLOTS=padded(held),
@@ -161,7 +161,8 @@ def _grouped(
     DEPTH: tl.constexpr,
 ) -> None:
     """Without an `order`, each pair is a tile. x has one line for each row, or one for each pair."""
-    tile, line = tl.program_id(1), tl.arange(0, ROWS)
+    across = tl.cdiv(product.ending.width, OUTPUTS)
+    tile, line = tl.program_id(0) // across, tl.arange(0, ROWS)
     if order is None:
         slot = _slots_of(ids, first_expert, tile)
         pair, live = tile + line, line == 0
@@ -177,6 +178,6 @@ def _grouped(
     if (slot >= 0) & (slot < held):
         row, choice = pair // ids.width, pair % ids.width
         factor = 1.0 if factors is None else tl.load(at(factors, row, 0) + choice, live, 0.0)[None, :]
-        output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+        output = tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)
         source, target = at(x, row, choice), at(out, row, choice)
         multiply(source, target, row, live, factor, product, slot, output, OPERAND, GRAIN, DEPTH)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seamline.kernels.interface import AddNorm, Op, Rows, Unfinalized
 from seamline.kernels.triton.launch import Launcher, View
-from seamline.kernels.triton.tiles import at, sums, tile_of
+from seamline.kernels.triton.tiles import at, overwrite, sums, tile_of
 
 
 class Parts(NamedTuple):
@@ -19,6 +19,13 @@ class Parts(NamedTuple):
     first: int
     stop: int
     plus: View | None
+
+    def lie_in(self, rows: Rows) -> bool:
+        """Once finalized, their buffers are free to be used again."""
+        buffer = rows.data.untyped_storage().data_ptr()
+        return any(
+            view and view.data.untyped_storage().data_ptr() == buffer for view in (self.parts, self.ids, self.plus)
+        )
 
 
 class Finalizing(NamedTuple):
@@ -51,7 +58,7 @@ class NormKernels(Launcher):
     def add_norm(self, x: Rows, then: AddNorm) -> None:
         """If the op just before finalizes x, one kernel takes the place of both."""
         parts, before = None, self._finalizing
-        if before and before.out is x and self.ops[-1] is before.op:
+        if before and before.out is x and self.ops[-1] is before.op and not before.parts.lie_in(then.out):
             self.ops.pop()
             parts = before.parts
         arguments = parts, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
@@ -83,7 +90,7 @@ def _rms_norm(
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
-    tl.store(at(out, row, head) + column, _normed(values, weight, eps, column, x.width), mask)
+    overwrite(at(out, row, head) + column, _normed(values, weight, eps, column, x.width), mask)
 
 
 @triton.jit
@@ -93,7 +100,7 @@ def _layer_norm(
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
     normed = _normed(tl.where(mask, values - sums(values) / x.width, 0.0), weight, eps, column, x.width)
-    tl.store(at(x, row, head) + column, normed + tl.load(bias + column, column < x.width), mask)
+    overwrite(at(x, row, head) + column, normed + tl.load(bias + column, column < x.width), mask)
 
 
 @triton.jit
@@ -150,8 +157,7 @@ def _add_norm(
     place = at(residual, row, head) + column
     total = tl.load(place, mask, 0.0) + scale * addend.to(tl.float32)
     normed = _normed(total, weight, eps, column, x.width)
-    tl.debug_barrier()  # every thread has read before any writes in place
+    overwrite(place, total, mask)
     if parts is not None:
         tl.store(at(x, row, head) + column, addend, mask)
-    tl.store(place, total, mask)
     tl.store(at(out, row, head) + column, normed, mask)

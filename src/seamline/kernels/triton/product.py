@@ -166,7 +166,7 @@ def _weights_at(
     if weights.scales is not None:
         scales = weights.scales + slot * weights.scales_stride + output * tl.cdiv(weights.inputs, weights.block)
         if WHOLE and weights.block >= mask.shape[1]:
-            tile = tile.to(tl.float32) * tl.load(scales + first // weights.block)
+            tile = tile.to(tl.float32) * tl.load(scales + first // weights.block, first < weights.inputs, 0.0)
         else:
             tile = tile.to(tl.float32) * tl.load(scales + column // weights.block, mask, 0.0)
     return tile

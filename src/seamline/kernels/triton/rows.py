@@ -6,7 +6,7 @@ from torch import Tensor
 
 from seamline.kernels.interface import Pages, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.tiles import applied, as_grain, at, tile_of
+from seamline.kernels.triton.tiles import applied, as_grain, at, overwrite, tile_of
 
 
 class RowKernels(Launcher):
@@ -109,8 +109,7 @@ def _rope(pairs: View, angles: View, INTERLEAVED: tl.constexpr, LINES: tl.conste
     first = at(pairs, row, head) + (2 * pair if INTERLEAVED else pair)
     second = first + (1 if INTERLEAVED else pairs.width)
     a, b = tl.load(first, mask), tl.load(second, mask)
-    tl.debug_barrier()  # the threads that read an element need not be the one that writes it
-    tl.store(first, a * cos - b * sin, mask)
+    overwrite(first, a * cos - b * sin, mask)
     tl.store(second, b * cos + a * sin, mask)
 
 

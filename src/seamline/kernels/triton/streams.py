@@ -5,7 +5,7 @@ import triton.language as tl
 
 from seamline.kernels.interface import Connections, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.tiles import INF, at, softmax_of, sums, tile_of
+from seamline.kernels.triton.tiles import INF, at, overwrite, softmax_of, sums, tile_of
 
 
 class StreamKernels(Launcher):
@@ -34,7 +34,7 @@ class StreamKernels(Launcher):
 def _softmax(x: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     place = at(x, row, head) + column
-    tl.store(place, softmax_of(tl.load(place, mask, -INF)), mask)
+    overwrite(place, softmax_of(tl.load(place, mask, -INF)), mask)
 
 
 @triton.jit
@@ -49,8 +49,7 @@ def _blend(x: View, plus: View, weights: View, out: View, HEADS: tl.constexpr, C
         if plus is not None:
             addend = tl.load(at(plus, row, 0) + column, inside).to(tl.float32)
             total += tl.load(at(weights, row, head) + x.heads, held) * addend
-        tl.debug_barrier()  # out may be x
-        tl.store(at(out, row, head) + column, total, held & inside)
+        overwrite(at(out, row, head) + column, total, held & inside)
 
 
 @triton.jit

@@ -27,6 +27,13 @@ def at(x: View, row: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def overwrite(place: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store where this program has loaded. The threads that read an element need not be the one that writes it."""
+    tl.debug_barrier()
+    tl.store(place, values, mask)
+
+
+@triton.jit
 def sums(x: tl.tensor) -> tl.tensor:
     """[lines, columns] -> [lines, 1], by a fixed tree of pairs.
 
