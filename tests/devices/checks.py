@@ -3,16 +3,15 @@
 python -m tests.devices.checks --device cuda graphs ranks
 """
 
-import argparse
-import functools
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
-from tests.triton.check import report
+import transformers
+from tests.triton.check import tiny
+from tests.triton.command import main
 
 import seamline
 from seamline.kernels import cuda_graphs
@@ -27,7 +26,6 @@ from tests.devices import rehearsal
 from tests.kernels.cases import CASES
 from tests.kernels.rig import REFERENCE, Rig
 from tests.support.oracle import GREEDY, assert_matches_expected, random_texts
-from tests.support.tiny_checkpoints import build
 
 DISPATCH = {"ep_size": 2, "moe_a2a_backend": "alltoall"}
 LAYOUTS = {
@@ -36,12 +34,6 @@ LAYOUTS = {
     "llama": {"tp_size": 3, "pp_size": 2, "enable_two_batch_overlap": True},
     "falcon_h1": {"tp_size": 2, "enable_layernorm_sp": True},
 }
-_FOLDER = tempfile.TemporaryDirectory()
-
-
-@functools.cache
-def tiny(family):
-    return build(family, Path(_FOLDER.name))
 
 
 def reference(device):
@@ -69,6 +61,8 @@ def ranks(device):
     def check(family, kernels):
         assert_matches_expected(tiny(family), kernels=kernels, **_on(device), **LAYOUTS[family])
 
+    if device == "cpu":
+        rehearsal.fix_shapes(setattr)
     for family in LAYOUTS:
         yield f"{family} reference", partial(check, family, "reference")
         if device != "cpu":
@@ -85,6 +79,9 @@ def graphs(device):
             assert _logprobs(family, device, **flags) == eager
             assert spy.called
 
+    if device == "cpu":
+        rehearsal.fix_shapes(setattr)
+        rehearsal.tape_graphs(setattr)
     for family in LAYOUTS:
         yield f"{family} reference", partial(check, family, kernels="reference")
         if device != "cpu":
@@ -142,24 +139,8 @@ def _logprobs(family, device, requests=8, **flags):
     return [result["meta_info"]["output_token_logprobs"] for result in results]
 
 
-GROUPS = {group.__name__: group for group in (reference, ranks, graphs, exact, collectives)}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="+", choices=GROUPS)
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    if options.device == "cpu":
-        rehearsal.fix_shapes(setattr)
-        rehearsal.poison_dead_rows(setattr)
-        if "graphs" in options.groups:
-            rehearsal.tape_graphs(setattr)
-    checks = ((f"{group} {name}", check) for group in options.groups for name, check in GROUPS[group](options.device))
-    passed = [report(name, check) for name, check in checks]
-    print(f"{sum(passed)} of {len(passed)} checks passed.")
-    return not all(passed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    np.seterr(all="ignore")  # the interpreter computes masked lanes too
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    sys.exit(main(__doc__, reference, ranks, graphs, exact, collectives))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CHECK_SECONDS, ALL_SECONDS = 300, 580
-MOST_AT_ONCE = 12  # each takes a context on the GPU
+MOST_AT_ONCE = 16  # each takes a context on the GPU
 
 # What a machine with only PyTorch, Triton, safetensors and transformers lacks. No part may import it.
 ABSENT = (
@@ -24,7 +24,7 @@ ABSENT = (
 WITHOUT_THEM = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
 
 TRITON, OURS, BENCHMARK = "tests.triton.check", "tests.devices.checks", "benchmarks.gpu"
-KERNEL_SHARES = ("[a-d]", "[e-l]", "m", "[n-z]")  # by the first letter of a case's name
+KERNEL_SHARES = ("attend", "exact", "experts", "matmul-b", "matmul-f", "select")  # how the names of many cases begin
 REHEARSED_KERNELS = "^kernels (add_norm|route|experts-bfloat16|attend-bfloat16-64)"
 
 
@@ -36,10 +36,10 @@ def parts(rehearse: bool) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
             "models": [TRITON, "models", "--only", "llama"],
         }
     else:
-        checks = {
-            f"kernels {share}": [TRITON, "kernels", "rows", "--only", rf"^\w+ {share}"] for share in KERNEL_SHARES
-        }
-        checks["models"] = [TRITON, "models"]
+        shares = {share: share for share in KERNEL_SHARES} | {"others": f"(?!{'|'.join(KERNEL_SHARES)})"}
+        kernels = [TRITON, "kernels", "rows", "--only"]
+        checks = {f"kernels {name}": [*kernels, rf"^\w+ {start}"] for name, start in shares.items()}
+        checks["models"] = [TRITON, "models", "exact"]
     checks |= {group: [OURS, group] for group in ("exact", "ranks", "graphs", "reference", "collectives")}
     device = ["--device", "cpu" if rehearse else "cuda"]
     benchmarks = {model: [BENCHMARK, model, *["--rehearse"] * rehearse] for model in ("llama-3.1-8b", "qwen3-30b-a3b")}

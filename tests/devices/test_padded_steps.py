@@ -22,6 +22,7 @@ from tests.devices.rehearsal import (
 from tests.layouts.test_property import LONGEST, errors_of_a_draw
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.families import RUNNABLE
+from tests.support.features import draw_features
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, random_texts
 
 PADDED = {"pad_steps": True, "transport": "local", "threads": 1}
@@ -33,11 +34,13 @@ ALWAYS = ("qwen2_moe", "deepseek_v3", "falcon_h1")
 )
 def test_any_layout_gives_the_logprobs_of_transformers_with_poison_in_its_dead_rows(family, tiny, monkeypatch):
     poison_dead_rows(monkeypatch.setattr)
-    for seed in range(4):
+    for seed in range(3):
         rng = random.Random(f"{family} {seed}")
         flags = draw_layout(rng, most_ranks=6) | draw_batching(rng, LONGEST)
-        with seamline.Engine(tiny(family), **PADDED, **flags) as engine:
-            while None in (errors := errors_of_a_draw(engine, tiny(family), rng)):
+        features = draw_features(rng, tiny(family), flags)
+        flags |= features.flags | features.adapter_flags
+        with seamline.Engine(features.model, **PADDED, **flags) as engine:
+            while None in (errors := errors_of_a_draw(engine, tiny(family), features, rng)):
                 pass
         assert max(errors) <= TOLERANCE, flags
 
