@@ -40,7 +40,9 @@ COMPLETIONS = [
 ]
 CHATS = [
     ({"messages": []}, "messages: .*at least 1"),
-    ({"messages": [PICTURE]}, r"messages\[0\].content: .*images"),
+    ({"messages": [PICTURE]}, "reads only text, so it takes no images"),
+    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, r"messages\[0\].content: .*audio"),
+    ({"lora_path": "sql"}, "--lora-paths"),
     ({"messages": [{"role": "user"}]}, "needs content"),
     ({"messages": [{"role": "narrator", "content": ""}]}, r"messages\[0\].role"),
     ({"messages": [USER, BROKEN_CALL]}, "not JSON"),
@@ -61,6 +63,7 @@ GENERATIONS = [
     ({"text": "a", "sampling_params": {"n": 129}}, "at most 128"),
     ({"text": "a", "sampling_params": {"max_tokens": 1}}, "Did you mean max_new_tokens"),
     ({"text": ["a"], "return_logprob": True, "top_logprobs_num": [129]}, "at most 128"),
+    ({"text": "a", "image_data": "aGk="}, "takes no images"),
     ({"input_ids": [[1]] * 1025}, "1025 completions"),
 ]
 BODIES = [

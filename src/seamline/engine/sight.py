@@ -10,8 +10,6 @@ from seamline.engine.cores import Machine
 from seamline.engine.deployment import Deployment
 from seamline.engine.pictures import Picture
 from seamline.errors import InputError
-from seamline.vision.processor import Processor
-from seamline.vision.sources import Sources
 from seamline.vision.spec import PREFIX, Spec
 
 if TYPE_CHECKING:
@@ -45,6 +43,9 @@ class Sight:
                 self._lack = f"{folder} was saved without its vision tower"
                 return
             self._tensors.verify({PREFIX + name: shape for name, shape in spec.shapes.items()}, lambda _: True)
+        from seamline.vision.processor import Processor  # only here, so that a text model runs without Pillow
+        from seamline.vision.sources import Sources
+
         self._sources = Sources(spec, Processor(folder, spec, settings.max_image_tokens), settings.max_image_pixels)
 
     @property

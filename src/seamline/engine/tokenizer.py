@@ -73,7 +73,8 @@ class Tokenizer:
     ) -> list[int]:
         """The prompt for the assistant's next turn. The template writes its own BOS, so the tokenizer adds none."""
         self.require("Chats")
-        template = template or self.chat_template(with_tools=variables.get("tools") is not None)
+        with_parts = any(isinstance(message.get("content"), list) for message in messages)
+        template = template or self.chat_template(with_tools=variables.get("tools") is not None, with_parts=with_parts)
         from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
 
         variables = {"add_generation_prompt": True} | _named_tokens(self._config) | variables
@@ -84,10 +85,10 @@ class Tokenizer:
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
         return self.encode(values.text("The chat", rendered[0][0]), add_special_tokens=False)
 
-    def chat_template(self, *, with_tools: bool = False) -> str:
-        """A model may keep a second template for chats with tools."""
-        templates = self._chat_templates
-        template = templates.get("tool_use" if with_tools and "tool_use" in templates else "default")
+    def chat_template(self, *, with_tools: bool = False, with_parts: bool = False) -> str:
+        """A model may keep other templates: for chats with tools, and its processor's for messages with images."""
+        names = ["processor"] * with_parts + ["tool_use"] * with_tools + ["default", "processor"]
+        template = next(filter(None, map(self._chat_templates.get, names)), None)
         if not isinstance(template, str):
             raise InputError(f"{self._folder} has no chat template. Give a raw prompt, or use an instruct model.")
         return template
@@ -145,10 +146,10 @@ class Tokenizer:
         found = {name: self._folder / file for name, file in files.items() if (self._folder / file).exists()}
         if found:
             return {name: read_text(path) for name, path in found.items()}
-        configured = self._config.get("chat_template")
-        if isinstance(configured, list):
-            return {entry.get("name", ""): entry.get("template") for entry in configured if isinstance(entry, dict)}
-        return {"default": configured}
+        configured, older = self._config.get("chat_template"), self._folder / "chat_template.json"
+        entries = configured if isinstance(configured, list) else [{"name": "default", "template": configured}]
+        named = {entry.get("name", ""): entry.get("template") for entry in entries if isinstance(entry, dict)}
+        return named | {"processor": read_json(older).get("chat_template") if older.exists() else None}
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

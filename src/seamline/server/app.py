@@ -9,12 +9,13 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import PlainTextResponse
 
+from seamline.engine.settings import adapter_paths
 from seamline.server.bodies import JsonRoute
 from seamline.server.chat import Chats
 from seamline.server.completions import Completions
 from seamline.server.gate import Gate
 from seamline.server.generate import generate_call
-from seamline.server.refusals import Refusal, answer_failures, documented
+from seamline.server.refusals import answer_failures, documented
 from seamline.server.schemas import ChatRequest, CompletionRequest, GenerateRequest, Json
 from seamline.server.service import Service
 
@@ -30,7 +31,7 @@ def create_app(service: Service, plan: Json) -> FastAPI:
     app = FastAPI(
         title="Seamline", version=version("seamline"), docs_url=None, redoc_url=None, responses=documented(401, 503)
     )
-    app.state.options = service.options
+    app.state.most_body_bytes, app.state.client_timeout = service.most_body_bytes, service.options.client_timeout
     app.add_middleware(Gate, api_key=service.options.api_key, metrics=service.metrics)
     answer_failures(app)
     app.include_router(_generating(service))
@@ -40,7 +41,7 @@ def create_app(service: Service, plan: Json) -> FastAPI:
 
 
 def _generating(service: Service) -> APIRouter:
-    router = APIRouter(route_class=JsonRoute, responses=_REPLY | documented(400, 408, 413, 422, 429))
+    router = APIRouter(route_class=JsonRoute, responses=_REPLY | documented(400, 404, 408, 413, 422, 429))
     completions, chats = Completions(service), Chats(service)
 
     @router.post("/v1/completions")
@@ -51,12 +52,14 @@ def _generating(service: Service) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:
         """Write the assistant's next turn, as OpenAI's route does."""
-        return service.reply(partial(chats.call, body), stream=body.stream)
+        return service.reply(partial(chats.call, body), stream=body.stream, with_images=bool(body.images))
 
     @router.post("/generate")
     async def generate(body: GenerateRequest) -> Response:
         """Call `Engine.generate`, as SGLang's route does."""
-        return service.reply(partial(generate_call, service, body), stream=body.stream)
+        return service.reply(
+            partial(generate_call, service, body), stream=body.stream, with_images=bool(body.image_data)
+        )
 
     return router
 
@@ -71,19 +74,24 @@ def _describing(service: Service, plan: Json) -> APIRouter:
         "root": job.settings.model_path,
         "max_model_len": service.context,
     }
+    cards = {name: card} | {
+        adapter: card | {"id": adapter, "root": path, "parent": name}
+        for adapter, path in adapter_paths(job.settings).items()
+    }
     flags: dict[str, Any] = asdict(job.settings) | asdict(service.options)
     flags |= flags.pop("layout") | {"served_model_name": name, "context_length": service.context}
+    flags["max_body_bytes"] = service.most_body_bytes
     del flags["api_key"]
 
     @router.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @router.get("/v1/models/{model:path}", responses=documented(400, 404, 422))
     async def model(model: str) -> Json:
-        if model != name:
-            raise Refusal(404, f"There is no such model. This server has {name}.", param="model")
-        return card
+        if (found := service.names.adapter_in(model) or model) not in cards:
+            raise service.names.unknown()
+        return cards[found]
 
     @router.get("/get_server_info", include_in_schema=False)  # its older name
     @router.get("/server_info")

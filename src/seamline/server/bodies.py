@@ -12,7 +12,6 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from seamline.server.options import Options
 from seamline.server.refusals import Refusal
 
 MOST_DEPTH = 64
@@ -30,7 +29,8 @@ class JsonRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             _settle_content_type(request)
-            body = await _read(request, request.app.state.options)
+            state = request.app.state
+            body = await _read(request, state.most_body_bytes, state.client_timeout)
             return await validate_and_answer(_Parsed(request, body, await asyncio.to_thread(parse, body)))
 
         return handle
@@ -72,22 +72,20 @@ def _settle_content_type(request: Request) -> None:
     headers["content-type"] = "application/json"
 
 
-async def _read(request: Request, options: Options) -> bytes:
+async def _read(request: Request, most_bytes: int, seconds: float) -> bytes:
     def admit(size: int) -> None:
-        if size > options.max_body_bytes:
-            raise Refusal(
-                413, f"The body is larger than {options.max_body_bytes} bytes. Send less, or raise --max-body-bytes."
-            )
+        if size > most_bytes:
+            raise Refusal(413, f"The body is larger than {most_bytes} bytes. Send less, or raise --max-body-bytes.")
 
     admit(int(request.headers.get("content-length", 0)))  # uvicorn has checked that it is a number
     body = bytearray()
     try:
-        async with asyncio.timeout(options.client_timeout):
+        async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
                 admit(len(body))
     except (TimeoutError, ClientDisconnect):
-        message = f"The body did not arrive within --client-timeout ({options.client_timeout:g} s)."
+        message = f"The body did not arrive within --client-timeout ({seconds:g} s)."
         raise Refusal(408, message, headers={"Connection": "close"}) from None
     return bytes(body)
 

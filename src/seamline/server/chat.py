@@ -27,6 +27,8 @@ class Chats:
 
     def call(self, body: ChatRequest) -> Call:
         service, dialect = self._service, self.dialect
+        name, adapter = service.names.choose(body.model, body.lora_path)
+        service.check_images(len(body.images))
         functions = _callable(body)
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()] if functions else []
         rendered = [body.model_dump(include={"messages", "chat_template_kwargs"}, exclude_none=True), tools]
@@ -42,7 +44,13 @@ class Chats:
         if any(map(dialect.is_special, markers)):
             params["skip_special_tokens"] = False
         requests = requests_for(
-            service.engine, [prompt], params, return_logprob=bool(body.logprobs), top_logprobs_num=body.top_logprobs
+            service.engine,
+            [prompt],
+            params,
+            return_logprob=bool(body.logprobs),
+            top_logprobs_num=body.top_logprobs,
+            lora_path=adapter,
+            image_data=body.images or None,
         )
         splits = thinking is not False and body.separate_reasoning is not False
         choices = [
@@ -56,7 +64,7 @@ class Chats:
             for request in requests
         ]
         kinds = ("chat.completion", "chat.completion.chunk")
-        return Call(requests, OpenAIFormat(body, choices, service.model_name, "chatcmpl", kinds))
+        return Call(requests, OpenAIFormat(body, choices, name, "chatcmpl", kinds))
 
     def _constrain(self, params: Json, body: ChatRequest, functions: list[Function], thinking: bool | None) -> None:
         """A structured answer must leave room for the reasoning before it, and for tool calls in its place."""

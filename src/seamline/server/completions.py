@@ -27,6 +27,7 @@ class Completions:
         batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         prompts = cast(list[str | list[int]], body.prompt if batched else [body.prompt])
         service.check_size(len(prompts) * n, max(len(one) if isinstance(one, str) else 0 for one in prompts))
+        name, adapter = service.names.choose(body.model, body.lora_path)
         requests = requests_for(
             service.engine,
             prompts,
@@ -34,13 +35,14 @@ class Completions:
             return_logprob=body.logprobs is not None,
             top_logprobs_num=body.logprobs,
             logprob_start_len=0 if body.echo else -1,
+            lora_path=adapter,
         )
         choices = [
             _Choice(service.engine.tokenizer, request, prompts[index // n] if body.echo else "")
             for index, request in enumerate(requests)
         ]
         kind = "text_completion"
-        return Call(requests, OpenAIFormat(body, choices, service.model_name, "cmpl", (kind, kind)))
+        return Call(requests, OpenAIFormat(body, choices, name, "cmpl", (kind, kind)))
 
 
 class _Choice:

@@ -11,7 +11,7 @@ from seamline.engine.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.server.options import Options
 from seamline.server.reasoning import ALREADY_THINKING, CLOSE, OPEN
-from seamline.server.schemas import ChatRequest, Json, Message
+from seamline.server.schemas import ChatRequest, Json, Message, TextPart
 from seamline.server.tool_calls import FORMS, GRANITE, HERMES, LLAMA, Form
 
 # Arguments of the renderer, which a request must not reach through chat_template_kwargs.
@@ -51,7 +51,7 @@ class Dialect:
         if tools and "tools" in self._template:
             settings["tools"] = tools
         elif tools:
-            messages[0]["content"] = f"{_offer(tools, self.form)}\n\n{messages[0]['content']}"
+            messages[0]["content"] = _between(f"{_offer(tools, self.form)}\n\n", messages[0]["content"], "")
         if body.continue_final_message and body.messages[-1].role == "assistant":
             settings |= {"continue_final_message": True, "add_generation_prompt": False}
         return self.tokenizer.encode_chat(messages, template=self._own_template, **settings)
@@ -68,8 +68,9 @@ class Dialect:
         return True if tail.endswith(OPEN) or self._parser in ALREADY_THINKING else None
 
     def _message(self, message: Message) -> Json:
-        """As templates expect it: the content is a string, and the arguments of a call are an object."""
-        plain = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"}) | {"content": message.text}
+        """As templates expect it: the content is a string unless it has images, and a call's arguments an object."""
+        plain = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+        plain["content"] = _parts(message) if message.images else message.text
         if message.role == "developer" and "developer" not in self._template:
             plain["role"] = "system"
         calls = [(call.function.name, _arguments(call.function.arguments)) for call in message.tool_calls or ()]
@@ -79,8 +80,19 @@ class Dialect:
                 for call, (name, arguments) in zip(message.tool_calls, calls, strict=True)
             ]
         elif calls:
-            plain["content"] += self.form.write(calls)
+            plain["content"] = _between("", plain["content"], self.form.write(calls))
         return plain
+
+
+def _parts(message: Message) -> list[Json]:
+    """In transformers' spelling."""
+    return [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content or ()]
+
+
+def _between(before: str, content: str | list[Json], after: str) -> str | list[Json]:
+    if isinstance(content, str):
+        return before + content + after
+    return [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]
 
 
 def _read_template(name: str, tokenizer: Tokenizer) -> str:

@@ -31,6 +31,8 @@ def generate_call(service: Service, body: GenerateRequest) -> Call:
             raise InputError(f"{name} is too large. Use at most {most}.")
     prompts = len(body.text or body.input_ids or ()) if batched else 1
     service.check_size(prompts * n, max(map(len, _listed(body.text or ""))))
+    images = sum(len(_listed(entry)) for entry in _listed(body.image_data) if entry is not None)
+    service.check_images(images * prompts if isinstance(body.image_data, str) else images)
     options = {name: getattr(body, name) for name in _OPTIONS}
     requests = service.engine.intake.requests(body.text, body.sampling_params, body.input_ids, **options)
     return Call(requests, _Format(batched or len(requests) > 1))
@@ -38,7 +40,7 @@ def generate_call(service: Service, body: GenerateRequest) -> Call:
 
 @dataclass(frozen=True)
 class _Format:
-    """Each event holds everything so far. An aborted completion is a result like any other."""
+    """Each event holds everything so far, but for hidden states. An aborted completion is a result like any other."""
 
     many: bool
 
@@ -47,6 +49,8 @@ class _Format:
         return spelled if self.many else spelled[0]
 
     def events(self, result: Result) -> list[Result]:
+        if not result["meta_info"]["finish_reason"]:  # they are megabytes, so only the last event has them
+            result["meta_info"].pop("hidden_states", None)
         return [_finite(result)]
 
     def last_events(self) -> list[Result]:

@@ -71,6 +71,8 @@ class _EngineStats(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        accepted, drafted, verified = stats.accepted_tokens, stats.drafted_tokens, stats.verify_steps
+        length = 1 + accepted / verified if verified else 0
         for kind, name, value, doc in (
             (gauge, "sglang:num_queue_reqs", stats.waiting, "Completions that wait to run."),
             (gauge, "sglang:num_running_reqs", stats.running, "Completions that are running."),
@@ -80,6 +82,16 @@ class _EngineStats(Collector):
             (gauge, "sglang:token_usage", stats.leased_pages / stats.pages, "The share of the cache that is held."),
             (counter, "sglang:num_retracted_requests", stats.preemptions, "Preemptions for lack of cache."),
             (counter, "seamline:steps", stats.steps, "Steps that the ranks have run."),
+            (counter, "sglang:spec_verify_calls", verified, "Drafts that were verified."),
+            (counter, "seamline:spec_drafted_tokens", drafted, "Tokens in those drafts."),
+            (counter, "seamline:spec_accepted_tokens", accepted, "Drafted tokens that were accepted."),
+            (
+                gauge,
+                "sglang:spec_accept_length",
+                length,
+                "Tokens gained by verifying a draft: the mean since the start.",
+            ),
+            (gauge, "sglang:spec_accept_rate", accepted / max(drafted, 1), "Accepted over drafted, since the start."),
         ):
             family = kind(name, doc, labels=[LABEL])
             family.add_metric([self._model_name], value)

@@ -16,7 +16,7 @@ from seamline.server.schemas import Json, Sampled, StreamOptions
 from seamline.server.service import Service
 
 _RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-_NOT_SAMPLING = {"model", "response_format", "rid", "stream", "stream_options", "user"}
+_NOT_SAMPLING = {"lora_path", "model", "response_format", "rid", "stream", "stream_options", "user"}
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 

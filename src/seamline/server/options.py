@@ -30,7 +30,9 @@ class Options:
         choices=("auto", "none", *MAY_THINK, *ALREADY_THINKING),
     )
     max_queued_requests: int = flag(4096, "While so many completions wait to run, new requests get a 429.")
-    max_body_bytes: int = flag(8 << 20, "A larger request gets a 413.")
+    max_body_bytes: int | None = flag(
+        None, "A larger request gets a 413. Default: 8 MiB, or 64 MiB for a model that takes images.", kind=int
+    )
     client_timeout: float = flag(60.0, "Seconds that a client may take to send a request, or may leave a reply unread.")
     drain_timeout: float = flag(30.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", least=0)
     log_level: str = flag(

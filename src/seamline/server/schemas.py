@@ -37,6 +37,9 @@ def _described(wanted: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+_Adapters = Annotated[str | List[str | None] | None, _described("an adapter's name, or a name or null for each prompt")]
+
+
 class _Data(BaseModel):
     """Clients send replies back as messages, with whatever fields their libraries added. Those are passed over."""
 
@@ -88,7 +91,7 @@ class ResponseFormat(_Settings):
 class Sampled(_Settings):
     """What completions and chats share."""
 
-    model: str | None = Field(None, description="Any name is accepted, since one model is served.")
+    model: str | None = Field(None, description="An adapter, as `name` or `base:name`. Any other name is the model's.")
     max_tokens: int | None = Field(None, ge=0)
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
     temperature: float | None = Field(None, ge=0)
@@ -105,6 +108,7 @@ class Sampled(_Settings):
 
     # SGLang's additions.
     rid: Any = Field(None, description="Has no effect.")
+    lora_path: _Adapters = None
     top_k: int | None = None
     min_p: float | None = None
     min_tokens: int | None = None
@@ -139,6 +143,20 @@ class TextPart(_Data):
     text: str
 
 
+class ImageUrl(_Data):
+    url: str = Field(description="A data URL, or bare base64. No other URL is fetched.")
+    detail: str | None = Field(None, description="Has no effect.")
+
+
+class ImagePart(_Data):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str = Field(exclude=True)  # it is not among a prompt's characters
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
 class CalledFunction(_Data):
     name: str
     arguments: Annotated[str | Json, _described("a JSON object, or its text")] = "{}"
@@ -161,7 +179,8 @@ class Message(_Data):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | List[TextPart] | None, _described('a string, or parts of the type "text": images and audio are absent')
+        str | List[TextPart | ImagePart] | None,
+        _described('a string, or parts of the types "text" and "image_url": audio, video and files are absent'),
     ] = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -177,8 +196,13 @@ class Message(_Data):
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "\n".join(part.text for part in self.content)
+            return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
         return self.content or ""
+
+    @property
+    def images(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.url for part in parts if isinstance(part, ImagePart)]
 
 
 class Function(_Data):
@@ -224,6 +248,10 @@ class ChatRequest(Sampled):
             raise ValueError('top_logprobs needs "logprobs": true')
         return self
 
+    @property
+    def images(self) -> list[str]:
+        return [image for message in self.messages for image in message.images]
+
 
 _Flags = Annotated[bool | List[bool] | None, _described("true or false, or a list with one for each prompt")]
 _Counts = Annotated[int | List[int] | None, _described("a whole number, or a list with one for each prompt")]
@@ -241,6 +269,12 @@ class GenerateRequest(_Settings):
     top_logprobs_num: _Counts = None
     return_text_in_logprobs: _Flags = None
     rid: Any = Field(default=None, description="Has no effect.")
-    lora_path: Any = None
-    image_data: Any = None
-    return_hidden_states: Any = None
+    lora_path: _Adapters = None
+    image_data: Annotated[
+        str | List[str | List[str] | None] | None,
+        _described("a data URL or base64, or a list of a prompt's images, or for a batch an entry for each prompt"),
+    ] = None
+    return_hidden_states: Annotated[
+        bool | List[int] | List[bool | List[int] | None] | None,
+        _described("true, or a list of layers, or either for each prompt"),
+    ] = None

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -14,15 +16,21 @@ from starlette.types import Receive, Scope, Send
 from seamline.engine.engine import Engine
 from seamline.engine.request import Request
 from seamline.engine.results import Result
+from seamline.engine.settings import adapter_paths
 from seamline.errors import InputError
 from seamline.server.metrics import Metrics
+from seamline.server.names import Names
 from seamline.server.options import Options
 from seamline.server.refusals import FAILURES, Refusal, refusal_for
 
 MOST_COMPLETIONS = 1024  # in one request: its prompts times `n`
 MOST_LOGPROBS = 1 << 22  # that one request could be owed; they take about a gigabyte
+MOST_HIDDEN_NUMBERS = 1 << 26  # likewise; they take about three
+MOST_IMAGES = 512  # in one request
 MOST_CHARACTERS_A_TOKEN = 32  # text has about four
 TOKENS_A_TURN = 8  # a stream with a backlog never has to wait, so it gives way to the others after so many
+BODY_BYTES, IMAGE_BODY_BYTES = 8 << 20, 64 << 20
+IMAGE_THREADS = 16  # requests wait on these for their turn at the vision tower, and so hold up none without images
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [
@@ -53,14 +61,23 @@ class Service:
         self.engine = engine
         self.options = options
         self.model_name = options.served_model_name or engine.deployment.job.settings.model_path
+        self.names = Names(self.model_name, list(adapter_paths(engine.deployment.job.settings)))
+        self.most_body_bytes = options.max_body_bytes or (IMAGE_BODY_BYTES if engine.sight.usable else BODY_BYTES)
         self.context = engine.deployment.job.sizes.context
         self.metrics = Metrics(engine, self.model_name)
         self._open: dict[int, Sequence[Request]] = {}
         self._preparing = 0
+        self._image_threads = ThreadPoolExecutor(IMAGE_THREADS)
 
-    def reply(self, prepare: Callable[[], Call], *, stream: bool | None) -> Response:
-        """`prepare` tokenises and compiles grammars, so it runs on another thread."""
-        return _Reply(self, prepare, bool(stream))
+    def reply(self, prepare: Callable[[], Call], *, stream: bool | None, with_images: bool = False) -> Response:
+        """`prepare` tokenises, compiles grammars and encodes images, so it runs on another thread."""
+        return _Reply(partial(self._answer, prepare, self._image_threads if with_images else None, bool(stream)))
+
+    def check_images(self, images: int) -> None:
+        if images:
+            self.engine.sight.require()
+        if images > MOST_IMAGES:
+            raise InputError(f"The request has {images} images. Send at most {MOST_IMAGES}.")
 
     def check_size(self, completions: int, characters: int) -> None:
         """Refuse at a glance what would take seconds and gigabytes to tokenise, only to be refused then."""
@@ -82,16 +99,19 @@ class Service:
             message = f"The queue is full: {waiting} completions wait, and --max-queued-requests is {most}. Try again."
             raise Refusal(429, message, headers={"Retry-After": "1"})
 
-    async def answer(self, prepare: Callable[[], Call], stream: bool, send: Send) -> Response | None:
+    async def _answer(
+        self, prepare: Callable[[], Call], threads: Executor | None, stream: bool, send: Send
+    ) -> Response | None:
         """Send a stream, or return a whole reply. Cancelling this aborts the completions."""
         arrived_at = time.monotonic()
         self.check_room()
         self._preparing += 1
         try:
-            call = await asyncio.to_thread(prepare)
+            call = await asyncio.get_running_loop().run_in_executor(threads, prepare)
         finally:
             self._preparing -= 1
         _check_logprobs(call.requests)
+        _check_hidden_states(call.requests, self.engine.deployment.config.size("hidden_size"))
         self.check_room()  # others may have come in since
         self._open[id(call)] = call.requests
         try:
@@ -121,16 +141,26 @@ def _check_logprobs(requests: Sequence[Request]) -> None:
         )
 
 
+def _check_hidden_states(requests: Sequence[Request], width: int) -> None:
+    numbers = width * sum(
+        (one.prompt_tokens + one.max_new_tokens) * len(one.hidden_states.taps) for one in requests if one.hidden_states
+    )
+    if numbers > MOST_HIDDEN_NUMBERS:
+        raise InputError(
+            f"The reply could hold {numbers} numbers of hidden states, and the most is {MOST_HIDDEN_NUMBERS}. "
+            "Ask for fewer completions, tokens or layers."
+        )
+
+
 class _Reply(Response):
     """Does its work only while the client is there. Starlette by itself would notice at the next write, if ever."""
 
-    def __init__(self, service: Service, prepare: Callable[[], Call], stream: bool) -> None:
+    def __init__(self, answer: Callable[[Send], Coroutine[Any, Any, Response | None]]) -> None:
         super().__init__()
-        self._work = service, prepare, stream
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, prepare, stream = self._work
-        work = asyncio.create_task(service.answer(prepare, stream, send))
+        work = asyncio.create_task(self._answer(send))
         gone = asyncio.create_task(_disconnect(receive))
         try:
             await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
