@@ -1,0 +1,76 @@
+"""A host that dies, and a link that is cut, bring a named error on every host and leave no process."""
+
+import re
+
+import pytest
+
+from tests.hosts.cluster import PATIENCE
+
+sweep = pytest.mark.sweep
+WATCHDOG = 6  # a cut counts after half of it, so that the error names the link and not merely a stuck step
+
+
+def assert_ends_with(front, pattern):
+    front.wait(PATIENCE)
+    status, _, errors = front.end()
+    assert status == 1
+    assert re.search(f"EngineError: .*{pattern}", errors, re.DOTALL), errors
+
+
+def named(hosts, host):
+    return re.escape(f"host {host} ({hosts.address(host)})")
+
+
+@pytest.mark.parametrize(("count", "state"), [(2, "idle"), pytest.param(3, "busy", marks=sweep)])
+def test_a_cut_link_is_named_on_both_sides(cluster, tiny, count, state):
+    hosts = cluster(count)
+    if not hosts.isolated:
+        pytest.skip("loopback has no link to cut")
+    fronts = hosts.engines(tiny("llama"), tp_size=count, watchdog_timeout=WATCHDOG)
+    fronts[0].ask(state)
+    hosts.cut(1)
+    for host, front in enumerate(fronts):
+        assert_ends_with(front, f"{named(hosts, int(host != 1))} is down, or the link to it is cut")
+
+
+@pytest.mark.parametrize(
+    ("count", "victim", "state"),
+    [(2, 1, "busy"), *(pytest.param(3, *case, marks=sweep) for case in [(2, "idle"), (0, "busy"), (0, "idle")])],
+)
+def test_a_host_that_is_killed_is_named_on_all_others(cluster, tiny, count, victim, state):
+    hosts = cluster(count)
+    fronts = hosts.engines(tiny("llama"), tp_size=count)
+    fronts[0].ask(state)
+    fronts.pop(victim).kill()
+    for front in fronts:
+        assert_ends_with(front, f"the process on {named(hosts, victim)} has ended")
+
+
+@sweep
+@pytest.mark.parametrize("who", ["rank 3", "the parent process of rank 2 to rank 3"])
+def test_a_process_that_dies_on_another_host_is_named_on_all(cluster, tiny, who):
+    hosts = cluster(3)
+    fronts = hosts.engines(tiny("llama"), tp_size=5)
+    fronts[0].ask("busy")
+    rank = fronts[1].rank(3)
+    (rank if who == "rank 3" else rank.parent()).kill()
+    for front in fronts:
+        assert_ends_with(front, f"{who} on {named(hosts, 1)} was killed by SIGKILL")
+
+
+@sweep
+def test_the_watchdog_says_where_the_ranks_of_every_host_stand(cluster, tiny):
+    """One rank of host 1 is stopped, and so is the front process of host 2, which therefore cannot say."""
+    fronts = cluster(3).engines(tiny("llama"), tp_size=5, watchdog_timeout=WATCHDOG)
+    fronts[1].rank(3).suspend()
+    (silent := fronts[2].rank(4).parent().parent()).suspend()
+    fronts[0].ask("busy")
+    fronts[0].wait(PATIENCE)
+    silent.resume()
+    stands = [
+        "2 is in step 0, waiting at",
+        "3 is in step 0, before its first",
+        "4 is in step 0, on a host that does not",
+    ]
+    for front in fronts:
+        assert_ends_with(front, ".*rank ".join(["--watchdog-timeout", *stands]))

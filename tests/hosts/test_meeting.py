@@ -1,0 +1,190 @@
+"""The hosts' meeting, up to the start of the ranks. Here each host is a thread, on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from seamline.cli.main import main
+from seamline.engine import agreement, devices, links, meeting
+from seamline.engine.channel import frame
+from seamline.engine.hosts import Address
+from seamline.engine.launch import deploy
+from seamline.engine.memory import PROCESS_BYTES
+from seamline.engine.settings import Settings
+from seamline.engine.torchrun import with_torchrun
+from seamline.errors import EngineError, InputError
+from tests.hosts.cluster import PATIENCE, free_port
+
+own = threading.local()  # what one host has and the others do not
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def host(tiny, port):
+    """`host(number, **flags)` starts one of three. Its future holds its job, or the error that it raised."""
+    folder = tiny("llama")
+
+    def meet(number, model=folder, has=None, **flags):
+        vars(own).clear()
+        vars(own).update(has or {})
+        flags = {"tp_size": 3, "nnodes": 3, "node_rank": number, "dist_init_addr": f"127.0.0.1:{port}"} | flags
+        try:
+            deployed, party = deploy(Settings.from_flags(model, **flags))
+        except (InputError, EngineError) as error:
+            return error
+        party.close()
+        return deployed.job
+
+    with ThreadPoolExecutor(4) as threads:
+        yield lambda *arguments, **flags: threads.submit(meet, *arguments, **flags)
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "copy")
+
+
+def outcomes(*hosts):
+    return [host.result(PATIENCE) for host in hosts]
+
+
+def assert_all_are_told(hosts, *phrases):
+    for error in outcomes(*hosts):
+        assert isinstance(error, InputError)
+        assert all(phrase in str(error) for phrase in phrases), error
+
+
+def test_paths_threads_and_the_way_a_config_was_saved_may_differ(host, copy):
+    config = json.loads((copy / "config.json").read_text()) | {"transformers_version": "4.0", "_name_or_path": "x"}
+    (copy / "config.json").write_text(json.dumps(dict(reversed(config.items()))), encoding="utf-16")
+    jobs = outcomes(host(2, copy, watchdog_timeout=300), host(1, threads=5), host(0))
+    assert [job.settings.node_rank for job in jobs] == [2, 1, 0]
+    assert jobs[0].folder == str(copy)
+
+
+def test_other_flags_are_named_before_the_model_is_looked_for(host, tmp_path):
+    hosts = [host(0), host(1, tmp_path / "absent", exact=True, chunked_prefill_size=7), host(2)]
+    assert_all_are_told(hosts, "--exact: false on hosts 0, 2; true on host 1", "--chunked-prefill-size: 512 on")
+
+
+def test_another_version_is_named(host, monkeypatch):
+    monkeypatch.setattr(agreement, "version", lambda name: getattr(own, name, "1.0"))
+    assert_all_are_told([host(0), host(1), host(2, has={"seamline": "2.0"})], "Seamline's version: 1.0", "; 2.0")
+
+
+def test_another_config_is_named_by_its_key(host, copy):
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.25}))
+    assert_all_are_told([host(0), host(1), host(2, copy)], "rms_norm_eps in the model's config", "0.25 on host 2")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [("double", "the names, types and shapes of the model's"), ("neg", "a sample of the model's")]
+)
+def test_other_weights_are_noticed(host, copy, change, words):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(copy / "model.safetensors")
+    tensors["model.norm.weight"] = getattr(tensors["model.norm.weight"], change)()
+    save_file(tensors, copy / "changed")
+    (copy / "changed").replace(copy / "model.safetensors")
+    assert_all_are_told([host(0, copy), host(1), host(2)], words, "on host 0; ")
+
+
+@pytest.mark.parametrize("unlucky", [0, 2])
+def test_a_model_that_one_host_cannot_read_is_named_on_all(host, copy, unlucky):
+    os.truncate(copy / "model.safetensors", 100)
+    hosts = [host(number, *[copy] * (number == unlucky)) for number in range(3)]
+    assert_all_are_told(hosts, f"{copy}/model.safetensors is cut short")
+    assert f"From host {unlucky} (127.0.0.1)" in str(hosts[1].result())
+
+
+def test_a_number_that_two_hosts_have_is_named(host):
+    assert_all_are_told([host(0), host(1), host(1)], "Two hosts have --node-rank 1")
+
+
+@pytest.mark.parametrize("counts", [(3, 2), (2, 3)])
+def test_hosts_that_count_differently_do_not_wait_for_a_third(host, counts):
+    hosts = [host(number, nnodes=count) for number, count in enumerate(counts)]
+    assert_all_are_told(hosts, "--nnodes: {} on host 0; {} on host 1".format(*counts))
+
+
+def test_each_host_counts_its_own_ranks_and_all_take_the_smallest_cache(host, monkeypatch):
+    """The small host has room for one rank's process, and not for two."""
+    monkeypatch.setattr(devices, "available_bytes", lambda: getattr(own, "memory", 1 << 40))
+    roomy = outcomes(host(0), host(1), host(2))
+    mixed = outcomes(host(0), host(1, has={"memory": PROCESS_BYTES + 4_000_000}), host(2))
+    assert mixed[0].sizes == mixed[1].sizes == mixed[2].sizes
+    assert 0 < mixed[0].sizes.pages < roomy[0].sizes.pages
+
+
+def test_strangers_at_the_port_and_a_host_that_starts_again_do_no_harm(host, port, monkeypatch):
+    monkeypatch.setattr(links, "MOST_STRANGERS", 8)
+    first = host(0)
+    links.call("127.0.0.1", lambda: port, meeting.Hello(1, 3, {}), PATIENCE).socket.close()
+    greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), frame([[1]], links.GREETING), b"\0\0\0\0"]
+    greetings.append(frame(meeting.Knock(1), links.GREETING))
+    with ExitStack() as strangers:
+        for greeting in [b"", b"\x10"] * 6 + greetings:
+            stranger = strangers.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
+            stranger.sendall(greeting)
+        assert stranger.recv(1) == b""
+        assert [job.settings.node_rank for job in outcomes(first, host(1), host(2))] == [0, 1, 2]
+
+
+def test_a_host_that_never_comes_is_named(host, monkeypatch):
+    monkeypatch.setattr(meeting, "ARRIVAL_SECONDS", 0)
+    (error,) = outcomes(host(0, watchdog_timeout=0.01))
+    assert "for host 1 and host 2. Start the same command there" in str(error)
+    (error,) = outcomes(host(1, watchdog_timeout=0.01))
+    assert "Host 0 could not be reached for 0.01 s" in str(error)
+
+
+def test_a_port_that_belongs_to_something_else_is_named(host, port):
+    with socket.create_server(("127.0.0.1", port)) as other:
+        assert_all_are_told([host(0)], f"Host 0 cannot listen on 127.0.0.1:{port}", "Choose another")
+        second = host(1)
+        with other.accept()[0] as end:
+            end.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            assert "does not answer as Seamline does" in str(second.result(PATIENCE))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--node-rank 1", "--node-rank 1 is not among the hosts of --nnodes 1"),
+        ("--nnodes 2", "2 hosts cannot share 1 rank"),
+        ("--nnodes 2 --tp-size 2", "Several hosts need --dist-init-addr"),
+        ("--nnodes 2 --tp-size 2 --transport shm", "--transport shm cannot reach another host"),
+        ("--nnodes 2 --tp-size 2 --dist-init-addr 127.0.0.1", "--dist-init-addr cannot be '127.0.0.1'"),
+        ("--nnodes 2 --tp-size 2 --dist-init-addr 127.0.0.1:99999", "--dist-init-addr cannot be"),
+    ],
+)
+def test_flags_that_describe_no_hosts_are_refused(tiny, capsys, flags, words):
+    assert main(["generate", str(tiny("llama")), "--input-ids", "1", *flags.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_addresses_are_read_as_people_write_them():
+    assert Address.parse(" tcp://node-1:5000 ") == Address("node-1", 5000)
+    assert str(Address.parse("[::1]:5000")) == "[::1]:5000"
+
+
+def test_the_four_variables_of_a_scheduler_are_enough_and_flags_come_first():
+    variables = {"MASTER_ADDR": "::1", "MASTER_PORT": "5000", "RANK": "2", "WORLD_SIZE": "3"}
+    assert with_torchrun({}, variables) == {"nnodes": 3, "node_rank": 2, "dist_init_addr": "[::1]:5000"}
+    assert with_torchrun({"node_rank": 1}, variables)["node_rank"] == 1
+    assert with_torchrun({"nnodes": 1}, variables | {"LOCAL_RANK": "1"}) == {"nnodes": 1}
+    assert with_torchrun({}, {"RANK": "2"}) == {}
+    with pytest.raises(InputError, match="The variable RANK cannot be 'two'"):
+        with_torchrun({}, variables | {"RANK": "two"})
