@@ -15,6 +15,7 @@ from seamline.engine.rank import Rank, open_backend
 from seamline.engine.steps import Answer
 from seamline.stream.descriptor import Descriptor
 from seamline.transport.board import Stand
+from seamline.transport.device_links import connect_device
 from seamline.transport.distributed import DistributedTransport, Rendezvous, serve_store
 from seamline.transport.interface import Network, Transport
 from seamline.transport.mixed import MixedTransport
@@ -29,6 +30,9 @@ AWAKE_SECONDS = 0.002  # the next step of a decode comes within this, and waking
 def connector(job: Job, replica: int, network: Network | None) -> Connect:
     """Make what a replica's ranks on this host must inherit in order to find each other, and the rest."""
     wiring, here = job.wiring, ranks_on(job.settings)
+    if job.settings.pad_steps:
+        meeting = Rendezvous(wiring, network, replica)
+        return lambda rank, seat, stand: connect_device(meeting, rank, job.settings.device, seat.place, stand)
     if job.settings.transport == "gloo":
         rendezvous = Rendezvous(wiring, network, replica)
         return lambda rank, seat, stand: DistributedTransport(rendezvous, rank, stand)
