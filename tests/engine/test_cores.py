@@ -51,16 +51,18 @@ def test_a_rank_gets_whole_cores_of_one_numa_node(detect):
 
 
 def test_threads_are_a_total_over_the_ranks():
-    assert EIGHT.seats(3, None) == [Seat(3, (0, 1, 2), False), Seat(3, (3, 4, 5), False), Seat(2, (6, 7), False)]
+    shares = [(0, 1, 2), (3, 4, 5), (6, 7)]
+    assert EIGHT.seats(3, None) == [Seat(len(cores), cores, False, place) for place, cores in enumerate(shares)]
 
 
 def test_an_engine_on_part_of_the_machine_is_not_pinned():
-    assert EIGHT.seats(2, 4) == Machine((ALL,), usable=4).seats(2, None) == [Seat(2, ALL, False)] * 2
+    unpinned = [Seat(2, ALL, False, place) for place in range(2)]
+    assert EIGHT.seats(2, 4) == Machine((ALL,), usable=4).seats(2, None) == unpinned
     assert EIGHT.seats(2, 4)[0].cores is None
 
 
 def test_ranks_that_outnumber_the_cores_get_a_thread_each_and_know_it():
-    assert EIGHT.seats(9, 2) == [Seat(1, ALL, True)] * 9
+    assert EIGHT.seats(9, 2) == [Seat(1, ALL, True, place) for place in range(9)]
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,20 @@ def test_steps_and_answers_larger_than_a_socket_holds_do_not_deadlock(start):
         assert [len(drawn.top) for drawn in workers.collect(PATIENCE)[1]] == [200] * 100
 
 
+def test_steps_and_answers_of_megabytes_pass_each_other(start, prelude):
+    """Each rank answers with its descriptor's tokens, while the front still has later steps to write to it."""
+    prelude("""
+        from seamline.engine import rank_process
+
+        rank_process._run = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
+    """)
+    workers, tokens = start(pp_size=2), list(range(256)) * 4096
+    for _ in range(3):
+        workers.submit(0, Descriptor([[Segment(tokens, 0, [], 0, [])]]))
+    for _ in range(3):
+        assert workers.collect(PATIENCE) == (0, [bytes(tokens) * 4] * 2)
+
+
 def test_gloo_keeps_to_loopback_and_ranks_need_no_pickle(start, prelude):
     prelude("import pickle; pickle.load = pickle.loads = None")
     workers = start(tp_size=2, transport="gloo")

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from seamline.engine.hosts import Address
+
 PATIENCE = 240  # seconds; it only keeps a broken build from hanging the suite
 FRONT = Path(__file__).with_name("front.py")
 
@@ -31,7 +33,8 @@ def eventually(condition):
 
 
 class Cluster:
-    def __init__(self, hosts, logs):
+    def __init__(self, hosts, logs, ipv6=False):
+        self._ipv6 = ipv6
         self.hosts, self.port, self.processes = hosts, free_port(), []
         self._name, self._spaces, self._logs = f"seamline-{uuid.uuid4().hex[:8]}", [], logs
         try:
@@ -41,10 +44,12 @@ class Cluster:
             self.isolated = False
 
     def address(self, host):
-        return f"10.77.0.{host + 1}" if self.isolated else "127.0.0.1"
+        if not self.isolated:
+            return "127.0.0.1"
+        return f"fd77::{host + 1}" if self._ipv6 else f"10.77.0.{host + 1}"
 
     def flags(self, host):
-        return {"nnodes": self.hosts, "node_rank": host, "dist_init_addr": f"{self.address(0)}:{self.port}"}
+        return {"nnodes": self.hosts, "node_rank": host, "dist_init_addr": str(Address(self.address(0), self.port))}
 
     def start(self, host, *arguments):
         """Python with these arguments, on that host."""
@@ -94,7 +99,8 @@ class Cluster:
         for host in range(self.hosts):
             cable = f"link add port{host} up master switch type veth peer name eth0 netns {self._name}-{host}"
             self._ip("switch", cable)
-            self._ip(host, f"address add 10.77.0.{host + 1}/24 dev eth0", "link set eth0 up", "link set lo up")
+            address = f"fd77::{host + 1}/64 nodad" if self._ipv6 else f"10.77.0.{host + 1}/24"
+            self._ip(host, f"address add {address} dev eth0", "link set eth0 up", "link set lo up")
 
     def _ip(self, place, *lines):
         command = ["ip", "-netns", f"{self._name}-{place}", "-batch", "-"]

@@ -8,8 +8,8 @@ def cluster(tmp_path):
     """`cluster(hosts)`. The test fails if any process on them outlives it."""
     made = []
 
-    def cluster(hosts):
-        made.append(Cluster(hosts, tmp_path))
+    def cluster(hosts, **options):
+        made.append(Cluster(hosts, tmp_path, **options))
         return made[-1]
 
     yield cluster

@@ -9,10 +9,14 @@ import seamline
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 4}
 
 
-def score(engine, prompts):
-    results = engine.generate(None, GREEDY, prompts, return_logprob=True, logprob_start_len=0)
-    names = ("input_token_logprobs", "output_token_logprobs")
-    return [[list(entry[:2]) for name in names for entry in result["meta_info"][name]] for result in results]
+def score(engine, prompts, options=None):
+    """For each prompt, the [logprob, id] of every token, and then any hidden states."""
+    results = engine.generate(None, GREEDY, prompts, return_logprob=True, logprob_start_len=0, **options or {})
+    return [
+        [list(entry[:2]) for entry in info["input_token_logprobs"] + info["output_token_logprobs"]]
+        + info.get("hidden_states", [])
+        for info in (result["meta_info"] for result in results)
+    ]
 
 
 def main(model, flags):

@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 
 import seamline
+from seamline.checkpoint.config import Config
+from seamline.models.registry import describe
 from tests.hosts.cluster import eventually
 from tests.hosts.front import score
+from tests.support.adapters import random_adapter
+from tests.support.drafts import drafted
 from tests.support.draws import draw_layout
 from tests.support.oracle import TOLERANCE, random_texts, reference_logprobs, texts_without_near_ties
 
@@ -62,9 +66,10 @@ def listening(front):
 
 
 def test_tp_ep_and_pp_cross_three_hosts_whose_ports_get_visitors(cluster, tiny):
-    """Each pipeline part has an attention group within a host, and one across two."""
+    """Each pipeline part has an attention group within a host, and one across two. The shards are unequal too."""
     hosts, layout = cluster(3), {"pp_size": 2, "tp_size": 4, "attn_dp_size": 2, "ep_size": 4, **DISPATCH}
-    fronts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout)
+    unequal = {"rank_weights": [3, 2, 2, 1], "pp_layers": [describe(Config.read(tiny("qwen3_moe"))).layers - 1, 1]}
+    fronts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout, **unequal)
     assert [len(front.family()) - 1 for front in fronts] == [3, 3, 2]
     visitors = []
     if hosts.isolated:
@@ -87,6 +92,27 @@ def test_the_layout_gives_the_bits_of_one_rank(cluster, tiny, name):
 
 
 @sweep
+def test_drafts_adapters_and_hidden_states_cross_hosts_that_speak_ipv6(cluster, tiny):
+    folder, flags = drafted(tiny("llama"), "EAGLE3")
+    flags |= EXACT | {"lora_paths": [f"a={random_adapter(folder)}"]}
+    options = {"lora_path": ["a", None, "a"], "return_hidden_states": True}
+    fronts = cluster(2, ipv6=True).engines(folder, tp_size=3, pp_size=2, **flags)
+    with seamline.Engine(folder, **flags) as engine:
+        assert fronts[0].ask("score", PROMPTS, options) == score(engine, PROMPTS, options)
+    assert_all_end_cleanly(fronts)
+
+
+@sweep
+def test_padded_steps_cross_hosts(cluster, tiny):
+    """These are a GPU's exchanges, with Gloo in the place of NCCL."""
+    folder, flags = tiny("qwen3_moe"), {"pad_steps": True, "max_total_tokens": 512}
+    fronts = cluster(2).engines(folder, tp_size=2, pp_size=2, ep_size=2, **flags)
+    for found, expected in zip(fronts[0].ask("score", PROMPTS), alone(folder), strict=True):
+        assert found[1:] == [pytest.approx(entry, abs=TOLERANCE) for entry in expected[1:]]
+    assert_all_end_cleanly(fronts)
+
+
+@sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_a_drawn_layout_matches_transformers(cluster, tiny, seed):
     rng = random.Random(seed)
@@ -102,7 +128,8 @@ def test_a_drawn_layout_matches_transformers(cluster, tiny, seed):
     assert_all_end_cleanly(fronts)
 
 
-@pytest.mark.parametrize("rendezvous", ["static", pytest.param("c10d", marks=sweep)])
+@sweep
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_torchrun_starts_an_engine_that_has_no_flag_for_hosts(cluster, tiny, rendezvous):
     """It is told to start two processes on each host, and its agent holds the port that it names."""
     hosts = cluster(2)

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from safetensors.torch import load_file, save_file
+from torch.distributed import TCPStore
 
 from seamline.cli.main import main
 from seamline.engine import agreement, devices, links, meeting
@@ -20,6 +22,8 @@ from seamline.engine.settings import Settings
 from seamline.engine.torchrun import with_torchrun
 from seamline.errors import EngineError, InputError
 from tests.hosts.cluster import PATIENCE, free_port
+from tests.support.adapters import written_by_module
+from tests.support.drafts import near_copy
 
 own = threading.local()  # what one host has and the others do not
 
@@ -92,13 +96,22 @@ def test_another_config_is_named_by_its_key(host, copy):
     ("change", "words"), [("double", "the names, types and shapes of the model's"), ("neg", "a sample of the model's")]
 )
 def test_other_weights_are_noticed(host, copy, change, words):
-    from safetensors.torch import load_file, save_file
-
     tensors = load_file(copy / "model.safetensors")
     tensors["model.norm.weight"] = getattr(tensors["model.norm.weight"], change)()
     save_file(tensors, copy / "changed")
     (copy / "changed").replace(copy / "model.safetensors")
     assert_all_are_told([host(0, copy), host(1), host(2)], words, "on host 0; ")
+
+
+def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path):
+    adapter, other = (written_by_module(tiny("llama"), seed) for seed in range(2))
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tiny("llama"))}
+    flags |= {"lora_paths": [f"a={adapter}"], "nnodes": 2}
+    moved = {"speculative_draft_model_path": str(copy), "lora_paths": [f"a={shutil.copytree(adapter, tmp_path / 'a')}"]}
+    assert [job.draft_folder for job in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(copy)
+    changed = {"speculative_draft_model_path": str(near_copy(copy)), "lora_paths": [f"a={other}"]}
+    hosts = [host(0, **flags), host(1, **flags | changed)]
+    assert_all_are_told(hosts, "a sample of the draft's weights", "a sample of adapter a's weights")
 
 
 @pytest.mark.parametrize("unlucky", [0, 2])
@@ -178,6 +191,20 @@ def test_flags_that_describe_no_hosts_are_refused(tiny, capsys, flags, words):
 def test_addresses_are_read_as_people_write_them():
     assert Address.parse(" tcp://node-1:5000 ") == Address("node-1", 5000)
     assert str(Address.parse("[::1]:5000")) == "[::1]:5000"
+
+
+def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earlier_run(host):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    variables |= {"RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "0", "GROUP_WORLD_SIZE": "2"}
+    for _ in range(2):
+        hosts = [host(number, **with_torchrun({}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)]
+        assert [job.settings.node_rank for job in outcomes(*hosts)] == [1, 0]
+    assert store.check(["seamline/port"])
+    with pytest.raises(SystemExit, match="0"):
+        with_torchrun({}, variables | {"LOCAL_RANK": "1"})
 
 
 def test_the_four_variables_of_a_scheduler_are_enough_and_flags_come_first():

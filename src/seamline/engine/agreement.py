@@ -9,19 +9,21 @@ from importlib.metadata import version
 from pathlib import Path
 
 import seamline
+from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.files import brief, read_json
-from seamline.checkpoint.header import Stored
+from seamline.checkpoint.header import Stored, read_header
 from seamline.checkpoint.hub import CONFIG
+from seamline.checkpoint.locate import locate_adapter
 from seamline.checkpoint.tensors import _stored_in
 from seamline.engine.deployment import Job
-from seamline.engine.settings import Settings
+from seamline.engine.settings import Settings, adapter_paths
 from seamline.flags import spelled
 
 Facts = dict[str, str]
 
 OWN_FLAGS = {"node_rank", "dist_init_addr", "threads", "trace"}  # each host's own affair
 PATH_FLAGS = {"speculative_draft_model_path", "lora_paths"}  # what they point to must agree, wherever it lies
-IDLE_KEYS = {"_name_or_path", "transformers_version"}  # of a config: they tell only how it was saved
+IDLE_KEYS = {"_name_or_path", "base_model_name_or_path", "transformers_version"}  # they tell only how it was saved
 SAMPLED_TENSORS, SAMPLE_BYTES = 256, 256
 MOST_LINES = 12
 
@@ -32,14 +34,23 @@ def launch_facts(settings: Settings) -> Facts:
     return {
         "Seamline's version": f"{version('seamline')} (source {_digest(map(Path.read_bytes, sources))})",
         "PyTorch's version": version("torch").partition("+")[0],
+        "the names in --lora-paths": _shown(list(adapter_paths(settings))),
         **_flag_facts(settings),
     }
 
 
 def model_facts(job: Job) -> Facts:
     """The flags count again, now that each `auto` is resolved."""
-    settings = job.settings
-    return _flag_facts(settings) | _checkpoint_facts("the model", Path(job.folder), settings.load_format != "dummy")
+    facts, real = _flag_facts(job.settings), job.settings.load_format != "dummy"
+    for title, name in (("the model", job.folder), ("the draft", job.draft_folder)):
+        if name:
+            facts |= _config_facts(title, Path(name, CONFIG))
+            facts |= _weight_facts(title, _stored_in(Path(name))) if real else {}
+    for name, path in adapter_paths(job.settings).items():
+        title, folder = f"adapter {name}", locate_adapter(path)
+        facts |= _config_facts(title, folder / ADAPTER_CONFIG)
+        facts |= _weight_facts(title, read_header(folder / ADAPTER_WEIGHTS))
+    return facts
 
 
 def disagreement(hosts: Mapping[int, Facts]) -> str | None:
@@ -66,10 +77,10 @@ def _flag_facts(settings: Settings) -> Facts:
     }
 
 
-def _checkpoint_facts(title: str, folder: Path, weights: bool) -> Facts:
-    config = read_json(folder / CONFIG)
-    facts = {f"{key} in {title}'s config": _shown(value) for key, value in config.items() if key not in IDLE_KEYS}
-    return facts | _weight_facts(title, _stored_in(folder)) if weights else facts
+def _config_facts(title: str, path: Path) -> Facts:
+    return {
+        f"{key} in {title}'s config": _shown(value) for key, value in read_json(path).items() if key not in IDLE_KEYS
+    }
 
 
 def _weight_facts(title: str, tensors: Mapping[str, Stored]) -> Facts:

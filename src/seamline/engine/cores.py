@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path, PurePosixPath
@@ -21,7 +21,7 @@ class Seat:
     threads: int
     allowed: tuple[int, ...]  # the cores on which it may run
     crowded: bool  # threads outnumber cores, so a rank that waits must hand its core over
-    place: int = field(default=0, compare=False)  # among the ranks of this host
+    place: int  # among the ranks of this host
 
     @property
     def cores(self) -> tuple[int, ...] | None:

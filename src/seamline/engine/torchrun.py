@@ -4,7 +4,8 @@ torchrun counts processes, and the engine counts hosts, since it starts a host's
 each host stands for that host, and any others have nothing to do.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -45,14 +46,22 @@ class Agent:
     def __init__(self, address: Address, patience: float) -> None:
         from torch._C._distributed_c10d import TCPStore  # only here, since it is slow to import
 
-        try:
+        self._address = address
+        with self._asking():
             self._store = TCPStore(address.name, address.port, is_master=False, timeout=timedelta(seconds=patience))
-        except RuntimeError as error:
-            raise EngineError(f"torchrun's store at {address} does not answer: {error}") from None
 
     def post(self, port: int) -> None:
-        self._store.set(_KEY, str(port))
+        with self._asking():
+            self._store.set(_KEY, str(port))
 
     def port(self) -> int | None:
         """After a restart, this is the last run's until host 0 has posted again."""
-        return int(self._store.get(_KEY)) if self._store.check([_KEY]) else None
+        with self._asking():
+            return int(self._store.get(_KEY)) if self._store.check([_KEY]) else None
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise EngineError(f"torchrun's store at {self._address} does not answer: {error}") from None
