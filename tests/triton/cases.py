@@ -43,6 +43,19 @@ def attend_in_a_prefill(rig, dtype, keys, values, heads, window):
     return [out]
 
 
+@case()
+def attend_beyond_what_int32_counts(rig):
+    """The last of 2**31 elements and one page. No other page is touched, so on a CPU they cost only addresses."""
+    last = 2**31 // (PAGE_TOKENS * 64)
+    cache, count = rig.backend.pages(last + 1, 1, 32, 32, False, "bfloat16"), torch.tensor(PAGE_TOKENS).int()
+    keys, values = (Rows(rig.normal(PAGE_TOKENS, 1, 32), count) for _ in range(2))
+    rig.kernels.store(keys, values, (last * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).int(), cache)
+    context = Context(rig.integers(PAGE_TOKENS).data, rig.integers(1).data, torch.tensor([last]).int())
+    out = rig.output(2, 32)
+    rig.kernels.attend(rig.input(2, 32), cache, [0, 0], context, 0.2, out)
+    return [out]
+
+
 def eight_bits_wide(rig, weights, block, grain, activation=None):
     pieces = [Fp8Rows.rounded(matrix, block) for matrix in weights]
     data = rig.backend.pack(pieces, weights.shape, fp8_format(block), grain, bool(activation))

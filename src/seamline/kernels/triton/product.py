@@ -107,10 +107,14 @@ class Tiling(NamedTuple):
     def of(cls, matrix: Matrix, rows: int, operand: torch.dtype, out: torch.dtype) -> "Tiling":
         """For about so many rows to each matrix."""
         grain = matrix.grain if out == torch.float64 else 0
-        tensor_cores = operand.itemsize == 2
-        rows = min(padded(rows, LEAST_DOT), (64 if grain else 128) if tensor_cores and not any(matrix.terms) else 32)
-        outputs = (64 if rows <= FEW_ROWS else 128) if tensor_cores else rows
-        depth = 128 if rows == LEAST_DOT or (tensor_cores and (grain or rows <= FEW_ROWS)) else 64
+        rows = min(padded(rows, LEAST_DOT), FEW_ROWS if any(matrix.terms) else 64 if grain else 128)
+        if operand == torch.float32:  # no tensor cores, and the compiler unrolls every multiply-add
+            rows = outputs = min(rows, 64)
+            depth = 2048 // rows
+        elif rows <= FEW_ROWS:
+            outputs, depth = 64, 128
+        else:
+            outputs, depth = 128, 128 if grain else 64
         depth = min(depth, padded(grain, LEAST_DOT)) if grain else depth
         stage = depth * (outputs * (2 if matrix.width < matrix.outputs else 1) + max(rows, 32)) * operand.itemsize
         options = {"OPERAND": language_type(operand), "GRAIN": grain, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
