@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import seamline
 from seamline.blocks.loader import Linear, Precision, rows_of
@@ -43,7 +43,7 @@ CASES = {
 
 
 def answers(folder, prompts, **flags):
-    with seamline.Engine(folder, transport="local", max_total_tokens=1024, **flags) as engine:
+    with seamline.Engine(folder, transport="local", threads=1, max_total_tokens=1024, **flags) as engine:
         sampling = GREEDY | {"max_new_tokens": 2}
         return engine.generate(None, sampling, prompts, return_logprob=True, logprob_start_len=0)
 
@@ -91,6 +91,28 @@ def test_transformers_reads_the_same_weights_from_the_same_files(scheme, tiny, t
     )
     theirs = model.state_dict()[UP]
     assert torch.equal(Tensors.open(coded).read(Piece.whole(UP, *theirs.shape)), theirs)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "shape"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "weight_scale", (3, 1, 2, 1)),
+        ({"quant_method": "fp8"}, "scale", (3, 2)),
+        (compressed(strategy="block", block_structure="128x128"), "weight_scale", (3, 2)),
+        ({"quant_method": "fbgemm_fp8"}, "weight_scale", (300, 1)),
+    ],
+)
+def test_rarer_spellings_of_scales_are_read(scheme, name, shape, tmp_path):
+    scales = torch.rand(shape)
+    tensors = {"a.weight": torch.ones(300, 256).to(torch.float8_e4m3fn), f"a.{name}": scales}
+    save_file(
+        tensors | {"a.input_scale_ub": torch.ones(1), "attn.k_scale": torch.ones(())}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": scheme}))
+    opened, piece = Tensors.open(tmp_path), Piece("a.weight", (300, 256), (range(255, 257), range(127, 129)))
+    opened.verify({piece.name: piece.shape}, lambda name: False)
+    assert Config.read(tmp_path).unloadable is None
+    assert torch.equal(opened.read(piece), scales[255:257].expand(2, 2) if shape[0] == 300 else scales.view(3, 2)[1:])
 
 
 def test_nothing_is_rounded_twice_so_every_layout_has_the_bits_of_the_dequantised_model(tiny, tmp_path):
