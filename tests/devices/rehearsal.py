@@ -27,7 +27,7 @@ def fix_shapes(patch):
         patch(module, "is_known", lambda value: False)
 
 
-def poison_dead_rows(patch):
+def poison_dead_rows(patch, on_exchange=lambda: None):
     """New buffers, and the dead rows of whatever is sent, hold NaN or the largest integer."""
 
     def poison(data):
@@ -35,6 +35,7 @@ def poison_dead_rows(patch):
 
     def poisoning(exchange):
         def bind(transport, route, x, *rest):
+            on_exchange()
             transfer = exchange(transport, route, x, *rest)
             return Transfer(lambda: (poison(x.data[int(x.count) :]), transfer.start())[1], transfer.wait)
 

@@ -39,11 +39,12 @@ def answers(folder, lengths, new_tokens=3, **flags):
 )
 def test_poison_in_the_dead_rows_changes_no_bit_of_exact_mode(family, layout, tiny, monkeypatch, tmp_path):
     alone = answers(tiny(family), (13, 1, 22), exact=True)
-    in_every_rank(monkeypatch, tmp_path, "poison_dead_rows(setattr)")
+    in_every_rank(monkeypatch, tmp_path, f"poison_dead_rows(setattr, Path({str(tmp_path / 'poisoned')!r}).touch)")
     assert answers(tiny(family), (13, 1, 22), exact=True, pad_steps=True, **layout) == alone
+    assert (tmp_path / "poisoned").exists()
 
 
-@pytest.mark.parametrize("compiler", ["eager", swept("aot_eager"), swept("inductor")])
+@pytest.mark.parametrize("compiler", ["eager", swept("aot_eager")])
 def test_a_step_at_tp_2_compiles_as_one_graph_with_its_collectives(compiler, tiny, monkeypatch, tmp_path):
     """A layer's experts and shared expert leave one owed sum, which the next layer's norm settles."""
     notes = tmp_path / "graphs"

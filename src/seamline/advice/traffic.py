@@ -76,8 +76,10 @@ def _bytes_per_row(move: Move) -> int:
 
 def _packed_bytes(holding: Holding) -> int:
     """Experts travel as the compiled kernels have packed them, padding included."""
-    from seamline import _native  # only here, since an engine on a GPU can do without it
-
+    try:
+        from seamline import _native
+    except ImportError:  # an engine on a GPU can do without them, and its weights have no padding
+        return sum(stack.bytes for stack in holding.experts)
     return sum(
         stack.members * _native.Packing(stack.format, stack.outputs, stack.inputs, stack.grain, stack.gated).bytes
         for stack in holding.experts

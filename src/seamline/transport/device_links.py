@@ -64,7 +64,9 @@ class DeviceLinks(Links):
         members, name = len(ranks), self._names[ranks]
         match collective:
             case Collective.ALL_REDUCE:
-                result = _functional.all_reduce_(x, "sum", name)
+                # In place it saves two copies, but the compiler takes only the pure form.
+                reduce = _functional.all_reduce if torch.compiler.is_compiling() else _functional.all_reduce_
+                result = reduce(x, "sum", name)
             case Collective.REDUCE_SCATTER:
                 result = _functional.reduce_scatter_tensor(x, "sum", members, name)
             case Collective.ALL_GATHER:
