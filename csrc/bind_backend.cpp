@@ -20,7 +20,8 @@ Format format_named(const std::string& name) {
   if (name == "float16") return Format::float16;
   if (name == "int8") return Format::int8;
   if (name == "int4") return Format::int4;
-  throw std::invalid_argument("There is no format " + name + ". Use float32, bfloat16, float16, int8, int4 or fp8/BLOCK.");
+  throw std::invalid_argument("There is no format " + name +
+                              ". Use float32, bfloat16, float16, int8, int4 or fp8/BLOCK.");
 }
 
 Format format_of(Dtype dtype) {
