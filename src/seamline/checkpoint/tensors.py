@@ -69,7 +69,7 @@ class Tensors:
     @classmethod
     def open(cls, folder: Path, spelling: Spelling | None = None) -> Tensors:
         """Read and check the index and every header. What the index does not name is left out."""
-        return cls(folder, (spelling or Spelling()).views(_stored_in(folder)))
+        return cls(folder, (spelling or Spelling()).views(stored_in(folder)))
 
     @property
     def names(self) -> KeysView[str]:
@@ -165,7 +165,7 @@ class Tensors:
         return view
 
 
-def _stored_in(folder: Path) -> dict[str, Stored]:
+def stored_in(folder: Path) -> dict[str, Stored]:
     if entry_file(str(folder), [file.name for file in folder.glob("*")]) == SINGLE:
         return read_header(folder / SINGLE)
     files = read_index(folder / INDEX)

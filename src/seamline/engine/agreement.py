@@ -14,7 +14,7 @@ from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.header import Stored, read_header
 from seamline.checkpoint.hub import CONFIG
 from seamline.checkpoint.locate import locate_adapter
-from seamline.checkpoint.tensors import _stored_in
+from seamline.checkpoint.tensors import stored_in
 from seamline.engine.deployment import Job
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.flags import spelled
@@ -45,7 +45,7 @@ def model_facts(job: Job) -> Facts:
     for title, name in (("the model", job.folder), ("the draft", job.draft_folder)):
         if name:
             facts |= _config_facts(title, Path(name, CONFIG))
-            facts |= _weight_facts(title, _stored_in(Path(name))) if real else {}
+            facts |= _weight_facts(title, stored_in(Path(name))) if real else {}
     for name, path in adapter_paths(job.settings).items():
         title, folder = f"adapter {name}", locate_adapter(path)
         facts |= _config_facts(title, folder / ADAPTER_CONFIG)
