@@ -1,6 +1,6 @@
 """What a LoRA adapter on all linear layers costs, as a share of the speed of an engine that has none.
 
-python -m benchmarks.adapters [MODEL] [--rank 16] [--rounds 9] [--exact]
+python -m benchmarks.adapters [MODEL] [--rank 16] [--rounds 9] [--threads N] [--exact]
 """
 
 import argparse
@@ -40,10 +40,11 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--exact", action="store_true")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    flags = {"disable_radix_cache": True, "max_total_tokens": 2048, "exact": args.exact}
+    flags = {"disable_radix_cache": True, "max_total_tokens": 2048, "threads": args.threads, "exact": args.exact}
     config = peft.LoraConfig(r=args.rank, target_modules="all-linear", init_lora_weights=False)
     with tempfile.TemporaryDirectory() as folder:
         peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(args.model), config).save_pretrained(

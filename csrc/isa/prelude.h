@@ -28,6 +28,7 @@
 #include <cstring>
 #include <numbers>
 #include <span>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 

@@ -8,6 +8,7 @@ import seamline
 from tests.support.adapters import edited, loaded_by_peft, random_adapter, saved_by_peft, written_by_module
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.families import RUNNABLE
+from tests.support.fp8_checkpoints import SCHEMES, quantized
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
 
 # Biases, MLA, identity experts, a fused module, value experts, and two recurrences with their own spellings.
@@ -82,6 +83,12 @@ def test_the_reference_kernels_apply_adapters_too(tiny):
     adapters = [random_adapter(base, seed) for seed in (0, 1)]
     with open_engine(base, adapters, kernels="reference", tp_size=2, **DISPATCH) as engine:
         assert worst_error(engine, [*adapters, base]) <= TOLERANCE
+
+
+def test_an_fp8_checkpoints_scales_leave_the_terms_alone(tiny, tmp_path):
+    coded, twin = quantized(tiny("deepseek_v3"), tmp_path, SCHEMES["channel"])
+    with open_engine(coded, [adapter := random_adapter(twin)], tp_size=3) as engine:
+        assert worst_error(engine, [adapter]) <= TOLERANCE
 
 
 @pytest.mark.parametrize(
