@@ -18,6 +18,10 @@ def flag(default: T, doc: str, *, choices: tuple[str, ...] = (), kind: type | No
     return field(default=default, metadata=metadata)
 
 
+def flag_names(owner: type[Any]) -> list[str]:
+    return [entry.name for entry in fields(owner) if "doc" in entry.metadata]
+
+
 def spelled(name: str) -> str:
     """`tp_size` as the command line spells it."""
     return "--" + name.replace("_", "-")

@@ -6,7 +6,7 @@ from typing import Any
 
 from seamline.engine.settings import SYNONYMS, Settings
 from seamline.errors import InputError
-from seamline.flags import spelled
+from seamline.flags import flag_names, spelled
 from seamline.planning.layout import Layout
 
 _OTHER_CHOICES = {"moe_a2a_backend": ("deepep",)}  # SGLang's spellings, which Settings.from_flags resolves
@@ -40,8 +40,8 @@ def model_from(args: argparse.Namespace) -> str:
 
 def flags_from(args: argparse.Namespace) -> dict[str, Any]:
     """Only the flags that were given, as `Engine(...)` takes them."""
-    names = [entry.name for owner in (Layout, Settings) for entry in fields(owner) if "doc" in entry.metadata]
-    return {name: getattr(args, name) for name in (*names, *SYNONYMS) if hasattr(args, name)}
+    names = (*flag_names(Layout), *flag_names(Settings), *SYNONYMS)
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
 def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:

@@ -16,6 +16,7 @@ from seamline.checkpoint.config import load_config
 from seamline.engine.cores import Machine
 from seamline.engine.memory import available_bytes, precision_of
 from seamline.engine.settings import Settings, resolve_synonyms
+from seamline.flags import flag_names
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
@@ -43,7 +44,7 @@ def enquire(
     With `stored`, it is about a checkpoint of this model that was quantised to that format.
     """
     flags = resolve_synonyms(flags)
-    pins = {entry.name: flags.pop(entry.name) for entry in fields(Layout) if entry.name in flags}
+    pins = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
     settings, least, workload = Settings.from_flags(model, **flags), least_ranks(pins), Workload(**lengths)
     profile = None if hardware == "local" else load_hardware(hardware)
     config = load_config(settings.model_path, settings.json_model_override_args)

@@ -2,11 +2,11 @@
 
 import difflib
 import os
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seamline.errors import InputError
-from seamline.flags import check_flags, flag, spelled
+from seamline.flags import check_flags, flag, flag_names, spelled
 from seamline.planning.layout import Layout
 
 SYNONYMS = {  # SGLang's other spellings
@@ -124,12 +124,12 @@ class Settings:
     def from_flags(cls, model_path: str | os.PathLike[str], **flags: Any) -> "Settings":
         """Sort keyword flags into the layout's and the engine's, after resolving SGLang's other spellings."""
         flags = resolve_synonyms(flags)
-        layout = {entry.name: flags.pop(entry.name) for entry in fields(Layout) if entry.name in flags}
-        own = [entry.name for entry in fields(cls) if "doc" in entry.metadata]
+        layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
+        own = flag_names(cls)
         for name in flags.keys() - own:
             if name in NOT_THE_ENGINES:
                 raise InputError(f"The engine has no {name} ({spelled(name)}): {NOT_THE_ENGINES[name]}. Leave it out.")
-            close = difflib.get_close_matches(name, [*own, *SYNONYMS, *(entry.name for entry in fields(Layout))], 1)
+            close = difflib.get_close_matches(name, [*own, *SYNONYMS, *flag_names(Layout)], 1)
             hint = f"Did you mean {close[0]}?" if close else "`seamline generate --help` lists them."
             raise InputError(f"Seamline has no flag {name} ({spelled(name)}). {hint}")
         if not isinstance(model_path, (str, os.PathLike)):
