@@ -67,8 +67,8 @@ def with_processor(tiny_folder, root):
     return folder
 
 
-def processed(images, **settings):
-    return Qwen2VLImageProcessorPil(**PROCESSOR | settings)(images, return_tensors="pt")
+def processed(images):
+    return Qwen2VLImageProcessorPil(**PROCESSOR)(images, return_tensors="pt")
 
 
 @functools.cache

@@ -68,7 +68,7 @@ def test_the_tiny_checkpoints_image_case(tiny, name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        pytest.param(name, layout, id=f"{name}-{j}", marks=() if (i + j) % 2 else pytest.mark.sweep)
+        pytest.param(name, layout, id=f"{name}-{j}", marks=() if (i + j) % 4 == 1 else pytest.mark.sweep)
         for i, name in enumerate(FAMILIES)
         for j, layout in enumerate(LAYOUTS)
     ],
@@ -82,7 +82,14 @@ def test_images_match_transformers_on_awkward_layouts(seeing, name, layout, reco
     assert error < TOLERANCE
 
 
-@pytest.mark.parametrize(("name", "last"), [("qwen3_vl_moe", {"tp_size": 2, "transport": "shm"}), ("qwen3_5", {})])
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("qwen3_vl_moe", LAYOUTS[4]),
+        ("qwen3_5", LAYOUTS[5]),
+        pytest.param("qwen3_5_moe", {"tp_size": 2, "transport": "shm"}, marks=pytest.mark.sweep),
+    ],
+)
 def test_exact_mode_gives_equal_bits(seeing, name, last):
     with start(seeing(name), exact=True, dtype="bfloat16", threads=1) as engine:
         alone = [complete(engine, [one])[0] for one in BATCH]

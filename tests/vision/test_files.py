@@ -169,11 +169,13 @@ def test_sizes_are_rounded_as_in_transformers_and_held_to_a_limit(seeing, spec):
     ],
 )
 def test_the_processors_settings_in_every_spelling(tmp_path, spec, name, values, encoding):
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     nested = {"image_processor": values} if name == "processor_config.json" else values
-    (tmp_path / name).write_text(json.dumps(nested), encoding)
+    (plain := tmp_path / "plain").mkdir()
+    for folder, own in ((tmp_path, encoding), (plain, "utf-8")):
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+        (folder / name).write_text(json.dumps(nested), own)
     source = Sources(spec, Processor(tmp_path, spec, None), 10**6).of(IMAGE)
-    assert_reads_as(source, Qwen2VLImageProcessorPil(**values)([IMAGE], return_tensors="np"))
+    assert_reads_as(source, Qwen2VLImageProcessorPil.from_pretrained(plain)([IMAGE], return_tensors="np"))
 
 
 @pytest.mark.parametrize(

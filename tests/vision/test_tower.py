@@ -67,14 +67,21 @@ def test_the_latest_features_are_kept_within_a_budget(seeing, monkeypatch):
     assert encoder.encode(second) is not dropped
 
 
-def test_an_engine_that_stops_ends_the_work_on_an_image(seeing):
-    stopped = threading.Event()
+def test_an_engine_that_stops_ends_the_work_on_every_image(seeing):
+    stopped, decoded = threading.Event(), []
 
     def check():
         if stopped.is_set():
             raise TimeoutError
 
+    def decode_and_stop():
+        stopped.set()
+        decoded.append(source.patches())
+        return decoded[-1]
+
     sources, encoder = parts(seeing(), check=check)
-    stopped.set()
-    with pytest.raises(TimeoutError):
-        encoder.encode(sources.of(noise(16, 16)))
+    source = sources.of(noise(16, 16))
+    for _ in ("under way", "waiting"):
+        with pytest.raises(TimeoutError):
+            encoder.encode(replace(source, patches=decode_and_stop))
+    assert len(decoded) == 1

@@ -31,6 +31,7 @@ class Encoder:
         self._tower = Tower(
             spec, lambda name: tensors.read(Piece.whole(PREFIX + name, *shapes[name])), Crew(threads, check)
         )
+        self._check = check
         self._working = threading.Lock()  # images take turns, so that many at once need the memory of one
         self._keeping = threading.Lock()
         self._kept: OrderedDict[bytes, Encoded] = OrderedDict()
@@ -42,6 +43,7 @@ class Encoder:
             return self._recall(source.digest) or self._keep(source.digest, self._compute(source))
 
     def _compute(self, source: Source) -> Encoded:
+        self._check()  # it may have waited long for its turn
         patches = source.patches()
         if patches.rows * patches.columns != source.tokens:
             raise InputError("Its pixels are not of the size that its header gives. Save it again.")
