@@ -10,8 +10,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers
-from tests.triton.check import tiny
-from tests.triton.command import main
 
 import seamline
 from seamline.kernels import cuda_graphs
@@ -26,6 +24,8 @@ from tests.devices import rehearsal
 from tests.kernels.cases import CASES
 from tests.kernels.rig import REFERENCE, Rig
 from tests.support.oracle import GREEDY, assert_matches_expected, random_texts
+from tests.triton.check import tiny
+from tests.triton.command import main
 
 DISPATCH = {"ep_size": 2, "moe_a2a_backend": "alltoall"}
 LAYOUTS = {

@@ -34,7 +34,7 @@ def job_of(folder, **flags):
         ({"device": "gpu"}, "knows no device 'gpu'"),
         ({"device": "npu"}, "torch_npu"),
         ({"device": "xpu"}, "finds no xpu device"),
-        ({"device": "xpu", "tp_size": 2}, "finds no xpu device"),  # asked in another process
+        pytest.param({"device": "xpu", "tp_size": 2}, "finds no xpu", marks=pytest.mark.sweep),  # asks in a process
         ({"device": "meta"}, "finds no meta device"),
         ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
         ({"device": "cuda", "kernels": "cpu"}, "--kernels cpu does not run on cuda"),

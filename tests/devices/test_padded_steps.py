@@ -26,12 +26,12 @@ from tests.support.features import draw_features
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, random_texts
 
 PADDED = {"pad_steps": True, "transport": "local", "threads": 1}
-ALWAYS = ("qwen2_moe", "deepseek_v3", "falcon_h1")
-
-
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.sweep) for name in RUNNABLE]
+every_family = pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "qwen2_moe" else pytest.mark.sweep) for name in RUNNABLE]
 )
+
+
+@every_family
 def test_any_layout_gives_the_logprobs_of_transformers_with_poison_in_its_dead_rows(family, tiny, monkeypatch):
     poison_dead_rows(monkeypatch.setattr)
     for seed in range(3):
@@ -45,9 +45,7 @@ def test_any_layout_gives_the_logprobs_of_transformers_with_poison_in_its_dead_r
         assert max(errors) <= TOLERANCE, flags
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "qwen2_moe" else pytest.mark.sweep) for name in RUNNABLE]
-)
+@every_family
 def test_a_step_on_the_reference_kernels_asks_nothing_of_the_host(family, tiny, monkeypatch):
     fix_shapes(monkeypatch.setattr)
     forbid_host_reads(monkeypatch.setattr)
@@ -89,9 +87,7 @@ def test_buckets_are_few_and_mostly_full():
     assert all(size >= rows > size * 2 / 3 for rows, size in sizes.items() if rows)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "falcon_h1" else pytest.mark.sweep) for name in RUNNABLE]
-)
+@every_family
 def test_a_step_leaves_no_tensor_on_the_host(family, tiny, monkeypatch):
     """The meta device has no values at all, so the step can only be seen to end."""
     run_on_meta(monkeypatch.setattr)

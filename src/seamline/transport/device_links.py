@@ -4,7 +4,6 @@ NCCL runs a collective on a stream of its own, and waiting for it only orders th
 host goes on, so both can be captured in a graph. These are PyTorch's functional collectives, which it can also compile.
 """
 
-import os
 from datetime import timedelta
 from functools import partial
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from seamline.planning.declarations import Collective
 from seamline.transport.board import Stand
+from seamline.transport.cards import keep_to
 from seamline.transport.distributed import Rendezvous
 from seamline.transport.interface import Route
 from seamline.transport.padded import Arrival, Links, PaddedTransport
@@ -27,9 +27,7 @@ def connect_device(rendezvous: Rendezvous, rank: int, device: str, index: int, s
     """Make the `index`th device of its kind this process's own, and join the replica's other ranks."""
     if device != "cpu":
         torch.accelerator.set_device_index(index)
-    if rendezvous.address == "127.0.0.1":  # by themselves they would listen where other hosts can reach them
-        for backend in ("NCCL", "GLOO"):
-            os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo")
+    keep_to(rendezvous.address)
     return PaddedTransport(DeviceLinks(rendezvous, rank, device, stand))
 
 
