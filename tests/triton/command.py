@@ -29,9 +29,9 @@ def _passes(name: str, check: Check) -> bool:
     try:
         lines = check() or []
     except Exception as error:
-        print(f"FAILED {name}: {error!r}", flush=True)
-        while error := error.__cause__:
-            print(f"  from {error!r}", flush=True)
+        while error.__cause__:  # Triton wraps an error once for each function on the way
+            error = error.__cause__
+        print(f"FAILED {name}: {type(error).__name__}: {error}", flush=True)
         return False
     print(f"ok {name} ({time.process_time() - start:.1f} s)", *lines, sep="\n  ", flush=True)
     return True

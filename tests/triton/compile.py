@@ -87,6 +87,7 @@ def compile_all(launches, exact):
     """Returns a line on each distinct kernel."""
     kernels = {}
     for launch in launches:
+        assert all(map(evenly_nested, launch.arguments)), f"Triton 3.6 would misread {launch.kernel}."
         kernel = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
         assert kernel.metadata.shared <= SHARED_BYTES, f"{kernel.name} needs {kernel.metadata.shared} shared bytes."
         assert all(size <= most for size, most in zip(launch.grid, GRID, strict=False)), f"{kernel.name}'s grid."
@@ -95,6 +96,11 @@ def compile_all(launches, exact):
             assert "wgmma.mma_async" in kernel.asm["ptx"], f"{kernel.name} sums by another instruction in this batch."
         kernels[kernel.hash] = kernel, launch
     return [describe(*each) for each in kernels.values()]
+
+
+def evenly_nested(argument):
+    inner = [each for each in argument if isinstance(each, tuple)] if isinstance(argument, tuple) else []
+    return not inner or (len(inner) == len(argument) and all(map(evenly_nested, inner)))
 
 
 def describe(kernel, launch):

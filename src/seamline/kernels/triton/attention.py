@@ -28,16 +28,19 @@ KEY_TILE_BYTES = 40 << 10  # of keys and values in one stage of the pipeline
 
 
 class Paged(NamedTuple):
-    """A `Context` with its cache, whose rows are slots."""
+    """A `Context` with its cache."""
 
-    cache: View
+    data: Tensor
+    slot_stride: int
+    head_stride: int
     positions: Tensor
     first_page: Tensor
     pages: Tensor
 
     @classmethod
-    def of(cls, cache: Pages, context: Context, count: Tensor) -> "Paged":
-        return cls(View.of(Rows(cache.data.flatten(0, 1), count)), context.positions, context.first_page, context.pages)
+    def of(cls, cache: Pages, context: Context) -> "Paged":
+        data = cache.data
+        return cls(data, data.stride(1), data.stride(2), context.positions, context.first_page, context.pages)
 
 
 class AttentionKernels(Launcher):
@@ -87,7 +90,7 @@ class AttentionKernels(Launcher):
         self._launch(
             _attend,
             (len(head_tiles), min(capacity, max(2 * PROCESSORS, 2 * capacity // tile_rows), 65535), splits),
-            *(queries, Paged.of(cache, context, out.count), context.window, context.selected),
+            *(queries, Paged.of(cache, context), context.window, context.selected),
             *(edges, self._table(head_tiles), float(scale), sinks, partial, logs),
             OPERAND=language_type(operand),
             VALUES_AT=0 if cache.values_in_keys else cache.key_width,
@@ -124,7 +127,7 @@ def _head_tiles(cache_head: Sequence[int], most: int) -> list[tuple[int, int, in
 def entries_of(paged: Paged, first_page: tl.tensor, head: tl.tensor, token: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Where the keys of one sequence's tokens begin."""
     page = tl.load(paged.pages + first_page + token // PAGE, mask, 0)
-    return at(paged.cache, page * PAGE + token % PAGE, head)
+    return paged.data + (page * PAGE + token % PAGE).to(tl.int64) * paged.slot_stride + head * paged.head_stride
 
 
 @triton.jit

@@ -37,7 +37,10 @@ class View(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """An op that starts one kernel on the current stream."""
+    """An op that starts one kernel on the current stream.
+
+    A tuple among the arguments holds either only tuples or none. Else Triton 3.6 turns its inner constants to None.
+    """
 
     kernel: Any
     grid: tuple[int, ...]

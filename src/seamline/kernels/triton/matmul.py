@@ -10,7 +10,7 @@ from torch import Tensor
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.interface import Matrix, Rows, Unfinalized
 from seamline.kernels.triton.launch import LEAST_DOT, TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.product import Ending, Product, Tiling, ended, multiply
+from seamline.kernels.triton.product import Ending, Product, Tiling, ended, multiply, terms_of
 from seamline.kernels.triton.tiles import at, tile_of
 
 UNSORTED_ROWS = 4  # up to here, rows share too few experts for sorting to pay
@@ -21,16 +21,16 @@ class MatmulKernels(Launcher):
     def matmul(self, x: Rows, matrix: Matrix, out: Rows) -> None:
         if not out.data.numel():
             return
-        product, operand = Product.of(matrix, x.adapters, self.limit), self._operand(matrix)
+        product, terms, operand = Product.of(matrix), terms_of(matrix, x.adapters), self._operand(matrix)
         weights = product.weights.data
-        plain = x.data.ndim == 2 and out.data.dtype == torch.float32 and weights.dtype == operand and not product.terms
+        plain = x.data.ndim == 2 and out.data.dtype == torch.float32 and weights.dtype == operand and not terms
         if plain and matrix.inputs and not self._exact:
             self._through_pytorch(x, weights[0].view(matrix.outputs, matrix.inputs), product.ending, out)
             return
         tiling = Tiling.of(matrix, len(out.data), operand, out.data.dtype)
         tiles = triton.cdiv(len(out.data), tiling.rows) * triton.cdiv(matrix.width, tiling.outputs)
         x = self._narrowed(x, operand, beyond=LEAST_DOT)
-        self._launch(_dense, (tiles, View.of(out).heads), x, product, out, **tiling.options)
+        self._launch(_dense, (tiles, View.of(out).heads), x, product, terms, out, self.limit, **tiling.options)
 
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
         """A pair is one choice of one row. Pairs are sorted by expert, so that a tile of them meets one matrix."""
@@ -50,7 +50,7 @@ class MatmulKernels(Launcher):
             self._launch(
                 _grouped,
                 (tiles * triton.cdiv(matrix.width, tiling.outputs),),
-                *(inputs, Product.of(matrix, x.adapters, self.limit), factors, outputs),
+                *(inputs, Product.of(matrix), terms_of(matrix, x.adapters), factors, outputs, self.limit),
                 *(out.ids, out.held.start, held, order, edges),
                 SLOTS=padded(held),
                 **tiling.options,
@@ -102,7 +102,9 @@ def _end(product: View, ending: Ending, out: View, LINES: tl.constexpr, COLUMNS:
 def _dense(
     x: View,
     product: Product,
+    terms: tl.tuple,
     out: View,
+    limit: tl.tensor,
     OPERAND: tl.constexpr,
     GRAIN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -115,7 +117,7 @@ def _dense(
         row_tile, output_tile = tl.swizzle2d(tile // across, tile % across, down, across, NEIGHBOURS)
         row, output = row_tile * ROWS + tl.arange(0, ROWS), output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
         source, target = at(x, row, head), at(out, row, head)
-        multiply(source, target, row, row < count, 1.0, product, head, output, OPERAND, GRAIN, DEPTH)
+        multiply(source, target, row, row < count, 1.0, product, terms, head, output, limit, OPERAND, GRAIN, DEPTH)
 
 
 @triton.jit
@@ -146,8 +148,10 @@ def _sort_pairs(ids: View, first_expert: tl.tensor, order: tl.tensor, edges: tl.
 def _grouped(
     x: View,
     product: Product,
+    terms: tl.tuple,
     factors: View,
     out: View,
+    limit: tl.tensor,
     ids: View,
     first_expert: tl.tensor,
     held: tl.tensor,
@@ -180,4 +184,4 @@ def _grouped(
         factor = 1.0 if factors is None else tl.load(at(factors, row, 0) + choice, live, 0.0)[None, :]
         output = tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)
         source, target = at(x, row, choice), at(out, row, choice)
-        multiply(source, target, row, live, factor, product, slot, output, OPERAND, GRAIN, DEPTH)
+        multiply(source, target, row, live, factor, product, terms, slot, output, limit, OPERAND, GRAIN, DEPTH)

@@ -12,26 +12,27 @@ from seamline.kernels.triton.tiles import at, overwrite, sums, tile_of
 
 
 class Parts(NamedTuple):
-    """An `Unfinalized`, and what is added to it."""
+    """An `Unfinalized` as a kernel takes it."""
 
     parts: View
     ids: View
-    first: int
-    stop: int
-    plus: View | None
+    held: tuple[int, int]
 
-    def lie_in(self, rows: Rows) -> bool:
-        """Once finalized, their buffers are free to be used again."""
-        buffer = rows.data.untyped_storage().data_ptr()
-        return any(
-            view and view.data.untyped_storage().data_ptr() == buffer for view in (self.parts, self.ids, self.plus)
-        )
+    @classmethod
+    def of(cls, x: Unfinalized) -> "Parts":
+        return cls(View.of(x.parts), View.of(x.ids), (x.held.start, x.held.stop))
 
 
 class Finalizing(NamedTuple):
     op: Op
-    parts: Parts
+    x: Unfinalized
+    plus: Rows | None
     out: Rows
+
+    def reads(self, rows: Rows) -> bool:
+        """Its inputs' buffers are free once it has run, so `rows` may lie in one."""
+        inputs = filter(None, (self.x.parts, self.x.ids, self.plus))
+        return rows.data.untyped_storage().data_ptr() in (each.data.untyped_storage().data_ptr() for each in inputs)
 
 
 class NormKernels(Launcher):
@@ -50,18 +51,17 @@ class NormKernels(Launcher):
         self._by_lines(_norm_across, x, x, squares, first_head, group, weight, float(eps))
 
     def finalize(self, x: Unfinalized, plus: Rows | None, out: Rows) -> None:
-        parts = Parts(View.of(x.parts), View.of(x.ids), x.held.start, x.held.stop, View.of(plus) if plus else None)
         if out.data.numel():
-            self._by_lines(_finalize, out, parts, out, cut=True, CHOICES=x.ids.width)
-            self._finalizing = Finalizing(self.ops[-1], parts, out)
+            self._by_lines(_finalize, out, Parts.of(x), plus, out, cut=True, CHOICES=x.ids.width)
+            self._finalizing = Finalizing(self.ops[-1], x, plus, out)
 
     def add_norm(self, x: Rows, then: AddNorm) -> None:
         """If the op just before finalizes x, one kernel takes the place of both."""
-        parts, before = None, self._finalizing
-        if before and before.out is x and self.ops[-1] is before.op and not before.parts.lie_in(then.out):
+        parts, plus, before = None, None, self._finalizing
+        if before and before.out is x and self.ops[-1] is before.op and not before.reads(then.out):
             self.ops.pop()
-            parts = before.parts
-        arguments = parts, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
+            parts, plus = Parts.of(before.x), before.plus
+        arguments = parts, plus, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
         self._by_lines(_add_norm, x, *arguments, CHOICES=parts.ids.width if parts else 0)
 
 
@@ -72,15 +72,15 @@ def _normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, column: tl.tensor, 
 
 @triton.jit
 def _finalized(
-    x: Parts, row: tl.tensor, column: tl.tensor, live: tl.tensor, mask: tl.tensor, CHOICES: tl.constexpr
+    x: Parts, plus: View, row: tl.tensor, column: tl.tensor, live: tl.tensor, mask: tl.tensor, CHOICES: tl.constexpr
 ) -> tl.tensor:
-    if x.plus is None:
+    if plus is None:
         total = tl.zeros(mask.shape, x.parts.data.dtype.element_ty)
     else:
-        total = tl.load(at(x.plus, row, 0) + column, mask, 0.0)
+        total = tl.load(at(plus, row, 0) + column, mask, 0.0)
     for choice in tl.static_range(CHOICES):
         expert = tl.load(at(x.ids, row, 0) + choice, live, -1)
-        total += tl.load(at(x.parts, row, choice) + column, mask & (expert >= x.first) & (expert < x.stop), 0.0)
+        total += tl.load(at(x.parts, row, choice) + column, mask & (expert >= x.held[0]) & (expert < x.held[1]), 0.0)
     return total
 
 
@@ -131,14 +131,17 @@ def _norm_across(
 
 
 @triton.jit
-def _finalize(parts: Parts, out: View, CHOICES: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _finalize(
+    parts: Parts, plus: View, out: View, CHOICES: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row, _, column, live, mask = tile_of(out, LINES, COLUMNS)
-    tl.store(at(out, row, 0) + column, _finalized(parts, row, column, live, mask, CHOICES), mask)
+    tl.store(at(out, row, 0) + column, _finalized(parts, plus, row, column, live, mask, CHOICES), mask)
 
 
 @triton.jit
 def _add_norm(
     parts: Parts,
+    plus: View,
     x: View,
     residual: View,
     scale: tl.tensor,
@@ -153,7 +156,7 @@ def _add_norm(
     if parts is None:
         addend = tl.load(at(x, row, head) + column, mask, 0.0)
     else:
-        addend = _finalized(parts, row, column, live, mask, CHOICES)
+        addend = _finalized(parts, plus, row, column, live, mask, CHOICES)
     place = at(residual, row, head) + column
     total = tl.load(place, mask, 0.0) + scale * addend.to(tl.float32)
     normed = _normed(total, weight, eps, column, x.width)

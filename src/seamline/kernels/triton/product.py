@@ -45,26 +45,28 @@ class Weights(NamedTuple):
         return cls(data, data.stride(0) * stacked, matrix.inputs, None, 0, tl.constexpr(0))
 
 
-class Terms(NamedTuple):
-    """Each row's adapter, and for each adapter that has a term: its number, `narrow` and `widen`."""
+class Users(NamedTuple):
+    """The rows whose entry in `adapters` is `number`."""
 
     adapters: Tensor
-    factors: tuple[tuple[int, Weights, Weights], ...]
+    number: int
 
-    @classmethod
-    def of(cls, matrix: Matrix, adapters: Tensor | None) -> "Terms | None":
-        numbered = enumerate(matrix.terms, 1)
-        factors = tuple((number, Weights.of(t.narrow), Weights.of(t.widen)) for number, t in numbered if t)
-        if not factors:
-            return None
-        assert adapters is not None
-        return cls(adapters, factors)
+
+def terms_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[Users, Weights, Weights], ...] | None:
+    """Each term's users, `narrow` and `widen`."""
+    terms = []
+    for number, term in enumerate(matrix.terms, 1):
+        if term:
+            assert adapters is not None
+            terms.append((Users(adapters, number), Weights.of(term.narrow), Weights.of(term.widen)))
+    return tuple(terms) or None
 
 
 class Ending(NamedTuple):
     """What a `Matrix` does to its product. None stands for whatever has no effect."""
 
     width: int
+    terms: tl.constexpr  # how many
     scale: Tensor | None
     bias: Tensor | None
     function: tl.constexpr
@@ -82,20 +84,18 @@ class Ending(NamedTuple):
         cap, up_cap, limit = (None if bound == inf else float(bound) for bound in (a.cap, a.up_cap, a.limit))
         function, gated, after = map(tl.constexpr, (a.function, a.gated, a.limit_after))
         shape = function, gated, float(a.slope), cap, up_cap, limit, after, float(a.up_offset)
-        return cls(matrix.width, matrix.scale, matrix.bias, *shape)
+        return cls(matrix.width, tl.constexpr(sum(map(bool, matrix.terms))), matrix.scale, matrix.bias, *shape)
 
 
 class Product(NamedTuple):
-    """A `Matrix` as a kernel takes it."""
+    """A `Matrix` as a kernel takes it, but for its terms."""
 
     weights: Weights
-    terms: Terms | None
     ending: Ending
-    limit: float  # of a grain
 
     @classmethod
-    def of(cls, matrix: Matrix, adapters: Tensor | None, limit: float) -> "Product":
-        return cls(Weights.of(matrix), Terms.of(matrix, adapters), Ending.of(matrix), limit)
+    def of(cls, matrix: Matrix) -> "Product":
+        return cls(Weights.of(matrix), Ending.of(matrix))
 
 
 class Tiling(NamedTuple):
@@ -211,6 +211,7 @@ def _part(
     row: tl.tensor,
     live: tl.tensor,
     product: Product,
+    terms: tl.tuple,
     slot: tl.tensor,
     output: tl.tensor,
     start: tl.tensor,
@@ -222,20 +223,18 @@ def _part(
     """The result [outputs, rows] of so many inputs: all of them, or one grain."""
     up_offset = product.ending.width if product.ending.gated else None
     y, up = _summed(x, live, product.weights, slot, output, up_offset, start, length, OPERAND, DEPTH, WHOLE)
-    if product.terms is not None:
-        adapter = tl.load(product.terms.adapters + row, live, 0)
-        for index in tl.static_range(len(product.terms.factors)):
-            number, narrow, widen = product.terms.factors[index]
-            own = adapter == number
-            for first in range(0, widen.inputs * tl.max(own.to(tl.int32)), RANKS):
-                rank = first + tl.arange(0, RANKS)
-                read = tl.minimum(rank, widen.inputs - 1)[:, None]
-                latent = _summed(x, own, narrow, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
-                tile = _weights_at(widen, slot, output, first, rank[None, :] < widen.inputs, True)
-                y = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
-                if up_offset is not None:
-                    tile = _weights_at(widen, slot, up_offset + output, first, rank[None, :] < widen.inputs, True)
-                    up = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
+    for index in tl.static_range(product.ending.terms):
+        users, narrow, widen = terms[index]
+        own = tl.load(users.adapters + row, live, 0) == users.number
+        for first in range(0, widen.inputs * tl.max(own.to(tl.int32)), RANKS):
+            rank = first + tl.arange(0, RANKS)
+            read = tl.minimum(rank, widen.inputs - 1)[:, None]
+            latent = _summed(x, own, narrow, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
+            tile = _weights_at(widen, slot, output, first, rank[None, :] < widen.inputs, True)
+            y = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
+            if up_offset is not None:
+                tile = _weights_at(widen, slot, up_offset + output, first, rank[None, :] < widen.inputs, True)
+                up = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
     return ended(y, up, product.ending, output)
 
 
@@ -247,8 +246,10 @@ def multiply(
     live: tl.tensor,
     factor: tl.tensor,
     product: Product,
+    terms: tl.tuple,
     slot: tl.tensor,
     output: tl.tensor,
+    limit: tl.tensor,
     OPERAND: tl.constexpr,
     GRAIN: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -259,8 +260,8 @@ def multiply(
     if GRAIN > 0:
         result = tl.zeros((output.shape[0], x.shape[0]), tl.float64)
         for start in range(0, inputs, GRAIN):
-            grain = _part(x, row, live, product, slot, read, start, GRAIN, OPERAND, DEPTH, GRAIN % DEPTH == 0)
-            result += as_grain(grain * factor, product.limit, tl.float64)
+            grain = _part(x, row, live, product, terms, slot, read, start, GRAIN, OPERAND, DEPTH, GRAIN % DEPTH == 0)
+            result += as_grain(grain * factor, limit, tl.float64)
     else:
-        result = _part(x, row, live, product, slot, read, 0, inputs, OPERAND, DEPTH, True) * factor
+        result = _part(x, row, live, product, terms, slot, read, 0, inputs, OPERAND, DEPTH, True) * factor
     tl.store(out[None, :] + output[:, None], result, live[None, :] & (output[:, None] < width))

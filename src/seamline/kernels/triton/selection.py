@@ -29,7 +29,7 @@ class SelectionKernels(Launcher):
         self._launch(
             _select,
             (programs,),
-            *(queries, weights, Paged.of(cache, context, out.count), rule.units, rule.block, rule.local),
+            *(queries, weights, Paged.of(cache, context), rule.units, rule.block, rule.local),
             *(self._scratch.take("scores", torch.int32, programs, most_blocks), most_blocks, out),
             OPERAND=language_type(cache.data.dtype if self._rounds else torch.float32),
             HEADS=padded(queries.data.shape[1] if weights else 1, LEAST_DOT),
@@ -38,7 +38,7 @@ class SelectionKernels(Launcher):
         )
 
     def pool(self, cache: Pages, context: Context, bias: Tensor, out: Rows) -> None:
-        arguments = Paged.of(cache, context, out.count), bias, *bias.stride(), len(bias), out
+        arguments = Paged.of(cache, context), bias, *bias.stride(), len(bias), out
         self._launch(_pool, (len(out.data),), *arguments, TOKENS=padded(len(bias)), COLUMNS=padded(out.width))
 
 
