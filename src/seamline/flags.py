@@ -1,5 +1,6 @@
 """Flags are dataclass fields, so one definition serves the command line, `Engine(...)` and the docs."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import field, fields
 from typing import Any, TypeVar
@@ -34,11 +35,13 @@ def one_of(options: Iterable[object]) -> str:
 
 
 def check_flags(owner: Any, error: type[InputError] = InputError) -> None:
-    """Refuse a value of the wrong type, outside its choices, or below its least. A list becomes a tuple."""
+    """Refuse a value of the wrong type, outside its choices, or below its least. Lists become tuples, paths text."""
     for entry in fields(owner):
         value = getattr(owner, entry.name)
         if "doc" not in entry.metadata or (value is None and entry.default is None):
             continue
+        if isinstance(value, os.PathLike):
+            object.__setattr__(owner, entry.name, value := os.fspath(value))
         items = [value]
         if isinstance(entry.default, tuple):
             items = [] if value is None else list(value) if isinstance(value, (list, tuple)) else items

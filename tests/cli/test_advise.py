@@ -141,7 +141,9 @@ def test_a_quantised_checkpoint_counts_as_wide_as_it_is_stored(advise, scheme, b
     assert bool(advice["notes"]) == bool(scheme)
 
 
-@pytest.mark.parametrize(("format", "layer_bits", "vocabulary_bits"), [("fp4", 4.5, 16), ("fp8", 8.25, 16), ("int4", 4.5, 8.5)])
+@pytest.mark.parametrize(
+    ("format", "layer_bits", "vocabulary_bits"), [("fp4", 4.5, 16), ("fp8", 8.25, 16), ("int4", 4.5, 8.5)]
+)
 def test_the_quantization_flag_narrows_the_weights(advise, format, layer_bits, vocabulary_bits):
     advice = advise(LLAMA_8B, f"--ranks 1 --quantization {format} --json")
     assert advice["weight_bytes"] == pytest.approx((6.979e9 * layer_bits + 1.051e9 * vocabulary_bits) / 8, rel=0.001)

@@ -86,3 +86,10 @@ def test_idle_flags_and_unloadable_weights_are_noted(plan):
 def test_auto_layout_is_refused_where_it_would_be_ignored(command, tmp_path, capsys):
     assert main([command, folder_with(CONFIGS["llama"], tmp_path), "--auto-layout"]) == 2
     assert "seamline advise" in capsys.readouterr().err
+
+
+def test_unequal_ranks_and_parts_show_in_the_memory(plan):
+    flags = "--tp-size 2 --rank-weights 2 1 --pp-size 2 --pp-layers 1 2 --json"
+    ranks = plan(CONFIGS["llama"], flags)["memory_per_rank"]
+    caches = [rank["cache_bytes_per_token"] for rank in ranks]
+    assert [cache / caches[1] for cache in caches] == [2, 1, 4, 2]

@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 import seamline
+from seamline.checkpoint.config import Config
+from seamline.models.drafts import eagle3
+from seamline.models.registry import describe
 from tests.support import drafts
 from tests.support.oracle import GREEDY, TOLERANCE, _model, reference_logprobs, texts_without_near_ties
 from tests.support.plain.parts import attend, rope_turns, rotate, split
@@ -171,9 +174,8 @@ def test_eagle3_gives_the_logits_of_its_equations_with_a_tap_after_the_last_laye
 
 
 def test_eagle3_taps_a_low_a_middle_and_a_high_layer_by_default(tiny):
-    folder = tiny("nemotron_h")  # of five layers
-    _, flags = drafts.drafted(folder, "EAGLE3")
-    assert_near(draws_of(folder, flags), *eagle3_reference(folder, drafts.eagle3_for(folder), taps=(2, 2, 2)))
+    deep = describe(Config.read(tiny("llama"), '{"num_hidden_layers": 32}'))
+    assert eagle3(Config.read(drafts.eagle3_for(tiny("llama"))), deep, own_embedding=False).taps == (2, 16, 29)
 
 
 @pytest.mark.parametrize(("family", "draft"), [("llama", "falcon_h1"), ("qwen3_5", "mistral")])

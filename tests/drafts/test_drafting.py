@@ -21,7 +21,7 @@ COMMON = {"transport": "local", "threads": 1, "exact": True, "max_total_tokens":
 
 
 def standalone(path):
-    return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(path)}
+    return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
 
 
 def generate(folder, sampling, prompts=TEXTS, **flags):
@@ -127,6 +127,12 @@ def test_a_cached_prefix_holds_the_drafts_keys_too(family, tiny):
     assert (info["cached_tokens"], info["spec_accept_rate"]) == (32, 1)
 
 
+def test_samples_wait_until_the_draft_has_read_their_prompt_too(tiny):
+    sampling, flags = {"n": 3, "max_new_tokens": 4}, standalone(tiny("llama")) | {"pp_size": 2}
+    results = generate(tiny("llama"), sampling, TEXTS[0] + TEXTS[1], **flags)
+    assert [result["meta_info"]["cached_tokens"] for result in results] == [0, 80, 80]
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("pp_size", [1, 2])
 def test_drafting_requests_survive_preemption_and_cancelled_neighbours(family, pp_size, tiny):
@@ -188,6 +194,11 @@ def test_an_eagle3_draft_for_another_model_is_refused(config, tensors, message, 
         ("llama", {"speculative_algorithm": "EAGLE3"}, "Add --speculative-draft-model-path"),
         ("llama", {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "."}, "not an EAGLE-3 draft"),
         ("llama", {"speculative_algorithm": "NGRAM", "speculative_draft_model_path": "."}, "need no model"),
+        (
+            "nemotron_h",
+            {"speculative_algorithm": "NEXTN", "json_model_override_args": '{"mtp_hybrid_override_pattern": "M"}'},
+            "recurrent draft layer",
+        ),
         ("llama", {"speculative_num_steps": 2}, "need --speculative-algorithm"),
     ],
 )

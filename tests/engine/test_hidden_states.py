@@ -1,15 +1,18 @@
 """`return_hidden_states` gives transformers' hidden states, whole and in token order, on any layout."""
 
+import json
 import random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import seamline
 from seamline.stream.capture import Capture
 from tests.support import drafts
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.oracle import GREEDY, TOLERANCE, _model, texts_without_near_ties
+from tests.support.tiny_configs import IMAGE
 
 FAMILIES = (
     "llama",
@@ -24,16 +27,16 @@ FAMILIES = (
 SAMPLING = GREEDY | {"max_new_tokens": 4}
 
 
-def expected(folder, tokens):
+def expected(folder, tokens, **image):
     """Before each layer, after the last, and after the final norm."""
     model, last = _model(folder), []
-    hook = model.get_decoder().layers[-1].register_forward_hook(lambda _, args, output: last.append(output))
+    hook = model.get_decoder().layers[-1].register_forward_hook(lambda _, args, output: last.append(output[0].clone()))
     with torch.no_grad():
         *before, final = model(
-            input_ids=torch.tensor([tokens]), use_cache=False, output_hidden_states=True
+            input_ids=torch.tensor([tokens]), use_cache=False, output_hidden_states=True, **image
         ).hidden_states
     hook.remove()
-    return [each[0].flatten(1) for each in (*before, last[0][0] if isinstance(last[0], tuple) else last[0], final)]
+    return [each[0].flatten(1) for each in (*before, last[0].view_as(before[-1]), final)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -62,6 +65,18 @@ def test_every_layer_matches_transformers_on_drawn_layouts(family, tiny):
                 atol=TOLERANCE,
                 msg=lambda text, flags=flags: f"{text} {flags}",
             )
+
+
+def test_a_pictures_deep_features_are_no_part_of_a_layers_state(tiny):
+    folder = tiny("qwen3_vl_moe")
+    [case] = [case for case in json.loads((folder / "expected.json").read_text())["cases"] if "image" in case]
+    image, tokens = load_file(folder / case["image"]), case["prompt_ids"]
+    with seamline.Engine(folder, tp_size=2, pp_size=3, transport="local", max_total_tokens=64) as engine:
+        wanted = expected(folder, tokens, mm_token_type_ids=(torch.tensor([tokens]) == IMAGE).int(), **image)
+        layers = [*range(len(wanted) - 1), -1]
+        result = engine.generate(None, {"max_new_tokens": 0}, tokens, image_data=image, return_hidden_states=layers)
+    found = torch.tensor(result["meta_info"]["hidden_states"])
+    torch.testing.assert_close(found, torch.stack(wanted), rtol=TOLERANCE, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("algorithm", ["NEXTN", "STANDALONE"])
@@ -106,7 +121,13 @@ def test_nothing_is_copied_unless_a_request_of_that_dp_group_asks(tiny, monkeypa
 
 @pytest.mark.parametrize(
     ("wanted", "message"),
-    [([4], "from -1 to 3"), ([-2], "from -1 to 3"), ("last", "a list of layers"), ([], "a list of layers")],
+    [
+        ([4], "from -1 to 3"),
+        ([-2], "from -1 to 3"),
+        ([1, 1], "each layer once"),
+        ("last", "a list of layers"),
+        ([], "a list of layers"),
+    ],
 )
 def test_a_layer_that_the_model_lacks_is_refused(wanted, message, tiny):
     with seamline.Engine(tiny("llama"), max_total_tokens=64) as engine, pytest.raises(ValueError, match=message):

@@ -107,7 +107,8 @@ def with_next_n(folder):
         config |= {key: [*value, value[spec.like[0]]] for key, value in lists.items()}
     config.get("text_config", config)["num_nextn_predict_layers"] = 1
     ends = _drawn(shapes, norm=1.0 - spec.offset)
-    return _written(folder.parent / "next_n" / folder.name, config, tensors | layer | ends)
+    copy = shutil.copytree(folder, folder.parent / "next_n" / folder.name)
+    return _written(copy, config, tensors | layer | ends)
 
 
 @functools.cache

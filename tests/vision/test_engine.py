@@ -1,10 +1,12 @@
 """Images through the engine, against transformers' processor and model."""
 
+import asyncio
 import json
 import re
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -12,7 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import seamline
 from examples import images as example
+from seamline.engine import intake
+from seamline.vision.encoder import Encoder
 from seamline.vision.tower import Tower
+from tests.support.drafts import drafted
 from tests.support.images import SLOT, expanded, image_error, noise, processed, saved
 from tests.support.oracle import GREEDY, TOLERANCE, random_texts
 from tests.support.tiny_configs import IMAGE
@@ -154,21 +159,20 @@ def test_other_towers_are_not_run(tiny):
         complete(engine, BATCH[:1])
 
 
-def test_a_tower_is_checked_at_start_unless_it_is_absent(seeing, tmp_path):
+def test_a_damaged_or_absent_tower_refuses_only_images(seeing, tmp_path, caplog):
     shutil.copy(seeing() / "config.json", tmp_path)
     tensors = load_file(seeing() / "model.safetensors")
 
     def save_without(part):
         save_file({name: each for name, each in tensors.items() if part not in name}, tmp_path / "model.safetensors")
 
-    save_without("merger.norm")
-    with pytest.raises(seamline.InputError, match=r"lacks visual\.merger\.norm"):
-        start(tmp_path)
-    save_without("visual")
-    with start(tmp_path) as engine:
-        assert worst_error(seeing(), complete(engine, BATCH[2:3], 2), BATCH[2:3]) < TOLERANCE
-        with pytest.raises(seamline.InputError, match="saved without its vision tower"):
-            complete(engine, BATCH[:1])
+    for part, cause in (("merger.norm", r"lacks visual\.merger\.norm"), ("visual", "saved without its vision tower")):
+        save_without(part)
+        with start(tmp_path) as engine:
+            assert worst_error(seeing(), complete(engine, BATCH[2:3], 2), BATCH[2:3]) < TOLERANCE
+            with pytest.raises(seamline.InputError, match=cause):
+                complete(engine, BATCH[:1])
+    assert "lacks visual.merger.norm" in caplog.text
 
 
 def test_the_front_process_imports_pytorch_only_for_the_first_image(seeing):
@@ -184,3 +188,44 @@ def test_the_example_runs(seeing, monkeypatch, capsys):
     example.main()
     first, second = re.findall(r"\((\d+) of \d+ tokens cached", capsys.readouterr().out)
     assert (int(first), int(second)) == (0, 240)
+
+
+def test_no_image_is_encoded_for_a_call_that_will_be_refused(seeing, monkeypatch):
+    monkeypatch.setattr(Encoder, "encode", lambda *_: pytest.fail("the tower ran"))
+    with start(seeing()) as engine:
+        with pytest.raises(seamline.InputError, match=r"Prompt 1: .*cannot fit"):
+            engine.generate(None, [{}, {"max_new_tokens": 10**6}], [SLOT] * 2, image_data=[WIDE, TALL])
+        monkeypatch.setattr(intake, "MOST_FEATURE_BYTES", 1 << 12)
+        with pytest.raises(seamline.InputError, match="Send fewer at once"):
+            engine.generate(None, {}, [SLOT] * 2, image_data=[WIDE, TALL])
+
+
+def test_a_caller_that_leaves_stops_the_tower(seeing, monkeypatch):
+    begun, left, finished, encode = threading.Event(), threading.Event(), [], Encoder.encode
+
+    def slowly(*arguments):
+        begun.set()
+        left.wait()
+        finished.append(encode(*arguments))
+        return finished[-1]
+
+    async def leave(engine):
+        call = asyncio.create_task(engine.async_generate(None, {}, SLOT * 2, image_data=[WIDE, TALL]))
+        await asyncio.to_thread(begun.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        left.set()
+
+    monkeypatch.setattr(Encoder, "encode", slowly)
+    with start(seeing()) as engine:
+        asyncio.run(leave(engine))  # which waits for its threads
+        assert not finished
+        assert worst_error(seeing(), complete(engine, BATCH[:1], 2), BATCH[:1]) < TOLERANCE
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "EAGLE3"])
+def test_a_draft_that_hidden_states_feed_changes_no_bit_of_an_answer_about_images(seeing, algorithm):
+    folder, flags = drafted(seeing("qwen3_5"), algorithm)
+    with start(seeing("qwen3_5"), exact=True) as plain, start(folder, exact=True, pp_size=2, **flags) as drafting:
+        assert complete(drafting) == complete(plain)
+        assert drafting.stats().drafted_tokens

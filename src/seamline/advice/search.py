@@ -12,7 +12,7 @@ from seamline.advice.outline import outline
 from seamline.advice.serving import Candidate, Estimate, Limits, Workload
 from seamline.errors import InputError, LayoutError
 from seamline.flags import spelled
-from seamline.planning.layout import MOST_RANKS, Layout
+from seamline.planning.layout import LISTED, MOST_RANKS, Layout
 from seamline.planning.shards import divisors
 
 Flags = dict[str, Any]
@@ -149,9 +149,17 @@ def _merit(estimate: Estimate) -> float:
     return estimate.tokens_per_second
 
 
+def with_listed_sizes(pins: Flags) -> Flags:
+    """A number for each part or rank also says how many there are."""
+    lists = {size: pins[name] for name, size in LISTED.items() if isinstance(pins.get(name), (list, tuple))}
+    return {size: len(numbers) for size, numbers in lists.items() if numbers} | pins
+
+
 def least_ranks(pins: Flags) -> int:
     """The fewest ranks on which these layout flags can all hold. Any multiple will do too."""
     for name, value in pins.items():  # each alone first, so that a bad value is refused under its own name
+        if name in LISTED:
+            continue
         divides = type(value) is int and 0 < value <= MOST_RANKS and name not in ("pp_size", "dp_size")
         Layout(**{"tp_size": value if divides else 1, name: value})
 

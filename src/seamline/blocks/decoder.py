@@ -89,7 +89,7 @@ class Decoder:
         ]
         ends = [self.stages[0][1], *dict(self.stages[:-1]).values()]
         for which, stage in zip(range(features), ends, strict=False):
-            stage.update = AddFeatures(which, features)
+            stage.update = AddFeatures(self.hidden, which, features)
         streams, side = map(max, zip(*(stage.update.room for _, stage in self.stages), strict=True))
         self._residual = Wire(streams * self.hidden + side)
         self.tapped = streams * self.hidden  # the width of the hidden state between layers
@@ -159,4 +159,4 @@ class Decoder:
                 shards = tuple(
                     block.load(plan.layout, within, lenders.get(id(block), loader)) for block, _ in stage.terms
                 )
-                yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader))
+                yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader), stage.update.after_tap)

@@ -4,13 +4,14 @@ Every rank has the descriptor, and an update runs on the complete residual. So t
 and need no exchange.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from seamline.blocks.loader import Loader
 from seamline.blocks.rules import Read, Update, side_of
 from seamline.kernels.interface import Rows
 from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Reader, Updater
+from seamline.stream.stage import Reader, ScaledAdd, Updater
 
 
 def _given(width: int, step: Microbatch) -> Rows:
@@ -19,18 +20,29 @@ def _given(width: int, step: Microbatch) -> Rows:
 
 @dataclass(frozen=True)
 class AddFeatures(Update):
-    """Adds the output, and then one of a picture's `count` features."""
+    """Adds the output, and then one of a picture's `count` features.
 
+    As in transformers, the first is part of the embedding, and the others are no part of a layer's hidden state.
+    """
+
+    hidden: int
     which: int
     count: int
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        def update(residual: Rows, output: Rows, step: Microbatch) -> None:
-            features = _given(self.count * hidden, step).split(*[hidden] * self.count)[self.which]
-            for term in (output, features):
-                step.kernels.add(term, residual.columns(0, hidden))
+        def embed(residual: Rows, output: Rows, step: Microbatch) -> None:
+            ScaledAdd()(residual, output, step)
+            self._add(residual, step)
 
-        return update
+        return ScaledAdd() if self.which else embed
+
+    @property
+    def after_tap(self) -> Callable[[Rows, Microbatch], None] | None:
+        return self._add if self.which else None
+
+    def _add(self, residual: Rows, step: Microbatch) -> None:
+        features = _given(self.count * self.hidden, step).split(*[self.hidden] * self.count)
+        ScaledAdd()(residual, features[self.which], step)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ for the next. All of it travels as one value, so no kind of residual needs anyth
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from seamline.blocks.loader import Loader
@@ -36,6 +37,11 @@ class Update(Rule, ABC):
     def room(self) -> tuple[int, int]:
         """The streams and the columns of side that it needs."""
         return 1, 0
+
+    @property
+    def after_tap(self) -> Callable[[Rows, Microbatch], None] | None:
+        """A last change to the residual, which does not count as the layer's output."""
+        return None
 
 
 def streams_of(residual: Rows, count: int, hidden: int) -> Rows:

@@ -32,7 +32,10 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def model_from(args: argparse.Namespace) -> str:
     named: set[str] = {args.model, args.model_path} - {None}
     if not named:
-        raise InputError("No model is named. Give a hub id or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+        raise InputError(
+            "No model is named. Give a hub id or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            + (", before --lora-paths." if "lora_paths" in args else ".")
+        )
     if len(named) > 1:
         raise InputError(f"MODEL is {args.model}, but --model-path is {args.model_path}. Give one of them.")
     return named.pop()
@@ -42,6 +45,13 @@ def flags_from(args: argparse.Namespace) -> dict[str, Any]:
     """Only the flags that were given, as `Engine(...)` takes them."""
     names = (*flag_names(Layout), *flag_names(Settings), *SYNONYMS)
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def _one_of_numbers(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{word!r} is no number. Put spaces between them, and MODEL first") from None
 
 
 def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
@@ -58,7 +68,7 @@ def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
         else:
             form = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
         if isinstance(entry.default, tuple):
-            form["nargs"] = "+"
+            form |= {"nargs": "+", "type": _one_of_numbers if kind is int else kind}
         elif kind is not bool and entry.default is not None:
             doc += f" Default: {entry.default}."
         group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **form)

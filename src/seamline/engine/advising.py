@@ -9,7 +9,7 @@ from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.inventory import Inventory
 from seamline.advice.local import measure_local
-from seamline.advice.search import Question, Search, least_ranks
+from seamline.advice.search import Question, Search, least_ranks, with_listed_sizes
 from seamline.advice.serving import Limits, Workload
 from seamline.advice.stored import as_stored
 from seamline.checkpoint.config import load_config
@@ -44,7 +44,7 @@ def enquire(
     With `stored`, it is about a checkpoint of this model that was quantised to that format.
     """
     flags = resolve_synonyms(flags)
-    pins = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
+    pins = with_listed_sizes({name: flags.pop(name) for name in flag_names(Layout) if name in flags})
     settings, least, workload = Settings.from_flags(model, **flags), least_ranks(pins), Workload(**lengths)
     profile = None if hardware == "local" else load_hardware(hardware)
     config = load_config(settings.model_path, settings.json_model_override_args)

@@ -13,7 +13,7 @@ from seamline.engine.launch import start_workers
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
-from seamline.kernels.sampling import Draw
+from seamline.kernels.sampling import Draw, Drawn
 from seamline.planning.layout import Batch, Layout
 from seamline.stream.descriptor import Descriptor, Segment
 from seamline.stream.taps import read_taps
@@ -88,6 +88,7 @@ def _score(deployment: Deployment, texts: list[list[int]], taps: str) -> dict[tu
             assert answered
             keys = [(each.state, draw.position) for group in descriptor.groups for each in group for draw in each.draws]
             for key, drawn in zip(keys, answered[1], strict=True):
+                assert isinstance(drawn, Drawn)
                 logprobs[key] = math.nan if drawn.logprob is None else drawn.logprob
     return logprobs
 

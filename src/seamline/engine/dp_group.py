@@ -145,7 +145,7 @@ class DPGroup:
             if draw.given is not None:
                 request.scored.append(drawn)
                 continue
-            if not (request.completion_tokens or run.draft_model):
+            if not (run.offered or run.draft_model):
                 self._share(run)  # others can use the prompt now, without waiting for its completion
             request.accept(drawn)
             run.awaits_decode = not request.finish
@@ -176,7 +176,7 @@ class DPGroup:
         elif request.finish:
             self._release(run)
         elif run.awaits_decode:
-            if follower and request.completion_tokens == 1:
+            if not run.offered:
                 self._share(run)
             self._ready.append(run)
 
@@ -205,7 +205,7 @@ class DPGroup:
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether the youngest run is now computing much of this prompt, as for `n` samples or a shared preamble."""
         leader = next(reversed(self.running), None)
-        if leader is None or leader.completion_tokens or not self.pool.reuses_prefixes:
+        if leader is None or self.running[leader].offered or not self.pool.reuses_prefixes:
             return False
         end = self.pool.cached(request.keys, request.first_needed) + WORTH_WAITING_TOKENS
         return end <= request.first_needed and request.keys[:end] == leader.keys[:end]
@@ -248,6 +248,7 @@ class DPGroup:
 
     def _share(self, run: Run) -> None:
         self.pool.share(run.lease, run.request.keys, run.shareable)
+        run.offered = True
 
     def _release(self, run: Run) -> None:
         self._share(run)

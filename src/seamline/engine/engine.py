@@ -33,6 +33,7 @@ from seamline.engine.tokenizer import Tokenizer
 from seamline.engine.torchrun import with_torchrun
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
+from seamline.vision.abandon import abandoned_on_exit
 
 logger = logging.getLogger("seamline")
 
@@ -107,7 +108,8 @@ class Engine:
         **options: Any,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator. Cancelling it aborts its requests."""
-        requests = await asyncio.to_thread(self.intake.requests, prompt, sampling_params, input_ids, **options)
+        with abandoned_on_exit():
+            requests = await asyncio.to_thread(self.intake.requests, prompt, sampling_params, input_ids, **options)
         results = self.async_run(requests, stream=values.boolean("stream", stream))
         return results if stream else _in_order([result async for result in results], is_batch(prompt, input_ids))
 

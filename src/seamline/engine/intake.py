@@ -2,12 +2,13 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from seamline.engine import values
 from seamline.engine.grammar import Grammars
-from seamline.engine.pictures import Pictures, See
+from seamline.engine.pictures import Glance, Pictures, See
 from seamline.engine.request import HiddenStates, Logprobs, Request
 from seamline.engine.results import detokenizer_for
 from seamline.engine.sampling_params import SamplingParams
@@ -21,6 +22,7 @@ OPTIONS = (
     *("return_hidden_states", "lora_path", "image_data"),
 )
 MOST_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
+MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
 
 
 class Intake:
@@ -63,19 +65,31 @@ class Intake:
         samplings = _for_each("sampling_params", sampling_params, len(prompts))
         columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
 
-        requests = []
+        requests, pictured = [], []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
         for index, one in enumerate(prompts):
             self.check()
-            try:
+            with _about(index, many):
                 tokens = self._tokens(one, is_text=prompt is not None)
                 sampling = samplings[index]
                 if id(sampling) not in parsed:
                     parsed[id(sampling)] = SamplingParams.parse(sampling, self._vocabulary)
                 own = {name: column[index] for name, column in columns.items()}
-                requests += self._samples(tokens, parsed[id(sampling)], own)
-            except InputError as error:
-                raise (InputError(f"Prompt {index}: {error}") if many else error) from None
+                glance = self._glance(tokens, own["image_data"])
+                samples = self._samples(glance.tokens if glance else tokens, parsed[id(sampling)], own)
+            requests += samples
+            pictured += [(index, glance, samples)] if glance else []
+
+        if (size := sum(glance.feature_bytes for _, glance, _ in pictured)) > MOST_FEATURE_BYTES:
+            raise InputError(
+                f"Its images' features take {size / 2**30:.1f} GiB, and a call's limit is {MOST_FEATURE_BYTES >> 30}. "
+                "Send fewer at once, or lower --max-image-tokens."
+            )
+        for index, glance, samples in pictured:
+            with _about(index, many):
+                pictures = Pictures(glance.encode())
+            for request in samples:
+                request.pictures = pictures
         return requests
 
     def _tokens(self, prompt: object, *, is_text: bool) -> list[int]:
@@ -87,7 +101,6 @@ class Intake:
 
     def _samples(self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object]) -> list[Request]:
         adapter = self._adapter(arguments["lora_path"])
-        tokens, pictures = self._pictures(tokens, arguments["image_data"])
         new_tokens = self._new_tokens(len(tokens), params)
         wanted = arguments["return_hidden_states"]
         taps = self._taps(wanted, params.n * (len(tokens) + new_tokens))
@@ -99,7 +112,7 @@ class Intake:
         seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
         samples = [Request(tokens[:], params, new_tokens, _seed_of(seed, i), stop_ids) for i in range(params.n)]
         for request in samples:
-            request.logprobs, request.adapter, request.pictures = logprobs, adapter, pictures
+            request.logprobs, request.adapter = logprobs, adapter
             if taps:
                 request.hidden_states = HiddenStates(taps, listed=wanted is not True)
             if params.grammar:
@@ -116,19 +129,20 @@ class Intake:
             raise values.refusal("lora_path", name, wanted)
         return 1 + self._adapters.index(name)
 
-    def _pictures(self, tokens: list[int], images: object) -> tuple[list[int], Pictures | None]:
+    def _glance(self, tokens: list[int], images: object) -> Glance | None:
         listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
         if not listed:
-            return tokens, None
+            return None
         if self._see is None:
             raise InputError("This model takes no images. Leave out image_data.")
-        tokens, pictures = self._see(tokens, listed, min(self._context, self._cache_tokens))
-        return tokens, Pictures(pictures)
+        return self._see(tokens, listed, min(self._context, self._cache_tokens))
 
     def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
         name = "return_hidden_states"
         if isinstance(wanted, (list, tuple)) and wanted:
             taps = tuple(values.whole(f"A layer in {name}", layer, FINAL, self._layers) for layer in wanted)
+            if len(set(taps)) < len(taps):
+                raise values.refusal(name, wanted, "each layer once")
         elif wanted is None or isinstance(wanted, bool):
             taps = (FINAL,) if wanted else ()
         else:
@@ -180,6 +194,14 @@ def is_batch(prompt: object, input_ids: object) -> bool:
         return isinstance(prompt, (list, tuple)) and len(prompt) > 0
     ids = values.plain(input_ids)
     return isinstance(ids, (list, tuple)) and len(ids) > 0 and isinstance(values.plain(ids[0]), (list, tuple, range))
+
+
+@contextmanager
+def _about(index: int, many: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise (InputError(f"Prompt {index}: {error}") if many else error) from None
 
 
 def _refuse_unknown(options: Mapping[str, object]) -> None:

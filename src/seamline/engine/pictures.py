@@ -22,8 +22,17 @@ class Picture:
         return self.start + prod(self.grid)
 
 
-See = Callable[[list[int], list[object], int], tuple[list[int], list[Picture]]]
-"""From a prompt, its images and the most tokens, to the prompt with a placeholder for each row, and its pictures."""
+@dataclass(frozen=True)
+class Glance:
+    """A prompt whose images have been measured. The costly part is still to come."""
+
+    tokens: list[int]  # with a placeholder for each row of features
+    feature_bytes: int
+    encode: Callable[[], list[Picture]]
+
+
+See = Callable[[list[int], list[object], int], Glance]
+"""Takes a prompt, its images and the most tokens."""
 
 
 class Pictures:

@@ -22,6 +22,7 @@ class Run:
     sound: int = 0  # tokens whose rows led to finite logits; only these may serve as a prefix
     in_flight: int = 0  # steps
     awaits_decode: bool = False
+    offered: bool = False  # its prompt, as a prefix
     drafter: Drafter | None = None
     spare: int | None = None  # a second slot, in which a recurrence tries a draft
     slot: int = 0  # the one that it was admitted with

@@ -1,5 +1,6 @@
 """Turns a prompt's images into pictures, before the prompt is queued. Whatever can be refused cheaply is, first."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING
 from seamline.checkpoint.tensors import DummyTensors, Tensors
 from seamline.engine.cores import Machine
 from seamline.engine.deployment import Deployment
-from seamline.engine.pictures import Picture
-from seamline.errors import InputError
+from seamline.engine.pictures import Glance, Picture
+from seamline.errors import CheckpointError, InputError
 from seamline.vision.spec import PREFIX, Spec
 
 if TYPE_CHECKING:
@@ -23,30 +24,35 @@ class Sight:
 
     def __init__(self, deployment: Deployment) -> None:
         """Checks the tower's tensors and its processor's settings. Only the first image, or `warm_up`, loads it."""
-        config, folder, settings = deployment.config, deployment.folder, deployment.job.settings
         self.check: Callable[[], None] = lambda: None  # raises once the engine has stopped, to end a long image early
-        self._threads = settings.threads or Machine.detect().usable
+        self._threads = deployment.job.settings.threads or Machine.detect().usable
         self._loading = threading.Lock()
         self._encoder: Encoder | None = None
-        self._lack: str | None = None
+        self._row_bytes = 4 * deployment.decoder.hidden * deployment.decoder.features
+        try:
+            self._lack = self._open(deployment)
+        except CheckpointError as error:  # which is no reason to refuse text
+            self._lack = f"This model's vision tower cannot run ({str(error).rstrip('.')})"
+            logging.getLogger("seamline").warning("%s, so it takes no images.", self._lack)
+
+    def _open(self, deployment: Deployment) -> str | None:
+        """Returns why it takes no images, if so."""
+        config, folder, settings = deployment.config, deployment.folder, deployment.job.settings
         if (spec := Spec.of(config)) is None:
-            self._lack = (
-                f"Seamline does not run the vision tower of {config.architecture}"
-                if config.has("vision_config")
-                else f"This {config.architecture} model reads only text"
-            )
-            return
+            if config.has("vision_config"):
+                return f"Seamline does not run the vision tower of {config.architecture}"
+            return f"This {config.architecture} model reads only text"
         self._spec = spec
         self._tensors = DummyTensors(config.dtype) if settings.load_format == "dummy" else Tensors.open(folder)
         if isinstance(self._tensors, Tensors):
             if not any(name.startswith(PREFIX) for name in self._tensors.names):
-                self._lack = f"{folder} was saved without its vision tower"
-                return
+                return f"{folder} was saved without its vision tower"
             self._tensors.verify({PREFIX + name: shape for name, shape in spec.shapes.items()}, lambda _: True)
         from seamline.vision.processor import Processor  # only here, so that a text model runs without Pillow
         from seamline.vision.sources import Sources
 
         self._sources = Sources(spec, Processor(folder, spec, settings.max_image_tokens), settings.max_image_pixels)
+        return None
 
     @property
     def usable(self) -> bool:
@@ -60,7 +66,7 @@ class Sight:
         if self.usable:
             self._loaded()
 
-    def see(self, tokens: list[int], images: list[object], most_tokens: int) -> tuple[list[int], list[Picture]]:
+    def see(self, tokens: list[int], images: list[object], most_tokens: int) -> Glance:
         """The prompt with a placeholder for each token of each image. It may come so, or with one for each image."""
         self.require()
         sources = []
@@ -69,12 +75,16 @@ class Sight:
                 sources.append(self._sources.of(image))
         counts = [source.tokens for source in sources]
         tokens, starts = _expanded(tokens, self._spec.placeholder, counts, most_tokens)
-        pictures = []
-        for index, (start, source) in enumerate(zip(starts, sources, strict=True)):
-            with _about(index):
-                encoded = self._loaded().encode(source)
-            pictures.append(Picture(start, (1, encoded.rows, encoded.columns), encoded.features, source.digest))
-        return tokens, pictures
+
+        def encode() -> list[Picture]:
+            pictures = []
+            for index, (start, source) in enumerate(zip(starts, sources, strict=True)):
+                with _about(index):
+                    encoded = self._loaded().encode(source)
+                pictures.append(Picture(start, (1, encoded.rows, encoded.columns), encoded.features, source.digest))
+            return pictures
+
+        return Glance(tokens, sum(counts) * self._row_bytes, encode)
 
     def _loaded(self) -> "Encoder":
         from seamline.vision.encoder import Encoder  # only here, since it imports PyTorch

@@ -8,6 +8,7 @@ from seamline.flags import check_flags, flag, one_of, spelled
 from seamline.planning.shards import Parts, divisors
 
 MOST_RANKS = 4096
+LISTED = {"pp_layers": "pp_size", "rank_weights": "tp_size"}  # flags with a number for each of so many
 
 
 class Batch(Enum):
@@ -64,7 +65,7 @@ class Layout:
         self._must_divide("ep_size", after="moe_dp_size")
         for name in ("dwdp_size", "moe_dense_tp_size", "shared_experts_tp_size"):
             self._must_divide(name)
-        for name, size in (("pp_layers", "pp_size"), ("rank_weights", "tp_size")):
+        for name, size in LISTED.items():
             if len(getattr(self, name)) not in (0, getattr(self, size)):
                 raise LayoutError(
                     f"{spelled(name)} has {len(getattr(self, name))} numbers, and {spelled(size)} is "

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from seamline.server.metrics import Metrics
 from seamline.server.names import Names
 from seamline.server.options import Options
 from seamline.server.refusals import FAILURES, Refusal, refusal_for
+from seamline.vision.abandon import abandoned_on_exit
 
 MOST_COMPLETIONS = 1024  # in one request: its prompts times `n`
 MOST_LOGPROBS = 1 << 22  # that one request could be owed; they take about a gigabyte
@@ -107,11 +109,12 @@ class Service:
         self.check_room()
         self._preparing += 1
         try:
-            call = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+            with abandoned_on_exit():
+                call = await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, prepare)
         finally:
             self._preparing -= 1
         _check_logprobs(call.requests)
-        _check_hidden_states(call.requests, self.engine.deployment.config.size("hidden_size"))
+        _check_hidden_states(call.requests, self.engine.deployment.decoder.tapped)
         self.check_room()  # others may have come in since
         self._open[id(call)] = call.requests
         try:

@@ -103,8 +103,11 @@ class ResidualStream:
                 kernels.add(value.rows, into.rows, first=self._step.rows.offset(value.span, into.span))
                 values.put(step.into, into)
             case Update():
-                self._loaded[self._index - 1].update(self._residual(), values.use(step.value).rows, self._step)
+                before = self._loaded[self._index - 1]
+                before.update(self._residual(), values.use(step.value).rows, self._step)
                 self._tap()
+                if before.after_tap:
+                    before.after_tap(self._residual(), self._step)
             case Select():
                 self._select()
             case Read():

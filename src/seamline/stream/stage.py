@@ -64,3 +64,4 @@ class LoadedStage:
     read: Reader | None
     shards: tuple[Shard, ...]
     update: Updater
+    after_tap: Callable[[Rows, Microbatch], None] | None = None  # a last change to the residual, which no tap sees

@@ -6,10 +6,12 @@ unit. So the caller cuts the work into pieces that do not depend on the count of
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+
+from seamline.vision.abandon import abandoned
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,8 +26,12 @@ class Crew:
         self._check = check
 
     def map(self, work: Callable[[T], R], pieces: Iterable[T]) -> list[R]:
+        left = abandoned.get()
+
         def run(piece: T) -> R:
             self._check()
+            if left and left.is_set():
+                raise CancelledError
             with torch.inference_mode():
                 return work(piece)
 

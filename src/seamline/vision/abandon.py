@@ -1,0 +1,19 @@
+"""Lets a caller that has left stop the tower, which is working for it on another thread."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+@contextmanager
+def abandoned_on_exit() -> Iterator[None]:
+    """Work that was given a copy of this context ends soon after the block does."""
+    token = abandoned.set(event := threading.Event())
+    try:
+        yield
+    finally:
+        event.set()
+        abandoned.reset(token)
