@@ -41,7 +41,7 @@ def dequantize(data: Tensor, format: str, width: int) -> Tensor:
         size = (steps / 2).maximum(steps - 2).maximum(2 * steps - 8)
         values = size.where(nibbles < 8, -size)
     scale = _two_to(exponent - EXPONENT_BIAS).where(exponent != NAN_EXPONENT, torch.nan)
-    return (values * scale).flatten(1)[:, :width]
+    return torch.mul(values, scale).flatten(1)[:, :width]
 
 
 def _two_to(exponent: Tensor) -> Tensor:

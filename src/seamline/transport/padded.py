@@ -94,12 +94,13 @@ class PaddedTransport(Transport):
         def start() -> None:
             in_flight.extend([self._links.start(collective, route, x.contiguous()) for x in outgoing()])
 
-        def wait() -> bool | None:
+        def wait() -> bool:
             arrived = [arrival() for arrival in in_flight]
             if any(result is None for result in arrived):
                 return False
             in_flight.clear()
-            return land(*arrived)
+            land(*arrived)
+            return True
 
         return Transfer(start, wait)
 
