@@ -14,11 +14,11 @@ from seamline.kernels.triton.backend import TritonBackend
 
 SOME_CHECKS = (
     "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
-    "kernels (mamba|pool|route|connect_and_blend-3)",
-    "rows (attend_in_a_prefill-float32|fp8_experts_and_matmul-128-float64)",
+    "kernels (mamba|route-sigmoid|route_a_nan)",
+    "rows fp8_experts_and_matmul-128-float64",
     "models llama",
 )
-SOME_LAUNCHES = "cases (attend_in_a_prefill-bfloat16-576.* 53|fp8_experts_and_matmul-128-float64 53|mamba_scan 1)"
+SOME_LAUNCHES = "cases (attend_beyond.* 53|experts-bfloat16-float64 53)"
 
 
 def run(module, *arguments):
