@@ -145,7 +145,7 @@ def test_strangers_at_the_port_and_a_host_that_starts_again_do_no_harm(host, por
     monkeypatch.setattr(links, "MOST_STRANGERS", 8)
     first = host(0)
     links.call("127.0.0.1", lambda: port, meeting.Hello(1, 3, {}), PATIENCE).socket.close()
-    greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), frame([[1]], links.GREETING), b"\0\0\0\0"]
+    greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), frame([[1]], links.GREETING), bytes(8)]
     greetings.append(frame(meeting.Knock(1), links.GREETING))
     with ExitStack() as strangers:
         for greeting in [b"", b"\x10"] * 6 + greetings:

@@ -14,7 +14,7 @@ import msgspec
 from seamline.engine.steps import Answer
 from seamline.errors import EngineError, InputError
 
-_LENGTH = struct.Struct("<I")
+_LENGTH = struct.Struct("<Q")  # a step with hidden states or images can pass 4 GiB
 _CHUNK_BYTES = 1 << 16  # small enough that the allocator serves it without a system call
 LONGEST_POLL_SECONDS = 3600.0
 
