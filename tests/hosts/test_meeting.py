@@ -200,18 +200,20 @@ def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earli
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     variables |= {"RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "0", "GROUP_WORLD_SIZE": "2"}
     for _ in range(2):
-        hosts = [host(number, **with_torchrun({}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)]
+        hosts = [host(number, **with_torchrun({"nnodes": 2}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)]
         assert [job.settings.node_rank for job in outcomes(*hosts)] == [1, 0]
     assert store.check(["seamline/port"])
     with pytest.raises(SystemExit, match="0"):
-        with_torchrun({}, variables | {"LOCAL_RANK": "1"})
+        with_torchrun({"tp_size": 6}, variables | {"LOCAL_RANK": "1"})
 
 
 def test_the_four_variables_of_a_scheduler_are_enough_and_flags_come_first():
     variables = {"MASTER_ADDR": "::1", "MASTER_PORT": "5000", "RANK": "2", "WORLD_SIZE": "3"}
-    assert with_torchrun({}, variables) == {"nnodes": 3, "node_rank": 2, "dist_init_addr": "[::1]:5000"}
-    assert with_torchrun({"node_rank": 1}, variables)["node_rank"] == 1
+    three = {"pp_size": 3}
+    assert with_torchrun(three, variables) == three | {"nnodes": 3, "node_rank": 2, "dist_init_addr": "[::1]:5000"}
+    assert with_torchrun(three | {"node_rank": 1}, variables)["node_rank"] == 1
+    assert with_torchrun({"tp_size": 2}, variables | {"LOCAL_RANK": "1"}) == {"tp_size": 2}  # too few for the job
     assert with_torchrun({"nnodes": 1}, variables | {"LOCAL_RANK": "1"}) == {"nnodes": 1}
     assert with_torchrun({}, {"RANK": "2"}) == {}
     with pytest.raises(InputError, match="The variable RANK cannot be 'two'"):
-        with_torchrun({}, variables | {"RANK": "two"})
+        with_torchrun(three, variables | {"RANK": "two"})

@@ -1,15 +1,18 @@
 """What torchrun tells the processes that it starts, and the store that its agent keeps.
 
 torchrun counts processes, and the engine counts hosts, since it starts a host's ranks itself. So the first process on
-each host stands for that host, and any others have nothing to do.
+each host stands for that host, and any others have nothing to do. A layout with fewer ranks than torchrun has processes
+is not meant for them all: each then has an engine of its own, as in a training job.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from math import prod
 from typing import Any
 
 from seamline.engine.hosts import TORCHRUN, Address
+from seamline.engine.settings import resolve_synonyms
 from seamline.errors import EngineError, InputError
 
 _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
@@ -26,6 +29,8 @@ def with_torchrun(flags: Mapping[str, Any], environment: Mapping[str, str]) -> d
             raise InputError(f"The variable {name} cannot be {text!r}. Set a whole number, or give --nnodes 1.")
         return int(text)
 
+    if "nnodes" not in flags and _ranks(flags) < number("WORLD_SIZE"):
+        return dict(flags)
     # Schedulers that imitate torchrun set only the four variables, for one process on each host.
     each = max(number("LOCAL_WORLD_SIZE", 1), 1)
     if number("LOCAL_RANK", number("RANK") % each):
@@ -38,6 +43,11 @@ def with_torchrun(flags: Mapping[str, Any], environment: Mapping[str, str]) -> d
         "dist_init_addr": f"{TORCHRUN}://{address}" if taken else str(address),
         **flags,
     }
+
+
+def _ranks(flags: Mapping[str, Any]) -> int:
+    sizes = (resolve_synonyms(dict(flags)).get(name) for name in ("tp_size", "pp_size", "dp_size"))
+    return prod(size for size in sizes if isinstance(size, int))
 
 
 class Agent:
