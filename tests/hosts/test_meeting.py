@@ -200,7 +200,9 @@ def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earli
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     variables |= {"RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "0", "GROUP_WORLD_SIZE": "2"}
     for _ in range(2):
-        hosts = [host(number, **with_torchrun({"nnodes": 2}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)]
+        hosts = [
+            host(number, **with_torchrun({"nnodes": 2}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)
+        ]
         assert [job.settings.node_rank for job in outcomes(*hosts)] == [1, 0]
     assert store.check(["seamline/port"])
     with pytest.raises(SystemExit, match="0"):
