@@ -20,13 +20,14 @@ def workloads(engine: Engine) -> dict[str, tuple[list[int], dict[str, Any]]]:
     """In the last, two drawn tokens nearly always stand in the prompt, followed by one that cannot be drawn."""
     rng, drawn, never = random.Random(0), range(1000, 1014), 2000
     pairs = [token for first in drawn for second in drawn for token in (first, second, never)]
-    forced = {"temperature": 1, "sampling_seed": 0, "logit_bias": dict.fromkeys(drawn, 100), "ignore_eos": True}
+    sampled = {"temperature": 1, "sampling_seed": 0, "ignore_eos": True}
+    forced = sampled | {"temperature": 6, "logit_bias": dict.fromkeys(drawn, 100)}
     chat = engine.tokenizer.encode_chat
     return {
         "copy and edit": (chat([{"role": "user", "content": COPY_AND_EDIT}]), {"temperature": 0}),
         "a story": (
             chat([{"role": "user", "content": "Write a story about a lighthouse."}]),
-            forced | {"logit_bias": {}},
+            sampled,
         ),
         "misleading prompt": (pairs + rng.sample(drawn, 2), forced),
     }

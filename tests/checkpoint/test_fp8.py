@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_file
 
 import seamline
 from seamline.blocks.loader import Linear, Precision, rows_of
@@ -239,6 +239,12 @@ def test_scales_that_do_not_fit_their_weights_are_named(changes, message, tiny, 
     }
     with pytest.raises(CheckpointError, match=message):
         seamline.Engine(saved(coded, tmp_path / "damaged", tensors, json.loads((coded / "config.json").read_text())))
+
+
+def test_a_vector_of_channel_scales_is_not_taken_for_a_row_of_blocks(tmp_path):
+    codes, scales = torch.ones(4, 512).to(torch.float8_e4m3fn), torch.tensor([1.0, 2, 3, 4])
+    save_file({"w.weight": codes, "w.weight_scale": scales}, tmp_path / "model.safetensors")
+    assert torch.equal(Tensors.open(tmp_path).read(Piece.whole("w.weight", 4, 512)), scales[:, None].expand(4, 512))
 
 
 def test_experts_that_are_stored_unlike_are_named(tiny, tmp_path):

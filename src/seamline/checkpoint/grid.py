@@ -60,7 +60,9 @@ def grid_of(weights: View, declared: Sequence[Tile]) -> Grid:
             "load. Use a checkpoint whose scales are floats or E8M0."
         )
     found = [size for size in scales.shape if size != 1]
-    for tile in (Tile(*each[::order]) for each in (*declared, TENSOR, CHANNEL)):
+    # A vector with a scale for each output may be as long as one row of blocks, and must not be taken for that.
+    kinds = (*declared, TENSOR, CHANNEL) if len(scales.shape) == 2 else (TENSOR, CHANNEL, *declared)
+    for tile in (Tile(*each[::order]) for each in kinds):
         down, across = (1 if side == WHOLE else -(-size // side) for size, side in zip(stored.shape, tile, strict=True))
         squeezed = len(scales.shape) != 2 and found == [size for size in (down, across) if size != 1]
         if squeezed or scales.shape == (down, across):
