@@ -25,6 +25,7 @@ WITHOUT_THEM = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
 
 TRITON, OURS, BENCHMARK = "tests.triton.check", "tests.devices.checks", "benchmarks.gpu"
 KERNEL_SHARES = ("attend", "exact", "experts", "matmul-b", "matmul-f", "select")  # how the names of many cases begin
+MODEL_SHARES = ("llama", "qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_5")
 REHEARSED_KERNELS = "^kernels (add_norm|route|experts-bfloat16|attend-bfloat16-64)"
 
 
@@ -39,7 +40,7 @@ def parts(rehearse: bool) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
         shares = {share: share for share in KERNEL_SHARES} | {"others": f"(?!{'|'.join(KERNEL_SHARES)})"}
         kernels = [TRITON, "kernels", "rows", "--only"]
         checks = {f"kernels {name}": [*kernels, rf"^\w+ {start}"] for name, start in shares.items()}
-        checks["models"] = [TRITON, "models", "exact"]
+        checks |= {f"models {name}": [TRITON, "models", "exact", "--only", rf"^\w+ {name}"] for name in MODEL_SHARES}
     checks |= {group: [OURS, group] for group in ("exact", "ranks", "graphs", "reference", "collectives")}
     device = ["--device", "cpu" if rehearse else "cuda"]
     benchmarks = {model: [BENCHMARK, model, *["--rehearse"] * rehearse] for model in ("llama-3.1-8b", "qwen3-30b-a3b")}

@@ -99,7 +99,7 @@ def forbid_host_reads(patch):
 
 def run_on_meta(patch):
     """Lets an engine have PyTorch's device without values, on which every draw gives token 0."""
-    patch(devices, "_probe", lambda *arguments: [1 << 34])
+    patch(devices, "_probe", lambda *arguments: [devices.Device(1 << 34)])
     patch(workspace, "_address", lambda view: view.untyped_storage()._cdata)
     patch(ReferenceBackend, "start_sampling", lambda backend, logits, draws: lambda: [Drawn(0) for _ in draws])
     forbid_host_reads(patch)

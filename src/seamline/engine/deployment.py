@@ -39,6 +39,7 @@ class Job:
     taps: str | None = None  # a folder for copies of the residual after each stage
     draft_folder: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
+    device_index: int | None = None  # for ranks in the caller's process. Others take the device of their seat.
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,9 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         replace(own, weight_bytes=own.weight_bytes + adapter_bytes(adapters, decoder, plan, rank, precision))
         for rank, own in enumerate(memory)
     ]
-    settings, available = place(settings)
-    sizes = fit(settings, decoder, memory, *available)
+    placed = place(settings)
+    settings = placed.settings
+    sizes = fit(settings, decoder, memory, *placed.free_bytes)
 
     folder = locate(settings.model_path, weights=real, progress=progress)
     config = Config.read(folder, settings.json_model_override_args)  # now with its generation config
@@ -86,7 +88,8 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
             pass
         Tensors.open(folder, decoder.spelling).verify(survey.shapes, _spare_tensors(config, decoder))
     wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
-    job = Job(settings, str(folder), sizes, wiring, None, str(draft_folder) if draft_folder else None, rolls_back)
+    drafts = str(draft_folder) if draft_folder else None
+    job = Job(settings, str(folder), sizes, wiring, None, drafts, rolls_back, placed.device_index)
     model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
     return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
 

@@ -2,12 +2,13 @@
 
 import json
 import sys
+from typing import Any
 
 import torch
 
 
-def free_bytes(kind: str, most: int) -> list[int | None] | None:
-    """For the first devices of a kind, or None if PyTorch knows no such kind. One that uses the host's has None."""
+def probe(kind: str, most: int | None) -> list[dict[str, Any]] | None:
+    """The first devices of a kind, or without `most` this thread's current one. None if PyTorch knows no such kind."""
     try:
         torch.device(kind)
     except RuntimeError:
@@ -15,10 +16,22 @@ def free_bytes(kind: str, most: int) -> list[int | None] | None:
     present = torch.accelerator.current_accelerator(check_available=True)
     if present is None or present.type != kind:
         return []
-    module, count = torch.get_device_module(kind), min(most, torch.accelerator.device_count())
+    if most is None:
+        return [_describe(kind, torch.accelerator.current_device_index())]
+    return [_describe(kind, index) for index in range(min(most, torch.accelerator.device_count()))]
+
+
+def _describe(kind: str, index: int) -> dict[str, Any]:
+    """The fields of a `devices.Device`."""
+    module = torch.get_device_module(kind)
     module.empty_cache()  # of an engine that this process has run before
-    return [module.mem_get_info(index)[0] if hasattr(module, "mem_get_info") else None for index in range(count)]
+    facts = {"index": index, "free_bytes": module.mem_get_info(index)[0] if hasattr(module, "mem_get_info") else None}
+    if kind == "cuda":
+        card = module.get_device_properties(index)
+        shared = getattr(card, "shared_memory_per_block_optin", 0)  # ROCm's builds may lack it
+        facts |= {"name": card.name, "capability": 10 * card.major + card.minor, "shared_bytes": shared}
+    return facts
 
 
 if __name__ == "__main__":
-    print(json.dumps(free_bytes(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(probe(sys.argv[1], int(sys.argv[2]))))

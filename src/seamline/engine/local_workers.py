@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+import torch
+
 from seamline.engine.cores import Machine
 from seamline.engine.rank import Rank, open_backend
 from seamline.engine.steps import Answer, Steps
@@ -42,7 +44,8 @@ class LocalWorkers(Workers):
     def __init__(self, job: Job, progress: Callable[[float], None] | None) -> None:
         layout = job.settings.layout
         (seat,) = Machine.detect().seats(1, job.settings.threads)
-        backend = open_backend(job.settings, seat.threads, seat.cores)
+        # Each thread has a current device of its own, and the one that steps is not the one that loads.
+        self._on_device = partial(torch.accelerator.device_index, job.device_index)
         self._steps = Steps(layout)
         self._board = Board.create(layout.ranks)
         self._order: deque[int] = deque()  # the replica of each step in flight
@@ -53,12 +56,14 @@ class LocalWorkers(Workers):
                 progress((number + loaded) / layout.ranks)
 
         self._replicas: list[list[_Member]] = []
-        for replica in range(layout.dp_size):
-            numbers, members = self._steps.ranks_of(replica), []
-            for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
-                rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
-                members.append(_Member(numbers[index], rank, mover))
-            self._replicas.append(members)
+        with self._on_device():
+            backend = open_backend(job.settings, seat.threads, seat.cores)
+            for replica in range(layout.dp_size):
+                numbers, members = self._steps.ranks_of(replica), []
+                for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
+                    rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
+                    members.append(_Member(numbers[index], rank, mover))
+                self._replicas.append(members)
 
     def submit(self, replica: int, descriptor: Descriptor) -> None:
         replicas = self._replicas
@@ -75,8 +80,9 @@ class LocalWorkers(Workers):
             return None
         replica = self._order.popleft()
         try:
-            while (drawn := self._steps.take(replica)) is None:
-                self._take_turns(replica, replicas[replica])
+            with self._on_device():
+                while (drawn := self._steps.take(replica)) is None:
+                    self._take_turns(replica, replicas[replica])
         except BaseException as error:  # the ranks are stranded within a step, so there is no going on
             self._failure = str(error) if isinstance(error, EngineError) else "A step was interrupted."
             raise

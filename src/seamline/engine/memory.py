@@ -90,7 +90,7 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
         remedy = (
             "--quantization int8 or int4, fewer ranks or copies of the weights, or a larger machine"
             if on_host
-            else "--quantization fp8, or share the weights over more devices with --tp-size or --pp-size"
+            else "--quantization fp8, more devices with --tp-size or --pp-size, or --device cpu"
         )
         raise InputError(
             f"The model needs {_gigabytes(available_bytes - free + page)} of memory{where} on this layout, "

@@ -38,7 +38,9 @@ class Settings:
     )
     quantization: str | None = flag(None, "Quantise the weights at load.", choices=("int8", "int4", "fp8"), kind=str)
     device: str = flag(
-        "auto", "Where the ranks compute: auto, cpu, cuda, or another of PyTorch's devices, such as xpu."
+        "auto",
+        "Where the ranks compute: cpu, cuda, or another of PyTorch's devices, such as xpu. "
+        "auto: cpu, or cuda with --kernels triton or --transport nccl.",
     )
     threads: int | None = flag(
         None, "Threads over all ranks. Default: the cores that affinity and cgroup limits allow.", kind=int
