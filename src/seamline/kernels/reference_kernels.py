@@ -1,6 +1,7 @@
 """Every kernel as a few lines of PyTorch, for any of its devices. `Kernels` says what each one does."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec
 
@@ -27,7 +28,7 @@ from seamline.kernels.interface import (
     Selection,
     Unfinalized,
 )
-from seamline.kernels.reference_rows import alive, for_each, live, picked, places_in, put, scatter
+from seamline.kernels.reference_rows import alive, at_least, for_each, live, picked, places_in, put, scatter
 
 P = ParamSpec("P")
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -164,12 +165,16 @@ class ReferenceKernels(Kernels):
 
     @op
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
-        """Every row meets every expert, and keeps the outputs that it chose."""
-        parts, weight = live(out.parts), live(weights)[..., None]
+        """On a device every row meets every expert, and keeps the outputs that it chose."""
+        parts = live(out.parts).clone()
         for slot, expert in enumerate(out.held):
-            hidden = self._product(live(x), x, up, slot, x)[:, None]
-            output = self._product(hidden, x, down, slot, out.parts, weight) if down else hidden * weight
-            parts = output.where(live(out.ids)[..., None] == expert, parts)
+            chosen = live(out.ids) == expert
+            if (at := at_least(chosen.any(1))) is None:
+                continue
+            rows, weight = x if x.adapters is None else replace(x, adapters=x.adapters[at]), live(weights)[at, :, None]
+            hidden = self._product(live(x)[at], rows, up, slot, x)[:, None]
+            output = self._product(hidden, rows, down, slot, out.parts, weight) if down else hidden * weight
+            parts[at] = output.where(chosen[at, :, None], parts[at])
         put(out.parts, parts)
 
     @op

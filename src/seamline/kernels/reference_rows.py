@@ -32,6 +32,13 @@ def alive(rows: Rows) -> Tensor:
     return (places_in(live(rows)) < rows.count).view(-1, *[1] * (rows.data.ndim - 1))
 
 
+def at_least(marks: Tensor) -> Tensor | slice | None:
+    """An index that takes in all marked rows, or None if it is known that there are none."""
+    if not is_known(marks):
+        return slice(None)
+    return marks.nonzero()[:, 0] if marks.any() else None
+
+
 def put(out: Rows, values: Tensor) -> None:
     target = live(out)
     target.copy_(values.to(target.dtype).where(alive(out), target))
