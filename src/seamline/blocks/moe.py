@@ -138,7 +138,7 @@ class MoE(Block):
             up, down = (replace(matrix, data=bank) for matrix, bank in zip(matrices, banks, strict=True))
             return self._apply(*route(x, step), up, down, range(self.experts), step)
 
-        return Shard(run, offered=Offer(own, edges))
+        return Shard(run, offered=Offer(own, edges, self.experts))
 
     def _apply(
         self, x: Rows, ids: Rows, weights: Rows, up: Matrix, down: Matrix, held: range, step: Microbatch

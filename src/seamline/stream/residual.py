@@ -161,7 +161,7 @@ class ResidualStream:
         offer = self._loaded[self._index + step.ahead].shards[step.branch].offered
         assert offer
         own = Rows(offer.weights, offer.edges.diff()[step.exchange.group.index(self._step.rank)])
-        bank = self._step.counted(int(offer.edges[-1]), offer.edges[-1], own.width, "uint8")
+        bank = self._step.counted(offer.experts, offer.edges[-1], own.width, "uint8")
         ranks = self._step.members(step.exchange.group)
         call = self._step.call(Collective.ALL_GATHER, step.exchange.name, ranks, own, beside=True)
         transfer = self._step.transport.all_gather(call.route, own, offer.edges, bank)

@@ -29,6 +29,7 @@ class Offer:
 
     weights: Tensor  # uint8 [its experts, bytes]
     edges: Tensor  # int32: where each member's experts begin, and where they end
+    experts: int  # of all members. The host cannot read it from `edges`, which may lie on a device.
 
 
 Reader = Callable[[Rows, Rows, "Microbatch"], None]
