@@ -62,7 +62,6 @@ def test_what_cannot_run_is_refused_by_name(flags, message, tiny):
 
 def test_auto_keeps_to_the_cpu_unless_a_flag_needs_a_gpu(gpus, tiny, caplog):
     gpus += [80 * GB] * 2
-    caplog.set_level("INFO", "seamline")
     for flags in ({"kernels": "triton"}, {"transport": "nccl"}, {"device": "cuda"}):
         settings = job_of(tiny("llama"), tp_size=2, **flags).settings
         assert (settings.device, settings.kernels, settings.pad_steps) == ("cuda", "triton", True)
@@ -126,8 +125,15 @@ def test_the_fullest_gpu_sizes_the_cache(gpus, tiny):
         return job_of(tiny("llama"), device="cuda", tp_size=2, max_running_requests=10**6).sizes.pages
 
     assert pages(2 * GB, 3 * GB) == pages(2 * GB, 2 * GB) < pages(3 * GB, 3 * GB)
-    with pytest.raises(seamline.InputError, match="on one cuda device.*--device cpu"):
+    with pytest.raises(seamline.InputError, match=r"on one cuda device.*--device cpu"):
         pages(80 * GB, GB)
+
+
+def test_larger_steps_leave_less_cache(gpus, tiny):
+    gpus.append(4 * GB)
+    flags = {"device": "cuda", "max_running_requests": 10**6}
+    small, large = (job_of(tiny("llama"), chunked_prefill_size=rows, **flags).sizes for rows in (512, 2**17))
+    assert large.pages < small.pages
 
 
 def test_an_engine_needs_only_what_a_bare_gpu_machine_has_and_auto_asks_no_torch(tiny):

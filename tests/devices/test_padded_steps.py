@@ -8,6 +8,7 @@ import torch
 import seamline
 from seamline.planning.declarations import Collective
 from seamline.stream.buckets import padded_rows
+from seamline.stream.workspace import Workspace
 from seamline.transport.board import Board
 from seamline.transport.interface import Route
 from seamline.transport.local_links import LocalLinks
@@ -26,6 +27,12 @@ from tests.support.features import draw_features
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, random_texts
 
 PADDED = {"pad_steps": True, "transport": "local", "threads": 1}
+META_LAYOUTS = {
+    "tp": {"tp_size": 2},
+    "dwdp": {"tp_size": 2, "attn_dp_size": 2, "dwdp_size": 2},
+    "pp": {"pp_size": 2},
+    "cp": {"tp_size": 2, "attn_cp_size": 2, "enable_prefill_cp": True},
+}
 every_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=() if name == "qwen2_moe" else pytest.mark.sweep) for name in RUNNABLE]
 )
@@ -88,11 +95,28 @@ def test_buckets_are_few_and_mostly_full():
 
 
 @every_family
-def test_a_step_leaves_no_tensor_on_the_host(family, tiny, monkeypatch):
+@pytest.mark.parametrize("layout", META_LAYOUTS)
+def test_a_step_leaves_no_tensor_on_the_host(family, layout, tiny, monkeypatch):
     """The meta device has no values at all, so the step can only be seen to end."""
     run_on_meta(monkeypatch.setattr)
-    with seamline.Engine(tiny(family), device="meta", transport="local", tp_size=2, max_total_tokens=64) as engine:
-        assert engine.generate(None, GREEDY | {"max_new_tokens": 1}, [5, 6])["output_ids"] == [0]
+    flags = {"device": "meta", "transport": "local", "max_total_tokens": 64} | META_LAYOUTS[layout]
+    with seamline.Engine(tiny(family), **flags) as engine:
+        assert engine.generate(None, GREEDY | {"max_new_tokens": 1}, [5, 6, 7, 8])["output_ids"] == [0]
+
+
+def test_buckets_share_the_buffers_of_the_largest(tiny, monkeypatch):
+    def take(*arguments):
+        buffer = plain_take(*arguments)
+        sizes[buffer.data_ptr()] = buffer.untyped_storage().nbytes()
+        return buffer
+
+    sizes, totals, plain_take = {}, [], Workspace.take
+    monkeypatch.setattr(Workspace, "take", take)
+    with seamline.Engine(tiny("qwen2_moe"), chunked_prefill_size=64, disable_radix_cache=True, **PADDED) as engine:
+        for length in (3, 12, 24, 32, 48, 64):
+            engine.generate(None, GREEDY | {"max_new_tokens": 1}, [5] * length)
+            totals.append(sum(sizes.values()))
+    assert totals[-1] < 1.1 * totals[0]
 
 
 def test_members_whose_buffers_differ_are_told_so():

@@ -100,8 +100,8 @@ def _with_draft(
     total = []
     for rank, own in enumerate(memory):
         more = draft_memory(settings, draft, rank) if draft else RankMemory(0, 0, 0)
-        weights, cache, state = map(sum, zip(astuple(own), astuple(more), strict=True))
-        total.append(RankMemory(weights, cache, state * (1 + rolls_back)))
+        weights, cache, state, step = map(sum, zip(astuple(own), astuple(more), strict=True))
+        total.append(RankMemory(weights, cache, state * (1 + rolls_back), step))
     return total
 
 

@@ -61,7 +61,7 @@ def _implied_device(settings: Settings) -> str:
     if settings.kernels == "triton" or settings.transport == "nccl":
         return "cuda"
     if any(driver.exists() for driver in NVIDIA_DRIVERS):
-        logger.info("Running on the CPU. This host has an NVIDIA driver: --device cuda tries its GPUs.")
+        logger.warning("Running on the CPU. This host has an NVIDIA driver: --device cuda tries its GPUs.")
     return "cpu"
 
 
@@ -69,8 +69,8 @@ def _check_cards(cards: list[Device]) -> None:
     for card in cards:
         if card.capability < TRITON_CAPABILITY or card.shared_bytes < TRITON_SHARED_BYTES:
             raise InputError(
-                f"The Triton kernels need sm_{TRITON_CAPABILITY} or later with {TRITON_SHARED_BYTES >> 10} KiB of shared "
-                f"memory, as on an H100. GPU {card.index} ({card.name}) is sm_{card.capability} with "
+                f"The Triton kernels need sm_{TRITON_CAPABILITY} or later with {TRITON_SHARED_BYTES >> 10} KiB of "
+                f"shared memory, as on an H100. GPU {card.index} ({card.name}) is sm_{card.capability} with "
                 f"{card.shared_bytes >> 10} KiB. Use --kernels reference, which is slow, or --device cpu."
             )
 

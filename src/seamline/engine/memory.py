@@ -6,15 +6,17 @@ from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.blocks.loader import Precision
-from seamline.blocks.survey import Survey
+from seamline.blocks.survey import Stack, Survey
 from seamline.checkpoint.config import Config
 from seamline.engine.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
+from seamline.planning.layout import Layout
+from seamline.stream.buckets import padded_rows
 
 PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
-DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and a step's
+DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and the logits
 CACHE_SHARE = 0.5  # of the memory that the weights leave; on a CPU it is only touched as requests fill it
 STATE_SHARE, SNAPSHOT_SHARE = 0.25, 0.125  # likewise, for the recurrent state of requests and of prefixes
 LEAST_PAGE_BYTES = 4096  # the scheduler lists every page, so even an empty one has a price
@@ -26,6 +28,7 @@ class RankMemory:
     weight_bytes: int
     cache_bytes_per_token: int
     state_bytes_per_request: int
+    step_bytes_per_row: int = 0  # an estimate of the buffers, for each row that a DP group's step may have
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,21 @@ def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> lis
         survey = Survey(
             precision, rows=_most_rows(settings, decoder), context=settings.context_length or decoder.context_length
         )
-        for _ in decoder.load(plan, rank, survey):
-            pass
-        memory.append(RankMemory(survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request))
+        body, seen = set[Stack](), 0
+        for index, _ in decoder.load(plan, rank, survey):
+            if 0 < index < len(plan.parts) - 1:
+                body.update(survey.stacks[seen:])
+            seen = len(survey.stacks)
+        held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
+        memory.append(RankMemory(*held, _step_bytes_per_row(body, settings.layout)))
     return memory
+
+
+def _step_bytes_per_row(stacks: set[Stack], layout: Layout) -> int:
+    """Each kind of projection has a buffer on either side, which all layers share. Experts meet every group's rows."""
+    own = sum(stack.members * (stack.inputs + stack.outputs) for stack in stacks if not stack.choice)
+    routed = sum(stack.inputs + stack.choice[0] * stack.outputs for stack in stacks if stack.choice)
+    return (8 if layout.exact else 4) * (own + routed * (layout.attn_dp_size if layout.dwdp_size == 1 else 1))
 
 
 def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> Sizes:
@@ -84,13 +98,16 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
     weights = sum(rank.weight_bytes for rank in memory)
     page = sum(rank.cache_bytes_per_token for rank in memory) * PAGE_TOKENS
     state = sum(rank.state_bytes_per_request for rank in memory)
-    free = available_bytes - weights - processes * (PROCESS_BYTES if on_host else DEVICE_PROCESS_BYTES) - state
+    most_rows = min(_most_rows(settings, decoder), settings.max_total_tokens or MOST_PAGES * PAGE_TOKENS)
+    step = 0 if on_host else padded_rows(most_rows) * sum(rank.step_bytes_per_row for rank in memory)
+    free = available_bytes - weights - step - processes * (PROCESS_BYTES if on_host else DEVICE_PROCESS_BYTES) - state
     if free < page:
         where = "" if on_host else f" on one {settings.device} device"
         remedy = (
             "--quantization int8 or int4, fewer ranks or copies of the weights, or a larger machine"
             if on_host
-            else "--quantization fp8, more devices with --tp-size or --pp-size, or --device cpu"
+            else "--quantization fp8, a smaller --chunked-prefill-size, more devices with --tp-size or --pp-size, "
+            "or --device cpu"
         )
         raise InputError(
             f"The model needs {_gigabytes(available_bytes - free + page)} of memory{where} on this layout, "

@@ -23,6 +23,7 @@ from seamline.kernels.reference import ReferenceBackend
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 from seamline.stream.audit import Audit
+from seamline.stream.buckets import fullest_bucket
 from seamline.stream.descriptor import Descriptor
 from seamline.stream.microbatch import Lane
 from seamline.stream.runner import Answers, Runner
@@ -120,12 +121,15 @@ class _Model:
         def new_lane(number: int) -> Lane:
             rows = AllRows(layout, within, sizes.rows, sizes.listed_pages)
             audit = Audit(plan, rank) if settings.audit else None
-            return Lane(number, rows, SelectedRows(within, chunk_rows), Workspace(backend.device), audit, taps)
+            workspace = Workspace(backend.device, settings.pad_steps)
+            return Lane(number, rows, SelectedRows(within, chunk_rows), workspace, audit, taps)
 
         runner = partial(TimedRunner, settings.trace) if settings.trace else Runner
         graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
-        replay, padded = not settings.disable_replay, settings.pad_steps
-        self._runner = runner(plan, rank, loaded, backend, transport, new_lane, replay, padded, graph)
+        fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
+        self._runner = runner(
+            plan, rank, loaded, backend, transport, new_lane, not settings.disable_replay, fullest, graph
+        )
         self._group, self._layers = within // layout.dp_group_ranks, decoder.layers
         # NumPy copies on this thread. PyTorch would wake threads of its own, which then spin against the kernels'.
         slots = [state.view(len(state), -1).view(torch.uint8) for state in states if state.numel()]

@@ -29,6 +29,11 @@ def bucket_of(descriptor: Descriptor, all_homes: Sequence[Homes]) -> Bucket:
     return Bucket(padded_rows(rows), reach)
 
 
+def fullest_bucket(group_rows: int, layout: Layout) -> Bucket:
+    """That of a step with all the rows that a DP group may have, evenly spread over its lanes and ranks."""
+    return Bucket(padded_rows(-(-group_rows // (layout.lanes * layout.dp_group_ranks))), LEAST_REACH)
+
+
 def is_plain(descriptor: Descriptor, layout: Layout) -> bool:
     """Whether every rank runs its bucket's one ordinary recording, which has no work for the host.
 

@@ -69,11 +69,11 @@ class Runner:
         transport: Transport,
         new_lane: Callable[[int], Lane],
         replay: bool,
-        padded: bool = False,
+        fullest: Bucket | None = None,
         graph: Callable[[Sequence[Op]], Program] | None = None,
     ) -> None:
-        """`padded` steps have a recording for each bucket, and `graph` makes the programs of the plain ones."""
-        self._padded, self._graph = padded, graph
+        """With a `fullest` bucket steps are padded, and `graph` makes the programs of the plain ones."""
+        self._fullest, self._graph = fullest, graph
         self._plan, self._rank, self._loaded = plan, rank, loaded
         self._backend, self._transport, self._replay = backend, transport, replay
         layout = plan.layout
@@ -98,7 +98,7 @@ class Runner:
             self._traces = {key: trace for key, trace in self._traces.items() if key[0] // 2 != lanes[0].number // 2}
             self._recordings.clear()
         taps = any(segment.taps for segment in descriptor.groups[self._group])
-        shape = _Shape(batch, taps, bucket_of(descriptor, all_homes) if self._padded else None)
+        shape = _Shape(batch, taps, bucket_of(descriptor, all_homes) if self._fullest else None)
         graphed = bool(self._graph) and is_plain(descriptor, layout)
         key = (shape, descriptor.layers, graphed)
         if key not in self._recordings:
@@ -149,6 +149,10 @@ class Runner:
 
     def _record(self, lanes: Sequence[Lane], shape: _Shape, graphed: bool, first: int, stop: int) -> _Recording:
         """Two-batch overlap is the lanes' pieces taken in turn, and a split prefill is some layers' pieces."""
+        for lane in lanes:
+            if self._fullest and (lane.number, self._fullest) not in self._padded_lanes:
+                # Buffers cannot grow, so the fullest step takes its own first, and the others fit into them.
+                self._trace(self._pad(lane, self._fullest), _Shape(Batch.WHOLE, False, self._fullest))
         lanes = [self._pad(lane, shape.bucket) if shape.bucket else lane for lane in lanes]
         traces = [self._trace(lane, shape) for lane in lanes]
         layers = range(first, stop + (stop >= self._layers))  # the last run settles the stream before the head

@@ -1,9 +1,11 @@
 """Static buffers for one microbatch.
 
 Ops run in the order in which they were traced, so a buffer that is free at some point of the trace is free at that
-point of every replay. A deep model thus needs no more buffers than a shallow one.
+point of every replay. A deep model thus needs no more buffers than a shallow one. No buffer is ever freed or moved,
+since recorded ops and captured graphs hold its address.
 """
 
+from bisect import insort
 from collections.abc import Iterable
 
 import torch
@@ -11,19 +13,20 @@ from torch import Tensor
 
 
 class Workspace:
-    def __init__(self, device: str = "cpu") -> None:
-        self._device = device
-        self._buffers: dict[tuple[int, str], list[Tensor]] = {}
+    def __init__(self, device: str = "cpu", padded: bool = False) -> None:
+        """`padded` steps come in many sizes, so there a buffer also serves any smaller need."""
+        self._device, self._padded = device, padded
+        self._buffers: dict[tuple[int | None, str], list[Tensor]] = {}  # the smallest first
         self._taken: set[int] = set()
 
     def take(self, capacity: int, width: int, dtype: str) -> Tensor:
         """A buffer [capacity, width] with any content. On a CPU, rows that are never live cost address space only."""
         size = capacity * width
-        alike = self._buffers.setdefault((size, dtype), [])
-        buffer = next((buffer for buffer in alike if _address(buffer) not in self._taken), None)
+        alike = self._buffers.setdefault((None if self._padded else size, dtype), [])
+        buffer = next((each for each in alike if each.numel() >= size and _address(each) not in self._taken), None)
         if buffer is None:
             buffer = torch.empty(max(size, 1), dtype=getattr(torch, dtype), device=self._device)
-            alike.append(buffer)
+            insort(alike, buffer, key=Tensor.numel)
         self._taken.add(_address(buffer))
         return buffer[:size].view(capacity, width)
 
