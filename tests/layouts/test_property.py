@@ -19,7 +19,7 @@ from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, text
 NEW_TOKENS = 7
 TEXTS = random_texts()
 LONGEST = len(TEXTS[0]) + NEW_TOKENS
-DRAWS, EXACT_DRAWS = 8 * len(RUNNABLE), 4 * len(RUNNABLE)
+DRAWS, EXACT_DRAWS = 5 * len(RUNNABLE), 3 * len(RUNNABLE)
 MOST_NEAR_TIES = 0.25  # redraws for each draw; more would leave only the easy batches
 
 

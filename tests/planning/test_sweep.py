@@ -3,7 +3,8 @@ from itertools import combinations, combinations_with_replacement, product
 import pytest
 
 from seamline.planning.checker import IDLE
-from seamline.planning.layout import Layout
+from seamline.flags import flag_names
+from seamline.planning.layout import LISTED, Layout
 from seamline.planning.plan import Update
 from seamline.planning.shards import divisors
 from seamline.planning.sweep import all_layouts, mixes, prove_all
@@ -37,7 +38,7 @@ def test_every_two_values_of_the_other_flags_meet(ranks):
     layouts = [vars(layout) for layout in LAYOUTS if layout.tp_size == ranks]
     values = {}
     for name, entry in Layout.__dataclass_fields__.items():
-        if name not in SPLIT:
+        if name in flag_names(Layout) and name not in (*SPLIT, *LISTED):  # the property test draws the lists
             sizes = {entry.default, *divisors(ranks)}
             values[name] = [False, True] if entry.metadata["kind"] is bool else entry.metadata["choices"] or sizes
     values |= {"pp_size": [1, 2, 3, 4], "dp_size": [1, 2]}

@@ -118,7 +118,14 @@ def test_no_url_is_fetched_and_no_path_is_read(server, tmp_path):
         ({"lora_path": "sqll"}, "lora_path cannot be 'sqll'"),
         ({"return_hidden_states": [99]}, "A layer in return_hidden_states cannot be 99"),
         ({"return_hidden_states": "all"}, "return_hidden_states: It cannot be"),
-        ({"return_hidden_states": [1] * 64, "sampling_params": {"n": 128, "max_new_tokens": 128}}, "could hold"),
+        (
+            {
+                "return_hidden_states": [0, 1, 2, 3, -1],
+                "sampling_params": {"n": 128, "max_new_tokens": 220},
+                "input_ids": [SLOT] * 8,
+            },
+            "could hold",
+        ),
     ],
 )
 def test_a_wrong_option_gets_its_cause(server, body, cause):
