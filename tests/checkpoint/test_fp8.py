@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file, save_file
+from safetensors.torch import load_file, save_file
 
 import seamline
 from seamline.blocks.loader import Linear, Precision, rows_of

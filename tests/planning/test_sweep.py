@@ -2,8 +2,8 @@ from itertools import combinations, combinations_with_replacement, product
 
 import pytest
 
-from seamline.planning.checker import IDLE
 from seamline.flags import flag_names
+from seamline.planning.checker import IDLE
 from seamline.planning.layout import LISTED, Layout
 from seamline.planning.plan import Update
 from seamline.planning.shards import divisors
