@@ -116,6 +116,8 @@ class Tiling(NamedTuple):
         else:
             outputs, depth = 128, 128 if grain else 64
         depth = min(depth, padded(grain, LEAST_DOT)) if grain else depth
+        if 0 < (fp8_block(matrix.format) or 0) < depth:  # then a scale for each weight waits in shared memory too
+            depth = min(depth, 64)
         stage = depth * (outputs * (2 if matrix.width < matrix.outputs else 1) + max(rows, 32)) * operand.itemsize
         options = {"OPERAND": language_type(operand), "GRAIN": grain, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
         stages = max(3, min(5, PIPELINE_BYTES // stage))
