@@ -15,7 +15,7 @@ from multiprocessing.queues import SimpleQueue
 
 import torch
 
-from seamline.engine.cores import Machine
+from seamline.engine.preparation.cores import Machine
 from seamline.kernels.interface import Rows
 from seamline.transport.board import Board
 from seamline.transport.distributed import Rendezvous

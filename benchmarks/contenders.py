@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Model, Workload
-from seamline.engine.cores import Machine
+from seamline.engine.preparation.cores import Machine
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / ".peers"

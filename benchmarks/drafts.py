@@ -11,7 +11,7 @@ from typing import Any
 
 from examples.drafts import COPY_AND_EDIT
 from seamline.engine.engine import Engine
-from seamline.engine.request import Acceptance
+from seamline.engine.requests.request import Acceptance
 
 NEW_TOKENS, ROUNDS = 160, 9
 

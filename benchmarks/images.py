@@ -8,7 +8,7 @@ import torch
 from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
 from seamline.checkpoint.config import Config
-from seamline.engine.cores import Machine
+from seamline.engine.preparation.cores import Machine
 from seamline.vision.crew import Crew
 from seamline.vision.processor import Patches
 from seamline.vision.spec import Spec

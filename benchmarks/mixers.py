@@ -18,7 +18,7 @@ from transformers.initialization import no_init_weights
 import seamline
 from benchmarks.machine import measure_machine
 from benchmarks.results import Results
-from seamline.engine.memory import memory_per_rank
+from seamline.engine.preparation.memory import memory_per_rank
 
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 32, 3
 

@@ -19,7 +19,7 @@ from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.outline import Outline, outline
 from seamline.advice.serving import Candidate, Limits, Workload
 from seamline.checkpoint.files import read_text
-from seamline.engine.advising import enquire
+from seamline.engine.preparation.advising import enquire
 from seamline.planning.layout import Layout
 
 START = {  # round guesses, so that a fit owes nothing to the model that it leaves out

@@ -7,7 +7,7 @@ import pytest
 import seamline
 from seamline.advice.command_line import flags_of
 from seamline.cli.main import main
-from seamline.engine import advising
+from seamline.engine.preparation import advising
 from tests.advice.models import H100
 from tests.planning.families import CONFIGS, folder_with
 

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from seamline.engine import devices
+from seamline.engine.preparation import devices
 from seamline.kernels import cuda_graphs, reference_attention, reference_rows
 from seamline.kernels.interface import Program
 from seamline.kernels.reference import OneByOne, ReferenceBackend

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import seamline
-from seamline.engine import devices
-from seamline.engine.deployment import prepare
+from seamline.engine.preparation import devices
+from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
 from seamline.kernels.reference import OneByOne, ReferenceBackend
 from tests.devices.gpu_check import ROOT, WITHOUT_THEM
@@ -139,7 +139,8 @@ def test_larger_steps_leave_less_cache(gpus, tiny):
 def test_an_engine_needs_only_what_a_bare_gpu_machine_has_and_auto_asks_no_torch(tiny):
     script = f"""{WITHOUT_THEM}
 import seamline
-from seamline.engine import devices, settings
+from seamline.engine.preparation import devices
+from seamline.engine import settings
 assert devices.place(settings.Settings("")).settings.device == "cpu" and "torch" not in sys.modules
 flags = dict(tp_size=2, transport="local", pad_steps=True, kernels="reference")
 with seamline.Engine({str(tiny("llama"))!r}, **flags) as engine:

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import seamline
-from seamline.engine.drafters import LONGEST_PAUSE, Lookup, Pacing
-from seamline.engine.request import Request
-from seamline.engine.sampling_params import SamplingParams
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.sampling_params import SamplingParams
+from seamline.engine.scheduling.drafters import LONGEST_PAUSE, Lookup, Pacing
 from tests.support import drafts
 from tests.support.oracle import GREEDY, random_texts, reference_logprobs
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from seamline.engine.cores import Machine, Seat
+from seamline.engine.preparation.cores import Machine, Seat
 
 ALL, LEFT, RIGHT = tuple(range(8)), (0, 1, 2, 3), (4, 5, 6, 7)
 EIGHT, TWO_NODES = Machine((ALL,), usable=8), Machine((LEFT, RIGHT), usable=8)

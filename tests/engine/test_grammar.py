@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 import seamline
-from seamline.engine.grammar import Guide
-from seamline.engine.sampling_params import MOST_GRAMMAR_CHARACTERS
+from seamline.engine.requests.grammar import Guide
+from seamline.engine.requests.sampling_params import MOST_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
 
 SCHEMA = {

@@ -8,10 +8,10 @@ import pytest
 
 from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import Snapshots
-from seamline.engine.dp_group import DPGroup
-from seamline.engine.request import Logprobs, Request
-from seamline.engine.sampling_params import SamplingParams
-from seamline.engine.scheduler import OVERLOAD_REQUESTS, Pace, Scheduler, route
+from seamline.engine.requests.request import Logprobs, Request
+from seamline.engine.requests.sampling_params import SamplingParams
+from seamline.engine.scheduling.dp_group import DPGroup
+from seamline.engine.scheduling.scheduler import OVERLOAD_REQUESTS, Pace, Scheduler, route
 from seamline.kernels.interface import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, Drawn
 

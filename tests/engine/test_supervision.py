@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 import seamline
-from seamline.engine import process_workers
-from seamline.engine.deployment import prepare
-from seamline.engine.launch import start_workers
+from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
+from seamline.engine.supervision import process_workers
+from seamline.engine.supervision.launch import start_workers
 from seamline.errors import CheckpointError, EngineError
 from seamline.kernels.sampling import Draw
 from seamline.stream.descriptor import Descriptor, Segment
@@ -85,7 +85,7 @@ def sabotage(prelude):
     """Have one rank of the next engine run a statement before it loads, or before each of its steps."""
     return lambda rank, method, statement: prelude(f"""
         import os, signal, time
-        from seamline.engine.rank import Rank
+        from seamline.engine.ranks.rank import Rank
 
         def precede(plain):
             def method(*arguments):
@@ -128,7 +128,7 @@ def test_steps_and_answers_larger_than_a_socket_holds_do_not_deadlock(start):
 def test_steps_and_answers_of_megabytes_pass_each_other(start, prelude):
     """Each rank answers with its descriptor's tokens, while the front still has later steps to write to it."""
     prelude("""
-        from seamline.engine import rank_process
+        from seamline.engine.ranks import rank_process
 
         rank_process._run = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
     """)
@@ -155,7 +155,7 @@ def test_a_rank_is_on_its_numa_node_when_it_first_touches_its_weights(start, pre
     first, second, *_ = os.sched_getaffinity(0)
     prelude(f"""
         import os
-        from seamline.engine.cores import Machine
+        from seamline.engine.preparation.cores import Machine
         from seamline.kernels.cpu import CpuBackend
 
         def pack(*arguments, plain=CpuBackend.pack):
@@ -264,7 +264,7 @@ def test_ranks_that_disagree_on_a_collective_report_it_in_place_of_hanging(start
 
 
 def test_ranks_in_one_process_report_a_deadlock_in_place_of_hanging(start, monkeypatch):
-    from seamline.engine.rank import Rank
+    from seamline.engine.ranks.rank import Rank
 
     plain, calls = Rank.step, iter([True, False])
     monkeypatch.setattr(Rank, "step", lambda rank, descriptor: plain(rank, descriptor) if next(calls) else nothing())

@@ -8,8 +8,8 @@ import pytest
 
 import seamline
 from seamline.checkpoint.locate import locate
-from seamline.engine.detokenizer import Detokenizer
-from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.requests.detokenizer import Detokenizer
+from seamline.engine.requests.tokenizer import Tokenizer
 from tests.engine.byte_model import BOS, END_OF_TURN, EOS
 from tests.support.families import GRANITE, SMOLLM2
 

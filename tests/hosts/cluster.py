@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from seamline.engine.hosts import Address
+from seamline.engine.preparation.hosts import Address
 
 PATIENCE = 240  # seconds; it only keeps a broken build from hanging the suite
 FRONT = Path(__file__).with_name("front.py")

@@ -13,13 +13,14 @@ from safetensors.torch import load_file, save_file
 from torch.distributed import TCPStore
 
 from seamline.cli.main import main
-from seamline.engine import agreement, devices, links, meeting
-from seamline.engine.channel import frame
-from seamline.engine.hosts import Address
-from seamline.engine.launch import deploy
-from seamline.engine.memory import PROCESS_BYTES
+from seamline.engine.cluster import agreement, links, meeting
+from seamline.engine.cluster.torchrun import with_torchrun
+from seamline.engine.preparation import devices
+from seamline.engine.preparation.hosts import Address
+from seamline.engine.preparation.memory import PROCESS_BYTES
+from seamline.engine.ranks.channel import frame
 from seamline.engine.settings import Settings
-from seamline.engine.torchrun import with_torchrun
+from seamline.engine.supervision.launch import deploy
 from seamline.errors import EngineError, InputError
 from tests.hosts.cluster import PATIENCE, free_port
 from tests.support.adapters import written_by_module

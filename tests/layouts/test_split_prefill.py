@@ -2,9 +2,9 @@ from contextlib import closing
 
 import pytest
 
-from seamline.engine.deployment import prepare
-from seamline.engine.launch import start_workers
+from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
+from seamline.engine.supervision.launch import start_workers
 from seamline.kernels.sampling import Draw
 from seamline.stream.descriptor import Descriptor, Segment
 from tests.support.oracle import random_texts

@@ -7,7 +7,7 @@ import pytest
 
 import seamline
 from seamline.checkpoint.config import Config
-from seamline.engine.memory import memory_per_rank
+from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.models.registry import describe
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from seamline.checkpoint.config import Config
-from seamline.engine.memory import memory_per_rank
+from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.models.registry import describe
 from seamline.planning.shards import share

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seamline.checkpoint.config import Config
-from seamline.engine.drafters import Lookup, ModelDrafter
+from seamline.engine.scheduling.drafters import Lookup, ModelDrafter
 from seamline.kernels.sampling import Drawn
 from seamline.models.registry import describe
 from tests.support.tiny_checkpoints import draw

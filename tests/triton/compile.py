@@ -131,8 +131,8 @@ def models(device: str) -> Checks:
         sizes = {"max_total_tokens": 16384, "chunked_prefill_size": 8192, "max_running_requests": 4}
         with (
             tempfile.TemporaryDirectory() as folder,
-            patch("seamline.engine.local_workers.open_backend", return_value=backend),
-            patch("seamline.engine.devices.available_bytes", return_value=1 << 40),
+            patch("seamline.engine.supervision.local_workers.open_backend", return_value=backend),
+            patch("seamline.engine.preparation.devices.available_bytes", return_value=1 << 40),
         ):
             Path(folder, "config.json").write_text(json.dumps(MODELS[name] | {"num_hidden_layers": 2}))
             flags |= {"load_format": "dummy", "device": "cpu", "kernels": "triton", "pad_steps": True}

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import seamline
 from examples import images as example
-from seamline.engine import intake
+from seamline.engine.requests import intake
 from seamline.vision.encoder import Encoder
 from seamline.vision.tower import Tower
 from tests.support.drafts import drafted
@@ -177,7 +177,8 @@ def test_a_damaged_or_absent_tower_refuses_only_images(seeing, tmp_path, caplog)
 
 def test_the_front_process_imports_pytorch_only_for_the_first_image(seeing):
     code = (
-        "import sys, seamline.engine.sight as s, seamline.engine.deployment as d, seamline.engine.settings as t;"
+        "import sys, seamline.engine.requests.sight as s, seamline.engine.preparation.deployment as d;"
+        "import seamline.engine.settings as t;"
         "assert s.Sight(d.prepare(t.Settings(sys.argv[1], device='cpu'))).usable and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, seeing()], check=True)

@@ -8,7 +8,7 @@ from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate, Workload
 from seamline.cli.wording import duration, plural, size
-from seamline.engine.advising import Enquiry
+from seamline.engine.preparation.advising import Enquiry
 from seamline.engine.settings import Settings
 
 SHOWN = 5

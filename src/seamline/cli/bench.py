@@ -10,9 +10,9 @@ from statistics import median
 from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.cli.peak_memory import PeakMemory
-from seamline.engine import values
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
+from seamline.engine.requests import values
 from seamline.errors import EngineError
 from seamline.flags import spelled
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from seamline.advice.hardware import built_in
 from seamline.advice.serving import Workload
 from seamline.cli.options import add_fields, flags_from, model_from, settings_from
-from seamline.engine.advising import Enquiry, enquire
+from seamline.engine.preparation.advising import Enquiry, enquire
 from seamline.errors import InputError
 from seamline.flags import one_of
 from seamline.planning.layout import Layout

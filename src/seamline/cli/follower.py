@@ -4,8 +4,8 @@ import argparse
 import os
 
 from seamline.cli.options import flags_from, model_from
+from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.engine import Engine
-from seamline.engine.torchrun import with_torchrun
 
 
 def follow_unless_first(args: argparse.Namespace) -> None:

@@ -13,8 +13,8 @@ from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
-from seamline.engine.request import Request
-from seamline.engine.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
 from seamline.errors import EngineError, InputError
 from seamline.flags import spelled
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from seamline.checkpoint.files import read_text
-from seamline.engine import values
 from seamline.engine.engine import Engine
-from seamline.engine.intake import OPTIONS, is_batch
-from seamline.engine.request import Request
+from seamline.engine.requests import values
+from seamline.engine.requests.intake import OPTIONS, is_batch
+from seamline.engine.requests.request import Request
 from seamline.errors import InputError
 from seamline.flags import one_of
 

@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seamline.engine.deployment import Deployment, prepare
-from seamline.engine.launch import start_workers
+from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.settings import Settings
+from seamline.engine.supervision.launch import start_workers
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
 from seamline.kernels.sampling import Draw, Drawn

@@ -14,23 +14,23 @@ from typing import Any, Self
 from seamline.advice.traffic import Traffic
 from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import Snapshots
-from seamline.engine import values
-from seamline.engine.advising import auto_settings
-from seamline.engine.deployment import Deployment
-from seamline.engine.dp_group import DPGroup
-from seamline.engine.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
-from seamline.engine.intake import Intake, is_batch
-from seamline.engine.launch import deploy, start_workers
-from seamline.engine.loop import Loop, Meter, Stats
-from seamline.engine.memory import precision_of
+from seamline.engine.cluster.torchrun import with_torchrun
+from seamline.engine.preparation.advising import auto_settings
+from seamline.engine.preparation.deployment import Deployment
+from seamline.engine.preparation.memory import precision_of
 from seamline.engine.progress import progress_bar
-from seamline.engine.request import FinishReason, Request
-from seamline.engine.results import Result, Transcript
-from seamline.engine.scheduler import Pace, Scheduler
+from seamline.engine.requests import values
+from seamline.engine.requests.intake import Intake, is_batch
+from seamline.engine.requests.request import FinishReason, Request
+from seamline.engine.requests.results import Result, Transcript
+from seamline.engine.requests.sight import Sight
+from seamline.engine.requests.tokenizer import Tokenizer
+from seamline.engine.scheduling.dp_group import DPGroup
+from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
+from seamline.engine.scheduling.loop import Loop, Meter, Stats
+from seamline.engine.scheduling.scheduler import Pace, Scheduler
 from seamline.engine.settings import Settings, adapter_paths
-from seamline.engine.sight import Sight
-from seamline.engine.tokenizer import Tokenizer
-from seamline.engine.torchrun import with_torchrun
+from seamline.engine.supervision.launch import deploy, start_workers
 from seamline.errors import InputError
 from seamline.kernels.interface import PAGE_TOKENS
 from seamline.vision.abandon import abandoned_on_exit

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from seamline.engine.request import Request
-from seamline.engine.results import Result
-from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Result
+from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.server.chat_grammar import TurnGrammar
 from seamline.server.dialect import Dialect

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from seamline.engine.grammar import JSON_SPACING
+from seamline.engine.requests.grammar import JSON_SPACING
 from seamline.errors import InputError
 from seamline.server.dialect import Dialect
 from seamline.server.reasoning import CLOSE, OPEN

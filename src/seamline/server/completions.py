@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Iterator
 from typing import cast
 
-from seamline.engine.request import Request
-from seamline.engine.results import Result
-from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Result
+from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.server.logprobs import Scored, scored, shown_bytes, spelling
 from seamline.server.openai_format import OpenAIFormat, ending, model_defaults, requests_for, sampling_params
 from seamline.server.schemas import CompletionRequest, Json

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seamline.checkpoint.files import read_text
-from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.server.options import Options
 from seamline.server.reasoning import ALREADY_THINKING, CLOSE, OPEN

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from seamline.engine.intake import is_batch
-from seamline.engine.results import Result
-from seamline.engine.sampling_params import GRAMMARS
+from seamline.engine.requests.intake import is_batch
+from seamline.engine.requests.results import Result
+from seamline.engine.requests.sampling_params import GRAMMARS
 from seamline.errors import InputError
 from seamline.server.logprobs import with_finite_logprobs
 from seamline.server.schemas import MOST_CHOICES, MOST_TOP_LOGPROBS, GenerateRequest

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.engine.request import Request
-from seamline.engine.results import Entry, Result
-from seamline.engine.tokenizer import Tokenizer
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Entry, Result
+from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.server.schemas import Json
 
 FLOOR = -9999.0  # OpenAI's

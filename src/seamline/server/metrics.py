@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from seamline.engine.engine import Engine
-from seamline.engine.request import Request
+from seamline.engine.requests.request import Request
 from seamline.kernels.interface import PAGE_TOKENS
 
 LABEL = "model_name"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from seamline.engine.engine import Engine
-from seamline.engine.request import Request
-from seamline.engine.results import Result
-from seamline.engine.sampling_params import SamplingParams
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Result
+from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.errors import InputError
 from seamline.server.refusals import Refusal
 from seamline.server.schemas import Json, Sampled, StreamOptions

@@ -15,8 +15,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from seamline.engine.engine import Engine
-from seamline.engine.request import Request
-from seamline.engine.results import Result
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Result
 from seamline.engine.settings import adapter_paths
 from seamline.errors import InputError
 from seamline.server.metrics import Metrics

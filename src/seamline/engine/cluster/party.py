@@ -1,0 +1,40 @@
+"""The hosts of an engine, as one of them sees the rest once they have met."""
+
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from seamline.engine.cluster.links import Link
+from seamline.engine.ranks.channel import Channel, Ended, frame
+from seamline.transport.interface import Network
+
+PARTING_SECONDS = 2.0  # for the other hosts to hear of the end, and to hang up
+
+
+@dataclass
+class Party:
+    """It is empty where there is one host."""
+
+    links: list[Link] = field(default_factory=list)  # from host 0 to each other host in order, or from another to it
+    ranks: dict[int, Channel] = field(default_factory=dict)  # this host's end of each connection from a rank to host 0
+    network: Network | None = None
+    store: socket.socket | None = None  # on host 0, for its first rank to serve
+
+    def dismiss(self, ended: Ended) -> None:
+        """For host 0: tell the others why the engine ends, and close."""
+        deadline = time.monotonic() + PARTING_SECONDS
+        for link in self.links:
+            link.channel.send(frame(ended))
+        for link in self.links:  # were we to hang up first, a reset could overtake the message
+            with suppress(EOFError):
+                while link.channel.receive(deadline - time.monotonic()) is not None:
+                    pass
+        self.close()
+
+    def close(self) -> None:
+        for channel in (*(link.channel for link in self.links), *self.ranks.values()):
+            channel.socket.close()
+        if self.store:
+            self.store.close()
+        self.links, self.ranks = [], {}

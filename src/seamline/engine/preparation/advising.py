@@ -1,0 +1,82 @@
+"""From the engine's flags to a question for the cost model, and `--auto-layout`, which takes its first answer."""
+
+import logging
+import os
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from seamline.advice.command_line import flags_of
+from seamline.advice.hardware import Hardware, load_hardware
+from seamline.advice.inventory import Inventory
+from seamline.advice.local import measure_local
+from seamline.advice.search import Question, Search, least_ranks, with_listed_sizes
+from seamline.advice.serving import Limits, Workload
+from seamline.advice.stored import as_stored
+from seamline.checkpoint.config import load_config
+from seamline.engine.preparation.cores import Machine
+from seamline.engine.preparation.memory import available_bytes, precision_of
+from seamline.engine.settings import Settings, resolve_synonyms
+from seamline.flags import flag_names
+from seamline.models.registry import describe
+from seamline.planning.layout import Layout
+from seamline.planning.shards import divisors
+
+logger = logging.getLogger("seamline")
+
+
+@dataclass(frozen=True)
+class Enquiry:
+    settings: Settings  # with the default layout
+    question: Question
+    rank_counts: list[int]  # what to try if the user names none
+    notes: list[str]
+
+
+def enquire(
+    model: str | os.PathLike[str],
+    flags: dict[str, Any],
+    hardware: str,
+    lengths: dict[str, int],
+    stored: str | None = None,
+) -> Enquiry:
+    """`flags` and the workload's `lengths` hold only what was given. The layout flags among them are pinned.
+
+    With `stored`, it is about a checkpoint of this model that was quantised to that format.
+    """
+    flags = resolve_synonyms(flags)
+    pins = with_listed_sizes({name: flags.pop(name) for name in flag_names(Layout) if name in flags})
+    settings, least, workload = Settings.from_flags(model, **flags), least_ranks(pins), Workload(**lengths)
+    profile = None if hardware == "local" else load_hardware(hardware)
+    config = load_config(settings.model_path, settings.json_model_override_args)
+    decoder = describe(config)
+
+    # A quantised config often names no dtype, which elsewhere means float32.
+    half = profile and (stored or config.quantization) and settings.dtype == "auto" and config.dtype == "float32"
+    settings = replace(settings, dtype="bfloat16") if half else settings
+    precision, notes = as_stored(precision_of(settings, config), config, stored)
+    context = settings.context_length or decoder.context_length
+    shortened = {"input_len": max(1, context // 2), "output_len": max(1, context // 4)}
+    defaults = {name: min(most, getattr(workload, name)) for name, most in shortened.items()}
+    workload = replace(workload, **defaults | lengths)
+    if workload.input_len + workload.output_len > context:
+        notes.append(f"A request of this workload is longer than the model's context of {context:,} tokens.")
+
+    usual = [profile.devices_per_host] if profile else divisors(settings.threads or Machine.detect().usable)
+    counts = [count for count in usual if count % least == 0 and "tp_size" not in pins] or [least]
+    limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
+    profile = profile or _this_machine(settings, precision.dtype)
+    question = Question(Inventory(decoder, precision), profile, workload, limits, pins)
+    return Enquiry(settings, question, counts, [*filter(None, [config.unloadable]), *notes])
+
+
+def auto_settings(model: str | os.PathLike[str], **flags: Any) -> Settings:
+    """As `Settings.from_flags`, with the layout that `seamline advise --hardware local` puts first."""
+    enquiry = enquire(model, flags, "local", {})
+    layout = Search(enquiry.question).ranked(enquiry.rank_counts)[0].layout
+    logger.warning("--auto-layout chose %s.", " ".join(flags_of(layout)) or "one rank")
+    return replace(enquiry.settings, layout=layout)
+
+
+def _this_machine(settings: Settings, dtype: str) -> Hardware:
+    (seat,) = Machine.detect().seats(1, settings.threads)
+    return measure_local(seat.threads, seat.cores, dtype, available_bytes(), Settings.chunked_prefill_size)

@@ -1,0 +1,142 @@
+"""All that happens before a rank starts: find the model, plan it, prove the plan, check the files, size the caches."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from seamline.blocks.decoder import Decoder
+from seamline.blocks.survey import Survey
+from seamline.checkpoint.config import Config, load_config
+from seamline.checkpoint.locate import locate
+from seamline.checkpoint.tensors import Tensors
+from seamline.engine.preparation.adapters import adapter_bytes, open_adapters
+from seamline.engine.preparation.devices import place
+from seamline.engine.preparation.draft_model import (
+    DraftModel,
+    PlannedDraft,
+    draft_memory,
+    find_draft,
+    open_draft,
+    plan_draft,
+)
+from seamline.engine.preparation.memory import RankMemory, Sizes, fit, memory_per_rank, precision_of
+from seamline.engine.settings import Settings
+from seamline.errors import CheckpointError
+from seamline.models.registry import describe
+from seamline.planning.checker import check
+from seamline.planning.declarations import Collective
+from seamline.planning.layout import Layout
+from seamline.planning.plan import Fetch, Plan
+from seamline.transport.interface import Wiring
+
+LEAST_MESSAGE_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a rank is told. It is plain data, from which the rank derives the same plan again."""
+
+    settings: Settings  # with its dtypes, device and kernels resolved
+    folder: str
+    sizes: Sizes
+    wiring: Wiring
+    taps: str | None = None  # a folder for copies of the residual after each stage
+    draft_folder: str | None = None  # if it is not the target's
+    spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
+    device_index: int | None = None  # for ranks in the caller's process. Others take the device of their seat.
+
+
+@dataclass(frozen=True)
+class Deployment:
+    folder: Path
+    config: Config
+    decoder: Decoder
+    plan: Plan
+    notes: list[str]
+    job: Job
+    draft: PlannedDraft | None = None
+    draft_model: DraftModel | None = None
+
+
+def prepare(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
+    """Whatever the config alone can refuse is refused before any weight is downloaded."""
+    config = load_config(settings.model_path, settings.json_model_override_args)
+    decoder = describe(config)
+    real = settings.load_format != "dummy"
+    if real and config.unloadable:
+        raise CheckpointError(config.unloadable)
+    precision = precision_of(settings, config)
+    settings = replace(settings, dtype=precision.dtype, kv_cache_dtype=precision.cache)
+    plan = decoder.plan(settings.layout)
+    draft_folder = find_draft(settings)
+    draft = plan_draft(settings, config, decoder, draft_folder)
+    plans = [plan, draft.plan] if draft else [plan]
+    for each in plans:
+        check(each)
+    rolls_back = bool(settings.speculative_algorithm) and (decoder.scans or bool(draft and draft.draft.decoder.scans))
+    memory = _with_draft(memory_per_rank(settings, config, decoder), settings, draft, rolls_back)
+    adapters = open_adapters(settings, config, decoder)
+    memory = [
+        replace(own, weight_bytes=own.weight_bytes + adapter_bytes(adapters, decoder, plan, rank, precision))
+        for rank, own in enumerate(memory)
+    ]
+    placed = place(settings)
+    settings = placed.settings
+    sizes = fit(settings, decoder, memory, *placed.free_bytes)
+
+    folder = locate(settings.model_path, weights=real, progress=progress)
+    config = Config.read(folder, settings.json_model_override_args)  # now with its generation config
+    if real:
+        survey = Survey(precision, names=True)
+        for _ in decoder.load(decoder.plan(Layout()), 0, survey):
+            pass
+        Tensors.open(folder, decoder.spelling).verify(survey.shapes, _spare_tensors(config, decoder))
+    wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
+    drafts = str(draft_folder) if draft_folder else None
+    job = Job(settings, str(folder), sizes, wiring, None, drafts, rolls_back, placed.device_index)
+    model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
+    return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
+
+
+def _with_draft(
+    memory: list[RankMemory], settings: Settings, draft: PlannedDraft | None, rolls_back: bool
+) -> list[RankMemory]:
+    total = []
+    for rank, own in enumerate(memory):
+        more = draft_memory(settings, draft, rank) if draft else RankMemory(0, 0, 0)
+        weights, cache, state, step = map(sum, zip(astuple(own), astuple(more), strict=True))
+        total.append(RankMemory(weights, cache, state * (1 + rolls_back), step))
+    return total
+
+
+def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:
+    """What a checkpoint may hold unused: draft layers, layers that an override cut off, and a tied head's copy."""
+    keys = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+    drafts = max(config.size(key, default=0, least=0) for key in keys)
+    unused = range(decoder.layers, max(decoder.layers, config.stored_layers) + drafts)
+
+    def spare(name: str) -> bool:
+        if layer := re.match(r"model\.layers\.(\d{1,9})\.", name):
+            return int(layer[1]) in unused
+        return decoder.tied and name == "lm_head.weight"
+
+    return spare
+
+
+def _wiring(plans: Sequence[Plan], sizes: Sizes, weight_bytes: int) -> Wiring:
+    layout = plans[0].layout
+    size, groups, largest = layout.tp_size, set(), LEAST_MESSAGE_BYTES
+    seen = set()
+    for plan, batch in product(plans, layout.batches):
+        for part, stage, step in plan.steps_by_part(batch):
+            for exchange in stage.exchanges(step):
+                # A dispatch may send a row to every member, and a fetch sends at most all of a rank's weights.
+                copies = exchange.group.size if exchange.collective is Collective.ALL_TO_ALL else 1
+                rows = sizes.rows * layout.attn_dp_size * copies
+                largest = max(largest, 2 * weight_bytes if isinstance(step, Fetch) else rows * exchange.wire.bytes)
+                seen.add(((part, part + 1) if exchange.collective is Collective.SEND else (part,), exchange.group))
+    for parts, group in seen:
+        groups |= {tuple(part * size + member for part in parts for member in group.of(rank)) for rank in range(size)}
+    return Wiring(layout.replica_ranks, tuple(sorted(groups)), largest)

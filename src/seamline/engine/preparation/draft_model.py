@@ -1,0 +1,128 @@
+"""The draft model that the flags ask for: finding it, checking its files, and counting its memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from seamline.blocks.decoder import Decoder, Draft
+from seamline.blocks.loader import Loader
+from seamline.blocks.survey import Survey
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.locate import locate
+from seamline.checkpoint.tensors import Tensors
+from seamline.engine.preparation.memory import RankMemory, precision_of
+from seamline.engine.settings import Settings
+from seamline.errors import CheckpointError, InputError
+from seamline.models.drafts import EAGLE3_SPELLING, eagle3
+from seamline.models.registry import describe
+from seamline.planning.layout import Layout
+from seamline.planning.plan import Plan
+
+MOST_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
+
+
+class WithoutRings(Loader):
+    """A draft runs behind the target, so no snapshot has its state. Its windows lie in pages, which prefixes share."""
+
+    def ring(self, window: int) -> int:
+        return 0
+
+
+class _Survey(WithoutRings, Survey):
+    pass
+
+
+@dataclass(frozen=True)
+class PlannedDraft:
+    config: Config
+    draft: Draft
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """What a scheduler knows of a draft model."""
+
+    target_vocabulary: int
+    scans: bool = False
+    taps: tuple[int, ...] = ()  # of the target. If any, the row at a position has these, and the next position's token
+    own_tap: int = 0  # which stands in for them after the first drafted token
+    given_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
+    target_ids: Sequence[int] | None = None  # of a reduced vocabulary
+
+
+def find_draft(settings: Settings) -> Path | None:
+    """The folder of a draft that does not lie in the target's."""
+    path = settings.speculative_draft_model_path
+    if settings.speculative_algorithm == "NEXTN" and path not in (None, settings.model_path):
+        raise InputError("NEXTN drafts come from the model's own checkpoint. Leave out --speculative-draft-model-path.")
+    apart = path and settings.speculative_algorithm != "NEXTN"
+    return locate(path, weights=settings.load_format != "dummy") if path and apart else None
+
+
+def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> PlannedDraft | None:
+    """It runs on the target's ranks and layout."""
+    if folder:
+        config = Config.read(folder)
+        if settings.load_format != "dummy" and config.unloadable:
+            raise CheckpointError(f"In the draft {folder}: {config.unloadable}")
+    match settings.speculative_algorithm:
+        case "NEXTN" if target.next_n:
+            draft = target.next_n()
+            if draft.decoder.scans:  # it would have to read a cached prefix again, whose hidden states are gone
+                raise CheckpointError("Seamline does not implement a recurrent draft layer. Use EAGLE3 or NGRAM.")
+        case "NEXTN":
+            raise CheckpointError(f"{config.architecture} has no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
+        case "EAGLE3":
+            names = Tensors.open(folder, EAGLE3_SPELLING).names if folder and settings.load_format != "dummy" else ()
+            draft = eagle3(config, target, own_embedding="model.embed_tokens.weight" in names)
+        case "STANDALONE":
+            draft = Draft(describe(config))
+            if abs(draft.decoder.vocabulary - target.vocabulary) > MOST_PADDING:
+                raise CheckpointError(
+                    f"The draft has {draft.decoder.vocabulary} tokens and the model {target.vocabulary}. "
+                    "Use a draft with the model's tokenizer."
+                )
+        case _:
+            return None
+    return PlannedDraft(config, draft, draft.decoder.plan(replace(settings.layout, pp_layers=())))
+
+
+def draft_memory(settings: Settings, planned: PlannedDraft, rank: int) -> RankMemory:
+    survey = _surveyed(settings, planned, planned.plan, rank)
+    return RankMemory(survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request)
+
+
+def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: Decoder) -> DraftModel:
+    """Check its files, and say what the scheduler needs to know."""
+    draft, ids = planned.draft, None
+    if settings.load_format != "dummy":
+        tensors = Tensors.open(folder, draft.decoder.spelling)
+        needed = _surveyed(settings, planned, draft.decoder.plan(Layout()), 0).shapes
+        if settings.speculative_algorithm == "NEXTN" and needed.keys().isdisjoint(tensors.names):
+            raise CheckpointError(f"{folder} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
+        # A tensor too many may only lower the acceptance, and the target has checked those in its own folder.
+        tensors.verify(needed, lambda name: True)
+        if settings.speculative_algorithm == "EAGLE3":
+            ids = _target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
+    return DraftModel(target.vocabulary, draft.decoder.scans, draft.taps, draft.own_tap, 4 * draft.given, ids)
+
+
+def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | None:
+    """`d2t` holds how far each of the draft's ids lies below the target's."""
+    if reduced == vocabulary and "d2t" not in tensors.names:
+        return None
+    ids = [token + offset for token, offset in enumerate(tensors.integers("d2t"))]
+    if len(ids) != reduced or not all(0 <= token < vocabulary for token in ids):
+        raise CheckpointError(
+            f"The draft's d2t does not take its {reduced} tokens to the model's {vocabulary}. Use a draft made for it."
+        )
+    return ids
+
+
+def _surveyed(settings: Settings, planned: PlannedDraft, plan: Plan, rank: int) -> Survey:
+    precision = precision_of(settings, planned.config)
+    own, lender = _Survey(precision, names=True), Survey(precision)
+    for _ in planned.draft.decoder.load(plan, rank, own, dict.fromkeys(planned.draft.borrowed, lender)):
+        pass
+    return own

@@ -1,0 +1,166 @@
+"""How much memory a model needs on each rank, and how much cache the rest of the machine affords."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from seamline.blocks.decoder import Decoder
+from seamline.blocks.loader import Precision
+from seamline.blocks.survey import Stack, Survey
+from seamline.checkpoint.config import Config
+from seamline.engine.preparation.hosts import ranks_on
+from seamline.engine.settings import Settings
+from seamline.errors import InputError
+from seamline.kernels.interface import PAGE_TOKENS
+from seamline.planning.layout import Layout
+from seamline.stream.buckets import padded_rows
+
+PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
+DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and the logits
+CACHE_SHARE = 0.5  # of the memory that the weights leave; on a CPU it is only touched as requests fill it
+STATE_SHARE, SNAPSHOT_SHARE = 0.25, 0.125  # likewise, for the recurrent state of requests and of prefixes
+LEAST_PAGE_BYTES = 4096  # the scheduler lists every page, so even an empty one has a price
+MOST_PAGES = 2**31 // PAGE_TOKENS - 1  # slots are int32
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    weight_bytes: int
+    cache_bytes_per_token: int
+    state_bytes_per_request: int
+    step_bytes_per_row: int = 0  # an estimate of the buffers, for each row that a DP group's step may have
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Each is for one DP group."""
+
+    context: int  # the most tokens of one request
+    pages: int
+    rows: int  # the most in one step
+    running: int  # requests, and so slots of recurrent state
+    snapshots: int = 0  # further slots, for the state after cached prefixes
+
+    @property
+    def listed_pages(self) -> int:
+        """The most that one step's requests can list, shared pages counting each time."""
+        return min(self.running, self.rows) * min(self.pages, -(-self.context // PAGE_TOKENS))
+
+
+def precision_of(settings: Settings, config: Config) -> Precision:
+    """A float16 checkpoint keeps its weights and cache in float16, and multiplies in float32."""
+    width = config.dtype if settings.dtype == "auto" else settings.dtype
+    cache = width if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    dtype = "bfloat16" if width == "bfloat16" else "float32"
+    return Precision(config.dtype, dtype, cache, settings.quantization, scheme=config.fp8)
+
+
+def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> list[RankMemory]:
+    """For the ranks of one replica, from the config alone."""
+    plan, precision, memory = decoder.plan(settings.layout), precision_of(settings, config), []
+    for rank in range(settings.layout.replica_ranks):
+        survey = Survey(
+            precision, rows=_most_rows(settings, decoder), context=settings.context_length or decoder.context_length
+        )
+        body, seen = set[Stack](), 0
+        for index, _ in decoder.load(plan, rank, survey):
+            if 0 < index < len(plan.parts) - 1:
+                body.update(survey.stacks[seen:])
+            seen = len(survey.stacks)
+        held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
+        memory.append(RankMemory(*held, _step_bytes_per_row(body, settings.layout)))
+    return memory
+
+
+def _step_bytes_per_row(stacks: set[Stack], layout: Layout) -> int:
+    """Each kind of projection has a buffer on either side, which all layers share. Experts meet every group's rows."""
+    own = sum(stack.members * (stack.inputs + stack.outputs) for stack in stacks if not stack.choice)
+    routed = sum(stack.inputs + stack.choice[0] * stack.outputs for stack in stacks if stack.choice)
+    return (8 if layout.exact else 4) * (own + routed * (layout.attn_dp_size if layout.dwdp_size == 1 else 1))
+
+
+def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> Sizes:
+    """Size the caches, or say why the model cannot run here. This host's ranks share one memory, or have one each."""
+    own = [memory[rank % len(memory)] for rank in ranks_on(settings)]
+    sharers = [own] if len(available_bytes) == 1 else [[rank] for rank in own]
+    each = [_fit(settings, decoder, *pair) for pair in zip(sharers, available_bytes, strict=True)]
+    return Sizes(*map(min, zip(*map(astuple, each), strict=True)))
+
+
+def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], available_bytes: int) -> Sizes:
+    context = settings.context_length or decoder.context_length
+    if context > decoder.context_length:
+        raise InputError(
+            f"--context-length {context} is beyond the model's {decoder.context_length} positions. Use at most that, "
+            """or raise it knowingly with --json-model-override-args '{"max_position_embeddings": ...}'."""
+        )
+    on_host, processes = settings.device in ("auto", "cpu"), 1 if settings.in_process else len(memory)
+    weights = sum(rank.weight_bytes for rank in memory)
+    page = sum(rank.cache_bytes_per_token for rank in memory) * PAGE_TOKENS
+    state = sum(rank.state_bytes_per_request for rank in memory)
+    most_rows = min(_most_rows(settings, decoder), settings.max_total_tokens or MOST_PAGES * PAGE_TOKENS)
+    step = 0 if on_host else padded_rows(most_rows) * sum(rank.step_bytes_per_row for rank in memory)
+    free = available_bytes - weights - step - processes * (PROCESS_BYTES if on_host else DEVICE_PROCESS_BYTES) - state
+    if free < page:
+        where = "" if on_host else f" on one {settings.device} device"
+        remedy = (
+            "--quantization int8 or int4, fewer ranks or copies of the weights, or a larger machine"
+            if on_host
+            else "--quantization fp8, a smaller --chunked-prefill-size, more devices with --tp-size or --pp-size, "
+            "or --device cpu"
+        )
+        raise InputError(
+            f"The model needs {_gigabytes(available_bytes - free + page)} of memory{where} on this layout, "
+            f"{_gigabytes(weights)} of it for weights, and {_gigabytes(available_bytes)} is available. "
+            f"Use {remedy}."
+        )
+
+    share = STATE_SHARE if page else STATE_SHARE + CACHE_SHARE  # where every layer has a ring, pages hold nothing
+    running = min(settings.max_running_requests, 1 + int(free * share) // max(state, 1))
+    if settings.max_total_tokens:
+        pages = -(-settings.max_total_tokens // PAGE_TOKENS)
+        if pages * page > free:
+            raise InputError(
+                f"--max-total-tokens {settings.max_total_tokens} needs {_gigabytes(pages * page)} of cache, and the "
+                f"weights leave {_gigabytes(free)}. Use at most {free // page * PAGE_TOKENS}."
+            )
+    else:
+        pages = max(
+            1, min(running * -(-context // PAGE_TOKENS), int(free * CACHE_SHARE) // max(page, LEAST_PAGE_BYTES))
+        )
+    pages = min(pages, MOST_PAGES)
+    rows = min(_most_rows(settings, decoder), pages * PAGE_TOKENS)
+    wanted = settings.max_state_snapshots if decoder.recurrent and not settings.disable_radix_cache else 0
+    snapshots = min(wanted, pages, int(min(free * SNAPSHOT_SHARE, free - pages * page)) // max(state, 1))
+    return Sizes(context, pages, rows, running, max(snapshots, 0))
+
+
+def available_bytes() -> int:
+    """What the kernel could hand out without swapping, within this process's cgroup."""
+    available = 1024 * _fields(Path("/proc/meminfo"))["MemAvailable:"]
+    root = Path("/sys/fs/cgroup")
+    for folder, limit, usage, cached in (
+        (root, "memory.max", "memory.current", "file"),
+        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+    ):
+        try:
+            used = int((folder / usage).read_text()) - _fields(folder / "memory.stat")[cached]
+            available = min(available, int((folder / limit).read_text()) - used)
+        except (OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
+            continue
+    return available
+
+
+def _most_rows(settings: Settings, decoder: Decoder) -> int:
+    """With no limit on a chunk, a step holds at most one whole prompt and a decode of every other request."""
+    if settings.chunked_prefill_size > 0:
+        return settings.chunked_prefill_size
+    return (settings.context_length or decoder.context_length) + settings.max_running_requests
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB"

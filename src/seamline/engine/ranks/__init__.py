@@ -1,0 +1,1 @@
+"""One rank, its process, and the parent that forks a host's ranks."""

@@ -1,0 +1,74 @@
+"""This host's rank processes, as its front process holds them: through their parent, which `nursery` is."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import seamline
+from seamline.engine.preparation.deployment import Job
+from seamline.engine.ranks.channel import Channel, frame
+from seamline.transport.board import Board
+from seamline.transport.interface import Network
+
+EXIT_SECONDS = 10.0  # for killed ranks to give their memory back
+
+
+class Brood:
+    def __init__(self, job: Job, ends: Sequence[socket.socket], network: Network | None) -> None:
+        """`ends` has a socket for each rank, on which it will meet host 0's front. They are closed here."""
+        with ExitStack() as handed_over:
+            board_file = os.memfd_create("seamline-board")
+            handed_over.callback(os.close, board_file)
+            ours, theirs = socket.socketpair()
+            self.board, self.parent = Board(board_file, job.settings.layout.ranks), Channel(ours)
+            files = [board_file, *(handed_over.enter_context(end).fileno() for end in (*ends, theirs))]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "seamline.engine.ranks.nursery", str(os.getpid()), *map(str, files)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,  # ours is for results
+                pass_fds=[*files, network.store_file] if network and network.store_file is not None else files,
+                process_group=0,  # Ctrl-C is for the front alone, which then closes the ranks
+                env=_environment(),
+            )
+        weakref.finalize(self, _stop, self._process)
+        self.parent.send(frame((job, network)))
+
+    def status(self) -> int:
+        """Wait for the parent to end. Negative for a signal."""
+        return self._process.wait()
+
+    def stop(self) -> None:
+        _stop(self._process)
+
+
+def _environment() -> dict[str, str]:
+    return {
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # the store warns of every address that has no name
+        **os.environ,
+        "PYTHONPATH": _import_path(),
+        "OPENBLAS_NUM_THREADS": "1",  # a fork keeps no threads, so NumPy must not start its own on import
+    }
+
+
+def _import_path() -> str:
+    """A path on which a fresh interpreter finds the packages that this one runs."""
+    folders = [Path(entry).absolute() for entry in sys.path if isinstance(entry, str)]
+    home = Path(seamline.__file__).parents[1]
+    return os.pathsep.join(map(str, folders if home in folders else [home, *folders]))
+
+
+def _stop(nursery: subprocess.Popen[bytes]) -> None:
+    """Have the ranks' parent kill them and wait for them, so that not even a zombie remains."""
+    nursery.terminate()
+    nursery.send_signal(signal.SIGCONT)
+    try:
+        nursery.wait(EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        nursery.kill()  # the kernel then kills the ranks
+        nursery.wait()

@@ -1,0 +1,238 @@
+"""Turns a caller's arguments into requests, or refuses them all. Nothing that passes here can harm the loop."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from seamline.engine.requests import values
+from seamline.engine.requests.grammar import Grammars
+from seamline.engine.requests.pictures import Glance, Pictures, See
+from seamline.engine.requests.request import HiddenStates, Logprobs, Request
+from seamline.engine.requests.results import detokenizer_for
+from seamline.engine.requests.sampling_params import SamplingParams
+from seamline.engine.requests.tokenizer import Tokenizer
+from seamline.errors import InputError
+from seamline.flags import one_of
+from seamline.stream.descriptor import FINAL
+
+OPTIONS = (
+    *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
+    *("return_hidden_states", "lora_path", "image_data"),
+)
+MOST_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
+MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
+
+
+class Intake:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        vocabulary: int,
+        context: int,
+        cache_tokens: int,
+        eos_ids: frozenset[int],
+        seed: int | None,
+        layers: int = 0,
+        hidden: int = 0,
+        adapters: Sequence[str] = (),
+        see: See | None = None,
+    ) -> None:
+        self._layers, self._hidden, self._adapters, self._see = layers, hidden, adapters, see
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._context = context
+        self._cache_tokens = cache_tokens
+        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocabulary)
+        self._seeds = random.Random(seed)
+        self.grammars = Grammars(tokenizer, vocabulary, self._eos_ids)
+        self.check: Callable[[], None] = lambda: None  # raises once the engine has stopped, to end a long batch early
+
+    def requests(
+        self, prompt: object = None, sampling_params: object = None, input_ids: object = None, **options: object
+    ) -> list[Request]:
+        """`n` requests for each prompt, in order. Any other argument may be a list with one value a prompt."""
+        _refuse_unknown(options)
+        if (prompt is None) == (input_ids is None):
+            raise InputError(
+                "Give either prompt or input_ids." if prompt is None else "Give prompt or input_ids, not both."
+            )
+        many = is_batch(prompt, input_ids)
+        given: Any = values.plain(input_ids) if prompt is None else prompt
+        prompts = given if many else [given]
+        samplings = _for_each("sampling_params", sampling_params, len(prompts))
+        columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
+
+        requests, pictured = [], []
+        parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
+        for index, one in enumerate(prompts):
+            self.check()
+            with _about(index, many):
+                tokens = self._tokens(one, is_text=prompt is not None)
+                sampling = samplings[index]
+                if id(sampling) not in parsed:
+                    parsed[id(sampling)] = SamplingParams.parse(sampling, self._vocabulary)
+                own = {name: column[index] for name, column in columns.items()}
+                glance = self._glance(tokens, own["image_data"])
+                samples = self._samples(glance.tokens if glance else tokens, parsed[id(sampling)], own)
+            requests += samples
+            pictured += [(index, glance, samples)] if glance else []
+
+        if (size := sum(glance.feature_bytes for _, glance, _ in pictured)) > MOST_FEATURE_BYTES:
+            raise InputError(
+                f"Its images' features take {size / 2**30:.1f} GiB, and a call's limit is {MOST_FEATURE_BYTES >> 30}. "
+                "Send fewer at once, or lower --max-image-tokens."
+            )
+        for index, glance, samples in pictured:
+            with _about(index, many):
+                pictures = Pictures(glance.encode())
+            for request in samples:
+                request.pictures = pictures
+        return requests
+
+    def _tokens(self, prompt: object, *, is_text: bool) -> list[int]:
+        ids = self._tokenizer.encode(values.text("prompt", prompt)) if is_text else prompt
+        tokens = values.token_ids("The prompt's ids" if is_text else "input_ids", ids, self._vocabulary)
+        if not tokens or (is_text and not prompt):
+            raise InputError("The prompt is empty. Give at least one token.")
+        return tokens
+
+    def _samples(self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object]) -> list[Request]:
+        adapter = self._adapter(arguments["lora_path"])
+        new_tokens = self._new_tokens(len(tokens), params)
+        wanted = arguments["return_hidden_states"]
+        taps = self._taps(wanted, params.n * (len(tokens) + new_tokens))
+        logprobs = self._logprobs(len(tokens), arguments)
+        if params.stop:
+            self._tokenizer.require("Stop strings")
+        ignores_eos = params.ignore_eos and not params.grammar  # nothing can follow a grammar's end
+        stop_ids = params.stop_token_ids if ignores_eos else params.stop_token_ids | self._eos_ids
+        seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
+        samples = [Request(tokens[:], params, new_tokens, _seed_of(seed, i), stop_ids) for i in range(params.n)]
+        for request in samples:
+            request.logprobs, request.adapter = logprobs, adapter
+            if taps:
+                request.hidden_states = HiddenStates(taps, listed=wanted is not True)
+            if params.grammar:
+                request.guide = self.grammars.guide(params.grammar)
+            if params.stop:
+                request.find_stop = detokenizer_for(request, self._tokenizer).add
+        return samples
+
+    def _adapter(self, name: object) -> int:
+        if name is None:
+            return 0
+        if name not in self._adapters:
+            wanted = one_of(map(repr, [*self._adapters, None])) if self._adapters else "--lora-paths to load adapters"
+            raise values.refusal("lora_path", name, wanted)
+        return 1 + self._adapters.index(name)
+
+    def _glance(self, tokens: list[int], images: object) -> Glance | None:
+        listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
+        if not listed:
+            return None
+        if self._see is None:
+            raise InputError("This model takes no images. Leave out image_data.")
+        return self._see(tokens, listed, min(self._context, self._cache_tokens))
+
+    def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
+        name = "return_hidden_states"
+        if isinstance(wanted, (list, tuple)) and wanted:
+            taps = tuple(values.whole(f"A layer in {name}", layer, FINAL, self._layers) for layer in wanted)
+            if len(set(taps)) < len(taps):
+                raise values.refusal(name, wanted, "each layer once")
+        elif wanted is None or isinstance(wanted, bool):
+            taps = (FINAL,) if wanted else ()
+        else:
+            raise values.refusal(name, wanted, "true, false or a list of layers")
+        if (numbers := len(taps) * tokens * self._hidden) > MOST_HIDDEN_NUMBERS:
+            raise InputError(
+                f"{name} could come to {numbers:,} numbers, and the limit is {MOST_HIDDEN_NUMBERS:,}. "
+                "Ask for fewer layers or tokens."
+            )
+        return taps
+
+    def _new_tokens(self, prompt: int, params: SamplingParams) -> int:
+        """A limit that the caller chose must fit. The default one shrinks to the room there is."""
+        needed = max(params.min_new_tokens, 1) if params.max_new_tokens is None else params.max_new_tokens
+        in_context = self._context - prompt
+        in_cache = self._cache_tokens - prompt + 1  # the last token is never fed back
+        if needed > in_context:
+            room, limit, flag = in_context, f"the context of {self._context} tokens", "--context-length"
+        elif max(needed, 1) > in_cache:
+            room, limit, flag = in_cache, f"the cache of {self._cache_tokens} tokens", "--max-total-tokens"
+        elif params.max_new_tokens is None:
+            return int(min(max(params.default_new_tokens, needed), in_context, in_cache))
+        else:
+            return needed
+        remedy = f"Lower max_new_tokens to {room}, shorten" if room > 0 else "Shorten"
+        raise InputError(
+            f"A prompt of {prompt} tokens and {needed} new ones cannot fit {limit}. "
+            f"{remedy} the prompt, or raise {flag}."
+        )
+
+    def _logprobs(self, prompt: int, arguments: Mapping[str, object]) -> Logprobs | None:
+        def given(name: str, default: object) -> tuple[str, object]:
+            return name, default if arguments[name] is None else arguments[name]
+
+        start = values.whole(*given("logprob_start_len", -1), -1, prompt)
+        top = values.whole(*given("top_logprobs_num", 0), 0, self._vocabulary)
+        with_text = values.boolean(*given("return_text_in_logprobs", False))
+        if not values.boolean(*given("return_logprob", False)):
+            return None
+        if with_text:
+            self._tokenizer.require("Texts in logprobs")
+        return Logprobs(prompt if start == -1 else start, top, with_text)
+
+
+def is_batch(prompt: object, input_ids: object) -> bool:
+    if prompt is not None:
+        if isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], int):
+            raise InputError("prompt must be text. Pass token ids as input_ids.")
+        return isinstance(prompt, (list, tuple)) and len(prompt) > 0
+    ids = values.plain(input_ids)
+    return isinstance(ids, (list, tuple)) and len(ids) > 0 and isinstance(values.plain(ids[0]), (list, tuple, range))
+
+
+@contextmanager
+def _about(index: int, many: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise (InputError(f"Prompt {index}: {error}") if many else error) from None
+
+
+def _refuse_unknown(options: Mapping[str, object]) -> None:
+    for name in options:
+        if name not in OPTIONS:
+            raise InputError(
+                f"There is no argument {name}. Sampling keys go in sampling_params; "
+                f"the others are {', '.join(OPTIONS)}."
+            )
+
+
+def _column(name: str, value: object, prompts: int, many: bool) -> list[object]:
+    """A list has one value for each prompt, unless it is one prompt's images, or the layers of all."""
+    if isinstance(value, (list, tuple)):
+        layers = name == "return_hidden_states" and all(type(item) is int for item in value)
+        images = name == "image_data" and not (many and value)
+        if layers or images:
+            return [value] * prompts
+    return _for_each(name, value, prompts)
+
+
+def _for_each(name: str, value: object, prompts: int) -> list[object]:
+    if not isinstance(value, (list, tuple)):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise InputError(f"{name} has {len(value)} entries for {prompts} prompts. Give one for each, or one for all.")
+    return list(value)
+
+
+def _seed_of(seed: int, sample: int) -> int:
+    """The first sample keeps the seed. The others' are hashed, to share no stream with a neighbouring seed."""
+    if sample == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,179 @@
+"""How one request chooses its tokens and when it stops. The names and defaults are SGLang's."""
+
+import difflib
+import json
+import math
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from seamline.engine.requests import values
+from seamline.errors import InputError
+
+DEFAULT_NEW_TOKENS = 128
+MOST_SAMPLES = 1024
+MOST_STOPS = 64
+MOST_STOP_CHARACTERS = 1024
+MOST_STOP_IDS = 1024
+MOST_BIASES = 1024  # they travel to every rank with every draw
+MOST_GRAMMAR_CHARACTERS = 1 << 17
+GREEDY_BELOW = 1e-6  # dividing float32 logits by less could overflow
+_MOST_BIAS = 1e30
+GRAMMARS = ("json_schema", "regex", "lark")
+_WITHOUT_EFFECT = ("spaces_between_special_tokens",)  # SGLang's client sends it, and only slow tokenizers read it
+_ABSENT = ("ebnf", "structural_tag", "stop_regex", "beam_width", "custom_params")
+
+
+class Grammar(NamedTuple):
+    kind: str  # the key that gave it
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """The penalties count generated tokens only, not the prompt's."""
+
+    max_new_tokens: int | None = None  # None: as many as there is room for, up to `default_new_tokens`
+    default_new_tokens: float = DEFAULT_NEW_TOKENS  # infinite where the caller passed None
+    min_new_tokens: int = 0  # until then, no stop id can be chosen
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    sampling_seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    grammar: Grammar | None = None
+
+    @classmethod
+    def parse(cls, given: object, vocabulary: int) -> "SamplingParams":
+        """Check a caller's dict. None means the default, but for `max_new_tokens`, where it means no limit."""
+        if given is None:
+            return cls()
+        if not isinstance(given, Mapping):
+            raise values.refusal("sampling_params", given, "a dict, or a list with one dict for each prompt")
+        checks = _checks(vocabulary)
+        parsed: dict[str, Any] = {}
+        for key, value in given.items():
+            if key in _WITHOUT_EFFECT or (key in _ABSENT and isinstance(value, Sized) and not len(value)):
+                continue
+            if key not in checks and key not in _ABSENT:
+                close = difflib.get_close_matches(str(key), checks, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(checks)}."
+                raise InputError(f"sampling_params has no key {key!r}. {hint}")
+            if value is not None:
+                if key in _ABSENT:
+                    raise InputError(f"Seamline does not support {key} in sampling_params. Leave it out.")
+                parsed[key] = checks[key](key, value)
+        if given.get("max_new_tokens", 0) is None:
+            parsed["default_new_tokens"] = math.inf
+        grammars = [parsed.pop(key) for key in GRAMMARS if key in parsed]
+        if len(grammars) > 1:
+            raise InputError(f"{grammars[0].kind} and {grammars[1].kind} cannot both hold. Give one of them.")
+        params = cls(**parsed, grammar=grammars[0] if grammars else None)
+        if params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens:
+            raise InputError(
+                f"min_new_tokens ({params.min_new_tokens}) exceeds max_new_tokens ({params.max_new_tokens}). "
+                "Lower the one or raise the other."
+            )
+        return params
+
+
+def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
+    return {
+        "max_new_tokens": partial(values.whole, least=0),
+        "min_new_tokens": partial(values.whole, least=0),
+        "temperature": _temperature,
+        "top_k": partial(_top_k, vocabulary),
+        "top_p": _top_p,
+        "min_p": partial(values.real, least=0, most=1),
+        "frequency_penalty": partial(values.real, least=-2, most=2),
+        "presence_penalty": partial(values.real, least=-2, most=2),
+        "repetition_penalty": partial(values.real, least=1e-6, most=2),
+        "logit_bias": partial(_logit_bias, vocabulary),
+        "sampling_seed": partial(values.whole, least=-(2**63), most=2**64 - 1),
+        "n": partial(values.whole, least=1, most=MOST_SAMPLES),
+        "stop": _stop,
+        "stop_token_ids": partial(_stop_token_ids, vocabulary),
+        "ignore_eos": values.boolean,
+        "no_stop_trim": values.boolean,
+        "skip_special_tokens": values.boolean,
+        "json_schema": _json_schema,
+        "regex": _grammar,
+        "lark": _grammar,
+    }
+
+
+def _temperature(name: str, value: object) -> float:
+    temperature = values.real(name, value, 0, 1e30)
+    return 0.0 if temperature < GREEDY_BELOW else temperature
+
+
+def _top_k(vocabulary: int, name: str, value: object) -> int:
+    kept = values.whole(name, value, -1)
+    if kept == 0:
+        raise values.refusal(name, value, "-1 to keep all tokens, or at least 1")
+    return -1 if kept >= vocabulary else kept
+
+
+def _top_p(name: str, value: object) -> float:
+    mass = values.real(name, value, 0, 1)
+    if mass == 0:
+        raise values.refusal(name, value, "a number above 0 and at most 1")
+    return mass
+
+
+def _logit_bias(vocabulary: int, name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise values.refusal(name, value, "a dict from token ids to numbers")
+    if len(value) > MOST_BIASES:
+        raise InputError(f"{name} has {len(value)} entries. Use at most {MOST_BIASES}, or a regex.")
+    bias = {}
+    for key, amount in value.items():
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are text
+        token = values.token_id(f"A key of {name}", int(key) if is_digits else key, vocabulary)
+        bans = isinstance(amount, float) and amount == -math.inf
+        bias[token] = -math.inf if bans else values.real(f"{name}[{token}]", amount, -_MOST_BIAS, _MOST_BIAS)
+    return bias
+
+
+def _stop(name: str, value: object) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, (list, tuple)) or len(stops) > MOST_STOPS:
+        raise values.refusal(name, value, f"a string, or a list of at most {MOST_STOPS} strings")
+    for stop in stops:
+        if not 0 < len(values.text(f"A {name} string", stop)) <= MOST_STOP_CHARACTERS:
+            raise values.refusal(f"A {name} string", stop, f"1 to {MOST_STOP_CHARACTERS} characters")
+    return tuple(stops)
+
+
+def _json_schema(name: str, value: object) -> Grammar:
+    if not isinstance(value, (str, dict)):
+        raise values.refusal(name, value, "a JSON schema, as a dict or as text")
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot be written as JSON: {error}. Give a JSON schema.") from None
+    return _grammar(name, text)
+
+
+def _grammar(name: str, value: object) -> Grammar:
+    text = values.text(name, value)
+    if len(text) > MOST_GRAMMAR_CHARACTERS:
+        raise InputError(f"{name} has {len(text)} characters. Use at most {MOST_GRAMMAR_CHARACTERS}.")
+    return Grammar(name, text)
+
+
+def _stop_token_ids(vocabulary: int, name: str, value: object) -> frozenset[int]:
+    if isinstance(value, Sized) and len(value) > MOST_STOP_IDS:
+        raise InputError(f"{name} has {len(value)} entries. Use at most {MOST_STOP_IDS}.")
+    return frozenset(values.token_ids(name, list(value) if isinstance(value, (set, frozenset)) else value, vocabulary))

@@ -1,0 +1,129 @@
+"""Turns a prompt's images into pictures, before the prompt is queued. Whatever can be refused cheaply is, first."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.engine.preparation.cores import Machine
+from seamline.engine.preparation.deployment import Deployment
+from seamline.engine.requests.pictures import Glance, Picture
+from seamline.errors import CheckpointError, InputError
+from seamline.vision.spec import PREFIX, Spec
+
+if TYPE_CHECKING:
+    from seamline.vision.encoder import Encoder
+
+_SEEING = "Qwen3-VL, Qwen3-VL-MoE or Qwen3.5"
+
+
+class Sight:
+    """A model that takes no images still gets one, whose `require` says why."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        """Checks the tower's tensors and its processor's settings. Only the first image, or `warm_up`, loads it."""
+        self.check: Callable[[], None] = lambda: None  # raises once the engine has stopped, to end a long image early
+        self._threads = deployment.job.settings.threads or Machine.detect().usable
+        self._loading = threading.Lock()
+        self._encoder: Encoder | None = None
+        self._row_bytes = 4 * deployment.decoder.hidden * deployment.decoder.features
+        try:
+            self._lack = self._open(deployment)
+        except CheckpointError as error:  # which is no reason to refuse text
+            self._lack = f"This model's vision tower cannot run ({str(error).rstrip('.')})"
+            logging.getLogger("seamline").warning("%s, so it takes no images.", self._lack)
+
+    def _open(self, deployment: Deployment) -> str | None:
+        """Returns why it takes no images, if so."""
+        config, folder, settings = deployment.config, deployment.folder, deployment.job.settings
+        if (spec := Spec.of(config)) is None:
+            if config.has("vision_config"):
+                return f"Seamline does not run the vision tower of {config.architecture}"
+            return f"This {config.architecture} model reads only text"
+        self._spec = spec
+        self._tensors = DummyTensors(config.dtype) if settings.load_format == "dummy" else Tensors.open(folder)
+        if isinstance(self._tensors, Tensors):
+            if not any(name.startswith(PREFIX) for name in self._tensors.names):
+                return f"{folder} was saved without its vision tower"
+            self._tensors.verify({PREFIX + name: shape for name, shape in spec.shapes.items()}, lambda _: True)
+        from seamline.vision.processor import Processor  # only here, so that a text model runs without Pillow
+        from seamline.vision.sources import Sources
+
+        self._sources = Sources(spec, Processor(folder, spec, settings.max_image_tokens), settings.max_image_pixels)
+        return None
+
+    @property
+    def usable(self) -> bool:
+        return self._lack is None
+
+    def require(self) -> None:
+        if self._lack:
+            raise InputError(f"{self._lack}, so it takes no images. Leave them out, or use {_SEEING}.")
+
+    def warm_up(self) -> None:
+        if self.usable:
+            self._loaded()
+
+    def see(self, tokens: list[int], images: list[object], most_tokens: int) -> Glance:
+        """The prompt with a placeholder for each token of each image. It may come so, or with one for each image."""
+        self.require()
+        sources = []
+        for index, image in enumerate(images):
+            with _about(index):
+                sources.append(self._sources.of(image))
+        counts = [source.tokens for source in sources]
+        tokens, starts = _expanded(tokens, self._spec.placeholder, counts, most_tokens)
+
+        def encode() -> list[Picture]:
+            pictures = []
+            for index, (start, source) in enumerate(zip(starts, sources, strict=True)):
+                with _about(index):
+                    encoded = self._loaded().encode(source)
+                pictures.append(Picture(start, (1, encoded.rows, encoded.columns), encoded.features, source.digest))
+            return pictures
+
+        return Glance(tokens, sum(counts) * self._row_bytes, encode)
+
+    def _loaded(self) -> "Encoder":
+        from seamline.vision.encoder import Encoder  # only here, since it imports PyTorch
+
+        with self._loading:
+            self._encoder = self._encoder or Encoder(self._spec, self._tensors, self._threads, self.check)
+            return self._encoder
+
+
+def _expanded(tokens: list[int], placeholder: int, counts: list[int], most_tokens: int) -> tuple[list[int], list[int]]:
+    """The whole prompt, and where each image starts in it."""
+    places = [position for position, token in enumerate(tokens) if token == placeholder]
+    if len(places) not in (len(counts), sum(counts)):
+        raise InputError(
+            f"The prompt has {len(places)} image placeholders (token {placeholder}) for {len(counts)} images. "
+            "Write <|vision_start|><|image_pad|><|vision_end|> where each image belongs, "
+            f"or give all {sum(counts)} placeholders that they expand to."
+        )
+    if (length := len(tokens) - len(places) + sum(counts)) > most_tokens:
+        raise InputError(
+            f"The prompt comes to {length} tokens, of which its images take {sum(counts)}, and only {most_tokens} fit. "
+            "Send fewer or smaller images, lower --max-image-tokens, or raise --context-length and --max-total-tokens."
+        )
+    whole: list[int] = []
+    starts, position, used = [], 0, 0
+    for index, count in enumerate(counts):
+        given, first = 1 if len(places) == len(counts) else count, places[used]
+        if places[used + given - 1] != first + given - 1:
+            raise InputError(f"Image {index} takes {count} placeholders in a row. Give them so, or give it just one.")
+        whole += tokens[position:first]
+        starts.append(len(whole))
+        whole += [placeholder] * count
+        position, used = first + given, used + given
+    return whole + tokens[position:], starts
+
+
+@contextmanager
+def _about(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Image {index}: {error}") from None

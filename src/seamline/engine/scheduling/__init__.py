@@ -1,0 +1,1 @@
+"""Which requests' rows make each step, and the thread that sends the steps to the ranks."""

@@ -1,0 +1,135 @@
+"""All ranks in this process. They share one backend, and take turns on the thread that collects."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from seamline.engine.preparation.cores import Machine
+from seamline.engine.ranks.channel import Answer
+from seamline.engine.ranks.rank import Rank, open_backend
+from seamline.engine.supervision.steps import Steps
+from seamline.engine.supervision.workers import Workers
+from seamline.errors import EngineError
+from seamline.stream.descriptor import Descriptor, Reply
+from seamline.transport.board import Board, Stand
+from seamline.transport.interface import Transport
+from seamline.transport.local_links import LocalLinks, Posts
+from seamline.transport.padded import PaddedTransport
+
+if TYPE_CHECKING:
+    from seamline.engine.preparation.deployment import Job
+
+
+class _Mover(Protocol):
+    @property
+    def moves(self) -> int: ...
+
+
+@dataclass(slots=True)
+class _Member:
+    number: int  # within the engine
+    rank: Rank
+    mover: _Mover
+    queue: deque[Generator[None, None, Answer]] = field(default_factory=deque)  # its steps; the first may have begun
+
+
+class LocalWorkers(Workers):
+    """A step runs to its end within `collect`, so neither its timeout nor the watchdog has anything to wait for."""
+
+    def __init__(self, job: Job, progress: Callable[[float], None] | None) -> None:
+        layout = job.settings.layout
+        (seat,) = Machine.detect().seats(1, job.settings.threads)
+        # Each thread has a current device of its own, and the one that steps is not the one that loads.
+        self._on_device = partial(torch.accelerator.device_index, job.device_index)
+        self._steps = Steps(layout)
+        self._board = Board.create(layout.ranks)
+        self._order: deque[int] = deque()  # the replica of each step in flight
+        self._failure: str | None = None
+
+        def report(number: int, loaded: float) -> None:
+            if progress:
+                progress((number + loaded) / layout.ranks)
+
+        self._replicas: list[list[_Member]] = []
+        with self._on_device():
+            backend = open_backend(job.settings, seat.threads, seat.cores)
+            for replica in range(layout.dp_size):
+                numbers, members = self._steps.ranks_of(replica), []
+                for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
+                    rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
+                    members.append(_Member(numbers[index], rank, mover))
+                self._replicas.append(members)
+
+    def submit(self, replica: int, descriptor: Descriptor) -> None:
+        replicas = self._replicas
+        self.check()
+        self._steps.submit(replica)
+        self._order.append(replica)
+        for member in replicas[replica]:
+            member.queue.append(member.rank.step(descriptor))
+
+    def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
+        replicas = self._replicas
+        self.check()
+        if not self._order:
+            return None
+        replica = self._order.popleft()
+        try:
+            with self._on_device():
+                while (drawn := self._steps.take(replica)) is None:
+                    self._take_turns(replica, replicas[replica])
+        except BaseException as error:  # the ranks are stranded within a step, so there is no going on
+            self._failure = str(error) if isinstance(error, EngineError) else "A step was interrupted."
+            raise
+        return replica, drawn
+
+    def _take_turns(self, replica: int, members: list[_Member]) -> None:
+        """Let each rank run until it ends a step or must wait."""
+        moved = False
+        for member in members:
+            if not member.queue:
+                continue
+            moves = member.mover.moves
+            try:
+                next(member.queue[0])
+                moved |= member.mover.moves != moves
+            except StopIteration as end:
+                member.queue.popleft()
+                self._steps.answer(member.number, end.value)
+                moved = True
+            except EngineError:
+                raise
+            except Exception as error:
+                raise EngineError(f"The engine stopped: rank {member.number} failed with {error!r}") from error
+        if not moved:
+            raise EngineError(f"No rank can go on.\n{self._steps.standings(replica, self._board)}")
+
+    def check(self) -> None:
+        if self._failure:
+            raise EngineError(self._failure)
+
+    def close(self) -> None:
+        self._failure = self._failure or "The engine was shut down."
+        self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
+
+
+def _connect(job: Job, stands: list[Stand]) -> Iterator[tuple[Transport, _Mover]]:
+    """The transports of one replica."""
+    if job.settings.pad_steps:
+        posts: Posts = {}
+        for rank, stand in enumerate(stands):
+            links = LocalLinks(posts, rank, stand)
+            yield PaddedTransport(links), links
+        return
+    from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting  # devices do without C++
+
+    segment = Segment(job.wiring)
+    for rank, stand in enumerate(stands):
+        transport = SharedMemoryTransport(segment, rank, stand, Waiting.GIVE_UP)
+        yield transport, transport

@@ -1,0 +1,262 @@
+"""One process for each rank, on this host or on others, and their supervision from host 0's front process."""
+
+from __future__ import annotations
+
+import math
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from seamline import errors
+from seamline.engine.cluster.party import Party
+from seamline.engine.preparation.hosts import host_of, ranks_on
+from seamline.engine.ranks.brood import EXIT_SECONDS, Brood
+from seamline.engine.ranks.channel import (
+    Answered,
+    Channel,
+    Ended,
+    Exited,
+    Failed,
+    Loading,
+    Ready,
+    Report,
+    RollCall,
+    Stands,
+    frame,
+    wait,
+)
+from seamline.engine.supervision.steps import Steps
+from seamline.engine.supervision.workers import Workers
+from seamline.errors import EngineError
+from seamline.stream.descriptor import Descriptor, Reply
+
+if TYPE_CHECKING:
+    from seamline.engine.preparation.deployment import Job
+
+ECHO_SECONDS = 0.2  # a death makes the peers of a rank fail too, and their word may arrive first by this much
+NETWORK_SECONDS = 1.0  # for word from another host
+LOADING_SECONDS = 600.0  # the least silence that counts as stuck while loading, since a disk may be slow
+
+_decode = msgspec.msgpack.Decoder(Report).decode
+
+
+class ProcessWorkers(Workers):
+    """The front never blocks on a write: a rank that is busy answering one step cannot be made to read the next.
+
+    There is a channel to each rank. After those comes one for each host, on which deaths are told: to the ranks'
+    parent on this host, and to the front process of any other.
+    """
+
+    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party | None = None) -> None:
+        layout = job.settings.layout
+        self._settings, self._watchdog = job.settings, job.settings.watchdog_timeout
+        self._progress = progress
+        self._party = party = party or Party()
+        self._links = {link.host: link for link in party.links}
+        self._steps = Steps(layout)
+        self._loaded = [0.0] * layout.ranks
+        self._loading = set(range(layout.ranks))
+        self._failure: str | None = None
+        self._ended = Ended()  # what the other hosts will be told
+        self._lock = threading.RLock()  # held while the sockets are in use
+
+        pairs = [socket.socketpair() for _ in ranks_on(job.settings)]
+        self._brood = Brood(job, [theirs for _, theirs in pairs], party.network)
+        self._hosts = [self._brood.parent, *(link.channel for link in party.links)]
+        self._channels = [Channel(ours) for ours, _ in pairs]
+        self._channels += [party.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
+        self._numbers = {channel.socket.fileno(): number for number, channel in enumerate(self._channels)}
+        self._poll = _poll_of(self._channels)
+        try:
+            for channel in self._channels:
+                channel.socket.setblocking(False)
+            self._await_loading()
+        except BaseException as error:
+            self._ended = Ended.by(error)
+            self.close()
+            raise
+
+    def submit(self, replica: int, descriptor: Descriptor) -> None:
+        framed = frame(descriptor)
+        with self._lock:
+            self._raise_if_stopped()
+            self._steps.submit(replica)
+            for rank in self._steps.ranks_of(replica):
+                self._send(self._channels[rank], framed)
+
+    def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        with self._lock:
+            self._raise_if_stopped()
+            heard_until = -math.inf  # a step is late only if we have listened since its time ran out
+            while True:
+                oldest, now = self._steps.oldest(), time.monotonic()
+                stuck_at = oldest[0][0] + self._watchdog if oldest else math.inf
+                for _, replica in oldest if now < stuck_at else oldest[:1]:  # busy replicas must not hide a stuck one
+                    if (drawn := self._steps.take(replica)) is not None:
+                        return replica, drawn
+                if heard_until >= stuck_at:
+                    self._call_roll()
+                    standings = self._steps.standings(oldest[0][1], self._brood.board)
+                    self._fail(f"A step outlasted --watchdog-timeout ({self._watchdog:g} s).\n{standings}")
+                if heard_until >= deadline:
+                    return None
+                if not self._listen(min(deadline, stuck_at) - now):
+                    heard_until = now
+
+    def check(self) -> None:
+        with self._lock:
+            self._raise_if_stopped()
+            self._listen(0)
+
+    def close(self) -> None:
+        self._failure = self._failure or "The engine was shut down."
+        self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
+        with self._lock:
+            self._party.dismiss(self._ended)
+            for channel in self._channels:
+                channel.socket.close()
+
+    def _await_loading(self) -> None:
+        heard = time.monotonic()
+        while self._loading:
+            now, patience = time.monotonic(), max(self._watchdog, LOADING_SECONDS)
+            if self._listen(heard + patience - now):
+                heard = time.monotonic()
+            elif now >= heard + patience:
+                late = ", ".join(f"{self._rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading))
+                self._fail(
+                    f"Loading has stood still for {patience:g} s: {late}. "
+                    "If the disk is only slow, raise --watchdog-timeout above that."
+                )
+
+    def _send(self, channel: Channel, framed: bytes) -> None:
+        if not channel.send(framed):
+            self._poll.modify(channel.socket, select.POLLIN | select.POLLOUT)
+
+    def _listen(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the sockets, and serve them. Returns whether any needed it."""
+        events = wait(self._poll, seconds)
+        self._raise_if_stopped()
+        for file, event in events:
+            number = self._numbers[file]
+            channel = self._channels[number]
+            if event & select.POLLOUT and channel.flush():
+                self._poll.modify(file, select.POLLIN)
+            if event & ~select.POLLOUT:
+                frames = channel.read()
+                if frames is None:
+                    lost = f"The engine stopped: {self._sender(number)} closed its socket."
+                    self._fail(self._death(EXIT_SECONDS) or lost)
+                for body in frames:
+                    self._handle(number, _decode(body))
+        return bool(events)
+
+    def _handle(self, number: int, report: Report) -> None:
+        match report:
+            case Answered(answer):
+                self._steps.answer(number, answer)
+            case Loading(fraction):
+                self._loaded[number] = fraction
+                if self._progress:
+                    self._progress(sum(self._loaded) / len(self._loaded))
+            case Ready():
+                self._loading.remove(number)
+            case Exited():
+                self._fail(self._obituary(number - len(self._loaded), report))
+            case Failed(kind, message, trace):
+                own, who = getattr(errors, kind, None), self._sender(number)
+                if own and issubclass(own, errors.InputError) and self._loading:
+                    self._fail(f"From {who}: {message}" if self._links else message, own)
+                if death := self._death(NETWORK_SECONDS if self._links else ECHO_SECONDS):
+                    self._fail(death)
+                if own and issubclass(own, EngineError):
+                    self._fail(f"The engine stopped: {who} failed. {message}", own)
+                self._fail(f"The engine stopped: {who} failed with {kind}: {message}", trace=trace)
+
+    def _death(self, seconds: float) -> str | None:
+        """What any host says within `seconds` about a death, if anything."""
+        return next((word for _, word in self._hear_hosts(seconds) if isinstance(word, str)), None)
+
+    def _call_roll(self) -> None:
+        """Fetch the other hosts' parts of the board."""
+        board, silent = self._brood.board, set(self._links)
+        for host, link in self._links.items():
+            board.forget(ranks_on(self._settings, host))
+            link.channel.send(frame(RollCall()))
+        words = self._hear_hosts(NETWORK_SECONDS)
+        while silent and (heard := next(words, None)):
+            host, word = heard
+            if isinstance(word, str):
+                self._fail(word)
+            board.part(ranks_on(self._settings, host))[:] = word.memory
+            silent.remove(host)
+
+    def _hear_hosts(self, seconds: float) -> Iterator[tuple[int, str | Stands]]:
+        """What each host says within `seconds`. A death, its own included, comes in words."""
+        poll, deadline = _poll_of(self._hosts), time.monotonic() + seconds
+        while events := wait(poll, deadline - time.monotonic()):
+            for file, _ in events:
+                host = self._numbers[file] - len(self._loaded)
+                if (frames := self._hosts[host].read()) is None:
+                    yield (
+                        host,
+                        self._links[host].loss() if host else self._obituary(0, Exited(None, self._brood.status())),
+                    )
+                    return
+                for report in map(_decode, frames):
+                    if isinstance(report, Exited):
+                        yield host, self._obituary(host, report)
+                    elif isinstance(report, Stands):
+                        yield host, report
+
+    def _obituary(self, host: int, exited: Exited) -> str:
+        who = self._parent(host) if exited.rank is None else self._rank(exited.rank)
+        return f"The engine stopped: {who} {_cause(exited.status)}."
+
+    def _sender(self, number: int) -> str:
+        return self._rank(number) if number < len(self._loaded) else self._parent(number - len(self._loaded))
+
+    def _rank(self, rank: int) -> str:
+        return f"rank {rank}{self._on(host_of(self._settings, rank))}"
+
+    def _parent(self, host: int) -> str:
+        first, *others = ranks_on(self._settings, host)
+        return f"the parent process of rank {first}{f' to rank {others[-1]}' if others else ''}{self._on(host)}"
+
+    def _on(self, host: int) -> str:
+        return f" on {self._links.get(host, 'host 0')}" if self._links else ""
+
+    def _fail(self, message: str, kind: type[Exception] = EngineError, trace: str = "") -> NoReturn:
+        self._raise_if_stopped()
+        error = kind(message)
+        self._ended, self._failure = Ended.by(error), message
+        self.close()
+        if trace:
+            error.add_note(trace)
+        raise error
+
+    def _raise_if_stopped(self) -> None:
+        if self._failure:
+            raise EngineError(self._failure)
+
+
+def _poll_of(channels: list[Channel]) -> select.poll:
+    poll = select.poll()
+    for channel in channels:
+        poll.register(channel.socket, select.POLLIN)
+    return poll
+
+
+def _cause(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    hint = " (if nobody sent it, the machine may have run out of memory)" if -status == signal.SIGKILL else ""
+    return f"was killed by {name}{hint}"
