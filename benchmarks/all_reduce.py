@@ -16,10 +16,10 @@ from multiprocessing.queues import SimpleQueue
 import torch
 
 from seamline.engine.preparation.cores import Machine
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.transport.board import Board
-from seamline.transport.distributed import Rendezvous
 from seamline.transport.interface import Route, Wiring
+from seamline.transport.rendezvous import Rendezvous
 from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
 
 SIZES = [kilobytes << 10 for kilobytes in (4, 8, 16, 32, 64)]

@@ -17,8 +17,8 @@ import torch
 
 import seamline
 from seamline.advice.hardware import Hardware, built_in, load_hardware
-from seamline.blocks.survey import Survey
 from seamline.engine.preparation.memory import precision_of
+from seamline.loading.survey import Survey
 
 _BOTH = {"dtype": "bfloat16", "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 8192}
 MODELS = {

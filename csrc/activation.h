@@ -1,4 +1,4 @@
-// What is applied to a matmul's output, or to a gate. src/seamline/kernels/interface.py has the formulas.
+// What is applied to a matmul's output, or to a gate. src/seamline/kernels/operands.py has the formulas.
 #pragma once
 
 #include <limits>

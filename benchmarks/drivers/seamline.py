@@ -36,7 +36,9 @@ class Seamline:
 
     def profile(self, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
         """Seconds a step, by kind of op: of the decode steps if there are any, or else of the prefill."""
-        from seamline.kernels.cpu import CpuProgram  # It imports torch, which the front of several ranks never does.
+        from seamline.kernels.cpu.program import (
+            CpuProgram,  # It imports torch, which the front of several ranks never does.
+        )
 
         # The Engine does not hand out its programs, and with one rank they are all in this process.
         programs = [program for program in gc.get_objects() if type(program) is CpuProgram]

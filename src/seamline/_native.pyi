@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seamline.kernels.interface import AddNorm, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.sampling import Draw
 from seamline.transport.interface import Route
 

@@ -6,8 +6,8 @@ from seamline.advice.hardware import load_hardware
 from seamline.advice.inventory import Inventory
 from seamline.advice.outline import outline
 from seamline.advice.serving import Candidate, Limits
-from seamline.blocks.loader import Precision
 from seamline.checkpoint.config import Config, flattened
+from seamline.loading.precision import Precision
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3

@@ -9,8 +9,8 @@ import seamline
 from seamline.advice.footprint import footprints
 from seamline.advice.inventory import Inventory
 from seamline.advice.outline import outline
-from seamline.blocks.survey import Survey
-from seamline.kernels.cpu_kernels import CpuKernels
+from seamline.kernels.cpu.kernels import CpuKernels
+from seamline.loading.survey import Survey
 from seamline.planning.layout import Layout
 from tests.advice.ledger import ledger
 from tests.advice.models import BFLOAT16

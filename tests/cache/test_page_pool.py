@@ -5,7 +5,7 @@ import pytest
 from seamline.cache.page_pool import PagePool, pages_for
 from seamline.cache.prefix_tree import PrefixTree
 from seamline.cache.snapshots import Snapshots
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 
 
 def text_of(*pages):

@@ -8,14 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import seamline
-from seamline.blocks.loader import Linear, Precision, rows_of
-from seamline.blocks.packing_loader import PackingLoader
-from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
 from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
 from seamline.errors import CheckpointError
-from seamline.kernels.reference import ReferenceBackend
+from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.loading.loader import Linear, rows_of
+from seamline.loading.packing import PackingLoader
+from seamline.loading.precision import Precision
+from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from tests.support.draws import draw_layout

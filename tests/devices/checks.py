@@ -13,13 +13,14 @@ import transformers
 
 import seamline
 from seamline.kernels import cuda_graphs
-from seamline.kernels.interface import Rows
-from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels.operands import Rows
+from seamline.kernels.program import OneByOne
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.sampling import Draw
 from seamline.transport.board import Board
 from seamline.transport.device_links import connect_device
-from seamline.transport.distributed import Rendezvous
 from seamline.transport.interface import Route, Wiring
+from seamline.transport.rendezvous import Rendezvous
 from tests.devices import rehearsal
 from tests.kernels.cases import CASES
 from tests.kernels.rig import REFERENCE, Rig

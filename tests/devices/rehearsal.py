@@ -9,9 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from seamline.engine.preparation import devices
-from seamline.kernels import cuda_graphs, reference_attention, reference_rows
-from seamline.kernels.interface import Program
-from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels import cuda_graphs
+from seamline.kernels.program import OneByOne, Program
+from seamline.kernels.reference import attention as reference_attention
+from seamline.kernels.reference import rows as reference_rows
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.sampling import Drawn
 from seamline.stream import workspace
 from seamline.stream.workspace import Workspace

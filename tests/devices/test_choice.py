@@ -14,7 +14,8 @@ import seamline
 from seamline.engine.preparation import devices
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
-from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels.program import OneByOne
+from seamline.kernels.reference.backend import ReferenceBackend
 from tests.devices.gpu_check import ROOT, WITHOUT_THEM
 from tests.devices.rehearsal import run_on_meta
 

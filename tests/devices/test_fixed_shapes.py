@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from seamline.kernels.reference import ReferenceBackend
-from seamline.kernels.reference_sampling import start_sampling
+from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.kernels.reference.sampling import start_sampling
 from seamline.kernels.sampling import Draw
 from tests.devices.rehearsal import HostReadError, fix_shapes, forbid_host_reads, without_the_host
 from tests.kernels.cases import CASES

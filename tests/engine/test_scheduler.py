@@ -12,7 +12,7 @@ from seamline.engine.requests.request import Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.engine.scheduling.scheduler import OVERLOAD_REQUESTS, Pace, Scheduler, route
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, Drawn
 
 LAYER_RUNS = [(0, 1), (1, 2), (2, 3)]

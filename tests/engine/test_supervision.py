@@ -156,7 +156,7 @@ def test_a_rank_is_on_its_numa_node_when_it_first_touches_its_weights(start, pre
     prelude(f"""
         import os
         from seamline.engine.preparation.cores import Machine
-        from seamline.kernels.cpu import CpuBackend
+        from seamline.kernels.cpu.backend import CpuBackend
 
         def pack(*arguments, plain=CpuBackend.pack):
             with open({str(tmp_path / "packed")!r}, "a") as log:

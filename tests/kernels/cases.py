@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from seamline.kernels.interface import (
+from seamline.kernels.operands import (
     PAGE_TOKENS,
     Activation,
     AddNorm,

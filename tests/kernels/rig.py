@@ -6,14 +6,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from seamline.kernels.backend import Backend
 from seamline.kernels.fp8 import Fp8Rows, fp8_block
-from seamline.kernels.interface import Activation, Backend, Matrix, Rows, grain_limit
-from seamline.kernels.reference import ReferenceBackend
+from seamline.kernels.interface import grain_limit
+from seamline.kernels.operands import Activation, Matrix, Rows
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.planning.shards import grain_of
 
 try:
     from seamline import _native
-    from seamline.kernels.cpu import CpuBackend
+    from seamline.kernels.cpu.backend import CpuBackend
 
     INSTRUCTION_SETS = _native.instruction_sets()
 except ImportError:  # `make gpu-check` runs where the extension is not built

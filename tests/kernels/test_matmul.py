@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from seamline.kernels.fp8 import Fp8Rows
-from seamline.kernels.interface import GRID, Activation, Matrix, Rows
+from seamline.kernels.interface import GRID
+from seamline.kernels.operands import Activation, Matrix, Rows
 from tests.kernels.cases import FORMATS
 from tests.kernels.rig import INSTRUCTION_SETS, LIMIT, REFERENCE, Rig, assert_same_bits, cpu
 

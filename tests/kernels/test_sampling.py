@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from seamline import _native
-from seamline.kernels.cpu import CpuBackend
-from seamline.kernels.reference import ReferenceBackend
+from seamline.kernels.cpu.backend import CpuBackend
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn
 
 VOCABULARY = 37

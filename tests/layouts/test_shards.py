@@ -6,13 +6,14 @@ import re
 import pytest
 import torch
 
-from seamline.blocks.loader import Precision
-from seamline.blocks.packing_loader import PackingLoader
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import Tensors
-from seamline.kernels.interface import Unfinalized
-from seamline.kernels.reference import OneByOne, ReferenceBackend
-from seamline.kernels.reference_rounding import dequantize, quantize
+from seamline.kernels.operands import Unfinalized
+from seamline.kernels.program import OneByOne
+from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.kernels.reference.rounding import dequantize, quantize
+from seamline.loading.packing import PackingLoader
+from seamline.loading.precision import Precision
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group

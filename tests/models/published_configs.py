@@ -6,10 +6,10 @@ import math
 import sys
 from pathlib import Path
 
-from seamline.blocks.loader import Precision
-from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config
 from seamline.cli.main import main as seamline
+from seamline.loading.precision import Precision
+from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 

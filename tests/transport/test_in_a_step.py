@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import seamline
-from seamline.kernels.cpu import CpuBackend
+from seamline.kernels.cpu.backend import CpuBackend
 from seamline.transport import shared_memory
 from seamline.transport.interface import Transfer
 from tests.support.oracle import GREEDY, random_texts

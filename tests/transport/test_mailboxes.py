@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from seamline.errors import EngineError
-from seamline.kernels.cpu import CpuBackend
-from seamline.kernels.interface import AddNorm, Rows, Unfinalized
+from seamline.kernels.cpu.backend import CpuBackend
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.transport.interface import LANES, Route
 from tests.transport.world import (
     MAILBOXES,

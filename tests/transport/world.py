@@ -5,10 +5,11 @@ from itertools import combinations
 
 import torch
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.transport.board import Board
-from seamline.transport.distributed import DistributedTransport, Rendezvous
+from seamline.transport.distributed import DistributedTransport
 from seamline.transport.interface import Route, Wiring
+from seamline.transport.rendezvous import Rendezvous
 from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
 
 MAILBOXES = ["local", "shm", "shm-crowded"]

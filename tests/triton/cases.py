@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from seamline.kernels.fp8 import Fp8Rows, fp8_format
-from seamline.kernels.interface import (
+from seamline.kernels.operands import (
     PAGE_TOKENS,
     Activation,
     AddNorm,

@@ -20,7 +20,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import seamline
-from seamline.kernels.reference import OneByOne, ReferenceBackend
+from seamline.kernels.program import OneByOne
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.sampling import Drawn
 from seamline.kernels.triton.backend import TritonBackend
 from seamline.kernels.triton.launch import Launch

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from seamline.errors import InputError
-from seamline.kernels.interface import AddNorm, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.triton.backend import TritonBackend
 
 SOME_CHECKS = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from seamline.advice.inventory import Holding
 from seamline.advice.load import Load, Rows
 from seamline.advice.outline import Outline, Sketch
-from seamline.blocks.survey import Ring
+from seamline.loading.survey import Ring
 from seamline.planning.layout import Batch
 
 

@@ -8,8 +8,8 @@ from math import lcm
 from typing import Any, cast
 
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.loader import Precision
-from seamline.blocks.survey import Reading, Ring, Stack, Survey
+from seamline.loading.precision import Precision
+from seamline.loading.survey import Reading, Ring, Stack, Survey
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 

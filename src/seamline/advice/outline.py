@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from seamline.advice.inventory import Inventory, Kind, Shards
-from seamline.blocks.survey import Stack
+from seamline.loading.survey import Stack
 from seamline.planning.declarations import Collective, Declaration, Exchange
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.plan import RESIDUAL, Compute, Fetch, Handover, Plan, Select, StagePlan

@@ -10,8 +10,9 @@ from statistics import median
 
 import torch
 
-from seamline.kernels.cpu import CpuBackend
-from seamline.kernels.interface import Matrix, Op, Program, Rows
+from seamline.kernels.cpu.backend import CpuBackend
+from seamline.kernels.operands import Matrix, Rows
+from seamline.kernels.program import Op, Program
 from seamline.transport.board import Board
 from seamline.transport.interface import Route, Wiring
 from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting

@@ -16,7 +16,7 @@ from seamline.advice.outline import Outline
 from seamline.advice.timing import Bound, Seconds, StepTime, step_time
 from seamline.errors import InputError
 from seamline.flags import check_flags, flag, spelled
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.planning.layout import Layout
 
 MOST_OF_A_WORKLOAD = 1 << 30

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from seamline.blocks.loader import Precision, Role
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.files import brief
+from seamline.loading.loader import Role
+from seamline.loading.precision import Precision
 
 _HINTS = {"fp4": "fp4", "fp8": "fp8", "e4m3": "fp8"}  # within a quant_method or quant_algo
 

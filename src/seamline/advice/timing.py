@@ -15,7 +15,7 @@ from seamline.advice.inventory import Holding
 from seamline.advice.links import collective_seconds
 from seamline.advice.load import Load, Rows
 from seamline.advice.outline import Move, Outline, Sketch
-from seamline.blocks.survey import Reading, Stack
+from seamline.loading.survey import Reading, Stack
 from seamline.planning.declarations import Branch, Collective
 
 STATE_FLOPS_PER_BYTE = 1.5  # a recurrence decays, updates and reads each float32 of its state

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from seamline.advice.inventory import Holding, Inventory
 from seamline.advice.outline import Move, Outline, outline
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.loader import Precision
+from seamline.loading.precision import Precision
 from seamline.planning.declarations import ITEM_BYTES, Collective
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan

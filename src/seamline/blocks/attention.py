@@ -10,11 +10,11 @@ from seamline.blocks.context_parallel import attention_placement, for_whole_grou
 from seamline.blocks.heads import Heads
 from seamline.blocks.indexer import BlockIndexer
 from seamline.blocks.key_cache import KeyCache
-from seamline.blocks.loader import Linear, Loader, rows_of
 from seamline.blocks.norm import NormAcross, NormAt, norm_across_ranks, squares_exchanges
 from seamline.blocks.projections import OutputGate, Projection
 from seamline.blocks.rope import Rope
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import Parts, scaled

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.loader import Loader
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Placement

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seamline.blocks.loader import Loader
 from seamline.checkpoint.tensors import Piece
+from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.stream.stage import Shard

@@ -1,6 +1,6 @@
 """What every kind of cached attention shares: its placement, and getting new keys into each CP rank's cache."""
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement

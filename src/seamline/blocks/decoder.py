@@ -9,13 +9,13 @@ from functools import partial
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.given import AddFeatures
 from seamline.blocks.idle_flags import idle_flags
-from seamline.blocks.loader import Loader
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rules import Add, Read, Update
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
+from seamline.loading.loader import Loader
 from seamline.planning.declarations import Declaration, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.plan import Plan

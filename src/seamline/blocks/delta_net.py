@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import Direct, OutputGate, Projection
 from seamline.blocks.recurrent import Recurrent
-from seamline.kernels.interface import DeltaGates, Rows
+from seamline.kernels.operands import DeltaGates, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
 from seamline.stream.microbatch import Microbatch

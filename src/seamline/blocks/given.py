@@ -7,9 +7,9 @@ and need no exchange.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.blocks.loader import Loader
 from seamline.blocks.rules import Read, Update, side_of
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Loader
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Reader, ScaledAdd, Updater
 

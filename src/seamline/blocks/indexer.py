@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from seamline.blocks.block import Weights
 from seamline.blocks.key_cache import KeyCache
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.norm import NormAt
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Rows, Selection
+from seamline.kernels.operands import Rows, Selection
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Passed, Wire
 from seamline.planning.shards import scaled
 from seamline.stream.microbatch import Microbatch

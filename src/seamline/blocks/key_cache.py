@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from seamline.blocks.loader import Loader
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Context, Rows
+from seamline.kernels.operands import Context, Rows
+from seamline.loading.loader import Loader
 from seamline.stream.microbatch import Microbatch
 
 

@@ -5,13 +5,13 @@ It is Mamba-2's scan with a step of 1, keys for B and queries for C.
 
 from dataclasses import dataclass, replace
 
-from seamline.blocks.loader import Linear, Loader, rows_of
 from seamline.blocks.norm import NormAcross, NormAt, norm_across_ranks
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import MambaHeads, Rows
+from seamline.kernels.operands import MambaHeads, Rows
+from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
 from seamline.stream.microbatch import Microbatch

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from seamline.blocks.bias import Bias
 from seamline.blocks.block import Block
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.norm import NormAcross, norm_across_ranks
 from seamline.blocks.recurrent import Recurrent
-from seamline.kernels.interface import MambaHeads, Matrix, Rows
+from seamline.kernels.operands import MambaHeads, Matrix, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
 from seamline.stream.microbatch import Microbatch

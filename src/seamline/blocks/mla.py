@@ -12,7 +12,6 @@ from seamline.blocks.block import Block, Weights, summed
 from seamline.blocks.context_parallel import attention_placement, for_whole_group, key_exchanges
 from seamline.blocks.indexer import INDICES, LoadedIndexer, TokenIndexer
 from seamline.blocks.key_cache import KeyCache
-from seamline.blocks.loader import Linear, Loader, rows_of
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import OutputGate
 from seamline.blocks.rope import Rope, Rotate
@@ -20,7 +19,8 @@ from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import Piece
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Matrix, Rows
+from seamline.kernels.operands import Matrix, Rows
+from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch, Prologue, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import scaled, share

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from seamline.blocks.bias import Bias
 from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
-from seamline.blocks.rounding import on_rounded_input, rounding_prologue
-from seamline.kernels.interface import Activation, Rows
+from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
+from seamline.kernels.operands import Activation, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Placement

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.loader import Linear, Loader
 from seamline.blocks.mlp import SWIGLU, inner_names
 from seamline.blocks.projections import Direct
-from seamline.blocks.rounding import on_rounded_input, rounding_prologue
+from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
 from seamline.blocks.router import Router
 from seamline.checkpoint.tensors import Piece
-from seamline.kernels.interface import Activation, Matrix, Rows, Unfinalized
+from seamline.kernels.operands import Activation, Matrix, Rows, Unfinalized
+from seamline.loading.loader import Linear, Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement

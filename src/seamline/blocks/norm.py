@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seamline.blocks.block import Weights
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.rules import Read
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Activation, Rows
+from seamline.kernels.operands import Activation, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.placement import Group
 from seamline.stream.microbatch import Microbatch

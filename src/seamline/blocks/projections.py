@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from seamline.blocks.block import Weights
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.router import Router
 from seamline.blocks.rules import Read
-from seamline.kernels.interface import Activation, Rows, Unfinalized
+from seamline.kernels.operands import Activation, Rows, Unfinalized
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.shards import scaled
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Reader

@@ -9,10 +9,10 @@ from functools import cache
 
 import numpy as np
 
-from seamline.blocks.loader import Loader
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Loader
 from seamline.stream.microbatch import Microbatch
 
 LARGEST_SETTING = 1e30

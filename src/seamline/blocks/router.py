@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Weights
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Activation, Routing, Rows
+from seamline.kernels.operands import Activation, Routing, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.stream.microbatch import Microbatch
 
 Route = Callable[[Rows, Microbatch], tuple[Rows, Rows]]

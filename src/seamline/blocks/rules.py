@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.blocks.loader import Loader
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Loader
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Reader, ScaledAdd, Updater
 

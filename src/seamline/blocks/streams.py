@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Weights
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.rules import Read, Update, side_of, streams_of
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Connections, Rows
+from seamline.kernels.operands import Connections, Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Reader, Updater
 

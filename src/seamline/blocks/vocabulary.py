@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Block, Weights
-from seamline.blocks.loader import Linear, Loader, Role, rows_of
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
+from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement

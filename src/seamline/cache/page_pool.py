@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from seamline.cache.prefix_tree import Node, PrefixTree
 from seamline.cache.snapshots import Snapshots
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 
 MARK_SPACING = 4  # each snapshot in a prompt is this many times as far from its end as the next
 

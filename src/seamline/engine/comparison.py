@@ -12,7 +12,7 @@ from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import InputError
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import Draw, Drawn
 from seamline.planning.layout import Batch, Layout
 from seamline.stream.descriptor import Descriptor, Segment

@@ -32,7 +32,7 @@ from seamline.engine.scheduling.scheduler import Pace, Scheduler
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.engine.supervision.launch import deploy, start_workers
 from seamline.errors import InputError
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.vision.abandon import abandoned_on_exit
 
 logger = logging.getLogger("seamline")

@@ -1,1 +1,1 @@
-"""One kernel interface, with a PyTorch reference and a native CPU backend behind it."""
+"""One kernel interface, and three backends behind it: a PyTorch reference, C++ for CPUs, and Triton."""

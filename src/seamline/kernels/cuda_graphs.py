@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from seamline.kernels.interface import Op, Program
+from seamline.kernels.program import Op, Program
 
 
 def can_capture(device: str) -> bool:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from seamline.kernels.interface import Matrix
+    from seamline.kernels.operands import Matrix
 
 LARGEST_CODE = 448.0
 LEAST_BLOCK, MOST_BLOCK = 8, 4096

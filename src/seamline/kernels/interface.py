@@ -11,188 +11,30 @@ computed in float32, rounded to a multiple of GRID, and added exactly, so that o
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from math import inf
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from seamline.errors import CheckpointError
-from seamline.kernels.fp8 import Fp8Rows
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.operands import (
+    AddNorm,
+    Connections,
+    Context,
+    DeltaGates,
+    MambaHeads,
+    Matrix,
+    Pages,
+    Recurrence,
+    Routing,
+    Rows,
+    Selection,
+    Unfinalized,
+)
+from seamline.kernels.program import Op
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-PAGE_TOKENS = 16
 GRID = 2.0**-28
 EXACT_RANGE = GRID * 2.0**53  # float64 adds multiples of GRID exactly up to here
-ROUNDING_BLOCK = 32  # columns that share one scale in `quantize`
-
-Op = Callable[[], bool | None]
-"""Runs one bound kernel or half an exchange. False means that it would have to wait for a rank of this process."""
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A static buffer whose first `count` rows are live. No kernel reads or writes the others."""
-
-    data: Tensor  # [capacity, width] or [capacity, heads, width]; only the last axis must be contiguous
-    count: Tensor  # one int32
-    adapters: Tensor | None = None  # int32 [capacity]: each row's, counted from 1, where the engine has any
-
-    @property
-    def width(self) -> int:
-        return self.data.shape[-1]
-
-    def columns(self, start: int, stop: int) -> Rows:
-        return replace(self, data=self.data[..., start:stop])
-
-    def split(self, *widths: int) -> list[Rows]:
-        return [replace(self, data=part) for part in self.data.split(list(widths), dim=-1)]
-
-    def as_integers(self) -> Rows:
-        """The same float32 memory, read as int32."""
-        import torch  # Only ranks make Rows, and the front process is spared the import.
-
-        return replace(self, data=self.data.view(torch.int32))
-
-    def heads(self, heads: int, width: int) -> Rows:
-        return replace(self, data=self.data.unflatten(-1, (heads, width)))
-
-
-@dataclass(frozen=True)
-class Activation:
-    """Applied to a matmul's output. A gated matrix holds gate rows then up rows, and gives `f(gate) * up`.
-
-    A cap c is soft, `c * tanh(x / c)`. In full, silu is `capped(x) * sigmoid(slope * x)`.
-    """
-
-    function: str = "silu"  # silu, sigmoid, softplus, relu2 or identity, which is only capped
-    gated: bool = True
-    slope: float = 1.0
-    cap: float = inf
-    up_cap: float = inf
-    limit: float = inf  # the gate is clipped above it, and up on both sides
-    limit_after: bool = False  # clip `f(gate)`, not the gate
-    up_offset: float = 0.0  # added last
-
-    def __post_init__(self) -> None:
-        if min(self.cap, self.up_cap, self.limit) <= 0:
-            raise CheckpointError("The config's swiglu_limit and activation_situ betas must be above 0. Correct it.")
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A stack of equal weight matrices [outputs, inputs] in a backend's own packing.
-
-    It computes `activation((x @ weight.T + term(x)) * scale + bias)`, with the term of the row's adapter if it has
-    one. With another `data` of equal row width, it is a stack of other matrices.
-    """
-
-    data: Tensor  # uint8 [stack, bytes]; the stack axis may be strided
-    outputs: int  # before a gate halves them
-    inputs: int
-    format: str  # float32, bfloat16, float16, int8, int4, or fp8/BLOCK (see fp8.py)
-    grain: int  # of the inputs; a quantised format has blocks of quantization_block(grain) inputs
-    scale: Tensor | None = None  # float32 [outputs]
-    bias: Tensor | None = None  # float32 [outputs]
-    activation: Activation | None = None
-    terms: tuple[Term | None, ...] = ()  # one for each adapter, or none at all
-
-    @property
-    def width(self) -> int:
-        return self.outputs // 2 if self.activation and self.activation.gated else self.outputs
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """An adapter's low-rank addition to a stack: `x @ narrow.T @ widen.T`. Each grain of x brings its own part.
-
-    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `widen` is packed as gated if the
-    stack is, and carries the stack's activation only to say so.
-    """
-
-    narrow: Matrix
-    widen: Matrix
-
-
-@dataclass(frozen=True, eq=False)
-class Pages:
-    """One layer's cached keys and values in a backend's own layout. Slot = page * PAGE_TOKENS + offset."""
-
-    data: Tensor  # [pages, ...]; may hold anything, NaN included, wherever nothing has been stored
-    heads: int
-    key_width: int
-    value_width: int
-    values_in_keys: bool  # MLA: a value is the start of its key, and is stored once
-
-
-@dataclass(frozen=True, eq=False)
-class Context:
-    """Which cached keys each query row sees: those at positions 0 to its own. Rows come in any order."""
-
-    positions: Tensor  # int32 [capacity]
-    first_page: Tensor  # int32 [capacity]: where the row's sequence begins in `pages`
-    pages: Tensor  # int32: the page lists of all sequences, end to end
-    window: int | None = None  # it sees only so many, its own the last
-    selected: Rows | None = None  # int32 [rows, cache heads, most]: it sees only these positions, ascending, then -1
-    reach: int | None = None  # every position is below this, for kernels whose shapes are fixed
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Sparse attention's choice of the best `units` blocks of `block` tokens. The lowest wins a tie."""
-
-    units: int
-    block: int = 1
-    local: int = 0  # so many of the latest candidates always win
-
-    @property
-    def most(self) -> int:
-        """The longest list: the units, and an unfinished block."""
-        return (self.units + 1) * self.block - 1
-
-
-@dataclass(frozen=True, eq=False)
-class Recurrence:
-    """Rows in token order, for a kernel that carries state. A row at position 0 starts from zero state."""
-
-    positions: Tensor  # int32 [capacity]
-    states: Tensor  # int32 [capacity]: the state slot of the row's sequence
-
-
-@dataclass(frozen=True, eq=False)
-class Routing:
-    """Choose `k` experts by score plus bias, within the best groups. The lowest index wins a tie."""
-
-    k: int
-    score: str = "softmax"  # or sigmoid
-    bias: Tensor | None = None  # float32 [experts]; it steers the choice, and stays out of the weights
-    groups: int = 1
-    top_groups: int = 1
-    group_best: int = 1  # a group is ranked by the sum of its best one or two
-    renormalize: bool = False
-    scale: float = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Unfinalized:
-    """Each row's chosen experts' weighted outputs, not yet summed. Only the choices within `held` were written."""
-
-    parts: Rows  # [capacity, k, width]
-    ids: Rows  # int32 [capacity, k]
-    held: range
-
-
-@dataclass(frozen=True, eq=False)
-class AddNorm:
-    """`residual += scale * x`, then `out = rms_norm(residual)`."""
-
-    residual: Rows
-    scale: float
-    weight: Tensor
-    eps: float
-    out: Rows
 
 
 class Kernels(ABC):
@@ -375,85 +217,6 @@ class Kernels(ABC):
         """
 
 
-@dataclass(frozen=True, eq=False)
-class Connections:
-    scales: Tensor  # float32, one for each part of the mixes
-    bias: Tensor  # float32, one for each mix; added after the scale
-    eps: float  # added to the reading weights and the softmax, and to Sinkhorn's divisors
-    output_scale: float  # the output's weights are `output_scale * sigmoid + output_eps`
-    output_eps: float
-    iterations: int  # of Sinkhorn's, which makes the stream-to-stream weights doubly stochastic
-
-
-@dataclass(frozen=True, eq=False)
-class DeltaGates:
-    """`g = -rate * softplus(forget + bias)`, or with a floor, `floor * sigmoid(rate * (forget + bias))`."""
-
-    group: Sequence[int]  # which of q's and k's groups each head reads
-    beta: Rows  # [rows, heads]
-    forget: Rows  # [rows, heads, 1 or size]
-    bias: Tensor  # float32, like one row of `forget`
-    rate: Tensor  # float32 [heads]
-    floor: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class MambaHeads:
-    group: Sequence[int]  # which of b's and c's groups each head reads
-    a: Tensor  # float32 [heads], negative
-    d: Tensor
-    dt_bias: Tensor
-    dt_limits: tuple[float, float]
-
-
 def grain_limit(grains: int) -> float:
     """The largest grain of which so many still add exactly."""
     return EXACT_RANGE / (1 << (grains - 1).bit_length())
-
-
-def rounded_bytes(width: int, format: str) -> int:
-    """The size of one row after `quantize`: whole blocks of codes, and one exponent byte for each."""
-    return -(-width // ROUNDING_BLOCK) * (1 + (ROUNDING_BLOCK if format == "fp8" else ROUNDING_BLOCK // 2))
-
-
-class Program(ABC):
-    """A list of ops, ready to replay."""
-
-    @abstractmethod
-    def run(self) -> bool:
-        """Run to the end and return True; or return False at an op that must wait, and go on from it next time."""
-
-
-class Backend(ABC):
-    """Owns the layout of weights and caches, and the threads that run ops."""
-
-    device: str = "cpu"  # PyTorch's name for where its tensors lie
-
-    @abstractmethod
-    def pack(
-        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
-    ) -> Tensor:
-        """`Matrix.data` for `shape` [stack, outputs, inputs].
-
-        `weights` yields the stack's rows in order, in pieces [rows, inputs] of any float dtype that each lie within
-        one matrix, so that loading never holds much more than the packed result. An fp8 format takes `Fp8Rows`.
-        """
-
-    @abstractmethod
-    def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
-        """Allocate a cache in float32, bfloat16 or float16. Memory is touched only as pages are used."""
-
-    @abstractmethod
-    def kernels(self, ops: list[Op], limit: float) -> Kernels: ...
-
-    @abstractmethod
-    def program(self, ops: Sequence[Op]) -> Program: ...
-
-    @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        """Answer one draw for each of the first rows of float32 [capacity, vocabulary], at once. It may edit them."""
-
-    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
-        """As `sample`, but the host waits for a device only when it asks for the answers."""
-        drawn = self.sample(logits, draws)
-        return lambda: drawn

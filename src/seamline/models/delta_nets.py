@@ -3,11 +3,11 @@
 from seamline.blocks.block import Weights
 from seamline.blocks.delta_net import DeltaNet
 from seamline.blocks.heads import Heads
-from seamline.blocks.loader import Role
 from seamline.blocks.norm import NormAt
 from seamline.blocks.projections import Direct, LowRank, OutputGate, Projection
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Fused, Spelling
+from seamline.loading.loader import Role
 
 KDA_CONVOLUTIONS = Fused("conv1d", {"q_conv1d": 1, "k_conv1d": 1, "v_conv1d": 1})
 

@@ -9,7 +9,7 @@ from seamline.blocks.moe import MoE
 from seamline.blocks.router import Router
 from seamline.blocks.rules import Read, ReadAside, SetAside, Update
 from seamline.checkpoint.config import Config
-from seamline.kernels.interface import Activation, Routing
+from seamline.kernels.operands import Activation, Routing
 
 # DeepSeek-V3's, which most later families follow: sigmoid scores, a bias that steers the choice, weights that sum to 1.
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}

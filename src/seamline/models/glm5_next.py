@@ -6,7 +6,7 @@ from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import Hyper, MeanRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
-from seamline.kernels.interface import Selection
+from seamline.kernels.operands import Selection
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn, sparse

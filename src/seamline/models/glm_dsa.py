@@ -8,7 +8,7 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.indexer import TokenIndexer
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
-from seamline.kernels.interface import Selection
+from seamline.kernels.operands import Selection
 from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, ffn, sparse
 from seamline.models.layers import layer_kind, mla, pre_norm, rms_norm

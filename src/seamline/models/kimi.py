@@ -14,7 +14,7 @@ from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import SnapshotRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
-from seamline.kernels.interface import Activation
+from seamline.kernels.operands import Activation
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda, kda_heads
 from seamline.models.experts import SIGMOID_ROUTING, ffn, is_sparse, latent_stages, routed, shared_expert
 from seamline.models.layers import layer_is, mla, rms_norm

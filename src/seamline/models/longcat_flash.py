@@ -11,7 +11,7 @@ from seamline.blocks.norm import RMSNorm
 from seamline.blocks.router import Router
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
-from seamline.kernels.interface import Routing
+from seamline.kernels.operands import Routing
 from seamline.models.drafts import MTP, next_n
 from seamline.models.layers import mla, pre_norm, rms_norm
 from seamline.models.registry import family

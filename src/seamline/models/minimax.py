@@ -10,7 +10,7 @@ from seamline.blocks.indexer import BlockIndexer
 from seamline.blocks.norm import NormAt
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
-from seamline.kernels.interface import Activation, Selection
+from seamline.kernels.operands import Activation, Selection
 from seamline.models.experts import SIGMOID_ROUTING, ffn
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm
 from seamline.models.registry import family

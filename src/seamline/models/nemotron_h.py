@@ -12,7 +12,7 @@ from seamline.blocks.rope import NO_ROPE
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
-from seamline.kernels.interface import Activation
+from seamline.kernels.operands import Activation
 from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import SIGMOID_ROUTING, dense, latent_stages, routed, shared_expert
 from seamline.models.layers import layer_kind, rms_norm

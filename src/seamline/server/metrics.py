@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from seamline.engine.engine import Engine
 from seamline.engine.requests.request import Request
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 
 LABEL = "model_name"
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.planning.layout import Batch, Layout
 from seamline.stream.descriptor import Descriptor
 from seamline.stream.homes import Homes, batch_of

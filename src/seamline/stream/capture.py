@@ -1,6 +1,6 @@
 """Copies the hidden states that a step's segments ask for. Each row is answered once, by its home."""
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.stream.homes import Homes
 
 

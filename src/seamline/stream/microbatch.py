@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from seamline.kernels.interface import Backend, Op, Rows, grain_limit
+from seamline.kernels.backend import Backend
+from seamline.kernels.interface import grain_limit
+from seamline.kernels.operands import Rows
+from seamline.kernels.program import Op
 from seamline.planning.declarations import Collective, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from seamline.errors import ProofError
-from seamline.kernels.interface import AddNorm, Op, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
+from seamline.kernels.program import Op
 from seamline.planning.declarations import Collective, Passed, Wire
 from seamline.planning.plan import (
     FETCHED,

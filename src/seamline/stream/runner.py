@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from seamline.kernels.interface import Backend, Op, Program, Rows
-from seamline.kernels.reference import OneByOne
+from seamline.kernels.backend import Backend
+from seamline.kernels.operands import Rows
+from seamline.kernels.program import OneByOne, Op, Program
 from seamline.kernels.sampling import Drawn
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from seamline.kernels.interface import Rows, Unfinalized
+from seamline.kernels.operands import Rows, Unfinalized
 
 if TYPE_CHECKING:
     from torch import Tensor

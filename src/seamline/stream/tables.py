@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seamline.kernels.interface import PAGE_TOKENS, Context, Recurrence, Rows
+from seamline.kernels.operands import PAGE_TOKENS, Context, Recurrence, Rows
 from seamline.kernels.upload import upload
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group

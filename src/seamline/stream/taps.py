@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 
 
 class TapWriter:

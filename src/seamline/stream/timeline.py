@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from seamline.errors import InputError
-from seamline.kernels.interface import Backend, Op, Rows, Unfinalized
+from seamline.kernels.backend import Backend
+from seamline.kernels.operands import Rows, Unfinalized
+from seamline.kernels.program import Op
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
 from seamline.stream.descriptor import Descriptor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from seamline.errors import ProofError
-from seamline.kernels.interface import Rows, Unfinalized
+from seamline.kernels.operands import Rows, Unfinalized
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from torch import Tensor
 from seamline.planning.declarations import Collective
 from seamline.transport.board import Stand
 from seamline.transport.cards import keep_to
-from seamline.transport.distributed import Rendezvous
 from seamline.transport.interface import Route
 from seamline.transport.padded import Arrival, Links, PaddedTransport
+from seamline.transport.rendezvous import Rendezvous
 
 PATIENCE = timedelta(days=20)  # it is for the engine's watchdog to say when a step is stuck
 

@@ -1,79 +1,27 @@
 """Exchanges through torch.distributed's backends: between hosts, or on loopback.
 
-Only `Rendezvous.groups` names Gloo. The groups are this transport's own, so torch's default group stays free.
+Only `rendezvous.py` names Gloo. The groups are this transport's own, so torch's default group stays free.
 """
 
 from __future__ import annotations
 
-import hashlib
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from datetime import timedelta
-from io import FileIO
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store, TCPStore, Work
+from torch._C._distributed_c10d import Work
 
 from seamline.errors import EngineError
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.transport.board import Stand
-from seamline.transport.interface import Network, Route, Transfer, Transport, Wiring
+from seamline.transport.interface import Route, Transfer, Transport
+from seamline.transport.rendezvous import Group, Rendezvous
 
-PATIENCE = timedelta(days=365)  # it is for the engine's watchdog to say when a step is stuck
-STORE_PATIENCE = timedelta(days=20)  # the store counts milliseconds in 32 bits
 MOST_UNFINISHED_SENDS = 16
 
-Group = Any  # a c10d Backend, whose methods torch's stubs leave out
 Finish = Callable[[], object]
-
-
-class Rendezvous:
-    """Where a replica's ranks find each other.
-
-    The forked ranks of one host do so in a file with no name, which needs no port and leaves nothing.
-    """
-
-    def __init__(self, wiring: Wiring, network: Network | None = None, replica: int = 0) -> None:
-        self.wiring = wiring
-        self.address = network.address if network else "127.0.0.1"
-        self._place = network or FileIO(os.memfd_create("seamline-rendezvous"))
-        self._replica = replica
-
-    def store(self) -> Store:
-        if isinstance(place := self._place, FileIO):
-            return FileStore(f"/proc/self/fd/{place.fileno()}", -1)
-        shared = TCPStore(place.store_address, place.store_port, timeout=STORE_PATIENCE)
-        return PrefixStore(f"replica {self._replica}/", shared)
-
-    def groups(self, rank: int) -> dict[tuple[int, ...], Group]:
-        """Join each group that `rank` belongs to. All ranks go through them in one order, so none waits for ever."""
-        store = self.store()
-        options: Any = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
-            options._devices = [starter.submit(ProcessGroupGloo.create_device, hostname=self.address).result()]
-        options._timeout = PATIENCE
-        return {
-            ranks: ProcessGroupGloo(PrefixStore(f"{_name(ranks)}/", store), ranks.index(rank), len(ranks), options)
-            for ranks in sorted(set(self.wiring.groups))
-            if rank in ranks
-        }
-
-
-def serve_store(network: Network) -> Store:
-    """Threads of this process serve it for as long as it is kept."""
-    return TCPStore(
-        network.store_address,
-        network.store_port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=network.store_file,  # by itself it would listen on every address
-    )
 
 
 class DistributedTransport(Transport):
@@ -196,17 +144,6 @@ class DistributedTransport(Transport):
             start=lambda: standing(lambda: in_flight.append(begin(self._groups[route.ranks]))),
             wait=lambda: standing(in_flight.pop()),
         )
-
-
-def _name(ranks: tuple[int, ...]) -> str:
-    """Hosts list different groups, so a group cannot go by its place in the list."""
-    return hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
-
-
-def _never_preempt() -> None:
-    """For Gloo's socket thread to inherit. It spins on a lock, so it must not push the lock's holder off the core."""
-    with suppress(OSError):  # this is only for speed
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _live(rows: Rows) -> Tensor:

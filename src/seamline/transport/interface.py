@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from seamline.kernels.interface import AddNorm, Op, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
+from seamline.kernels.program import Op
 
 if TYPE_CHECKING:
     from torch import Tensor

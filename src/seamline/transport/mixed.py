@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from seamline.kernels.interface import AddNorm, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.transport.interface import Route, Transfer, Transport
 
 if TYPE_CHECKING:

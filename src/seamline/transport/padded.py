@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 from seamline.planning.declarations import Collective
 from seamline.transport.interface import Route, Transfer, Transport
 

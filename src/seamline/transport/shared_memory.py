@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from seamline._native import Mailbox, Waiting
 from seamline.errors import EngineError
-from seamline.kernels.interface import AddNorm, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.transport.board import Stand
 from seamline.transport.interface import LANES, Route, Transfer, Transport, Wiring
 

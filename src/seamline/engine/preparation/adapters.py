@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.loader import Precision
-from seamline.blocks.survey import BITS, Survey
 from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.adapter_base import check_base
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate_adapter
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.errors import CheckpointError
+from seamline.loading.precision import Precision
+from seamline.loading.survey import BITS, Survey
 from seamline.planning.layout import Layout
 from seamline.planning.plan import Plan
 

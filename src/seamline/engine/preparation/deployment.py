@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config, load_config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
@@ -24,6 +23,7 @@ from seamline.engine.preparation.draft_model import (
 from seamline.engine.preparation.memory import RankMemory, Sizes, fit, memory_per_rank, precision_of
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
+from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.checker import check
 from seamline.planning.declarations import Collective

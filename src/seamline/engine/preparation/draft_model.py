@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder, Draft
-from seamline.blocks.loader import Loader
-from seamline.blocks.survey import Survey
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.memory import RankMemory, precision_of
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
+from seamline.loading.loader import Loader
+from seamline.loading.survey import Survey
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout

@@ -5,13 +5,13 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.loader import Precision
-from seamline.blocks.survey import Stack, Survey
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
+from seamline.loading.precision import Precision
+from seamline.loading.survey import Stack, Survey
 from seamline.planning.layout import Layout
 from seamline.stream.buckets import padded_rows
 

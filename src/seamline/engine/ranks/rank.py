@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from seamline.blocks.adapting_loader import AdaptingLoader
 from seamline.blocks.decoder import Decoder
-from seamline.blocks.packing_loader import PackingLoader
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import DummyTensors, Tensors
 from seamline.engine.preparation.adapters import open_adapters
@@ -18,8 +16,10 @@ from seamline.engine.preparation.draft_model import WithoutRings, plan_draft
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings
 from seamline.kernels import cuda_graphs
-from seamline.kernels.interface import Backend
-from seamline.kernels.reference import ReferenceBackend
+from seamline.kernels.backend import Backend
+from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.loading.adapting import AdaptingLoader
+from seamline.loading.packing import PackingLoader
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 from seamline.stream.audit import Audit
@@ -45,7 +45,7 @@ def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) 
         from seamline.kernels.triton.backend import TritonBackend
 
         return TritonBackend(settings.device, settings.dtype, settings.layout.exact)
-    from seamline.kernels.cpu import CpuBackend
+    from seamline.kernels.cpu.backend import CpuBackend
 
     return CpuBackend(threads, cores, settings.dtype)
 

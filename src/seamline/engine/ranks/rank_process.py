@@ -15,9 +15,10 @@ from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.stream.descriptor import Descriptor
 from seamline.transport.board import Stand
 from seamline.transport.device_links import connect_device
-from seamline.transport.distributed import DistributedTransport, Rendezvous, serve_store
+from seamline.transport.distributed import DistributedTransport
 from seamline.transport.interface import Network, Transport
 from seamline.transport.mixed import MixedTransport
+from seamline.transport.rendezvous import Rendezvous, serve_store
 from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
 
 Connect = Callable[[int, Seat, Stand], Transport]

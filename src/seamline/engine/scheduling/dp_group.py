@@ -8,7 +8,7 @@ from seamline.cache.page_pool import PagePool
 from seamline.engine.requests.request import Acceptance, Request
 from seamline.engine.scheduling.drafters import Drafter, Drafting, Lookup, ModelDrafter
 from seamline.engine.scheduling.run import Run
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, Drawn
 from seamline.stream.descriptor import Reply, Segment
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from seamline.cache.page_pool import pages_for
 from seamline.engine.preparation.draft_model import DraftModel
 from seamline.engine.requests.request import Request
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import Draw, Drawn
 from seamline.stream.descriptor import Reply, Segment
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import PAGE_TOKENS, Context, Pages, Rows
+from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows
 from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, TILE_ELEMENTS, Launcher, View, language_type, padded
 from seamline.kernels.triton.tiles import INF, at, sums
 

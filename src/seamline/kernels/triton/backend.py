@@ -4,8 +4,9 @@ import torch
 import triton
 
 from seamline.errors import InputError
-from seamline.kernels.interface import Kernels, Op
-from seamline.kernels.reference import ReferenceBackend
+from seamline.kernels.interface import Kernels
+from seamline.kernels.program import Op
+from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.triton.attention import AttentionKernels
 from seamline.kernels.triton.launch import Scratch
 from seamline.kernels.triton.matmul import MatmulKernels

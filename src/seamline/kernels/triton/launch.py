@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from seamline.kernels.interface import Op, Rows
-from seamline.kernels.reference_kernels import ReferenceKernels
+from seamline.kernels.operands import Rows
+from seamline.kernels.program import Op
+from seamline.kernels.reference.kernels import ReferenceKernels
 
 PROCESSORS = 132  # an H100's. It sizes grids, and any other count only costs speed.
 LEAST_DOT = 16  # tl.dot's shortest inner axis

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.fp8 import fp8_block
-from seamline.kernels.interface import Matrix, Rows, Unfinalized
+from seamline.kernels.operands import Matrix, Rows, Unfinalized
 from seamline.kernels.triton.launch import LEAST_DOT, TILE_ELEMENTS, Launcher, View, padded
 from seamline.kernels.triton.product import Ending, Product, Tiling, ended, multiply, terms_of
 from seamline.kernels.triton.tiles import at, tile_of

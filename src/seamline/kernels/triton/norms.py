@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import AddNorm, Op, Rows, Unfinalized
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
+from seamline.kernels.program import Op
 from seamline.kernels.triton.launch import Launcher, View
 from seamline.kernels.triton.tiles import at, overwrite, sums, tile_of
 

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.fp8 import fp8_block, planes_of
-from seamline.kernels.interface import Activation, Matrix
-from seamline.kernels.reference_kernels import held_dtype
+from seamline.kernels.operands import Activation, Matrix
+from seamline.kernels.reference.kernels import held_dtype
 from seamline.kernels.triton.launch import LEAST_DOT, language_type, padded
 from seamline.kernels.triton.tiles import applied, as_grain, at_least, at_most
 

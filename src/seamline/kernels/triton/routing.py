@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from seamline.kernels.interface import Routing, Rows
+from seamline.kernels.operands import Routing, Rows
 from seamline.kernels.triton.launch import Launcher, View, padded
 from seamline.kernels.triton.tiles import INF, as_grain, at, softmax_of, sums, tile_of
 

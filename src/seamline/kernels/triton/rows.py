@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import Pages, Rows
+from seamline.kernels.operands import Pages, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
 from seamline.kernels.triton.tiles import applied, as_grain, at, overwrite, tile_of
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import DeltaGates, MambaHeads, Recurrence, Rows
+from seamline.kernels.operands import DeltaGates, MambaHeads, Recurrence, Rows
 from seamline.kernels.triton.launch import Launcher, View, padded
 from seamline.kernels.triton.tiles import applied, at, at_least, at_most, softplus, sums
 

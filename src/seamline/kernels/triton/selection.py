@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.interface import Context, Pages, Rows, Selection
+from seamline.kernels.operands import Context, Pages, Rows, Selection
 from seamline.kernels.triton.attention import Paged, entries_of, reach_of
 from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, Launcher, View, language_type, padded
 from seamline.kernels.triton.tiles import INF, at, softmax_of, sums

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from seamline.kernels.interface import Connections, Rows
+from seamline.kernels.operands import Connections, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
 from seamline.kernels.triton.tiles import INF, at, overwrite, softmax_of, sums, tile_of
 

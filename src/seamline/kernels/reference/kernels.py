@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, pad, silu, softplus
 
-from seamline.kernels import reference_attention, reference_rounding
 from seamline.kernels.fp8 import Fp8Rows, fp8_block, planes_of
-from seamline.kernels.interface import (
-    GRID,
+from seamline.kernels.interface import GRID, Kernels
+from seamline.kernels.operands import (
     Activation,
     AddNorm,
     Connections,
     Context,
     DeltaGates,
-    Kernels,
     MambaHeads,
     Matrix,
     Pages,
@@ -28,7 +26,8 @@ from seamline.kernels.interface import (
     Selection,
     Unfinalized,
 )
-from seamline.kernels.reference_rows import alive, at_least, for_each, live, picked, places_in, put, scatter
+from seamline.kernels.reference import attention, rounding
+from seamline.kernels.reference.rows import alive, at_least, for_each, live, picked, places_in, put, scatter
 
 P = ParamSpec("P")
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -138,17 +137,17 @@ class ReferenceKernels(Kernels):
         out: Rows,
         sinks: Tensor | None = None,
     ) -> None:
-        put(out, reference_attention.attend(queries, cache, cache_head, context, scale, sinks))
+        put(out, attention.attend(queries, cache, cache_head, context, scale, sinks))
 
     @op
     def select(
         self, queries: Rows, weights: Rows | None, cache: Pages, context: Context, rule: Selection, out: Rows
     ) -> None:
-        put(out, reference_attention.select(queries, weights, cache, context, rule))
+        put(out, attention.select(queries, weights, cache, context, rule))
 
     @op
     def pool(self, cache: Pages, context: Context, bias: Tensor, out: Rows) -> None:
-        put(out, reference_attention.pool(out, cache, context, bias))
+        put(out, attention.pool(out, cache, context, bias))
 
     @op
     def route(self, logits: Rows, routing: Routing, ids: Rows, weights: Rows) -> None:
@@ -196,11 +195,11 @@ class ReferenceKernels(Kernels):
 
     @op
     def quantize(self, x: Rows, format: str, out: Rows) -> None:
-        put(out, reference_rounding.quantize(live(x), format))
+        put(out, rounding.quantize(live(x), format))
 
     @op
     def dequantize(self, x: Rows, format: str, out: Rows) -> None:
-        put(out, reference_rounding.dequantize(live(x), format, out.width))
+        put(out, rounding.dequantize(live(x), format, out.width))
 
     @op
     def conv(self, x: Rows, weight: Tensor, bias: Tensor, order: Recurrence, state: Tensor, out: Rows) -> None:

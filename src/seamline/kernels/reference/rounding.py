@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from seamline.kernels.interface import ROUNDING_BLOCK
+from seamline.kernels.operands import ROUNDING_BLOCK
 
 LARGEST = {"fp8": 448.0, "fp4": 6.0}
 EXPONENT_BIAS, NAN_EXPONENT = 127, 255

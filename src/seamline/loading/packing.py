@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from seamline.blocks.loader import Linear, Loader, Precision
 from seamline.checkpoint.fp8_scheme import Tile
 from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
 from seamline.errors import CheckpointError
+from seamline.kernels.backend import Backend
 from seamline.kernels.fp8 import Fp8Rows, fp8_block
-from seamline.kernels.interface import Backend, Matrix, Pages
+from seamline.kernels.operands import Matrix, Pages
+from seamline.loading.loader import Linear, Loader
+from seamline.loading.precision import Precision
 
 ELEMENTS_PER_READ = 1 << 22  # so that a vocabulary is never in memory both unpacked and packed
 

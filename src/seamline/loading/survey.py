@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from seamline.blocks.loader import Linear, Loader, Precision
 from seamline.checkpoint.config import MOST_SIZE
 from seamline.checkpoint.tensors import Piece
 from seamline.kernels.fp8 import fp8_block
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
+from seamline.loading.loader import Linear, Loader
+from seamline.loading.precision import Precision
 
 # The integer and 4-bit formats with their scales. Plain "fp8" is a scheme that is only costed, never loaded.
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "fp4": 4.5, "int4": 4.5}

@@ -1,17 +1,19 @@
-"""The CPU backend: C++ kernels, with the instruction set chosen at run time. The sources are in csrc/."""
+"""Weights and pages as the C++ kernels pack them, and the threads that run those kernels."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from seamline import _native
 from seamline.errors import InputError
-from seamline.kernels.cpu_kernels import CpuKernels
+from seamline.kernels.backend import Backend
+from seamline.kernels.cpu.kernels import CpuKernels
+from seamline.kernels.cpu.program import CpuProgram
 from seamline.kernels.fp8 import Fp8Rows
-from seamline.kernels.interface import Backend, Kernels, Op, Pages, Program
+from seamline.kernels.interface import Kernels
+from seamline.kernels.operands import Pages
+from seamline.kernels.program import Op
 from seamline.kernels.sampling import Draw, Drawn
 
 _PACKED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -65,44 +67,8 @@ class CpuBackend(Backend):
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
         return CpuKernels(ops, limit, self._native)
 
-    def program(self, ops: Sequence[Op]) -> "CpuProgram":
+    def program(self, ops: Sequence[Op]) -> CpuProgram:
         return CpuProgram(ops, self._pool)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
         return [Drawn(*answer) for answer in self._native.sample(logits, draws)]
-
-
-class CpuProgram(Program):
-    """Replays each stretch of native ops in one call to C++, and calls any others from Python in between."""
-
-    def __init__(self, ops: Sequence[Op], pool: _native.Pool) -> None:
-        self._steps: list[Op] = []
-        for native, alike in groupby(ops, key=lambda op: isinstance(op, _native.Op)):
-            stretch = list(alike)
-            self._steps += [_native.Program(pool, stretch)] if native else stretch
-        self._kinds = [op.kind for op in ops if isinstance(op, _native.Op)]
-        self._resume_at = 0
-
-    def run(self) -> bool:
-        start, self._resume_at = self._resume_at, 0
-        for index in range(start, len(self._steps)):
-            if self._steps[index]() is False:
-                self._resume_at = index
-                return False
-        return True
-
-    def start_profile(self) -> None:
-        """Time every native op from now on, starting from zero."""
-        for stretch in self._stretches():
-            stretch.start_profile()
-
-    def profile(self) -> dict[str, float]:
-        """The seconds spent in each kind of native op since `start_profile`, the most first."""
-        totals: defaultdict[str, float] = defaultdict(float)
-        seconds = (spent for stretch in self._stretches() for spent in stretch.seconds())
-        for kind, spent in zip(self._kinds, seconds, strict=False):
-            totals[kind] += spent
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
-
-    def _stretches(self) -> list[_native.Program]:
-        return [step for step in self._steps if isinstance(step, _native.Program)]

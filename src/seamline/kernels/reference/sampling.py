@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seamline.kernels.reference_rows import places_in
+from seamline.kernels.reference.rows import places_in
 from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn
 from seamline.kernels.upload import upload
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from seamline.kernels.interface import Rows, Unfinalized, rounded_bytes
+from seamline.kernels.operands import Rows, Unfinalized, rounded_bytes
 from seamline.planning.declarations import Prologue, Wire
 from seamline.planning.layout import Layout
 from seamline.stream.microbatch import Microbatch

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from seamline.blocks.loader import Linear, Loader, Role
 from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.tensors import Piece
-from seamline.kernels.interface import Activation, Backend, Matrix, Pages, Term
+from seamline.kernels.backend import Backend
+from seamline.kernels.operands import Activation, Matrix, Pages, Term
+from seamline.loading.loader import Linear, Loader, Role
 from seamline.planning.shards import grain_of
 
 

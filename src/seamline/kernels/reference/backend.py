@@ -1,14 +1,17 @@
-"""The reference backend: plain PyTorch, written to be read. It is the specification of the fast backends."""
+"""Weights and pages as plain tensors, on any of PyTorch's devices."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from seamline.kernels.backend import Backend
 from seamline.kernels.fp8 import Fp8Rows, fp8_block, pack_planes
-from seamline.kernels.interface import PAGE_TOKENS, Backend, Kernels, Op, Pages, Program
-from seamline.kernels.reference_kernels import ReferenceKernels, held_dtype
-from seamline.kernels.reference_sampling import start_sampling
+from seamline.kernels.interface import Kernels
+from seamline.kernels.operands import PAGE_TOKENS, Pages
+from seamline.kernels.program import OneByOne, Op, Program
+from seamline.kernels.reference.kernels import ReferenceKernels, held_dtype
+from seamline.kernels.reference.sampling import start_sampling
 from seamline.kernels.sampling import Draw, Drawn
 from seamline.planning.shards import quantization_block
 
@@ -48,22 +51,6 @@ class ReferenceBackend(Backend):
 
     def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
         return start_sampling(logits, draws)
-
-
-class OneByOne(Program):
-    """Calls each op from Python. It runs any backend's ops."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self._ops = ops
-        self._next = 0
-
-    def run(self) -> bool:
-        while self._next < len(self._ops):
-            if self._ops[self._next]() is False:
-                return False
-            self._next += 1
-        self._next = 0
-        return True
 
 
 def _quantized(weights: Tensor, format: str, grain: int) -> Tensor:

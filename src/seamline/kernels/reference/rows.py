@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seamline.kernels.interface import Rows
+from seamline.kernels.operands import Rows
 
 
 def is_known(value: Tensor) -> bool:

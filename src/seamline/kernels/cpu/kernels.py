@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from seamline import _native
-from seamline.kernels.interface import (
+from seamline.kernels.interface import Kernels
+from seamline.kernels.operands import (
     AddNorm,
     Connections,
     Context,
     DeltaGates,
-    Kernels,
     MambaHeads,
     Matrix,
-    Op,
     Pages,
     Recurrence,
     Routing,
@@ -21,6 +20,7 @@ from seamline.kernels.interface import (
     Selection,
     Unfinalized,
 )
+from seamline.kernels.program import Op
 
 
 class CpuKernels(Kernels):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from seamline.kernels.interface import PAGE_TOKENS, Context, Pages, Rows, Selection
-from seamline.kernels.reference_rows import for_each, is_known, live, places_in
+from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows, Selection
+from seamline.kernels.reference.rows import for_each, is_known, live, places_in
 
 MOST_GATHERED = 1 << 25  # elements of the cache at once
 

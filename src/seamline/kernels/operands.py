@@ -1,0 +1,215 @@
+"""What kernels work on: buffers of rows, packed matrices, caches, and the rules that a few of them follow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import TYPE_CHECKING
+
+from seamline.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PAGE_TOKENS = 16
+ROUNDING_BLOCK = 32  # columns that share one scale in `quantize`
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A static buffer whose first `count` rows are live. No kernel reads or writes the others."""
+
+    data: Tensor  # [capacity, width] or [capacity, heads, width]; only the last axis must be contiguous
+    count: Tensor  # one int32
+    adapters: Tensor | None = None  # int32 [capacity]: each row's, counted from 1, where the engine has any
+
+    @property
+    def width(self) -> int:
+        return self.data.shape[-1]
+
+    def columns(self, start: int, stop: int) -> Rows:
+        return replace(self, data=self.data[..., start:stop])
+
+    def split(self, *widths: int) -> list[Rows]:
+        return [replace(self, data=part) for part in self.data.split(list(widths), dim=-1)]
+
+    def as_integers(self) -> Rows:
+        """The same float32 memory, read as int32."""
+        import torch  # Only ranks make Rows, and the front process is spared the import.
+
+        return replace(self, data=self.data.view(torch.int32))
+
+    def heads(self, heads: int, width: int) -> Rows:
+        return replace(self, data=self.data.unflatten(-1, (heads, width)))
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Applied to a matmul's output. A gated matrix holds gate rows then up rows, and gives `f(gate) * up`.
+
+    A cap c is soft, `c * tanh(x / c)`. In full, silu is `capped(x) * sigmoid(slope * x)`.
+    """
+
+    function: str = "silu"  # silu, sigmoid, softplus, relu2 or identity, which is only capped
+    gated: bool = True
+    slope: float = 1.0
+    cap: float = inf
+    up_cap: float = inf
+    limit: float = inf  # the gate is clipped above it, and up on both sides
+    limit_after: bool = False  # clip `f(gate)`, not the gate
+    up_offset: float = 0.0  # added last
+
+    def __post_init__(self) -> None:
+        if min(self.cap, self.up_cap, self.limit) <= 0:
+            raise CheckpointError("The config's swiglu_limit and activation_situ betas must be above 0. Correct it.")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A stack of equal weight matrices [outputs, inputs] in a backend's own packing.
+
+    It computes `activation((x @ weight.T + term(x)) * scale + bias)`, with the term of the row's adapter if it has
+    one. With another `data` of equal row width, it is a stack of other matrices.
+    """
+
+    data: Tensor  # uint8 [stack, bytes]; the stack axis may be strided
+    outputs: int  # before a gate halves them
+    inputs: int
+    format: str  # float32, bfloat16, float16, int8, int4, or fp8/BLOCK (see fp8.py)
+    grain: int  # of the inputs; a quantised format has blocks of quantization_block(grain) inputs
+    scale: Tensor | None = None  # float32 [outputs]
+    bias: Tensor | None = None  # float32 [outputs]
+    activation: Activation | None = None
+    terms: tuple[Term | None, ...] = ()  # one for each adapter, or none at all
+
+    @property
+    def width(self) -> int:
+        return self.outputs // 2 if self.activation and self.activation.gated else self.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An adapter's low-rank addition to a stack: `x @ narrow.T @ widen.T`. Each grain of x brings its own part.
+
+    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `widen` is packed as gated if the
+    stack is, and carries the stack's activation only to say so.
+    """
+
+    narrow: Matrix
+    widen: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Pages:
+    """One layer's cached keys and values in a backend's own layout. Slot = page * PAGE_TOKENS + offset."""
+
+    data: Tensor  # [pages, ...]; may hold anything, NaN included, wherever nothing has been stored
+    heads: int
+    key_width: int
+    value_width: int
+    values_in_keys: bool  # MLA: a value is the start of its key, and is stored once
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """Which cached keys each query row sees: those at positions 0 to its own. Rows come in any order."""
+
+    positions: Tensor  # int32 [capacity]
+    first_page: Tensor  # int32 [capacity]: where the row's sequence begins in `pages`
+    pages: Tensor  # int32: the page lists of all sequences, end to end
+    window: int | None = None  # it sees only so many, its own the last
+    selected: Rows | None = None  # int32 [rows, cache heads, most]: it sees only these positions, ascending, then -1
+    reach: int | None = None  # every position is below this, for kernels whose shapes are fixed
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Sparse attention's choice of the best `units` blocks of `block` tokens. The lowest wins a tie."""
+
+    units: int
+    block: int = 1
+    local: int = 0  # so many of the latest candidates always win
+
+    @property
+    def most(self) -> int:
+        """The longest list: the units, and an unfinished block."""
+        return (self.units + 1) * self.block - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """Rows in token order, for a kernel that carries state. A row at position 0 starts from zero state."""
+
+    positions: Tensor  # int32 [capacity]
+    states: Tensor  # int32 [capacity]: the state slot of the row's sequence
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Choose `k` experts by score plus bias, within the best groups. The lowest index wins a tie."""
+
+    k: int
+    score: str = "softmax"  # or sigmoid
+    bias: Tensor | None = None  # float32 [experts]; it steers the choice, and stays out of the weights
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1  # a group is ranked by the sum of its best one or two
+    renormalize: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Unfinalized:
+    """Each row's chosen experts' weighted outputs, not yet summed. Only the choices within `held` were written."""
+
+    parts: Rows  # [capacity, k, width]
+    ids: Rows  # int32 [capacity, k]
+    held: range
+
+
+@dataclass(frozen=True, eq=False)
+class AddNorm:
+    """`residual += scale * x`, then `out = rms_norm(residual)`."""
+
+    residual: Rows
+    scale: float
+    weight: Tensor
+    eps: float
+    out: Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Connections:
+    scales: Tensor  # float32, one for each part of the mixes
+    bias: Tensor  # float32, one for each mix; added after the scale
+    eps: float  # added to the reading weights and the softmax, and to Sinkhorn's divisors
+    output_scale: float  # the output's weights are `output_scale * sigmoid + output_eps`
+    output_eps: float
+    iterations: int  # of Sinkhorn's, which makes the stream-to-stream weights doubly stochastic
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaGates:
+    """`g = -rate * softplus(forget + bias)`, or with a floor, `floor * sigmoid(rate * (forget + bias))`."""
+
+    group: Sequence[int]  # which of q's and k's groups each head reads
+    beta: Rows  # [rows, heads]
+    forget: Rows  # [rows, heads, 1 or size]
+    bias: Tensor  # float32, like one row of `forget`
+    rate: Tensor  # float32 [heads]
+    floor: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class MambaHeads:
+    group: Sequence[int]  # which of b's and c's groups each head reads
+    a: Tensor  # float32 [heads], negative
+    d: Tensor
+    dt_bias: Tensor
+    dt_limits: tuple[float, float]
+
+
+def rounded_bytes(width: int, format: str) -> int:
+    """The size of one row after `quantize`: whole blocks of codes, and one exponent byte for each."""
+    return -(-width // ROUNDING_BLOCK) * (1 + (ROUNDING_BLOCK if format == "fp8" else ROUNDING_BLOCK // 2))
