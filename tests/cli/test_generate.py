@@ -141,7 +141,10 @@ ERRORS = {
 
 
 @pytest.mark.parametrize("name", ERRORS)
-def test_the_users_error_is_one_short_line_and_status_2(name, tiny, tmp_path, capfd):
+def test_the_users_error_is_one_short_line_and_status_2_before_any_weight_loads(
+    name, tiny, tmp_path, capfd, monkeypatch
+):
+    monkeypatch.delattr("seamline.engine.engine.start_workers")
     flags, damage, cause = ERRORS[name]
     folder = shutil.copytree(tiny("llama"), tmp_path / "llama")
     if damage:

@@ -5,6 +5,7 @@ import sys
 import time
 
 import seamline
+from seamline.engine.scheduling.scheduler import Scheduler
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 4}
 
@@ -24,6 +25,9 @@ def main(model, flags):
         print('"ready"', flush=True)
         for order, *arguments in map(json.loads, sys.stdin):
             print(json.dumps(score(engine, *arguments) if order == "score" else order), flush=True)
+            if order == "crash":
+                Scheduler.complete = lambda *_: 1 / 0
+                score(engine, [[5, 6, 7]])
             while order == "busy":
                 score(engine, [[5, 6, 7]])
             while order == "idle":

@@ -46,6 +46,22 @@ def test_a_host_that_is_killed_is_named_on_all_others(cluster, tiny, count, vict
         assert_ends_with(front, f"the process on {named(hosts, victim)} has ended")
 
 
+def test_a_crash_of_host_0s_scheduler_is_a_failure_on_all_hosts(cluster, tiny):
+    fronts = cluster(2).engines(tiny("llama"), tp_size=2)
+    fronts[0].ask("crash")
+    for front in fronts:
+        assert_ends_with(front, "its loop failed with ZeroDivisionError")
+
+
+@sweep
+def test_a_prompt_that_host_0_refuses_at_the_start_ends_all_hosts_with_its_cause(cluster, tiny):
+    hosts, line = cluster(2), ["generate", tiny("llama"), "--tp-size=2", "--context-length=2", "--input-ids", 1, 2, 3]
+    for process in [hosts.command(host, *line) for host in range(2)]:
+        status, _, errors = process.end()
+        assert status == 2
+        assert "cannot fit the context of 2" in errors
+
+
 @sweep
 @pytest.mark.parametrize("who", ["rank 3", "the parent process of rank 2 to rank 3"])
 def test_a_process_that_dies_on_another_host_is_named_on_all(cluster, tiny, who):

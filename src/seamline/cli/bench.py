@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.cli.peak_memory import PeakMemory
 from seamline.engine.engine import Engine
@@ -33,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sizes = {name: values.whole(spelled(name), getattr(args, name), at[1], _MOST) for name, at in _SIZES.items()}
-    follow_unless_first(args)
     memory, start = PeakMemory(), time.perf_counter()
     with memory.watching():
         engine = Engine(model_from(args), **flags_from(args))

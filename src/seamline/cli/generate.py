@@ -70,12 +70,14 @@ def run(args: argparse.Namespace) -> int:
     if defaults.chat and args.input_ids:
         raise InputError("--chat needs text, and --input-ids gives token ids. Use --prompt.")
     follow_unless_first(args)
-    lines = read_lines(args.prompts_file) if args.prompts_file else {}
-
-    with Engine(model_from(args), **flags_from(args)) as engine:
-        if lines:
+    if args.prompts_file:
+        lines = read_lines(args.prompts_file)
+        with Engine(model_from(args), **flags_from(args)) as engine:
             return _complete_file(engine, args.prompts_file, lines, defaults)
+
+    with Engine.starting(model_from(args), **flags_from(args)) as engine:
         requests = requests_for({"prompt": args.prompt, "input_ids": args.input_ids}, defaults, engine)
+    with engine:
         if args.json:
             results = sorted(engine.run(requests), key=lambda result: result.pop("index"))
             print(json.dumps(results if len(results) > 1 else results[0]))

@@ -27,12 +27,14 @@ def run(args: argparse.Namespace) -> int:
     from seamline.server.lifecycle import Server, reserve, url_of
     from seamline.server.service import Service
 
-    with reserve(options) as listener, Engine(model, **flags_from(args)) as engine:
-        plan = asdict(report_on(engine.deployment.plan, [], engine.deployment.notes))
-        del plan["memory_per_rank"]  # `seamline plan` predicts it for hardware that it is told of
-        service = Service(engine, options)
-        app = create_app(service, plan)
-        engine.warm_up()
-        gc.freeze()  # a full collection of all that is loaded by now would pause every stream
-        Server(app, engine, options, f"Serving {service.model_name} at {url_of(listener)}").run([listener])
+    with reserve(options) as listener:
+        with Engine.starting(model, **flags_from(args)) as engine:  # a bad template or name is refused at once
+            plan = asdict(report_on(engine.deployment.plan, [], engine.deployment.notes))
+            del plan["memory_per_rank"]  # `seamline plan` predicts it for hardware that it is told of
+            service = Service(engine, options)
+            app = create_app(service, plan)
+        with engine:
+            engine.warm_up()
+            gc.freeze()  # a full collection of all that is loaded by now would pause every stream
+            Server(app, engine, options, f"Serving {service.model_name} at {url_of(listener)}").run([listener])
     return 0

@@ -5,19 +5,13 @@ import logging
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from seamline.advice.traffic import Traffic
-from seamline.cache.page_pool import PagePool
-from seamline.cache.snapshots import Snapshots
+from seamline.engine.cluster.follower import follow
 from seamline.engine.cluster.torchrun import with_torchrun
-from seamline.engine.preparation.advising import auto_settings
-from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.preparation.memory import precision_of
 from seamline.engine.progress import progress_bar
 from seamline.engine.requests import values
 from seamline.engine.requests.intake import Intake, is_batch
@@ -25,14 +19,10 @@ from seamline.engine.requests.request import FinishReason, Request
 from seamline.engine.requests.results import Result, Transcript
 from seamline.engine.requests.sight import Sight
 from seamline.engine.requests.tokenizer import Tokenizer
-from seamline.engine.scheduling.dp_group import DPGroup
-from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
-from seamline.engine.scheduling.loop import Loop, Meter, Stats
-from seamline.engine.scheduling.scheduler import Pace, Scheduler
-from seamline.engine.settings import Settings, adapter_paths
-from seamline.engine.supervision.launch import deploy, start_workers
+from seamline.engine.scheduling.assembly import loop_for
+from seamline.engine.scheduling.loop import Loop, Stats
+from seamline.engine.supervision.launch import deploy, settings_for, start_workers
 from seamline.errors import InputError
-from seamline.kernels.operands import PAGE_TOKENS
 from seamline.vision.abandon import abandoned_on_exit
 
 logger = logging.getLogger("seamline")
@@ -48,31 +38,38 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **flags: Any) -> None:
-        settings = _settings(model_path, with_torchrun(flags, os.environ))
+        with self._starting(model_path, flags):
+            pass
+
+    @classmethod
+    @contextmanager
+    def starting(cls, model_path: str | os.PathLike[str], **flags: Any) -> Iterator[Self]:
+        """An engine whose weights load when the block ends, so that whatever the block refuses costs no wait.
+
+        Until then it has its `deployment`, `tokenizer` and `intake`, and can run nothing.
+        """
+        engine = cls.__new__(cls)
+        with engine._starting(model_path, flags):
+            yield engine
+
+    @contextmanager
+    def _starting(self, model_path: str | os.PathLike[str], flags: dict[str, Any]) -> Iterator[None]:
+        settings = settings_for(model_path, with_torchrun(flags, os.environ))
         with progress_bar("Downloading", in_bytes=True) as report:
             deployment, party = deploy(settings, report)
-        self.deployment = deployment
         for note in deployment.notes:
             logger.warning("%s", note)
-        self.tokenizer = Tokenizer(deployment.folder)
-        self.sight = Sight(deployment)
-        self.intake = Intake(
-            self.tokenizer,
-            vocabulary=deployment.decoder.vocabulary,
-            context=deployment.job.sizes.context,
-            cache_tokens=deployment.job.sizes.pages * PAGE_TOKENS,
-            eos_ids=deployment.config.eos_ids,
-            seed=settings.random_seed,
-            layers=deployment.decoder.layers,
-            hidden=deployment.decoder.tapped,
-            adapters=list(adapter_paths(settings)),
-            see=self.sight.see,
-        )
-        schedulers = [_scheduler(deployment) for _ in range(settings.layout.dp_size)]
-        with progress_bar("Loading") as report:
-            workers = start_workers(deployment.job, report, party)
-        self._loop = Loop(schedulers, workers, _meter(deployment) if settings.layout.replica_ranks > 1 else None)
-        self.intake.check = self.sight.check = self._loop.check
+        if settings.node_rank:
+            follow(deployment.job, party)
+        with party.dismissed_on_error():
+            self.deployment = deployment
+            self._loop = loop_for(deployment)
+            self.tokenizer = Tokenizer(deployment.folder)
+            self.sight = Sight(deployment, self._loop.check)
+            self.intake = Intake(deployment, self.tokenizer, self.sight, self._loop.check)
+            yield
+            with progress_bar("Loading") as report:
+                self._loop.start(start_workers(deployment.job, report, party))
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
 
     def generate(
@@ -200,43 +197,3 @@ def _in_order(results: Iterable[Result], batch: bool) -> Result | list[Result]:
     by_index = {result.pop("index"): result for result in results}
     ordered = [by_index[index] for index in range(len(by_index))]
     return ordered if batch or len(ordered) > 1 else ordered[0]
-
-
-def _settings(model_path: str | os.PathLike[str], flags: dict[str, Any]) -> Settings:
-    settings = (auto_settings if flags.get("auto_layout") is True else Settings.from_flags)(model_path, **flags)
-    if settings.trace:
-        from seamline.stream.timeline import start_timeline  # only here, since it imports PyTorch
-
-        return replace(settings, trace=start_timeline(settings.trace))
-    return settings
-
-
-def _meter(deployment: Deployment) -> Meter:
-    settings, draft = deployment.job.settings, deployment.draft
-    traffic = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
-    if draft:
-        traffic.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))
-    return lambda descriptor: traffic[descriptor.draft].of(descriptor)
-
-
-def _drafting(deployment: Deployment) -> Drafting | None:
-    settings, sizes, model = deployment.job.settings, deployment.job.sizes, deployment.draft_model
-    if not settings.speculative_algorithm:
-        return None
-    steps = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
-    return Drafting(steps, sizes.rows, model, deployment.decoder.scans, sizes.running + sizes.snapshots)
-
-
-def _scheduler(deployment: Deployment) -> Scheduler:
-    settings, sizes, layers = deployment.job.settings, deployment.job.sizes, deployment.decoder.layers
-    reuse = not settings.disable_radix_cache and (sizes.snapshots > 0 or not deployment.decoder.recurrent)
-
-    def group() -> DPGroup:
-        snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
-        pool = PagePool(sizes.pages, reuse_prefixes=reuse, snapshots=snapshots)
-        return DPGroup(pool, sizes.running, exact=settings.layout.exact, drafting=_drafting(deployment))
-
-    groups = [group() for _ in range(settings.layout.attn_dp_size)]
-    stride = settings.split_prefill_layers
-    runs = [(first, min(first + stride, layers)) for first in range(0, layers, stride)] if stride else []
-    return Scheduler(groups, Pace(sizes.rows, settings.layout.pp_size, runs))

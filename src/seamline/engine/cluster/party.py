@@ -2,7 +2,8 @@
 
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from seamline.engine.cluster.links import Link
@@ -31,6 +32,14 @@ class Party:
                 while link.channel.receive(deadline - time.monotonic()) is not None:
                     pass
         self.close()
+
+    @contextmanager
+    def dismissed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.dismiss(Ended.by(error))
+            raise
 
     def close(self) -> None:
         for channel in (*(link.channel for link in self.links), *self.ranks.values()):

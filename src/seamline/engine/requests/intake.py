@@ -2,19 +2,22 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.requests import values
 from seamline.engine.requests.grammar import Grammars
-from seamline.engine.requests.pictures import Glance, Pictures, See
+from seamline.engine.requests.pictures import Pictures
 from seamline.engine.requests.request import HiddenStates, Logprobs, Request
 from seamline.engine.requests.results import detokenizer_for
 from seamline.engine.requests.sampling_params import SamplingParams
+from seamline.engine.requests.sight import Glance, Sight
 from seamline.engine.requests.tokenizer import Tokenizer
+from seamline.engine.settings import adapter_paths
 from seamline.errors import InputError
 from seamline.flags import one_of
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.stream.descriptor import FINAL
 
 OPTIONS = (
@@ -26,29 +29,16 @@ MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded
 
 
 class Intake:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        *,
-        vocabulary: int,
-        context: int,
-        cache_tokens: int,
-        eos_ids: frozenset[int],
-        seed: int | None,
-        layers: int = 0,
-        hidden: int = 0,
-        adapters: Sequence[str] = (),
-        see: See | None = None,
-    ) -> None:
-        self._layers, self._hidden, self._adapters, self._see = layers, hidden, adapters, see
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._context = context
-        self._cache_tokens = cache_tokens
-        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocabulary)
-        self._seeds = random.Random(seed)
-        self.grammars = Grammars(tokenizer, vocabulary, self._eos_ids)
-        self.check: Callable[[], None] = lambda: None  # raises once the engine has stopped, to end a long batch early
+    def __init__(self, deployment: Deployment, tokenizer: Tokenizer, sight: Sight, check: Callable[[], None]) -> None:
+        """`check` raises once the engine has stopped, which ends a long batch early."""
+        decoder, settings, sizes = deployment.decoder, deployment.job.settings, deployment.job.sizes
+        self._tokenizer, self._sight, self._check = tokenizer, sight, check
+        self._vocabulary, self._layers, self._hidden = decoder.vocabulary, decoder.layers, decoder.tapped
+        self._context, self._cache_tokens = sizes.context, sizes.pages * PAGE_TOKENS
+        self._adapters = list(adapter_paths(settings))
+        self._eos_ids = frozenset(token for token in deployment.config.eos_ids if 0 <= token < decoder.vocabulary)
+        self._seeds = random.Random(settings.random_seed)
+        self.grammars = Grammars(tokenizer, decoder.vocabulary, self._eos_ids)
 
     def requests(
         self, prompt: object = None, sampling_params: object = None, input_ids: object = None, **options: object
@@ -68,8 +58,8 @@ class Intake:
         requests, pictured = [], []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
         for index, one in enumerate(prompts):
-            self.check()
-            with _about(index, many):
+            self._check()
+            with values.about(f"Prompt {index}" if many else None):
                 tokens = self._tokens(one, is_text=prompt is not None)
                 sampling = samplings[index]
                 if id(sampling) not in parsed:
@@ -86,7 +76,7 @@ class Intake:
                 "Send fewer at once, or lower --max-image-tokens."
             )
         for index, glance, samples in pictured:
-            with _about(index, many):
+            with values.about(f"Prompt {index}" if many else None):
                 pictures = Pictures(glance.encode())
             for request in samples:
                 request.pictures = pictures
@@ -131,11 +121,7 @@ class Intake:
 
     def _glance(self, tokens: list[int], images: object) -> Glance | None:
         listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
-        if not listed:
-            return None
-        if self._see is None:
-            raise InputError("This model takes no images. Leave out image_data.")
-        return self._see(tokens, listed, min(self._context, self._cache_tokens))
+        return self._sight.see(tokens, listed, min(self._context, self._cache_tokens)) if listed else None
 
     def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
         name = "return_hidden_states"
@@ -194,14 +180,6 @@ def is_batch(prompt: object, input_ids: object) -> bool:
         return isinstance(prompt, (list, tuple)) and len(prompt) > 0
     ids = values.plain(input_ids)
     return isinstance(ids, (list, tuple)) and len(ids) > 0 and isinstance(values.plain(ids[0]), (list, tuple, range))
-
-
-@contextmanager
-def _about(index: int, many: bool) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise (InputError(f"Prompt {index}: {error}") if many else error) from None
 
 
 def _refuse_unknown(options: Mapping[str, object]) -> None:

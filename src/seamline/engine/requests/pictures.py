@@ -1,6 +1,6 @@
 """A prompt's pictures, as the language model meets them: rows of features, places on three axes, and cache keys."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -20,19 +20,6 @@ class Picture:
     @property
     def stop(self) -> int:
         return self.start + prod(self.grid)
-
-
-@dataclass(frozen=True)
-class Glance:
-    """A prompt whose images have been measured. The costly part is still to come."""
-
-    tokens: list[int]  # with a placeholder for each row of features
-    feature_bytes: int
-    encode: Callable[[], list[Picture]]
-
-
-See = Callable[[list[int], list[object], int], Glance]
-"""Takes a prompt, its images and the most tokens."""
 
 
 class Pictures:

@@ -2,14 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.tensors import DummyTensors, Tensors
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.requests.pictures import Glance, Picture
+from seamline.engine.requests import values
+from seamline.engine.requests.pictures import Picture
 from seamline.errors import CheckpointError, InputError
 from seamline.vision.spec import PREFIX, Spec
 
@@ -19,12 +20,21 @@ if TYPE_CHECKING:
 _SEEING = "Qwen3-VL, Qwen3-VL-MoE or Qwen3.5"
 
 
+@dataclass(frozen=True)
+class Glance:
+    """A prompt whose images have been measured. The costly part is still to come."""
+
+    tokens: list[int]  # with a placeholder for each row of features
+    feature_bytes: int
+    encode: Callable[[], list[Picture]]
+
+
 class Sight:
     """A model that takes no images still gets one, whose `require` says why."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, check: Callable[[], None]) -> None:
         """Checks the tower's tensors and its processor's settings. Only the first image, or `warm_up`, loads it."""
-        self.check: Callable[[], None] = lambda: None  # raises once the engine has stopped, to end a long image early
+        self._check = check  # raises once the engine has stopped, to end a long image early
         self._threads = deployment.job.settings.threads or Machine.detect().usable
         self._loading = threading.Lock()
         self._encoder: Encoder | None = None
@@ -71,7 +81,7 @@ class Sight:
         self.require()
         sources = []
         for index, image in enumerate(images):
-            with _about(index):
+            with values.about(f"Image {index}"):
                 sources.append(self._sources.of(image))
         counts = [source.tokens for source in sources]
         tokens, starts = _expanded(tokens, self._spec.placeholder, counts, most_tokens)
@@ -79,7 +89,7 @@ class Sight:
         def encode() -> list[Picture]:
             pictures = []
             for index, (start, source) in enumerate(zip(starts, sources, strict=True)):
-                with _about(index):
+                with values.about(f"Image {index}"):
                     encoded = self._loaded().encode(source)
                 pictures.append(Picture(start, (1, encoded.rows, encoded.columns), encoded.features, source.digest))
             return pictures
@@ -90,7 +100,7 @@ class Sight:
         from seamline.vision.encoder import Encoder  # only here, since it imports PyTorch
 
         with self._loading:
-            self._encoder = self._encoder or Encoder(self._spec, self._tensors, self._threads, self.check)
+            self._encoder = self._encoder or Encoder(self._spec, self._tensors, self._threads, self._check)
             return self._encoder
 
 
@@ -119,11 +129,3 @@ def _expanded(tokens: list[int], placeholder: int, counts: list[int], most_token
         whole += [placeholder] * count
         position, used = first + given, used + given
     return whole + tokens[position:], starts
-
-
-@contextmanager
-def _about(index: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Image {index}: {error}") from None

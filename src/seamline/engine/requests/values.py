@@ -1,6 +1,8 @@
 """Checks on the values in a request. Each returns a plain Python value, or says what it wanted."""
 
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 from seamline.errors import InputError
@@ -9,6 +11,15 @@ from seamline.errors import InputError
 def refusal(name: str, value: object, wanted: str) -> InputError:
     too_long = isinstance(value, int) and value.bit_length() > 256  # Python will not print a very long number
     return InputError(f"{name} cannot be {'so large' if too_long else reprlib.repr(value)}. Use {wanted}.")
+
+
+@contextmanager
+def about(subject: str | None) -> Iterator[None]:
+    """A refusal within the block says which of several things it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise (InputError(f"{subject}: {error}") if subject else error) from None
 
 
 def whole(name: str, value: object, least: int, most: int | None = None) -> int:

@@ -44,17 +44,20 @@ class Stats:
 class Loop:
     """It takes no lock, so that a stream or an engine may be collected as garbage on any thread, even this one."""
 
-    def __init__(self, schedulers: Sequence[Scheduler], workers: Workers, traffic: Meter | None) -> None:
+    def __init__(self, schedulers: Sequence[Scheduler], traffic: Meter | None) -> None:
         """`traffic` is None where a replica is one rank, which exchanges nothing."""
-        self.failure: EngineError | None = None  # why it has stopped
+        self._failure: EngineError | None = None  # why it has stopped
+        self._shutdown = EngineError("The engine was shut down.")  # the one reason that is no fault
         self._schedulers = schedulers
         self._groups = [group for scheduler in schedulers for group in scheduler.groups]
-        self._workers = workers
         self._traffic = traffic
         self._steps = 0
         self._sent: Counter[Collective] = Counter()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="seamline-loop", daemon=True)
+
+    def start(self, workers: Workers) -> None:
+        self._workers = workers
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -100,18 +103,21 @@ class Loop:
         )
 
     def check(self) -> None:
-        if self.failure:
-            raise EngineError(str(self.failure)) from self.failure
+        if self._failure:
+            raise EngineError(str(self._failure)) from self._failure
 
     def close(self) -> None:
-        self.failure = self.failure or EngineError("The engine was shut down.")
+        self._failure = self._failure or self._shutdown
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            self._workers.close()  # ends a step that would otherwise be waited for
+            self._close_workers()  # ends a step that would otherwise be waited for
             self._thread.join()
 
+    def _close_workers(self) -> None:
+        self._workers.close(None if self._failure is self._shutdown else self._failure)
+
     def _post(self, task: Callable[[], None]) -> None:
-        # A stopping loop sets `failure` and then empties the inbox, so either it meets this task or we see the failure.
+        # A stopping loop notes why and then empties the inbox, so either it meets this task or we see the failure.
         self.check()
         self._inbox.put(task)
         self.check()
@@ -123,21 +129,21 @@ class Loop:
 
     def _serve(self) -> None:
         try:
-            while not self.failure:
+            while not self._failure:
                 self._turn()
         except EngineError as error:
-            self.failure = self.failure or error
+            self._failure = self._failure or error
         except BaseException as error:
             failure = EngineError(f"The engine stopped: its loop failed with {error!r}")
             failure.__cause__ = error
-            self.failure = self.failure or failure
+            self._failure = self._failure or failure
         try:
-            self._workers.close()
+            self._close_workers()
         finally:
             self._empty_inbox()
             for group in self._groups:
                 for request in (*group.running, *group.waiting):
-                    request.abort(str(self.failure))
+                    request.abort(str(self._failure))
 
     def _turn(self) -> None:
         self._empty_inbox()

@@ -114,7 +114,7 @@ class LocalWorkers(Workers):
         if self._failure:
             raise EngineError(self._failure)
 
-    def close(self) -> None:
+    def close(self, fault: BaseException | None = None) -> None:
         self._failure = self._failure or "The engine was shut down."
         self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
 

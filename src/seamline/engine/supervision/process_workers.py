@@ -1,21 +1,19 @@
 """One process for each rank, on this host or on others, and their supervision from host 0's front process."""
 
-from __future__ import annotations
-
 import math
 import select
-import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import msgspec
 
 from seamline import errors
 from seamline.engine.cluster.party import Party
-from seamline.engine.preparation.hosts import host_of, ranks_on
+from seamline.engine.preparation.deployment import Job
+from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.ranks.brood import EXIT_SECONDS, Brood
 from seamline.engine.ranks.channel import (
     Answered,
@@ -31,13 +29,11 @@ from seamline.engine.ranks.channel import (
     frame,
     wait,
 )
+from seamline.engine.supervision.roster import Roster
 from seamline.engine.supervision.steps import Steps
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.stream.descriptor import Descriptor, Reply
-
-if TYPE_CHECKING:
-    from seamline.engine.preparation.deployment import Job
 
 ECHO_SECONDS = 0.2  # a death makes the peers of a rank fail too, and their word may arrive first by this much
 NETWORK_SECONDS = 1.0  # for word from another host
@@ -53,12 +49,13 @@ class ProcessWorkers(Workers):
     parent on this host, and to the front process of any other.
     """
 
-    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party | None = None) -> None:
+    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party) -> None:
         layout = job.settings.layout
         self._settings, self._watchdog = job.settings, job.settings.watchdog_timeout
         self._progress = progress
-        self._party = party = party or Party()
+        self._party = party
         self._links = {link.host: link for link in party.links}
+        self._roster = Roster(job.settings, self._links)
         self._steps = Steps(layout)
         self._loaded = [0.0] * layout.ranks
         self._loading = set(range(layout.ranks))
@@ -78,8 +75,7 @@ class ProcessWorkers(Workers):
                 channel.socket.setblocking(False)
             self._await_loading()
         except BaseException as error:
-            self._ended = Ended.by(error)
-            self.close()
+            self.close(error)
             raise
 
     def submit(self, replica: int, descriptor: Descriptor) -> None:
@@ -115,8 +111,10 @@ class ProcessWorkers(Workers):
             self._raise_if_stopped()
             self._listen(0)
 
-    def close(self) -> None:
-        self._failure = self._failure or "The engine was shut down."
+    def close(self, fault: BaseException | None = None) -> None:
+        if fault and not self._failure:
+            self._ended = Ended.by(fault)
+        self._failure = self._failure or str(fault or "") or "The engine was shut down."
         self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
         with self._lock:
             self._party.dismiss(self._ended)
@@ -130,7 +128,9 @@ class ProcessWorkers(Workers):
             if self._listen(heard + patience - now):
                 heard = time.monotonic()
             elif now >= heard + patience:
-                late = ", ".join(f"{self._rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading))
+                late = ", ".join(
+                    f"{self._roster.rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading)
+                )
                 self._fail(
                     f"Loading has stood still for {patience:g} s: {late}. "
                     "If the disk is only slow, raise --watchdog-timeout above that."
@@ -169,7 +169,7 @@ class ProcessWorkers(Workers):
             case Ready():
                 self._loading.remove(number)
             case Exited():
-                self._fail(self._obituary(number - len(self._loaded), report))
+                self._fail(self._roster.obituary(number - len(self._loaded), report))
             case Failed(kind, message, trace):
                 own, who = getattr(errors, kind, None), self._sender(number)
                 if own and issubclass(own, errors.InputError) and self._loading:
@@ -205,39 +205,23 @@ class ProcessWorkers(Workers):
             for file, _ in events:
                 host = self._numbers[file] - len(self._loaded)
                 if (frames := self._hosts[host].read()) is None:
-                    yield (
-                        host,
-                        self._links[host].loss() if host else self._obituary(0, Exited(None, self._brood.status())),
-                    )
+                    link = self._links.get(host)
+                    yield host, link.loss() if link else self._roster.obituary(0, Exited(None, self._brood.status()))
                     return
                 for report in map(_decode, frames):
                     if isinstance(report, Exited):
-                        yield host, self._obituary(host, report)
+                        yield host, self._roster.obituary(host, report)
                     elif isinstance(report, Stands):
                         yield host, report
 
-    def _obituary(self, host: int, exited: Exited) -> str:
-        who = self._parent(host) if exited.rank is None else self._rank(exited.rank)
-        return f"The engine stopped: {who} {_cause(exited.status)}."
-
     def _sender(self, number: int) -> str:
-        return self._rank(number) if number < len(self._loaded) else self._parent(number - len(self._loaded))
-
-    def _rank(self, rank: int) -> str:
-        return f"rank {rank}{self._on(host_of(self._settings, rank))}"
-
-    def _parent(self, host: int) -> str:
-        first, *others = ranks_on(self._settings, host)
-        return f"the parent process of rank {first}{f' to rank {others[-1]}' if others else ''}{self._on(host)}"
-
-    def _on(self, host: int) -> str:
-        return f" on {self._links.get(host, 'host 0')}" if self._links else ""
+        host = number - len(self._loaded)
+        return self._roster.rank(number) if host < 0 else self._roster.parent(host)
 
     def _fail(self, message: str, kind: type[Exception] = EngineError, trace: str = "") -> NoReturn:
         self._raise_if_stopped()
         error = kind(message)
-        self._ended, self._failure = Ended.by(error), message
-        self.close()
+        self.close(error)
         if trace:
             error.add_note(trace)
         raise error
@@ -252,11 +236,3 @@ def _poll_of(channels: list[Channel]) -> select.poll:
     for channel in channels:
         poll.register(channel.socket, select.POLLIN)
     return poll
-
-
-def _cause(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = " (if nobody sent it, the machine may have run out of memory)" if -status == signal.SIGKILL else ""
-    return f"was killed by {name}{hint}"

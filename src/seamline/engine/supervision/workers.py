@@ -24,5 +24,5 @@ class Workers(ABC):
         """Raise that EngineError now if a rank has died. For an engine with nothing in flight."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Leave no process and no segment. Safe to call twice, and from any thread."""
+    def close(self, fault: BaseException | None = None) -> None:
+        """Leave no process and no segment, and tell other hosts of any `fault`. Safe to call twice, from any thread."""
