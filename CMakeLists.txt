@@ -1,19 +1,27 @@
 cmake_minimum_required(VERSION 3.18)
 project(seamline LANGUAGES NONE)
 
+# The build folder outlives a failure, so it must forget the compiler: or else following the advice would not help.
+function(refuse_compiler)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  file(REMOVE_RECURSE "${CMAKE_BINARY_DIR}/CMakeFiles/CheckCXX"
+                      "${CMAKE_BINARY_DIR}/CMakeFiles/${CMAKE_VERSION}/CMakeCXXCompiler.cmake")
+  message(FATAL_ERROR ${ARGV})
+endfunction()
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
-  message(FATAL_ERROR
+  refuse_compiler(
     "Seamline compiles its kernels, and found no C++ compiler. Install GCC 12 or later "
     "(on Debian or Ubuntu: apt install g++), or name a compiler in the CXX environment variable.")
 endif()
 enable_language(CXX)
 if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12) OR
    (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16))
-  message(FATAL_ERROR
+  refuse_compiler(
     "Seamline's kernels need GCC 12 or Clang 16 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
-    "Install a newer one, and name it in the CXX environment variable.")
+    "Install a newer one (on Ubuntu 22.04: apt install g++-12), and name it in the CXX environment variable.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -52,7 +60,12 @@ if(SEAMLINE_TESTS)
   add_executable(native_tests ${test_sources})
   target_link_libraries(native_tests PRIVATE core)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+  if(NOT Python_FOUND)
+    message(FATAL_ERROR
+      "Seamline compiles its kernels, and found no headers for this Python. Install them "
+      "(on Debian or Ubuntu: apt install python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}-dev).")
+  endif()
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)

@@ -11,12 +11,15 @@ help: ## List the targets
 
 install: .venv/.built ## Make .venv with the tested versions, and compile the kernels
 
+# CMake looks for the compiler and Python's headers here, so that nobody downloads PyTorch only to learn that they lack one.
 .venv/.dependencies: constraints.txt
-	test -x $(PYTHON) || $(SYSTEM_PYTHON) -m venv .venv
-	$(PYTHON) -m pip install --quiet --constraint constraints.txt torch scikit-build-core nanobind cmake ninja
+	test -x .venv/bin/pip || $(SYSTEM_PYTHON) make/create_venv.py .venv
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt scikit-build-core nanobind cmake ninja
+	@PATH="$(CURDIR)/.venv/bin:$$PATH" cmake --fresh -S . -B build/probe -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(PYTHON)" > /dev/null
 	touch $@
 
 .venv/.built: .venv/.dependencies pyproject.toml $(NATIVE_SOURCES)
+	@echo "Installing the dependencies and compiling the kernels. The first time, this takes some minutes."
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --no-build-isolation --editable '.[test]'
 	touch $@
 
