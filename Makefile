@@ -7,7 +7,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 .PHONY: help install run test lint format flags
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
+	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
 
 install: .venv/.built ## Make .venv with the tested versions, and compile the kernels
 
