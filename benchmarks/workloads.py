@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.contents import SINGLE
 from seamline.checkpoint.header import read_header
-from seamline.checkpoint.index import SINGLE
 from seamline.checkpoint.locate import locate
 
 

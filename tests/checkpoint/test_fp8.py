@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import seamline
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
-from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import CheckpointError
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.loading.loader import Linear, rows_of
@@ -190,7 +191,8 @@ def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
         ("exclude_modules", "model.layers.*.mlp", True),
         ("ignore", r"re:.*experts\.\d+\.(gate|up)_proj", True),
         ("ignore", "re:.*mlp.gate$", False),
-        ("ignore", "re:(.*)*x", False),
+        ("ignore", "re:(.*)*x", True),
+        ("ignore", "re:(.*)*z", False),
         ("ignore", "re:[", False),
     ],
 )

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from seamline.checkpoint.index import INDEX, SINGLE
+from seamline.checkpoint.contents import INDEX, SINGLE
 from seamline.checkpoint.locate import locate
 from seamline.errors import CheckpointError
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from seamline.checkpoint.index import INDEX, SINGLE
-from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.checkpoint.contents import INDEX, SINGLE
+from seamline.checkpoint.dummy import DummyTensors
+from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import CheckpointError
 
 SHAPES = {"norm": (7,), "matrix": (37, 301), "experts": (5, 9, 131), "scalar": ()}
@@ -109,8 +110,9 @@ print(sorted({{"torch", "huggingface_hub"}} & sys.modules.keys()))
 
 
 def test_shards_may_be_links_and_files_outside_the_index_are_skipped(sharded):
-    (sharded / "b.safetensors").rename(sharded.parent / "blob")
-    (sharded / "b.safetensors").symlink_to("../blob")
+    (sharded.parent / "blobs").mkdir()
+    (sharded / "b.safetensors").rename(sharded.parent / "blobs" / "5af5")
+    (sharded / "b.safetensors").symlink_to("../blobs/5af5")
     (sharded / "consolidated.safetensors").write_bytes(b"never read")
     tensors = Tensors.open(sharded)
     assert tensors.names == SHAPES.keys()

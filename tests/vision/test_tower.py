@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.checkpoint.dummy import DummyTensors
+from seamline.checkpoint.tensors import Tensors
 from seamline.vision import encoder as encoder_module
 from seamline.vision.encoder import Encoder
 from seamline.vision.processor import Processor

@@ -1,12 +1,13 @@
 """Hardware profiles: a few figures for one device and its links, from a TOML file."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.files import brief, read_text
+from seamline.checkpoint.files import MOST_NESTING, brief, nests_beyond, read_text
 from seamline.errors import InputError
 from seamline.flags import one_of
 
@@ -69,9 +70,9 @@ def load_hardware(name: str) -> Hardware:
     """A built-in profile by its name, or a user's by its path."""
     if name.lower() in built_in():
         return _read(PROFILES / f"{name.lower()}.toml")
-    if not name.endswith(".toml"):
+    if not name.lower().endswith(".toml"):
         raise InputError(f"--hardware cannot be {brief(name)}. Use {one_of([*built_in(), 'local', 'a .toml file'])}.")
-    return _read(Path(name).expanduser())
+    return _read(Path(os.path.expanduser(name)))  # noqa: PTH111, since Path.expanduser raises for an unknown user
 
 
 def _read(path: Path) -> Hardware:
@@ -81,9 +82,11 @@ def _read(path: Path) -> Hardware:
         given = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from None
+    if nests_beyond(given, MOST_NESTING):
+        raise InputError(f"{path} nests more than {MOST_NESTING} levels deep. {remedy}")
     values: dict[str, Any] = {"name": path.stem} | tomllib.loads(read_text(CONSTANTS)) | given
     kinds = {entry.name: entry.type for entry in fields(Hardware)}
-    for key in values.keys() - kinds:
+    for key in sorted(values.keys() - kinds):
         raise InputError(f"{path} has the unknown key {brief(key)}. The keys are {', '.join(kinds)}.")
     if isinstance(table := given.get("tflops"), dict) and (misplaced := sorted(table.keys() & kinds)):
         raise InputError(f"In {path}, {misplaced[0]} stands within [tflops]. Move it above that line.")

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, AdapterConfig
+from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
+from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.header import FLOAT_BYTES, Stored, read_header
 from seamline.checkpoint.spelling import MOST_STACKED, Spelling, View
 from seamline.checkpoint.tensors import Piece, Tensors
@@ -80,7 +81,9 @@ class Adapter:
 
     def _fit(self, spelling: Spelling, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
         """Where the saving version leaves open which way round a stack's factors are, their shapes must tell."""
-        pairs, fits, errors = list(self._pairs()), [], []
+        pairs, fits, errors = list(islice(self._pairs(), MOST_STACKED + 1)), [], []
+        if len(pairs) > MOST_STACKED:
+            raise CheckpointError(f"It adapts more than {MOST_STACKED:,} matrices. {WRONG_BASE}")
         ways = [pairs]
         if self.config.may_swap_factors and any(pair.experts > 1 for _, pair in pairs):
             ways.append([(name, replace(pair, swapped=pair.experts > 1)) for name, pair in pairs])
@@ -126,7 +129,7 @@ class Adapter:
             key, each_expert = self._target(module, depth)
             rank, rows, columns = self.config.rank(key), self._stored[a].shape[0], self._stored[b].shape[1]
             experts = rows // rank if each_expert else 1
-            if not 0 < experts <= MOST_STACKED or rows != experts * rank or columns != rows:
+            if not experts or rows != experts * rank or columns != rows:
                 raise CheckpointError(
                     f"Its factors for {key} have ranks {rows} and {columns}, but {ADAPTER_CONFIG} gives {rank}. "
                     "Check that both files belong to the same adapter."

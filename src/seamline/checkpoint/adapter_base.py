@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from seamline.checkpoint.adapter_config import ADAPTER_CONFIG
+from seamline.checkpoint import hub
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.errors import CheckpointError
 
 # Copies of one model differ in their owner, and in words like these.
@@ -26,7 +27,7 @@ def check_base(base: str, model: str, config: Config) -> None:
 
 
 def _is_on_hub(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model, re.ASCII)) and not os.access(model, os.F_OK)
+    return "/" in model and bool(hub.ID.fullmatch(model)) and not os.access(model, os.F_OK)
 
 
 def _words(model: str) -> list[str]:

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.checkpoint.files import brief, read_json
+from seamline.checkpoint.patterns import Pattern
 from seamline.errors import CheckpointError
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MOST_RANK = 4096
 MERGE = "Merge it into the model with PEFT's merge_and_unload, and serve that."
 
@@ -55,31 +56,14 @@ class AdapterConfig:
             return isinstance(values, dict) and all(map(valid, values.values()))
 
         usual, values = self._get(key, 8, valid, wanted), self._get(exceptions, {}, all_valid, f"{wanted} by module")
-        try:
-            patterns = [(re.compile(rf"(.*\.)?({pattern})"), value) for pattern, value in values.items()]
-        except (re.error, RecursionError, OverflowError) as error:
-            raise CheckpointError(
-                f"A key of its {exceptions} is not a regular expression: {error}. Correct {ADAPTER_CONFIG}."
-            ) from None
-        return lambda module: next((value for pattern, value in patterns if pattern.fullmatch(module)), usual)
+        source = f"A key of its {exceptions}"
+        patterns = [(Pattern(rf"(.*\.)?({pattern})$", source), value) for pattern, value in values.items()]
+        return lambda module: next((value for pattern, value in patterns if pattern.starts(module)), usual)
 
     def _get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
         if not valid(value := self._values.get(key, default)):
             raise CheckpointError(f"Its {key} cannot be {brief(value)}. Give {wanted} in {ADAPTER_CONFIG}.")
         return value
-
-
-def require_adapter(names: Collection[str]) -> None:
-    """Refuse a folder whose file `names` are not those of an adapter in safetensors."""
-    if ADAPTER_CONFIG not in names:
-        raise CheckpointError(f"It has no {ADAPTER_CONFIG}. Give an adapter as PEFT's save_pretrained writes it.")
-    if ADAPTER_WEIGHTS not in names and "adapter_model.bin" in names:
-        raise CheckpointError(
-            "It has its weights only as a pickle, adapter_model.bin, which can run code when loaded. "
-            "Load it with PEFT if you trust it, and save it again as safetensors."
-        )
-    if ADAPTER_WEIGHTS not in names:
-        raise CheckpointError(f"It has no {ADAPTER_WEIGHTS}. Save or download it again.")
 
 
 def _is_rank(value: Any) -> bool:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
-from seamline.checkpoint.hub import CONFIG
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.synonyms import NEUTRAL, PER_LAYER, SPELLINGS, VALUE_SPELLINGS
 from seamline.errors import CheckpointError
@@ -59,7 +59,7 @@ class Config:
         """The configs in a folder. The keys of `overrides`, a JSON object, replace those of config.json."""
         stored = flattened(read_json(folder / CONFIG))
         changes = parse_json(overrides, _OVERRIDES, """Write it like '{"num_hidden_layers": 2}'.""")
-        generation = folder / "generation_config.json"
+        generation = folder / GENERATION_CONFIG
         return cls(
             _overridden(stored, flattened(changes)), read_json(generation) if generation.exists() else None, stored
         )

@@ -10,7 +10,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from seamline.checkpoint.files import brief
-from seamline.checkpoint.spelling import renamed
+from seamline.checkpoint.patterns import Pattern
+from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ class Modules:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._names: set[str] = set()
-        self._patterns: list[re.Pattern[str]] = []
+        self._patterns: list[Pattern] = []
+        renamed = Spelling().renamed
         for entry in entries:
             if entry.startswith("re:"):
                 self._add_pattern(entry[3:])
@@ -50,13 +52,12 @@ class Modules:
     def __contains__(self, module: str) -> bool:
         words = module.split(".")
         starts, ends = accumulate(words, "{}.{}".format), accumulate(words[::-1], "{1}.{0}".format)
-        return not self._names.isdisjoint([*starts, *ends]) or any(each.match(module) for each in self._patterns)
+        return not self._names.isdisjoint([*starts, *ends]) or any(each.starts(module) for each in self._patterns)
 
     def _add_pattern(self, pattern: str) -> None:
-        """One that could backtrack for long is passed over: these lists only serve to estimate memory."""
-        if len(re.findall(r"[*+?{(]", pattern)) <= 5 and not re.search(r"\)[*+{]", pattern):
-            with suppress(re.error, OverflowError):
-                self._patterns.append(re.compile(pattern))
+        """A malformed one is passed over: these lists only serve to estimate memory."""
+        with suppress(CheckpointError):
+            self._patterns.append(Pattern(pattern, "The quantization_config's module"))
 
 
 @dataclass(frozen=True, eq=False)

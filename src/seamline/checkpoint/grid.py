@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.boxes import stored_rows, values_in
+from seamline.checkpoint.contents import MISMATCH
 from seamline.checkpoint.fp8_scheme import CHANNEL, TENSOR, WHOLE, Tile
 from seamline.checkpoint.header import EXPONENTS, FLOAT_BYTES
 from seamline.checkpoint.spelling import View
@@ -14,8 +15,6 @@ from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
     import torch
-
-_REMEDY = "Check that config.json and the weights belong to the same model."
 
 
 @dataclass(frozen=True)
@@ -70,5 +69,5 @@ def grid_of(weights: View, declared: Sequence[Tile]) -> Grid:
     blocks = " or ".join(str(list(tile)) for tile in declared)
     raise CheckpointError(
         f"{scales.stored_name} in {scales.stored.path} has shape {list(scales.shape)}, which is not one scale for "
-        f"each block of {blocks}, each output or the whole of {list(stored.shape)}. {_REMEDY}"
+        f"each block of {blocks}, each output or the whole of {list(stored.shape)}. {MISMATCH}"
     )

@@ -5,14 +5,16 @@ it reads. So the header, which is a length and a JSON object, is read and checke
 """
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.files import brief, parse_json
+from seamline.checkpoint.files import brief, opened, parse_json
 from seamline.errors import CheckpointError
 
 MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
+MOST_NAME_CHARACTERS = 1024  # Patterns that run over a name take the square of its length.
 
 _FLOATS = {"F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2), "F64": ("float64", 8)}
 FLOAT_BYTES = dict(_FLOATS.values())
@@ -35,20 +37,13 @@ class Stored:
 
 def read_header(path: Path) -> dict[str, Stored]:
     """The tensors of a file, checked to fill it exactly, with no gap and no overlap."""
-    try:
-        if not path.is_file():
-            raise CheckpointError(f"The weight file {path} is missing. Download it again.")
-        file_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(8)
-            if opening == b"version ":
-                raise CheckpointError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
-            start = 8 + int.from_bytes(opening, "little")
-            if start > min(file_bytes, 8 + MOST_HEADER_BYTES):
-                raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_AGAIN}")
-            text = file.read(start - 8).decode(errors="replace")
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if not os.path.isfile(path):  # noqa: PTH113, since Path.is_file raises for a name that is too long
+        raise CheckpointError(f"The weight file {path} is missing. Download it again.")
+    with opened(path) as file:
+        file_bytes, start = os.fstat(file.fileno()).st_size, 8 + int.from_bytes(file.read(8), "little")
+        if start > min(file_bytes, 8 + MOST_HEADER_BYTES):
+            raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_AGAIN}")
+        text = file.read(start - 8).decode(errors="replace")
 
     entries = parse_json(text, f"The header of {path}", _AGAIN)
     entries.pop("__metadata__", None)
@@ -65,6 +60,8 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 
 def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
+    if len(name) > MOST_NAME_CHARACTERS:
+        raise CheckpointError(f"{path} is damaged: {brief(name)} is too long for a tensor's name. {_AGAIN}")
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if (
             len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)) and begin <= end

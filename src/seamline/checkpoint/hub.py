@@ -4,30 +4,29 @@ huggingface_hub's client takes a noticeable time to import, so only a download i
 """
 
 import functools
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, require_adapter
-from seamline.checkpoint.index import INDEX, SINGLE, entry_file, read_index
+from seamline.checkpoint.contents import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    COMPANIONS,
+    CONFIG,
+    INDEX,
+    SINGLE,
+    VOCABULARIES,
+    entry_file,
+    require_adapter,
+    require_config,
+)
+from seamline.checkpoint.index import read_index
 from seamline.errors import CheckpointError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-CONFIG = "config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
-_COMPANIONS = (
-    "generation_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "merges.txt",
-    *_VOCABULARIES,
-    "tokenizer_config.json",
-)
+ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def fetch(model: str, weights: bool, progress: Progress | None) -> Path:
@@ -65,19 +64,6 @@ def fetch_adapter(adapter: str) -> Path:
         raise CheckpointError(_explain(adapter, error)) from error
 
 
-def require_config(model: str, names: Collection[str]) -> None:
-    """Refuse a checkpoint whose file `names` lack a config, as what it seems to be."""
-    if CONFIG in names:
-        return
-    if ADAPTER_CONFIG in names:
-        raise CheckpointError(
-            f"{model} is an adapter, not a whole model. Give its base model, and --lora-paths for it."
-        )
-    if gguf := [name for name in names if name.endswith(".gguf")]:
-        entry_file(model, gguf)
-    raise CheckpointError(f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it.")
-
-
 def _cached_snapshot(model: str, having: str = CONFIG) -> Path | None:
     from huggingface_hub import constants
 
@@ -96,7 +82,7 @@ def _has_weights(snapshot: Path) -> bool:
 
 
 def _has_tokenizer(snapshot: Path) -> bool:
-    return (snapshot / "tokenizer_config.json").is_file() and any((snapshot / name).is_file() for name in _VOCABULARIES)
+    return (snapshot / "tokenizer_config.json").is_file() and any((snapshot / name).is_file() for name in VOCABULARIES)
 
 
 def _shards(snapshot: Path) -> list[str]:
@@ -127,7 +113,7 @@ def _download(model: str, weights: bool, progress: Progress | None) -> Path:
         raise CheckpointError(f"{model} lacks {absent[0]}, which its index names. Use another copy of the model.")
 
     # The weights come last, so a snapshot that has them has everything.
-    names = [name for name in (*_COMPANIONS, *shards) if name in sizes and not (snapshot / name).is_file()]
+    names = [name for name in (*COMPANIONS, *shards) if name in sizes and not (snapshot / name).is_file()]
     total = sum(sizes[name] for name in names)
 
     def advance(before: int, size: int, done: int) -> None:

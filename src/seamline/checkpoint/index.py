@@ -1,47 +1,28 @@
-"""Which files of a checkpoint hold its weights."""
+"""Which file of a checkpoint holds each tensor. An index names only files of its own folder."""
 
-from collections.abc import Collection
+import os
 from pathlib import Path, PurePosixPath
 
+from seamline.checkpoint.contents import INDEX, SINGLE, entry_file
 from seamline.checkpoint.files import brief, read_json
+from seamline.checkpoint.header import Stored, read_header
 from seamline.errors import CheckpointError
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 
-
-def entry_file(model: str, names: Collection[str]) -> str:
-    """Of the `names` at the top of a checkpoint, the one to start from: a lone weight file, or the index of several."""
-    for name in (SINGLE, INDEX):  # transformers' order, which matters when an old index was left behind.
-        if name in names:
-            return name
-    strays = sorted(name for name in names if name.endswith(".safetensors"))
-    if strays:
-        raise CheckpointError(
-            f"{model} has {strays[0]}, but neither {SINGLE} nor {INDEX}. "
-            f"Fetch the index of a sharded model, or rename a lone file to {SINGLE}."
-        )
-    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
-        raise CheckpointError(
-            f"{model} has its weights only as pickles, which can run code when loaded. "
-            "Use a safetensors copy of the model; transformers' save_pretrained writes one."
-        )
-    if any(name.endswith(".gguf") for name in names):
-        raise CheckpointError(
-            f"{model} has its weights only as GGUF. "
-            "Use the safetensors model that they were made from, with --quantization to make it smaller."
-        )
-    raise CheckpointError(
-        f"{model} has no weights: neither {SINGLE} nor {INDEX} is there. "
-        "Download them, or pass --load-format dummy to run on random ones."
-    )
+def stored_in(folder: Path) -> dict[str, Stored]:
+    """Every header is checked. What the index does not name is left out."""
+    if entry_file(str(folder), [file.name for file in folder.glob("*")]) == SINGLE:
+        return read_header(folder / SINGLE)
+    files = read_index(folder / INDEX)
+    headers = {file: read_header(_shard(folder, file)) for file in sorted(set(files.values()))}
+    for name, file in files.items():
+        if name not in headers[file]:
+            raise CheckpointError(f"{folder / file} lacks {name}, which {INDEX} puts there. Download both again.")
+    return {name: headers[file][name] for name, file in files.items()}
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """For each tensor, its file, as a path inside the index's folder.
-
-    Only the spelling of a path is checked. Links are followed, since the hub cache is made of them.
-    """
+    """For each tensor, its file, as a relative path that does not climb. The files need not be there yet."""
     files = read_json(path).get("weight_map")
     if not isinstance(files, dict) or not files:
         raise CheckpointError(f"{path} has no weight_map from tensor names to files. Download it again.")
@@ -60,3 +41,21 @@ def _stays_inside(file: str) -> bool:
     path = PurePosixPath(file)
     plain = file.isprintable() and "\\" not in file
     return plain and path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
+
+
+def _shard(folder: Path, file: str) -> Path:
+    """A linked folder would let the index choose any file beyond it. A linked file may be part of a model elsewhere."""
+    path = folder / file
+    home, index, parent, real = (Path(os.path.realpath(each)) for each in (folder, folder / INDEX, path.parent, path))
+    of_a_model = (
+        real.is_relative_to(home)
+        or not index.is_relative_to(home)  # the folder is only a view of some store, index and all
+        or "blobs" in real.parts[-3:-1]  # the hub cache's, whether one repository's or shared
+        or os.access(real.parent / INDEX, os.F_OK)
+    )
+    if not (parent.is_relative_to(home) and of_a_model):
+        raise CheckpointError(
+            f"{folder / INDEX} names {file}, and a link takes that outside its folder, to {real}. "
+            "Move the file into the folder, or link to the file itself and keep a copy of the index beside it."
+        )
+    return path

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import hub
-from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, require_adapter
-from seamline.checkpoint.hub import CONFIG, Progress
-from seamline.checkpoint.index import entry_file
+from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG, entry_file, require_adapter, require_config
+from seamline.checkpoint.hub import Progress
 from seamline.errors import CheckpointError
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_CONTROLS = re.compile(r"[\x00-\x1f]")
+_NOT_UTF8 = re.compile(r"[\ud800-\udfff]")  # how Python shows such bytes in a path
 
 
 def locate(model: str, weights: bool, progress: Progress | None = None) -> Path:
@@ -31,13 +31,17 @@ def locate_adapter(adapter: str) -> Path:
 
 def _find(model: str, local: Callable[[Path], Path]) -> Path | None:
     """None for a hub id."""
-    if not model.strip() or not model.isprintable():
+    if not model.strip() or _CONTROLS.search(model):
         raise CheckpointError(f"{model!r} names no model. Give a folder, or a hub id such as owner/name.")
     try:
         path = Path(model).expanduser()
         if path.exists():
-            return local(path)
-        if not _HUB_ID.fullmatch(model):
+            if _NOT_UTF8.search(str(folder := local(path))):  # ranks are sent the path as text
+                raise CheckpointError(
+                    f"The path {str(folder)!r} is not UTF-8. Rename the folder, or give a link to it."
+                )
+            return folder
+        if not hub.ID.fullmatch(model):
             raise CheckpointError(f"{model} does not exist, and is not a hub id such as owner/name. {_hint(path)}")
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot read {model}: {error}. Check the path and its permissions.") from None
@@ -57,7 +61,7 @@ def _local(path: Path, weights: bool) -> Path:
         if path.name != CONFIG:
             raise CheckpointError(f"{path} is a file. Give the folder that holds the model's {CONFIG} and weights.")
         path = path.parent
-    hub.require_config(str(path), names := [file.name for file in path.iterdir()])
+    require_config(str(path), names := [file.name for file in path.iterdir()])
     if weights:
         entry_file(str(path), names)
     return path.absolute()

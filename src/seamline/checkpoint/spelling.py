@@ -5,13 +5,15 @@ projection of each expert. A spelling presents any checkpoint that way, without 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 
+from seamline.checkpoint.contents import MISMATCH
 from seamline.checkpoint.header import Stored
 from seamline.checkpoint.scales import paired
 from seamline.errors import CheckpointError
 
-MOST_STACKED = 1 << 16  # experts in one tensor
+MOST_STACKED = 1 << 18  # matrices in all of a checkpoint's stacks of experts, where a trillion parameters make 70,000
 
 _RENAMES = (
     (r"^language_model\.(?=lm_head\.)", ""),
@@ -68,7 +70,7 @@ class Fused:
         if rows < self.turns or any(rows * share % (total * self.turns) for share in self.parts.values()):
             raise CheckpointError(
                 f"{view.stored_name} has {rows} rows, which the config cannot divide into {', '.join(self.parts)}. "
-                "Check that config.json and the weights belong to the same model."
+                f"{MISMATCH}"
             )
         turn = rows // self.turns
         edges = [0, *(turn * edge // total for edge in accumulate(self.parts.values()))]
@@ -86,12 +88,9 @@ class Spelling:
     padded: Mapping[str, int] = field(default_factory=dict)  # vectors, by their name's end, and how much of each counts
 
     def views(self, tensors: Mapping[str, Stored]) -> dict[str, View]:
-        rules = [(re.compile(pattern), replacement) for pattern, replacement in (*_RENAMES, *self.renames)]
         named = []
         for stored_name, scales in paired(tensors).items():
-            name = stored_name
-            for pattern, replacement in rules:
-                name = pattern.sub(replacement, name)
+            name = self.renamed(stored_name)
             if not _UNUSED.search(name):
                 view = View(stored_name, tensors[stored_name], scales=View(scales, tensors[scales]) if scales else None)
                 named.append((name, self._unpadded(name, view)))
@@ -107,25 +106,31 @@ class Spelling:
                 )
         return views
 
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self._rules:
+            name = pattern.sub(replacement, name)
+        return name
+
+    @cached_property
+    def _rules(self) -> list[tuple[re.Pattern[str], str]]:
+        return [(re.compile(pattern), replacement) for pattern, replacement in (*_RENAMES, *self.renames)]
+
     def _unpadded(self, name: str, view: View) -> View:
         size = self.padded.get(name.rpartition(".")[2])
         return replace(view, runs=(range(size),)) if size and len(view.shape) == 1 and view.shape[0] > size else view
 
 
-def renamed(name: str) -> str:
-    """By the spellings that all families share."""
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def _unstacked(named: list[tuple[str, View]]) -> Iterator[tuple[str, View]]:
     stacks = {}
     for name, view in named:
-        if len(view.shape) == 3 and 0 < view.shape[0] <= MOST_STACKED and (match := _STACK.fullmatch(name)):
+        if len(view.shape) == 3 and view.shape[0] and (match := _STACK.fullmatch(name)):
             stacks[match[1], match[2]] = view
         else:
             yield name, view
+    if (count := sum(view.shape[0] for view in stacks.values())) > MOST_STACKED:
+        raise CheckpointError(
+            f"The checkpoint stacks {count:,} matrices, and the limit is {MOST_STACKED:,}. {MISMATCH}"
+        )
     for (owner, projection), view in stacks.items():
         # With inputs first, gate and up are [hidden, 2 * width] and down [width, hidden]. No plain pair looks so.
         both, down = (stacks.get((owner, each)) for each in ("gate_up_proj", "down_proj"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import zlib
 from collections.abc import Callable, KeysView, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +11,17 @@ from typing import TYPE_CHECKING
 
 from seamline.checkpoint.boxes import mapped, values_in
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.contents import CONFIG, MISMATCH
 from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Tile
 from seamline.checkpoint.grid import grid_of
-from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES, Stored, read_header
-from seamline.checkpoint.hub import CONFIG
-from seamline.checkpoint.index import INDEX, SINGLE, entry_file, read_index
+from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES
+from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.spelling import OPTIONAL, Spelling, View
 from seamline.errors import CheckpointError
 from seamline.kernels.fp8 import Fp8Rows
 
 if TYPE_CHECKING:
     import torch
-
-_MISMATCH = "Check that config.json and the weights belong to the same model."
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,6 @@ class Tensors:
 
     @classmethod
     def open(cls, folder: Path, spelling: Spelling | None = None) -> Tensors:
-        """Read and check the index and every header. What the index does not name is left out."""
         return cls(folder, (spelling or Spelling()).views(stored_in(folder)))
 
     @property
@@ -99,13 +95,13 @@ class Tensors:
     def verify(self, needed: Mapping[str, tuple[int, ...]], skippable: Callable[[str], bool]) -> None:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
         if missing := [name for name in needed if name not in self._views]:
-            raise CheckpointError(f"{self._folder} lacks {_some(missing)}. {_MISMATCH}")
+            raise CheckpointError(f"{self._folder} lacks {_some(missing)}. {MISMATCH}")
         for name, shape in needed.items():
             self._checked(name, shape)
         unread = (name for name in self._views if name not in needed and not name.startswith(OPTIONAL))
         if spare := {self._views[name].stored_name for name in unread if not skippable(name)}:
             raise CheckpointError(
-                f"{self._folder} has {_some(sorted(spare))}, for which this architecture has no place. {_MISMATCH}"
+                f"{self._folder} has {_some(sorted(spare))}, for which this architecture has no place. {MISMATCH}"
             )
 
     def read(self, piece: Piece) -> torch.Tensor:
@@ -133,7 +129,7 @@ class Tensors:
         if not size or len(stored.shape) != 1:
             raise CheckpointError(
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
-                f"and must be a vector of I32 or I64. {_MISMATCH}"
+                f"and must be a vector of I32 or I64. {MISMATCH}"
             )
         data = mapped(view, stored.offset_bytes, stored.offset_bytes + stored.size_bytes) if stored.size_bytes else b""
         return [int.from_bytes(data[at : at + size], "little", signed=True) for at in range(0, len(data), size)]
@@ -146,7 +142,7 @@ class Tensors:
 
     def _view(self, name: str) -> View:
         if name not in self._views:
-            raise CheckpointError(f"{self._folder} lacks the tensor {name}. {_MISMATCH}")
+            raise CheckpointError(f"{self._folder} lacks the tensor {name}. {MISMATCH}")
         return self._views[name]
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> View:
@@ -160,68 +156,9 @@ class Tensors:
             part = "" if view.shape == view.stored.shape else f" for {name}"
             raise CheckpointError(
                 f"{view.stored_name} in {view.stored.path} has shape {list(view.shape)}{part}, "
-                f"but the config implies {list(shape)}. {_MISMATCH}"
+                f"but the config implies {list(shape)}. {MISMATCH}"
             )
         return view
-
-
-def stored_in(folder: Path) -> dict[str, Stored]:
-    if entry_file(str(folder), [file.name for file in folder.glob("*")]) == SINGLE:
-        return read_header(folder / SINGLE)
-    files = read_index(folder / INDEX)
-    headers = {file: read_header(folder / file) for file in sorted(set(files.values()))}
-    for name, file in files.items():
-        if name not in headers[file]:
-            raise CheckpointError(f"{folder / file} lacks {name}, which {INDEX} puts there. Download both again.")
-    return {name: headers[file][name] for name, file in files.items()}
-
-
-class DummyTensors:
-    """Random weights that depend on name and coordinates alone, so that every layout sees the same model.
-
-    Each row is a window onto one fixed cycle of noise, which makes a tensor as quick to draw as to copy.
-    """
-
-    _CYCLE = 1_048_573  # A prime, so that this many rows all get different windows.
-    _HOP = 648_053
-
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
-
-    def dtype(self, name: str) -> str:
-        return self._dtype
-
-    def read(self, piece: Piece) -> torch.Tensor:
-        import torch
-
-        if not piece.size:
-            return self._noise.new_empty(piece.extent)
-        *outer, columns = piece.ranges or (range(1),)
-        rows = torch.zeros(1, dtype=torch.int64)
-        for part, size in zip(outer, piece.shape, strict=False):
-            rows = (rows[:, None] * size + torch.arange(part.start, part.stop)).flatten() % self._CYCLE
-        starts = (zlib.crc32(piece.name.encode()) + rows * self._HOP + columns.start) % self._CYCLE
-        noise = self._noise if len(columns) <= self._CYCLE else self._noise.repeat(len(columns) // self._CYCLE)
-        values = noise.unfold(0, len(columns), 1).index_select(0, starts).view(piece.extent)
-        # A matrix keeps the size of its input, and a norm's weight is near 1.
-        return values.mul_(piece.shape[-1] ** -0.5) if outer else values.mul_(0.05).add_(1)
-
-    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
-        import torch
-
-        scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2
-        codes = (self.read(piece).float() / scale).to(torch.float8_e4m3fn)
-        codes = codes.T if transposed else codes
-        return Fp8Rows(codes, torch.full((len(codes), -(-codes.shape[1] // block)), scale), block)
-
-    @functools.cached_property
-    def _noise(self) -> torch.Tensor:
-        """Two turns of the cycle, with variance 1."""
-        import torch
-
-        uniform = torch.rand(self._CYCLE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-        dtype: torch.dtype = getattr(torch, self._dtype)
-        return ((uniform - 0.5) * math.sqrt(12)).to(dtype).repeat(2)
 
 
 def _some(names: list[str]) -> str:

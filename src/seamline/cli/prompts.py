@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.files import read_text
+from seamline.checkpoint.files import nests_beyond, read_text
 from seamline.engine.engine import Engine
 from seamline.engine.requests import values
 from seamline.engine.requests.intake import OPTIONS, is_batch
@@ -15,6 +15,8 @@ from seamline.errors import InputError
 from seamline.flags import one_of
 
 Record = dict[str, Any]
+
+MOST_NESTING = 64  # as in a body sent to the server, since a line may hold a JSON schema
 
 _SOURCES = ("prompt", "text", "input_ids", "messages")  # `text` is /generate's word for `prompt`
 _KEYS = (*_SOURCES, "sampling_params", *OPTIONS, "id")
@@ -78,6 +80,8 @@ def _record(line: str) -> Record | InputError:
         return InputError(f"This is not JSON ({error.msg}, column {error.colno}). Write one object on each line.")
     except (RecursionError, ValueError):
         return InputError("This JSON nests too deeply, or holds too long a number.")
+    if nests_beyond(value, MOST_NESTING):
+        return InputError(f"This JSON nests more than {MOST_NESTING} levels deep.")
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import Tile
-from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import CheckpointError
 from seamline.kernels.backend import Backend
 from seamline.kernels.fp8 import Fp8Rows, fp8_block

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seamline.checkpoint.tensors import DummyTensors, Piece, Tensors
+from seamline.checkpoint.dummy import DummyTensors
+from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import InputError
 from seamline.vision.crew import Crew
 from seamline.vision.processor import Floats

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.contents import IMAGE_PROCESSOR, PROCESSOR
 from seamline.checkpoint.files import read_json
 from seamline.errors import CheckpointError, InputError
 from seamline.vision.spec import CHANNELS, Spec
@@ -88,7 +89,7 @@ class Processor:
 
 def _settings(folder: Path, side: int) -> tuple[str, Config]:
     """transformers 5 nests them in the processor's file, and gave them their own before."""
-    nested, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+    nested, own = folder / PROCESSOR, folder / IMAGE_PROCESSOR
     if nested.exists() and (outer := Config(read_json(nested), prefix=f"{nested.name}: ")).has("image_processor"):
         return nested.name, outer.section("image_processor")
     published = {"min_pixels": 64 * side**2, "max_pixels": 16384 * side**2, "image_mean": 0.5, "image_std": 0.5}

@@ -9,12 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import seamline
-from seamline.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.header import Stored, read_header
-from seamline.checkpoint.hub import CONFIG
+from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate_adapter
-from seamline.checkpoint.tensors import stored_in
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.flags import spelled

@@ -9,7 +9,8 @@ import torch
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.checkpoint.dummy import DummyTensors
+from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import open_adapters
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.draft_model import WithoutRings, plan_draft

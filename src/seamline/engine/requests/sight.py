@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.tensors import DummyTensors, Tensors
+from seamline.checkpoint.dummy import DummyTensors
+from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.requests import values

@@ -8,20 +8,22 @@ formats, to add tokens that the file lacks, and to render chat templates. No cod
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from seamline.checkpoint.contents import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, TOKENIZER_FILES, VOCABULARIES
 from seamline.checkpoint.files import read_json, read_text
 from seamline.engine.requests import values
 from seamline.errors import InputError
 
 logger = logging.getLogger("seamline")
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -40,10 +42,11 @@ class Tokenizer:
         self._lack = f"{folder} has none"
         self._special: set[int] = set()
         self._pieces: dict[int, bytes] = {}
-        if any((folder / name).exists() for name in _VOCABULARIES):
+        if any((folder / name).exists() for name in VOCABULARIES):
             try:
-                self._load()
-            except Exception as error:  # tokenizers raises bare Exceptions, and transformers nearly any kind
+                with _refusing():
+                    self._load()
+            except InputError as error:
                 cause = str(error).strip().partition("\n")[0].rstrip(".")
                 self._lack = f"the tokenizer in {folder} cannot be loaded ({cause})"
                 logger.warning("Only input_ids can be served, since %s.", self._lack)
@@ -62,10 +65,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt gets the special tokens, such as BOS, that the tokenizer adds to any text."""
         backend = self.require("Text prompts")
-        try:  # unlike `encode`, this lets go of the interpreter's lock, so a long prompt holds up no step
+        with _refusing("The tokenizer cannot encode the prompt: "):
+            # Unlike `encode`, this lets go of the interpreter's lock, so a long prompt holds up no step.
             (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:
-            raise InputError(f"The tokenizer cannot encode the prompt: {error}") from None
         return list(encoding.ids)
 
     def encode_chat(
@@ -79,10 +81,8 @@ class Tokenizer:
 
         variables = {"add_generation_prompt": True} | _named_tokens(self._config) | variables
         conversation: Any = list(messages)
-        try:
+        with _refusing("The model's chat template refuses these messages: "):
             rendered = render_jinja_template([conversation], chat_template=template, **variables)
-        except Exception as error:  # a template is a program, and fails as it likes
-            raise InputError(f"The model's chat template refuses these messages: {error}") from None
         return self.encode(values.text("The chat", rendered[0][0]), add_special_tokens=False)
 
     def chat_template(self, *, with_tools: bool = False, with_parts: bool = False) -> str:
@@ -113,7 +113,8 @@ class Tokenizer:
         if backend is None or not _has_configured_tokens(backend, self._config):
             from transformers import AutoTokenizer
 
-            converted = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False, local_files_only=True)
+            with _in_plain_utf8(self._folder) as folder:
+                converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
             self._config |= converted.special_tokens_map
             backend = converted.backend_tokenizer
         backend.no_truncation()  # a file may carry these from its training
@@ -142,14 +143,36 @@ class Tokenizer:
     @cached_property
     def _chat_templates(self) -> dict[str, object]:
         """By name. Files win over the config, which holds either one template or a list of named ones."""
-        files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-        found = {name: self._folder / file for name, file in files.items() if (self._folder / file).exists()}
+        found = {name: self._folder / file for name, file in TEMPLATES.items() if (self._folder / file).exists()}
         if found:
             return {name: read_text(path) for name, path in found.items()}
-        configured, older = self._config.get("chat_template"), self._folder / "chat_template.json"
+        configured, older = self._config.get("chat_template"), self._folder / PROCESSOR_TEMPLATE
         entries = configured if isinstance(configured, list) else [{"name": "default", "template": configured}]
-        named = {entry.get("name", ""): entry.get("template") for entry in entries if isinstance(entry, dict)}
+        named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
         return named | {"processor": read_json(older).get("chat_template") if older.exists() else None}
+
+
+@contextmanager
+def _refusing(opening: str = "") -> Iterator[None]:
+    """transformers and templates raise nearly any kind, and a panic in tokenizers' Rust is not even an Exception."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise InputError(f"{opening}{error}") from None
+
+
+@contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """A stand-in for the folder, since transformers reads neither a BOM nor UTF-16. It has no templates to trip on."""
+    with tempfile.TemporaryDirectory(prefix="seamline-tokenizer-") as copy:
+        for file in filter(Path.is_file, folder.iterdir()):
+            if file.name in (CONFIG, *TOKENIZER_FILES) and file.suffix != ".model":
+                Path(copy, file.name).write_text(read_text(file), encoding="utf-8")
+            elif file.name not in (*TEMPLATES.values(), PROCESSOR_TEMPLATE):
+                Path(copy, file.name).symlink_to(file.absolute())
+        yield Path(copy)
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -162,7 +185,7 @@ def _has_configured_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, A
     """Whether transformers would have no token to add to the file's."""
     wanted = [
         *_named_tokens(config).values(),
-        *config.get("added_tokens_decoder", {}).values(),
+        *(config.get("added_tokens_decoder") or {}).values(),
         *(config.get("additional_special_tokens") or ()),
     ]
     added = {token.content for token in backend.get_added_tokens_decoder().values()}

@@ -1,0 +1,72 @@
+"""The names of a checkpoint's files, and what a list of names says of it, whether in a folder or on the hub."""
+
+from collections.abc import Collection
+
+from seamline.errors import CheckpointError
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
+TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
+TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+# All that is read beside the config and the weights.
+COMPANIONS = (GENERATION_CONFIG, *TEMPLATES.values(), PROCESSOR_TEMPLATE, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES)
+
+MISMATCH = "Check that config.json and the weights belong to the same model."
+
+
+def require_config(model: str, names: Collection[str]) -> None:
+    """Refuse a checkpoint whose file `names` lack a config, as what it seems to be."""
+    if CONFIG in names:
+        return
+    if ADAPTER_CONFIG in names:
+        raise CheckpointError(
+            f"{model} is an adapter, not a whole model. Give its base model, and --lora-paths for it."
+        )
+    if gguf := [name for name in names if name.endswith(".gguf")]:
+        entry_file(model, gguf)
+    raise CheckpointError(f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it.")
+
+
+def entry_file(model: str, names: Collection[str]) -> str:
+    """Of the `names` at the top of a checkpoint, the one to start from: a lone weight file, or the index of several."""
+    for name in (SINGLE, INDEX):  # transformers' order, which matters when an old index was left behind.
+        if name in names:
+            return name
+    strays = sorted(name for name in names if name.endswith(".safetensors"))
+    if strays:
+        raise CheckpointError(
+            f"{model} has {strays[0]}, but neither {SINGLE} nor {INDEX}. "
+            f"Fetch the index of a sharded model, or rename a lone file to {SINGLE}."
+        )
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
+        raise CheckpointError(
+            f"{model} has its weights only as pickles, which can run code when loaded. "
+            "Use a safetensors copy of the model; transformers' save_pretrained writes one."
+        )
+    if any(name.endswith(".gguf") for name in names):
+        raise CheckpointError(
+            f"{model} has its weights only as GGUF. "
+            "Use the safetensors model that they were made from, with --quantization to make it smaller."
+        )
+    raise CheckpointError(
+        f"{model} has no weights: neither {SINGLE} nor {INDEX} is there. "
+        "Download them, or pass --load-format dummy to run on random ones."
+    )
+
+
+def require_adapter(names: Collection[str]) -> None:
+    """Refuse a folder whose file `names` are not those of an adapter in safetensors."""
+    if ADAPTER_CONFIG not in names:
+        raise CheckpointError(f"It has no {ADAPTER_CONFIG}. Give an adapter as PEFT's save_pretrained writes it.")
+    if ADAPTER_WEIGHTS not in names and "adapter_model.bin" in names:
+        raise CheckpointError(
+            "It has its weights only as a pickle, adapter_model.bin, which can run code when loaded. "
+            "Load it with PEFT if you trust it, and save it again as safetensors."
+        )
+    if ADAPTER_WEIGHTS not in names:
+        raise CheckpointError(f"It has no {ADAPTER_WEIGHTS}. Save or download it again.")

@@ -1,0 +1,62 @@
+"""The weights of `--load-format dummy`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from typing import TYPE_CHECKING
+
+from seamline.checkpoint.tensors import Piece
+from seamline.kernels.fp8 import Fp8Rows
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DummyTensors:
+    """Random weights that depend on name and coordinates alone, so that every layout sees the same model.
+
+    Each row is a window onto one fixed cycle of noise, which makes a tensor as quick to draw as to copy.
+    """
+
+    _CYCLE = 1_048_573  # A prime, so that this many rows all get different windows.
+    _HOP = 648_053
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def dtype(self, name: str) -> str:
+        return self._dtype
+
+    def read(self, piece: Piece) -> torch.Tensor:
+        import torch
+
+        if not piece.size:
+            return self._noise.new_empty(piece.extent)
+        *outer, columns = piece.ranges or (range(1),)
+        rows = torch.zeros(1, dtype=torch.int64)
+        for part, size in zip(outer, piece.shape, strict=False):
+            rows = (rows[:, None] * size + torch.arange(part.start, part.stop)).flatten() % self._CYCLE
+        starts = (zlib.crc32(piece.name.encode()) + rows * self._HOP + columns.start) % self._CYCLE
+        noise = self._noise if len(columns) <= self._CYCLE else self._noise.repeat(len(columns) // self._CYCLE)
+        values = noise.unfold(0, len(columns), 1).index_select(0, starts).view(piece.extent)
+        # A matrix keeps the size of its input, and a norm's weight is near 1.
+        return values.mul_(piece.shape[-1] ** -0.5) if outer else values.mul_(0.05).add_(1)
+
+    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
+        import torch
+
+        scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2
+        codes = (self.read(piece).float() / scale).to(torch.float8_e4m3fn)
+        codes = codes.T if transposed else codes
+        return Fp8Rows(codes, torch.full((len(codes), -(-codes.shape[1] // block)), scale), block)
+
+    @functools.cached_property
+    def _noise(self) -> torch.Tensor:
+        """Two turns of the cycle, with variance 1."""
+        import torch
+
+        uniform = torch.rand(self._CYCLE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+        dtype: torch.dtype = getattr(torch, self._dtype)
+        return ((uniform - 0.5) * math.sqrt(12)).to(dtype).repeat(2)
