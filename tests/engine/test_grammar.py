@@ -1,4 +1,6 @@
 import json
+import math
+import random
 import re
 import threading
 
@@ -9,6 +11,7 @@ import seamline
 from seamline.engine.requests.grammar import Guide
 from seamline.engine.requests.sampling_params import MOST_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
+from tests.support.drafts import steered
 
 SCHEMA = {
     "type": "object",
@@ -21,6 +24,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 PATTERN = r"(yes|no), [0-9]{2,5}"
+EXPLOSIVE = {"regex": "abc((.{1,999}){1,999}){1,999}", "sampling_seed": 0}  # a rare seed ends it in time
 FREE = {"temperature": 0, "max_new_tokens": 30, "ignore_eos": True}
 
 
@@ -56,6 +60,33 @@ def test_the_mask_reaches_every_sampler_and_survives_preemption(flags, byte_fold
     assert all(re.fullmatch(pattern, result["text"]) for result in results)
 
 
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
+def test_drafts_change_no_bit_of_an_answer_with_a_grammar(algorithm, byte_engine, byte_folder):
+    """Some guesses are right, some are wrong, and some are forbidden. The cache is so small that requests preempt."""
+    grammars = [{"json_schema": SCHEMA}, {"regex": PATTERN}, {"regex": "[ab]{40}"}]
+    samplings = [grammar | {"sampling_seed": seed, "max_new_tokens": 60} for grammar in grammars for seed in range(3)]
+
+    def ask(engine):
+        results = engine.generate(["x"] * len(samplings), samplings, return_logprob=True)
+        return [(each["meta_info"]["output_token_logprobs"], each["meta_info"]["finish_reason"]) for each in results]
+
+    plain = ask(byte_engine)
+    assert {finish["type"] for _, finish in plain} == {"stop"}
+    texts = [[BOS, ord("x"), *(token for _, token, _ in entries)] for entries, _ in plain]
+    flags = {"load_format": "dummy", "exact": True, "max_total_tokens": 64, "threads": 1}
+    flags["speculative_draft_model_path"] = None if algorithm == "NGRAM" else byte_folder
+    with (
+        steered(texts, random.Random(0)),
+        seamline.Engine(byte_folder, speculative_algorithm=algorithm, **flags) as engine,
+    ):
+        assert ask(engine) == plain
+        stats = engine.stats()
+        failed = engine.generate("x", EXPLOSIVE)["meta_info"]["finish_reason"]
+    assert "The grammar failed" in failed["message"]
+    assert stats.preemptions
+    assert 40 < stats.accepted_tokens < stats.drafted_tokens
+
+
 def chain_of_references(length):
     links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
@@ -84,17 +115,26 @@ def test_a_bad_grammar_is_refused_with_its_cause(sampling, cause, byte_engine):
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(byte_engine):
-    explosive = {"regex": "abc((.{1,999}){1,999}){1,999}", "sampling_seed": 0}  # a rare seed ends it in time
-    failed, free, bound = byte_engine.generate(["x"] * 3, [explosive, FREE, {"regex": PATTERN}])
+    failed, free, bound = byte_engine.generate(["x"] * 3, [EXPLOSIVE, FREE, {"regex": PATTERN}])
     assert failed["meta_info"]["finish_reason"]["type"] == "abort"
     assert "The grammar failed" in failed["meta_info"]["finish_reason"]["message"]
     assert free == byte_engine.generate("x", FREE)
     assert re.fullmatch(PATTERN, bound["text"])
 
 
+def test_a_request_that_exhausts_a_grammar_spoils_it_for_no_other(byte_engine):
+    """Only after a "b" is it hard. The first call's two requests share one lexer, and the second call's comes later."""
+    grammar = {"regex": f"#[0-9]{{200}}|b{EXPLOSIVE['regex']}", "sampling_seed": 0, "max_new_tokens": 250}
+    hard, easy = (grammar | {"logit_bias": {ord(letter): -math.inf}} for letter in "#b")
+    failed, beside = byte_engine.generate(["x", "x"], [hard, easy])
+    assert failed["meta_info"]["finish_reason"]["type"] == "abort"
+    assert re.fullmatch("#[0-9]{200}", beside["text"])
+    assert byte_engine.generate("x", easy)["text"] == beside["text"]
+
+
 def test_a_slow_mask_holds_up_only_its_own_request(byte_engine, monkeypatch):
-    others_are_done, compute = threading.Event(), Guide._mask_after
-    monkeypatch.setattr(Guide, "_mask_after", lambda *arguments: others_are_done.wait(30) and compute(*arguments))
+    others_are_done, compute = threading.Event(), Guide._masks_after
+    monkeypatch.setattr(Guide, "_masks_after", lambda *arguments: others_are_done.wait(30) and compute(*arguments))
     results = byte_engine.run(byte_engine.intake.requests(["x", "x"], [{"regex": PATTERN}, FREE]))
     assert next(results)["index"] == 1
     others_are_done.set()

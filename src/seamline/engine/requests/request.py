@@ -152,7 +152,7 @@ class Request:
             repetition_penalty=params.repetition_penalty,
             repeated=list(counts) if counts and params.repetition_penalty != 1 else [],
             bias=bias,
-            allowed=self.guide.mask() if self.guide else None,
+            allowed=self.guide.mask(len(drafted)) if self.guide else None,
             logprob=logprobs is not None,
             top_logprobs=logprobs.top if logprobs else 0,
         )

@@ -152,11 +152,11 @@ class DPGroup:
         return settled
 
     def _draft_length(self, run: Run, drafter: Drafter) -> int:
-        """A draft takes only rows and pages that nobody else needs, and no grammar can tell its masks in advance."""
+        """A draft takes only rows and pages that nobody else needs."""
         request, drafting, pages = run.request, self._drafts, run.lease.pages
         assert drafting
         length = len(request.tokens)
-        if request.finish or request.guide or length - run.sent > drafting.steps + 1:
+        if request.finish or length - run.sent > drafting.steps + 1:
             return 0  # in the last case, a plain step lets a recurrence catch up
         left = request.max_new_tokens - request.completion_tokens
         most = drafter.pacing.next_length(max(min(drafting.steps, left - 1, drafting.rows // len(self.running) - 1), 0))
@@ -178,6 +178,8 @@ class DPGroup:
         elif run.awaits_decode:
             if not run.offered:
                 self._share(run)
+            if request.guide:
+                request.guide.look_ahead(run.drafter.tokens if run.drafter else ())
             self._ready.append(run)
 
     def _admit(self) -> Run | None:
