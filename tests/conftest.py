@@ -1,10 +1,11 @@
 import functools
+from collections import Counter
 
 import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", help="FIRST:STOP, the seeds that the layout property tests draw from")
+    parser.addoption("--draws", help="FIRST:STOP, the seeds of the combinations to draw")
     parser.addoption("--sweep", action="store_true", help="run every layout of the real models, not only a few")
 
 
@@ -24,8 +25,14 @@ def tiny(tmp_path_factory):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    """A sweep prints what its tests measured."""
+    """A sweep prints what its tests measured, and the totals of what they counted."""
     if config.getoption("--sweep"):
+        totals = Counter()
         for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
             for name, value in report.user_properties:
-                terminalreporter.line(f"{report.head_line}: {name}: {value}")
+                if name == "counts":
+                    totals.update(value)
+                else:
+                    terminalreporter.line(f"{report.head_line}: {name}: {value}")
+        for name, total in totals.most_common():
+            terminalreporter.line(f"{total:6,} {name}")

@@ -1,6 +1,7 @@
 """Engines whose steps are padded to buckets, as on a GPU, against transformers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,10 +21,8 @@ from tests.devices.rehearsal import (
     run_on_meta,
     tape_graphs,
 )
-from tests.layouts.test_property import LONGEST, errors_of_a_draw
-from tests.support.draws import draw_batching, draw_layout
+from tests.support.combinations import draw_combination, judge
 from tests.support.families import RUNNABLE
-from tests.support.features import draw_features
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, random_texts
 
 PADDED = {"pad_steps": True, "transport": "local", "threads": 1}
@@ -43,13 +42,10 @@ def test_any_layout_gives_the_logprobs_of_transformers_with_poison_in_its_dead_r
     poison_dead_rows(monkeypatch.setattr)
     for seed in range(3):
         rng = random.Random(f"{family} {seed}")
-        flags = draw_layout(rng, most_ranks=6) | draw_batching(rng, LONGEST)
-        features = draw_features(rng, tiny(family), flags)
-        flags |= features.flags | features.adapter_flags
-        with seamline.Engine(features.model, **PADDED, **flags) as engine:
-            while None in (errors := errors_of_a_draw(engine, tiny(family), features, rng)):
-                pass
-        assert max(errors) <= TOLERANCE, flags
+        drawn = draw_combination(rng, tiny(family), most_ranks=6, may_round=False)
+        verdict = judge(replace(drawn, flags=drawn.flags | PADDED | {"audit": False}), rng)
+        assert verdict.worst_error <= TOLERANCE, drawn
+        assert verdict.same_bits, drawn
 
 
 @every_family

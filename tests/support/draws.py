@@ -1,5 +1,6 @@
 """Seeded random layouts, engine flags and batches, for the property tests and the sweeps."""
 
+from seamline.kernels.interface import PAGE_TOKENS
 from seamline.planning.shards import divisors
 
 
@@ -42,11 +43,19 @@ def draw_batching(rng, longest):
     }
 
 
-def draw_waves(rng, texts):
-    """Two ragged batches of prefixes of `texts`, so that the second meets what the first has cached."""
+def draw_waves(rng, texts, crowd=0):
+    """Two ragged batches of prefixes of `texts`, so that the second meets what the first has cached.
 
-    def prompt():
-        text = rng.choice(texts)
+    With a `crowd`, that many caches of four pages each get two prompts which fit, but will not as they grow.
+    """
+
+    def prompt(text):
         return text[: rng.choice([1, 2, 3, rng.randint(1, 9), 16, 23, rng.randint(1, len(text)), len(text)])]
 
-    return [[prompt() for _ in range(rng.randint(1, 5))], [prompt() for _ in range(rng.randint(1, 2))]]
+    first = [prompt(rng.choice(texts)) for _ in range(rng.randint(1, 5))]
+    if crowd:
+        first = [rng.choice(texts)[: pages * PAGE_TOKENS - rng.randint(0, 1)] for pages in [2] * crowd + [1] * crowd]
+    longest = max(first, key=len)
+    sequel = next(text for text in texts if text[: len(longest)] == longest)
+    second = [sequel[: rng.choice([16, 17, 23, 33, len(sequel)])], prompt(rng.choice(texts))]
+    return [first, second[: rng.randint(1, 2)]]

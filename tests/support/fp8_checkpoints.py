@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 from dataclasses import dataclass
 
 import torch
@@ -49,12 +50,12 @@ SCHEMES = {
 def quantized(source, root, scheme, only=PROJECTIONS):
     """The folders of the FP8 checkpoint and of its twin."""
     coded, plain = load_file(source / "model.safetensors"), load_file(source / "model.safetensors")
-    generator = torch.Generator().manual_seed(0)
     for name, weights in plain.items():
         if weights.ndim < 2 or not re.search(only, name):
             continue
         # Qwen3-VL's stacks have inputs first.
         flipped = weights.ndim == 3 and "vl_moe" in source.name
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # whatever else the file holds
         coded[name], scales, plain[name] = _quantized(
             weights.float(), scheme.tile[:: -1 if flipped else 1], scheme.dtype, generator
         )

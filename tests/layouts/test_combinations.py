@@ -1,0 +1,44 @@
+"""Any family, on any layout, in any precision and batch, with any draft and adapter, gives the same answer."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.support.combinations import draw_combination, judge
+from tests.support.families import RUNNABLE
+from tests.support.oracle import TOLERANCE
+
+DRAWS = 7 * len(RUNNABLE)
+MOST_NEAR_TIES = 0.25  # redraws for each draw that is held to transformers; more would leave only the easy batches
+
+
+@pytest.mark.parametrize("family", RUNNABLE)
+def test_float32_is_transformers_and_exact_mode_is_one_rank_bit_for_bit(family, tiny, request, record_property):
+    first, stop = map(int, (request.config.getoption("--draws") or f"0:{DRAWS}").split(":"))
+    met, worst, failures = Counter(), 0.0, []
+    for seed in (seed for seed in range(first, stop) if RUNNABLE[seed % len(RUNNABLE)] == family):
+        rng = random.Random(seed)
+        combination = draw_combination(rng, tiny(family))
+        try:
+            verdict = judge(combination, rng)
+        except Exception as error:
+            failures.append(f"seed {seed}: {error!r}: {combination}")
+            continue
+        if not (verdict.worst_error <= TOLERANCE and verdict.same_bits and verdict.bytes_as_predicted):
+            failures.append(f"seed {seed}: {verdict}: {combination}")
+        met, worst = met + verdict.met, max(worst, verdict.worst_error)
+    record_property("worst error", f"{worst:.1e}")
+    record_property("counts", dict(met))
+    assert not failures, "\n".join(failures)
+    assert met["near-ties"] <= 2 + MOST_NEAR_TIES * met["held to transformers"]
+
+
+def test_without_exact_mode_the_same_draws_give_other_bits(tiny):
+    differing = 0
+    for rng in map(random.Random, range(8)):
+        combination = draw_combination(rng, tiny("deepseek_v3"))
+        inexact = replace(combination, answer_flags=combination.answer_flags | {"exact": False})
+        differing += not judge(inexact, rng, compare_bits=True).same_bits
+    assert differing >= 4

@@ -1,0 +1,175 @@
+"""One seeded draw of everything at once, and the judgement of an engine that runs it.
+
+Float32 is held to transformers and PEFT. Exact mode is held to the bits of each request alone on one plain rank.
+"""
+
+import functools
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import seamline
+from seamline.checkpoint.config import Config
+from seamline.models.registry import describe
+from tests.advice.ledger import ledger
+from tests.support.adapters import random_adapter
+from tests.support.drafts import algorithms_for, drafted, steered
+from tests.support.draws import draw_batching, draw_layout, draw_waves
+from tests.support.fp8_checkpoints import SCHEMES, quantized
+from tests.support.oracle import GREEDY, error_of, random_texts, texts_without_near_ties
+
+NEW_TOKENS = 7
+LONGEST = len(random_texts()[0]) + NEW_TOKENS
+FLOAT32 = {"dtype": "float32", "kv_cache_dtype": "auto", "quantization": None, "gather_dtype": "auto"}
+ROUNDINGS = {
+    "dtype": ["float32", "bfloat16"],
+    "kv_cache_dtype": ["auto", "auto", "auto", "float32", "bfloat16", "float16"],
+    "quantization": [None, None, "int8", "int4", "fp8"],
+    "gather_dtype": ["auto", "auto", "auto", "fp8", "fp4"],
+}
+SAMPLINGS = (
+    GREEDY,
+    {"temperature": 1.0, "sampling_seed": 1, "ignore_eos": True},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.2, "sampling_seed": 2, "ignore_eos": True},
+)
+ONE_RANK = {"threads": 1, "disable_radix_cache": True, "max_total_tokens": 64, "max_running_requests": 1}
+
+
+@dataclass(frozen=True)
+class Combination:
+    model: Path
+    reference: Path  # the same weights as transformers reads them: dequantised, and with no draft layer
+    adapter: Path | None
+    answer_flags: dict  # those that may change the answer, which the one rank shares
+    flags: dict  # those that must not
+    crowd: int  # how many DP groups are to get more than their cache holds
+
+    @property
+    def rounded(self):
+        return not self.answer_flags.items() >= FLOAT32.items()
+
+
+@dataclass
+class Verdict:
+    worst_error: float = 0.0
+    same_bits: bool = True
+    bytes_as_predicted: bool = True
+    met: Counter = field(default_factory=Counter)  # what the draw came across, each 0 or 1, and its near-ties
+
+
+def draw_combination(rng, folder, most_ranks=12, may_round=True):
+    flags = draw_layout(rng, most_ranks) | draw_batching(rng, LONGEST)
+    flags |= {"transport": "local", "audit": rng.random() < 0.5, "threads": rng.choice([1] * 18 + [2, 3])}
+    if rng.random() < 0.25:
+        flags["rank_weights"] = [rng.choice([1, 1, 2, 5]) for _ in range(flags["tp_size"])]
+    if rng.random() < 0.5:
+        layers = describe(Config.read(folder)).layers
+        cuts = sorted(rng.randint(0, layers) for _ in range(flags["pp_size"] - 1))
+        flags["pp_layers"] = [stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True)]
+
+    crowd = flags["dp_size"] * flags["attn_dp_size"] if rng.random() < 0.3 else 0
+    if crowd:
+        flags |= {"max_total_tokens": 64, "max_running_requests": 8, "chunked_prefill_size": 64}
+
+    model = reference = folder
+    if rng.random() < 0.6:
+        model, draft_flags = drafted(folder, rng.choice(algorithms_for(folder.name)))
+        flags |= draft_flags | {"speculative_num_steps": rng.choice([1, 2, 3, 5])}
+    if rng.random() < 0.15:
+        scheme = rng.choice(list(SCHEMES))
+        model, reference = _in_fp8(model, scheme)[0], _in_fp8(folder, scheme)[1]
+    adapter = random_adapter(reference) if rng.random() < 0.3 else None
+
+    rounds = may_round and rng.random() < 0.5
+    precision = {name: rng.choice(values) for name, values in ROUNDINGS.items()} if rounds else FLOAT32
+    answer_flags = {"exact": rounds or rng.random() < 0.3, "lora_paths": [f"tuned={adapter}"] * bool(adapter)}
+    return Combination(model, reference, adapter, precision | answer_flags, flags, crowd)
+
+
+@functools.cache
+def _in_fp8(folder, scheme):
+    return quantized(folder, folder.parent / scheme, SCHEMES[scheme])
+
+
+def judge(combination, rng, compare_bits=None):
+    """Runs two waves of requests. By default, bits are compared in exact mode."""
+    model, flags, verdict = combination.model, combination.answer_flags, Verdict()
+    compare_bits = flags["exact"] if compare_bits is None else compare_bits
+    with (
+        seamline.Engine(model, **ONE_RANK, **flags) as one_rank,
+        ledger() as bytes_sent,
+        seamline.Engine(model, **flags, **combination.flags) as engine,
+    ):
+        while not _run_waves(combination, engine, one_rank, rng, compare_bits, verdict):
+            verdict.met["near-ties"] += 1
+        while (stats := engine.stats()).running:  # a draft model may still be catching up
+            time.sleep(0.001)
+        predicted, audited = bytes_sent(engine)
+    verdict.bytes_as_predicted = predicted == audited or not combination.flags["audit"]
+    met = {
+        "draws": True,
+        "held to transformers": not combination.rounded,
+        "held to one rank's bits": compare_bits,
+        "quantised at load": flags["quantization"],
+        "FP8 checkpoint": combination.reference.parent.name == "twin",
+        "adapter": combination.adapter,
+        "draft accepted": stats.accepted_tokens,
+        "draft rejected": stats.drafted_tokens > stats.accepted_tokens,
+        "preemption": stats.preemptions,
+    }
+    verdict.met.update(name for name, found in met.items() if found)
+    return verdict
+
+
+def _run_waves(combination, engine, one_rank, rng, compare_bits, verdict):
+    """False if the reference met a near-tie, and so could not judge every request."""
+    texts = random_texts()
+    if not combination.rounded:
+        texts = texts_without_near_ties(combination.adapter or combination.reference)
+    for prompts in draw_waves(rng, texts, combination.crowd):
+        requests = [_draw_request(rng, combination, prompt) for prompt in prompts]
+        alone = _generate(one_rank, requests)
+        answers = [prompt + each["output_ids"] for prompt, each in zip(prompts, alone, strict=True)]
+        # How often a draft asks for a number depends on timing, so it has a generator of its own.
+        with steered(answers, random.Random(rng.random())):
+            results = _generate(engine, requests)
+        verdict.met["cached prefix"] |= any(result["meta_info"]["cached_tokens"] for result in results)
+        if compare_bits:
+            verdict.same_bits &= list(map(_bits, results)) == list(map(_bits, alone))
+            verdict.same_bits &= _scores_as_it_generated(engine, requests[0], results[0])
+        if not combination.rounded:
+            oracles = [combination.adapter if each["lora_path"] else combination.reference for each in requests]
+            errors = list(map(error_of, oracles, prompts, results))
+            verdict.worst_error = max([verdict.worst_error, *filter(None, errors)])
+            if None in errors:
+                return False
+    return True
+
+
+def _draw_request(rng, combination, prompt):
+    sampling = rng.choice(SAMPLINGS) if combination.rounded else GREEDY
+    new_tokens = NEW_TOKENS if combination.crowd else rng.choice([2, 5, NEW_TOKENS])
+    return {
+        "input_ids": prompt,
+        "sampling_params": sampling | {"max_new_tokens": new_tokens},
+        "logprob_start_len": rng.choice([-1, -1, 0]),
+        "lora_path": rng.choice(["tuned", "tuned", None]) if combination.adapter else None,
+    }
+
+
+def _generate(engine, requests):
+    batch = {name: [request[name] for request in requests] for name in requests[0]}
+    return engine.generate(**batch, return_logprob=True, top_logprobs_num=3)
+
+
+def _bits(result):
+    return {name: value for name, value in result["meta_info"].items() if name.endswith("logprobs")}
+
+
+def _scores_as_it_generated(engine, request, result):
+    whole = request["input_ids"] + result["output_ids"]
+    scoring = request | {"input_ids": whole, "sampling_params": {"max_new_tokens": 0}, "logprob_start_len": 0}
+    scored = _generate(engine, [scoring])[0]["meta_info"]["input_token_logprobs"]
+    return scored[len(request["input_ids"]) :] == result["meta_info"]["output_token_logprobs"]
