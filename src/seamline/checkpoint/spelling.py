@@ -86,6 +86,7 @@ class Spelling:
     renames: Sequence[tuple[str, str]] = ()  # patterns and replacements, applied in order after the shared ones
     fused: Sequence[Fused] = ()
     padded: Mapping[str, int] = field(default_factory=dict)  # vectors, by their name's end, and how much of each counts
+    stand_ins: Mapping[str, str] = field(default_factory=dict)  # for a tensor that may be missing, the one to read then
 
     def views(self, tensors: Mapping[str, Stored]) -> dict[str, View]:
         named = []
@@ -104,7 +105,7 @@ class Spelling:
                     f"The checkpoint holds one tensor twice, as {views[name].stored_name} and {view.stored_name}. "
                     "Remove one of them."
                 )
-        return views
+        return {name: views[other] for name, other in self.stand_ins.items() if other in views} | views
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self._rules:
