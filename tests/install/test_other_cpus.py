@@ -28,7 +28,7 @@ BEYOND_BASELINE = re.compile(r"^ *\w+:\t(v|k|popcnt|lzcnt|movbe|andn\s|bzhi|mulx
 AVX512 = re.compile(r"%(zmm\d|k[0-7]\b|[xy]mm(1[6-9]|[23]\d))")
 
 
-@pytest.mark.parametrize(("cpu", "sets"), [("Haswell", ["avx2", "portable"]), ("Nehalem", ["portable"])])
+@pytest.mark.parametrize(("cpu", "sets"), [("Haswell", ["avx2", "portable"]), ("SandyBridge", ["portable"])])
 def test_a_model_runs_on_an_emulated_older_cpu(cpu, sets, venv, wheel, tiny, tmp_path):
     python = install(venv(PYTHONS[0]), "--constraint", ROOT / "constraints.txt", wheel(PYTHONS[0])) / "bin/python"
     case = json.loads((tiny("qwen3_moe") / "expected.json").read_text())["cases"][-1]
