@@ -1,28 +1,26 @@
-"""What all generating routes share: the limits on a request, the queue, and a reply that ends when its client goes."""
+"""What all generating routes share: they admit a request within the limits and the queue, and then run it."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
 
-import msgspec
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from seamline.engine.engine import Engine
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Result
 from seamline.engine.settings import adapter_paths
 from seamline.errors import InputError
 from seamline.server.metrics import Metrics
 from seamline.server.names import Names
 from seamline.server.options import Options
-from seamline.server.refusals import FAILURES, Refusal, refusal_for
+from seamline.server.refusals import Refusal
+from seamline.server.replies import Format, Reply, send_events, whole_reply
 from seamline.vision.abandon import abandoned_on_exit
 
 MOST_COMPLETIONS = 1024  # in one request: its prompts times `n`
@@ -30,26 +28,8 @@ MOST_LOGPROBS = 1 << 22  # that one request could be owed; they take about a gig
 MOST_HIDDEN_NUMBERS = 1 << 26  # likewise; they take about three
 MOST_IMAGES = 512  # in one request
 MOST_CHARACTERS_A_TOKEN = 32  # text has about four
-TOKENS_A_TURN = 8  # a stream with a backlog never has to wait, so it gives way to the others after so many
 BODY_BYTES, IMAGE_BODY_BYTES = 8 << 20, 64 << 20
 IMAGE_THREADS = 16  # requests wait on these for their turn at the vision tower, and so hold up none without images
-
-_encode = msgspec.json.Encoder().encode
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
-]
-
-
-class Format(Protocol):
-    """How a route spells the engine's results. Either `whole` is called, or the other two."""
-
-    def whole(self, results: list[Result]) -> object: ...
-
-    def events(self, result: Result) -> Iterable[object]: ...
-
-    def last_events(self) -> Iterable[object]: ...
 
 
 @dataclass(frozen=True)
@@ -73,7 +53,7 @@ class Service:
 
     def reply(self, prepare: Callable[[], Call], *, stream: bool | None, with_images: bool = False) -> Response:
         """`prepare` tokenises, compiles grammars and encodes images, so it runs on another thread."""
-        return _Reply(partial(self._answer, prepare, self._image_threads if with_images else None, bool(stream)))
+        return Reply(partial(self._answer, prepare, self._image_threads if with_images else None, bool(stream)))
 
     def check_images(self, images: int) -> None:
         if images:
@@ -119,15 +99,13 @@ class Service:
         self._open[id(call)] = call.requests
         try:
             async with aclosing(self.engine.async_run(call.requests, stream=stream)) as results:
-                if stream:
-                    await _send_events(call.format, results, send)
-                    return None
-                ended = sorted([result async for result in results], key=lambda result: result["index"])
+                if not stream:
+                    return await whole_reply(call.format, results)
+                await send_events(call.format, results, send)
+                return None
         finally:
             del self._open[id(call)]
             self.metrics.note_completions(call.requests, arrived_at)
-        body = await asyncio.to_thread(lambda: _encode(call.format.whole(ended)))
-        return Response(body, media_type="application/json")
 
 
 def _check_logprobs(requests: Sequence[Request]) -> None:
@@ -153,46 +131,3 @@ def _check_hidden_states(requests: Sequence[Request], width: int) -> None:
             f"The reply could hold {numbers} numbers of hidden states, and the most is {MOST_HIDDEN_NUMBERS}. "
             "Ask for fewer completions, tokens or layers."
         )
-
-
-class _Reply(Response):
-    """Does its work only while the client is there. Starlette by itself would notice at the next write, if ever."""
-
-    def __init__(self, answer: Callable[[Send], Coroutine[Any, Any, Response | None]]) -> None:
-        super().__init__()
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._answer(send))
-        gone = asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            abandoned = work.cancel()
-        if not abandoned and (whole := work.result()):
-            await whole(scope, receive, send)
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _send_events(format: Format, results: AsyncIterator[Result], send: Send) -> None:
-    """Server-sent events, framed as OpenAI's are. A failure is one more event, since the status has gone out."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    try:
-        async for result in results:
-            if body := _framed(format.events(result)):
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            if result["meta_info"]["completion_tokens"] % TOKENS_A_TURN == 0:
-                await asyncio.sleep(0)
-        last = format.last_events()
-    except FAILURES as error:
-        last = [refusal_for(error).body]
-    await send({"type": "http.response.body", "body": _framed(last) + b"data: [DONE]\n\n"})
-
-
-def _framed(events: Iterable[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
