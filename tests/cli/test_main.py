@@ -25,11 +25,30 @@ def test_every_command_has_help_with_the_engines_flags(command, capsys):
         ("generate a --model-path b --prompt Hi", "Give one of them"),
         ("generate a --prompt two words", "needs quotes"),
         ("generate a --prompt Hi --tp-size 0", "--tp-size cannot be 0"),
+        ("generate a --input-ids 1,2", "'1,2' in --input-ids is no number"),
+        ("generate a --prompt Hi --pp-layers 1 b", "'b' in --pp-layers is no number"),
+        ("generate --prompt Hi --lora-paths a=b c=d", "No model is named"),
     ],
 )
 def test_a_wrong_command_line_is_explained(argv, cause, capsys):
     assert main(argv.split()) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("argv", "name", "items"),
+    [
+        ("--prompt Hi --lora-paths a=b c=d owner/model", "lora_paths", ["a=b", "c=d"]),
+        ("owner/model --prompt Hi --lora-paths a=b nameless", "lora_paths", ["a=b", "nameless"]),
+        ("--prompt Hi --pp-layers 2 1 owner/model --pp-size 2", "pp_layers", [2, 1]),
+        ("--input-ids 7 8 owner/model", "input_ids", [7, 8]),
+    ],
+)
+def test_the_model_may_follow_a_list(argv, name, items, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(generate, "run", lambda args: parsed.append(args) or 0)
+    assert main(["generate", *argv.split()]) == 0
+    assert (parsed[0].model, getattr(parsed[0], name)) == ("owner/model", items)
 
 
 @pytest.mark.parametrize(

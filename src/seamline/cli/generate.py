@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seamline.cli.follower import follow_unless_first
-from seamline.cli.options import add_engine_arguments, flags_from, model_from
+from seamline.cli.options import add_engine_arguments, flags_from, model_from, number_or_word
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
@@ -33,7 +33,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "sampling_seed": {"type": int, "help": "The same seed gives the same text."},
     "n": {"type": int, "help": "Completions for each prompt."},
     "stop": {"action": "append", "metavar": "TEXT", "help": "End before this text. May be repeated."},
-    "stop_token_ids": {"type": int, "nargs": "+", "metavar": "ID", "help": "End on any of these tokens."},
+    "stop_token_ids": {"type": number_or_word, "nargs": "+", "metavar": "ID", "help": "End on any of these tokens."},
     "ignore_eos": {"action": "store_const", "const": True, "help": "Go on past the model's end-of-text tokens."},
     "json_schema": {"metavar": "JSON", "help": "Write only JSON that fits this schema."},
     "regex": {"metavar": "PATTERN", "help": "Write only text that matches this regular expression."},
@@ -47,7 +47,7 @@ _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="The text to complete.")
-    source.add_argument("--input-ids", type=int, nargs="+", metavar="ID", help="The prompt as token ids.")
+    source.add_argument("--input-ids", type=number_or_word, nargs="+", metavar="ID", help="The prompt as token ids.")
     source.add_argument(
         "--prompts-file",
         type=Path,

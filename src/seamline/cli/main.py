@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from seamline.cli.options import settle_lists
 from seamline.errors import EngineError, InputError
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`, imported only when it is chosen.
@@ -54,7 +55,9 @@ def _run(argv: list[str]) -> int:
     if argv and argv[0] in COMMANDS:
         command = importlib.import_module(f"seamline.cli.{argv[0]}")
         command.add_arguments(parsers[argv[0]])
-        return int(command.run(parsers[argv[0]].parse_strictly(argv[1:])))
+        args = parsers[argv[0]].parse_strictly(argv[1:])
+        settle_lists(parsers[argv[0]], args)
+        return int(command.run(args))
     if parser.parse_strictly(argv).version:
         print(f"seamline {version('seamline')}")
         return 0

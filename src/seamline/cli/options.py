@@ -32,10 +32,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def model_from(args: argparse.Namespace) -> str:
     named: set[str] = {args.model, args.model_path} - {None}
     if not named:
-        raise InputError(
-            "No model is named. Give a hub id or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct"
-            + (", before --lora-paths." if "lora_paths" in args else ".")
-        )
+        raise InputError("No model is named. Give a hub id or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     if len(named) > 1:
         raise InputError(f"MODEL is {args.model}, but --model-path is {args.model_path}. Give one of them.")
     return named.pop()
@@ -47,11 +44,25 @@ def flags_from(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
-def _one_of_numbers(word: str) -> int:
+def number_or_word(word: str) -> int | str:
+    """The type of a list of numbers. A word is left for `settle_lists`."""
     try:
         return int(word)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{word!r} is no number. Put spaces between them, and MODEL first") from None
+        return word
+
+
+def settle_lists(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """A flag that takes a list also swallows a MODEL that follows it. Take that back, and refuse other strays."""
+    for action in parser._actions:
+        if action.nargs != "+" or not (items := getattr(args, action.dest, None)):
+            continue
+        numbers, last = action.type is number_or_word, items[-1]
+        unnamed = args.model is None and args.model_path is None
+        if unnamed and len(items) > 1 and isinstance(last, str) and (numbers or "=" not in last):
+            args.model = items.pop()
+        if numbers and (words := [item for item in items if isinstance(item, str)]):
+            parser.error(f"{words[0]!r} in {action.option_strings[0]} is no number. Put spaces between them")
 
 
 def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
@@ -68,7 +79,7 @@ def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
         else:
             form = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
         if isinstance(entry.default, tuple):
-            form |= {"nargs": "+", "type": _one_of_numbers if kind is int else kind}
+            form |= {"nargs": "+", "type": number_or_word if kind is int else kind}
         elif kind is not bool and entry.default is not None:
             doc += f" Default: {entry.default}."
         group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **form)
