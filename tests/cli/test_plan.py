@@ -93,3 +93,13 @@ def test_unequal_ranks_and_parts_show_in_the_memory(plan):
     ranks = plan(CONFIGS["llama"], flags)["memory_per_rank"]
     caches = [rank["cache_bytes_per_token"] for rank in ranks]
     assert [cache / caches[1] for cache in caches] == [2, 1, 4, 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "note"),
+    [("plan", "the draft and the adapters"), ("advise", "the draft and the adapters"), ("check", "draft's plan")],
+)
+def test_commands_that_read_only_the_config_say_what_they_leave_out(command, note, tmp_path, capsys):
+    flags = ["--speculative-algorithm=NEXTN", "--tp-size=1", "--lora-paths", "a=b"]
+    assert main([command, folder_with(CONFIGS["llama"], tmp_path), *flags]) == 0
+    assert note in capsys.readouterr().out

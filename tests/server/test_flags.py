@@ -13,6 +13,7 @@ from seamline.cli.options import flags_from
 from seamline.cli.sglang_flags import ALIASES, INSTEAD, NEEDLESS, sglang_flags
 from seamline.errors import InputError
 from tests.server import puppet
+from tests.server.served import Served
 
 DOCS = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
 
@@ -82,3 +83,11 @@ def test_senseless_defaults_of_the_model_are_reported_before_it_loads(tiny, tmp_
     monkeypatch.delattr("seamline.engine.engine.start_workers")
     assert main(["serve", str(puppet.write(tiny("llama"), tmp_path, top_p=7)), "--port", "0"]) == 2
     assert "In generation_config.json, top_p cannot be 7" in capsys.readouterr().err
+
+
+def test_a_server_runs_on_the_layout_that_auto_layout_names(model):
+    with Served(model, "--auto-layout", "--tp-size", 2, "--transport", "local", "--threads", 1) as server:
+        info = server.http.get("/server_info").json()
+        assert f"--auto-layout chose {' '.join(info['plan']['flags'])}." in server.log
+        assert (info["auto_layout"], info["tp_size"]) == (True, 2)
+        assert server.complete(max_tokens=3, ignore_eos=True).usage.completion_tokens == 3

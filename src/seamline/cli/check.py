@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(settings.model_path, settings.json_model_override_args)
     decoder = describe(config)
     notes = [*decoder.idle_flags(settings.layout), *filter(None, [config.unloadable])]
+    if settings.speculative_algorithm not in (None, "NGRAM"):
+        notes.append("The draft's plan is left out. The engine proves it when it starts.")
     tally = prove_all(decoder.plan, layouts)
     print(json.dumps(_as_json(tally, notes)) if args.json else "\n".join([*notes, *_as_text(tally)]))
     return 1 if tally.failures else 0

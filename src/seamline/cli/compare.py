@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import logging
 import sys
 
-from seamline.cli.options import add_engine_arguments, settings_from
+from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.engine.comparison import compare
+from seamline.engine.supervision.launch import settings_for
 from seamline.errors import InputError
 
 
@@ -21,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from(args)
+    settings = settings_for(model_from(args), flags_from(args))
     if settings.nnodes > 1:
         raise InputError("`seamline compare` runs on one host, since one rank must hold the model. Leave out --nnodes.")
     if args.tolerance is not None and not args.tolerance >= 0:
         raise InputError(f"--tolerance cannot be {args.tolerance}. Use a number, at least 0.")
+    if settings.speculative_algorithm:
+        logging.getLogger("seamline").warning("The draft is left out, since it changes no answer.")
     result = compare(settings, args.tolerance, settings.random_seed or 0)
     stage = result.first_diverging_stage
     if args.json:

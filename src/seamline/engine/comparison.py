@@ -39,7 +39,7 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
 
     The two sides are loaded one after the other, so the model has to fit in memory only once.
     """
-    prompts = max(len(PROMPT_TOKENS), settings.layout.attn_dp_size)
+    prompts = max(len(PROMPT_TOKENS), settings.layout.attn_dp_size, 1 + len(settings.lora_paths))
     settings = replace(
         settings,
         layout=replace(settings.layout, dp_size=1),
@@ -52,7 +52,7 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
     )
     alone = Layout(gather_dtype=settings.layout.gather_dtype, exact=settings.layout.exact)
     ours = prepare(settings)
-    theirs = prepare(replace(settings, layout=alone, transport="auto", device=ours.job.settings.device))
+    theirs = prepare(replace(settings, layout=alone, transport="auto", trace=None, device=ours.job.settings.device))
     if ours.job.sizes.context < PAGES_EACH * PAGE_TOKENS or ours.job.sizes.running < prompts:
         raise InputError(f"A comparison needs room for {prompts} requests of {PAGES_EACH * PAGE_TOKENS} tokens.")
     rng = random.Random(seed)
@@ -82,7 +82,7 @@ def _score(deployment: Deployment, texts: list[list[int]], taps: str) -> dict[tu
     """The logprob of the token after each (text, position)."""
     logprobs = {}
     with closing(start_workers(replace(deployment.job, taps=taps))) as workers:
-        for descriptor in _steps(texts, deployment.plan.layout.attn_dp_size):
+        for descriptor in _steps(texts, deployment.job.settings):
             workers.submit(0, descriptor)
             answered = workers.collect()
             assert answered
@@ -93,8 +93,12 @@ def _score(deployment: Deployment, texts: list[list[int]], taps: str) -> dict[tu
     return logprobs
 
 
-def _steps(texts: list[list[int]], groups: int) -> Iterator[Descriptor]:
-    """Each text starts one step after the last, so that groups meet prefills, decodes and idleness in one step."""
+def _steps(texts: list[list[int]], settings: Settings) -> Iterator[Descriptor]:
+    """Each text starts one step after the last, so that groups meet prefills, decodes and idleness in one step.
+
+    The texts take the base model and the adapters in turn.
+    """
+    groups, models = settings.layout.attn_dp_size, 1 + len(settings.lora_paths)
     for step in range(len(texts) + DECODED_TOKENS):
         descriptor = Descriptor([[] for _ in range(groups)])
         for index, text in enumerate(texts):
@@ -103,7 +107,8 @@ def _steps(texts: list[list[int]], groups: int) -> Iterator[Descriptor]:
                 start = 0 if step == index else stop - 1
                 draws = [Draw(at, given=text[at + 1], logprob=True) for at in range(start, stop)]
                 pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
-                descriptor.groups[index % groups].append(Segment(text[start:stop], start, pages, index, draws))
+                segment = Segment(text[start:stop], start, pages, index, draws, adapter=index % models)
+                descriptor.groups[index % groups].append(segment)
         yield descriptor
 
 

@@ -1,6 +1,7 @@
 """Every flag of the engine, defined once. The layout's flags are in `planning.layout`."""
 
 import difflib
+import logging
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,11 +14,11 @@ SYNONYMS = {  # SGLang's other spellings
     "enable_dp_attention": "Read --dp-size as --attn-dp-size.",
     "enable_deterministic_inference": "The same as --exact.",
 }
-NOT_THE_ENGINES = {
+NEEDLESS = {  # keywords of SGLang's engine that are accepted with a note
     **dict.fromkeys(("served_model_name", "api_key", "host", "port", "log_level"), "it belongs to `seamline serve`"),
     "trust_remote_code": "a checkpoint's code never runs",
-    "mem_fraction_static": "max_total_tokens sizes the cache",
 }
+INSTEAD = {"mem_fraction_static": "Size the cache with max_total_tokens."}
 
 
 @dataclass(frozen=True)
@@ -128,12 +129,13 @@ class Settings:
         flags = resolve_synonyms(flags)
         layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
         own = flag_names(cls)
+        for name in [name for name in flags if name in NEEDLESS]:
+            logging.getLogger("seamline").warning("%s changes nothing, since %s.", name, NEEDLESS[name])
+            del flags[name]
         for name in flags.keys() - own:
-            if name in NOT_THE_ENGINES:
-                raise InputError(f"The engine has no {name} ({spelled(name)}): {NOT_THE_ENGINES[name]}. Leave it out.")
             close = difflib.get_close_matches(name, [*own, *SYNONYMS, *flag_names(Layout)], 1)
             hint = f"Did you mean {close[0]}?" if close else "`seamline generate --help` lists them."
-            raise InputError(f"Seamline has no flag {name} ({spelled(name)}). {hint}")
+            raise InputError(f"Seamline has no flag {name} ({spelled(name)}). {INSTEAD.get(name, hint)}")
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
         return cls(os.fspath(model_path), Layout(**layout), **flags)

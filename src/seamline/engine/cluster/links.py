@@ -44,7 +44,7 @@ class Link:
         return f"host {self.host} ({self.address})"
 
     def guard(self, watchdog: float) -> None:
-        """Have the kernels probe each other, so that a cut is found even while idle, and a busy process is no cut.
+        """Have Linux probe the other end, so that a cut is found even while idle, and a busy process is no cut.
 
         A frame that is sent into the silence starts its count anew, so it may last only half the watchdog's time.
         """

@@ -7,11 +7,11 @@ from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.adapter_base import check_base
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate_adapter
+from seamline.engine.preparation.memory import Shapes, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.errors import CheckpointError
 from seamline.loading.precision import Precision
 from seamline.loading.survey import BITS, Survey
-from seamline.planning.layout import Layout
 from seamline.planning.plan import Plan
 
 _ANY_PRECISION = Precision("float32", "float32", "float32", None)
@@ -35,7 +35,8 @@ def adapter_bytes(adapters: Sequence[Adapter], decoder: Decoder, plan: Plan, ran
     """What the terms take on one rank, if each stack's experts are adapted like its first."""
     if not adapters:
         return 0
-    survey, elements = _surveyed(Survey(precision), decoder, plan, rank), 0
+    survey, elements = Survey(precision), 0
+    rank_memory(survey, decoder, plan, rank)
     for stack in survey.stacks:
         latents = sum(pair.rank for adapter in adapters for pair in adapter.places(stack.source))
         members = stack.choice[1] if stack.choice and plan.layout.dwdp_size > 1 else stack.members
@@ -43,12 +44,6 @@ def adapter_bytes(adapters: Sequence[Adapter], decoder: Decoder, plan: Plan, ran
     return int(elements * BITS[precision.dtype] / 8)
 
 
-def _projections(decoder: Decoder) -> dict[str, tuple[int, ...]]:
-    survey = _surveyed(Survey(_ANY_PRECISION, names=True), decoder, decoder.plan(Layout()), 0)
-    return {name: shape for name, shape in survey.shapes.items() if len(shape) == 2 and name != _LOOKED_UP}
-
-
-def _surveyed(survey: Survey, decoder: Decoder, plan: Plan, rank: int) -> Survey:
-    for _ in decoder.load(plan, rank, survey):
-        pass
-    return survey
+def _projections(decoder: Decoder) -> Shapes:
+    shapes = tensor_shapes(Survey(_ANY_PRECISION, names=True), decoder)
+    return {name: shape for name, shape in shapes.items() if len(shape) == 2 and name != _LOOKED_UP}

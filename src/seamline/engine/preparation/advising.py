@@ -1,32 +1,30 @@
-"""From the engine's flags to a question for the cost model, and `--auto-layout`, which takes its first answer."""
+"""From the engine's flags to a question for the cost model."""
 
-import logging
 import os
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.inventory import Inventory
 from seamline.advice.local import measure_local
-from seamline.advice.search import Question, Search, least_ranks, with_listed_sizes
+from seamline.advice.search import Question, least_ranks, with_listed_sizes
 from seamline.advice.serving import Limits, Workload
 from seamline.advice.stored import as_stored
-from seamline.checkpoint.config import load_config
-from seamline.engine.preparation.cores import Machine
-from seamline.engine.preparation.memory import available_bytes, precision_of
+from seamline.checkpoint.config import Config, load_config
+from seamline.engine.preparation.companions import left_out
+from seamline.engine.preparation.cores import Machine, available_bytes
+from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings, resolve_synonyms
 from seamline.flags import flag_names
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
 
-logger = logging.getLogger("seamline")
-
 
 @dataclass(frozen=True)
 class Enquiry:
     settings: Settings  # with the default layout
+    config: Config
     question: Question
     rank_counts: list[int]  # what to try if the user names none
     notes: list[str]
@@ -66,15 +64,9 @@ def enquire(
     limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
     profile = profile or _this_machine(settings, precision.dtype)
     question = Question(Inventory(decoder, precision), profile, workload, limits, pins)
-    return Enquiry(settings, question, counts, [*filter(None, [config.unloadable]), *notes])
-
-
-def auto_settings(model: str | os.PathLike[str], **flags: Any) -> Settings:
-    """As `Settings.from_flags`, with the layout that `seamline advise --hardware local` puts first."""
-    enquiry = enquire(model, flags, "local", {})
-    layout = Search(enquiry.question).ranked(enquiry.rank_counts)[0].layout
-    logger.warning("--auto-layout chose %s.", " ".join(flags_of(layout)) or "one rank")
-    return replace(enquiry.settings, layout=layout)
+    return Enquiry(
+        settings, config, question, counts, [*filter(None, [config.unloadable]), *notes, *left_out(settings)]
+    )
 
 
 def _this_machine(settings: Settings, dtype: str) -> Hardware:

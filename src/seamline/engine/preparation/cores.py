@@ -1,4 +1,4 @@
-"""The thread budget: how many threads each rank gets, and on which cores and NUMA nodes."""
+"""What this machine lets a process use, and each rank's share of its cores and NUMA nodes."""
 
 import math
 import os
@@ -62,6 +62,26 @@ class Machine:
         cores = self.cores
         part = set(cores[rank * len(cores) // ranks : -(-(rank + 1) * len(cores) // ranks)])
         return tuple(core for node in self.nodes if part.intersection(node) for core in node)
+
+
+def available_bytes() -> int:
+    """What the kernel could hand out without swapping, within this process's cgroup."""
+    available = 1024 * _fields(Path("/proc/meminfo"))["MemAvailable:"]
+    root = Path("/sys/fs/cgroup")
+    for folder, limit, usage, cached in (
+        (root, "memory.max", "memory.current", "file"),
+        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+    ):
+        try:
+            used = int((folder / usage).read_text()) - _fields(folder / "memory.stat")[cached]
+            available = min(available, int((folder / limit).read_text()) - used)
+        except (OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
+            continue
+    return available
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
 def _place(root: Path, core: int) -> tuple[int, int, int]:

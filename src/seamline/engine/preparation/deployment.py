@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -10,24 +10,23 @@ from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config, load_config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.adapters import adapter_bytes, open_adapters
+from seamline.engine.preparation.adapters import open_adapters
+from seamline.engine.preparation.companions import memory_with_companions, rolls_back
 from seamline.engine.preparation.devices import place
 from seamline.engine.preparation.draft_model import (
     DraftModel,
     PlannedDraft,
-    draft_memory,
     find_draft,
     open_draft,
     plan_draft,
 )
-from seamline.engine.preparation.memory import RankMemory, Sizes, fit, memory_per_rank, precision_of
+from seamline.engine.preparation.memory import Sizes, fit, precision_of, tensor_shapes, with_dtypes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.checker import check
 from seamline.planning.declarations import Collective
-from seamline.planning.layout import Layout
 from seamline.planning.plan import Fetch, Plan
 from seamline.transport.interface import Wiring
 
@@ -67,21 +66,14 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
     real = settings.load_format != "dummy"
     if real and config.unloadable:
         raise CheckpointError(config.unloadable)
-    precision = precision_of(settings, config)
-    settings = replace(settings, dtype=precision.dtype, kv_cache_dtype=precision.cache)
+    settings = with_dtypes(settings, config)
     plan = decoder.plan(settings.layout)
     draft_folder = find_draft(settings)
     draft = plan_draft(settings, config, decoder, draft_folder)
     plans = [plan, draft.plan] if draft else [plan]
     for each in plans:
         check(each)
-    rolls_back = bool(settings.speculative_algorithm) and (decoder.scans or bool(draft and draft.draft.decoder.scans))
-    memory = _with_draft(memory_per_rank(settings, config, decoder), settings, draft, rolls_back)
-    adapters = open_adapters(settings, config, decoder)
-    memory = [
-        replace(own, weight_bytes=own.weight_bytes + adapter_bytes(adapters, decoder, plan, rank, precision))
-        for rank, own in enumerate(memory)
-    ]
+    memory = memory_with_companions(settings, config, decoder, draft, open_adapters(settings, config, decoder))
     placed = place(settings)
     settings = placed.settings
     sizes = fit(settings, decoder, memory, *placed.free_bytes)
@@ -89,26 +81,15 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
     folder = locate(settings.model_path, weights=real, progress=progress)
     config = Config.read(folder, settings.json_model_override_args)  # now with its generation config
     if real:
-        survey = Survey(precision, names=True)
-        for _ in decoder.load(decoder.plan(Layout()), 0, survey):
-            pass
-        Tensors.open(folder, decoder.spelling).verify(survey.shapes, _spare_tensors(config, decoder))
+        needed = tensor_shapes(Survey(precision_of(settings, config), names=True), decoder)
+        Tensors.open(folder, decoder.spelling).verify(needed, _spare_tensors(config, decoder))
     wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
     drafts = str(draft_folder) if draft_folder else None
-    job = Job(settings, str(folder), sizes, wiring, None, drafts, rolls_back, placed.device_index)
+    job = Job(
+        settings, str(folder), sizes, wiring, None, drafts, rolls_back(settings, decoder, draft), placed.device_index
+    )
     model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
     return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
-
-
-def _with_draft(
-    memory: list[RankMemory], settings: Settings, draft: PlannedDraft | None, rolls_back: bool
-) -> list[RankMemory]:
-    total = []
-    for rank, own in enumerate(memory):
-        more = draft_memory(settings, draft, rank) if draft else RankMemory(0, 0, 0)
-        weights, cache, state, step = map(sum, zip(astuple(own), astuple(more), strict=True))
-        total.append(RankMemory(weights, cache, state * (1 + rolls_back), step))
-    return total
 
 
 def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from seamline.engine.preparation.cores import available_bytes
 from seamline.engine.preparation.hosts import ranks_on
-from seamline.engine.preparation.memory import available_bytes
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 
@@ -44,11 +44,11 @@ def place(settings: Settings) -> Place:
     _check_flags(device, kernels, settings)
     found = [Device(None)] if device == "cpu" else _find_devices(device, settings)
     if kernels == "triton" and not has_triton:
-        raise InputError("--kernels triton needs Triton. Install it with `pip install 'seamline[cuda]'`.")
+        raise InputError("--kernels triton needs Triton. Install it with `pip install triton`.")
     if kernels == "triton" and device == "cuda":
         _check_cards(found)
     if device != "cpu" and kernels == "reference" and settings.layout.exact:
-        raise InputError(f"--exact on {device} needs the Triton kernels: `pip install 'seamline[cuda]'`, on cuda.")
+        raise InputError(f"--exact on {device} needs the Triton kernels: `pip install triton`, on cuda.")
     return Place(
         replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu"),
         [available_bytes() if each.free_bytes is None else each.free_bytes for each in found],

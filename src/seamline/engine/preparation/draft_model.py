@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from seamline.blocks.block import Block
 from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.memory import RankMemory, precision_of
+from seamline.engine.preparation.memory import RankMemory, precision_of, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
 from seamline.loading.loader import Loader
 from seamline.loading.survey import Survey
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
-from seamline.planning.layout import Layout
 from seamline.planning.plan import Plan
 
 MOST_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
@@ -89,8 +89,8 @@ def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path
 
 
 def draft_memory(settings: Settings, planned: PlannedDraft, rank: int) -> RankMemory:
-    survey = _surveyed(settings, planned, planned.plan, rank)
-    return RankMemory(survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request)
+    own, borrowed = _surveys(settings, planned)
+    return rank_memory(own, planned.draft.decoder, planned.plan, rank, borrowed)
 
 
 def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: Decoder) -> DraftModel:
@@ -98,7 +98,8 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
     draft, ids = planned.draft, None
     if settings.load_format != "dummy":
         tensors = Tensors.open(folder, draft.decoder.spelling)
-        needed = _surveyed(settings, planned, draft.decoder.plan(Layout()), 0).shapes
+        own, borrowed = _surveys(settings, planned)
+        needed = tensor_shapes(own, draft.decoder, borrowed)
         if settings.speculative_algorithm == "NEXTN" and needed.keys().isdisjoint(tensors.names):
             raise CheckpointError(f"{folder} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
         # A tensor too many may only lower the acceptance, and the target has checked those in its own folder.
@@ -120,9 +121,7 @@ def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | 
     return ids
 
 
-def _surveyed(settings: Settings, planned: PlannedDraft, plan: Plan, rank: int) -> Survey:
+def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[Survey, dict[Block, Loader]]:
+    """One for the draft's own weights. What it borrows from the model goes to another, and is not counted."""
     precision = precision_of(settings, planned.config)
-    own, lender = _Survey(precision, names=True), Survey(precision)
-    for _ in planned.draft.decoder.load(plan, rank, own, dict.fromkeys(planned.draft.borrowed, lender)):
-        pass
-    return own
+    return _Survey(precision, names=True), dict.fromkeys(planned.draft.borrowed, Survey(precision))

@@ -1,18 +1,20 @@
 """How much memory a model needs on each rank, and how much cache the rest of the machine affords."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 
+from seamline.blocks.block import Block
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.operands import PAGE_TOKENS
+from seamline.loading.loader import Loader
 from seamline.loading.precision import Precision
 from seamline.loading.survey import Stack, Survey
 from seamline.planning.layout import Layout
+from seamline.planning.plan import Plan
 from seamline.stream.buckets import padded_rows
 
 PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
@@ -22,6 +24,8 @@ STATE_SHARE, SNAPSHOT_SHARE = 0.25, 0.125  # likewise, for the recurrent state o
 LEAST_PAGE_BYTES = 4096  # the scheduler lists every page, so even an empty one has a price
 MOST_PAGES = 2**31 // PAGE_TOKENS - 1  # slots are int32
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class RankMemory:
@@ -29,6 +33,9 @@ class RankMemory:
     cache_bytes_per_token: int
     state_bytes_per_request: int
     step_bytes_per_row: int = 0  # an estimate of the buffers, for each row that a DP group's step may have
+
+    def __add__(self, other: "RankMemory") -> "RankMemory":
+        return RankMemory(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -55,21 +62,39 @@ def precision_of(settings: Settings, config: Config) -> Precision:
     return Precision(config.dtype, dtype, cache, settings.quantization, scheme=config.fp8)
 
 
+def with_dtypes(settings: Settings, config: Config) -> Settings:
+    """`auto` follows the model's checkpoint, for its draft too."""
+    precision = precision_of(settings, config)
+    return replace(settings, dtype=precision.dtype, kv_cache_dtype=precision.cache)
+
+
 def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> list[RankMemory]:
-    """For the ranks of one replica, from the config alone."""
-    plan, precision, memory = decoder.plan(settings.layout), precision_of(settings, config), []
-    for rank in range(settings.layout.replica_ranks):
-        survey = Survey(
-            precision, rows=_most_rows(settings, decoder), context=settings.context_length or decoder.context_length
-        )
-        body, seen = set[Stack](), 0
-        for index, _ in decoder.load(plan, rank, survey):
-            if 0 < index < len(plan.parts) - 1:
-                body.update(survey.stacks[seen:])
-            seen = len(survey.stacks)
-        held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
-        memory.append(RankMemory(*held, _step_bytes_per_row(body, settings.layout)))
-    return memory
+    """Of the model alone, for the ranks of one replica. It needs only the config."""
+    plan, precision = decoder.plan(settings.layout), precision_of(settings, config)
+    rows, context = _most_rows(settings, decoder), settings.context_length or decoder.context_length
+    return [
+        rank_memory(Survey(precision, rows=rows, context=context), decoder, plan, rank)
+        for rank in range(settings.layout.replica_ranks)
+    ]
+
+
+def rank_memory(
+    survey: Survey, decoder: Decoder, plan: Plan, rank: int, borrowed: Mapping[Block, Loader] | None = None
+) -> RankMemory:
+    """Loads the rank's stages into `survey`, and sums up what they hold."""
+    body, seen = set[Stack](), 0
+    for index, _ in decoder.load(plan, rank, survey, borrowed):
+        if 0 < index < len(plan.parts) - 1:
+            body.update(survey.stacks[seen:])
+        seen = len(survey.stacks)
+    held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
+    return RankMemory(*held, _step_bytes_per_row(body, plan.layout))
+
+
+def tensor_shapes(survey: Survey, decoder: Decoder, borrowed: Mapping[Block, Loader] | None = None) -> Shapes:
+    """The tensors that a checkpoint must hold, by a `survey` that notes names."""
+    rank_memory(survey, decoder, decoder.plan(Layout()), 0, borrowed)
+    return survey.shapes
 
 
 def _step_bytes_per_row(stacks: set[Stack], layout: Layout) -> int:
@@ -135,31 +160,11 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
     return Sizes(context, pages, rows, running, max(snapshots, 0))
 
 
-def available_bytes() -> int:
-    """What the kernel could hand out without swapping, within this process's cgroup."""
-    available = 1024 * _fields(Path("/proc/meminfo"))["MemAvailable:"]
-    root = Path("/sys/fs/cgroup")
-    for folder, limit, usage, cached in (
-        (root, "memory.max", "memory.current", "file"),
-        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-    ):
-        try:
-            used = int((folder / usage).read_text()) - _fields(folder / "memory.stat")[cached]
-            available = min(available, int((folder / limit).read_text()) - used)
-        except (OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
-            continue
-    return available
-
-
 def _most_rows(settings: Settings, decoder: Decoder) -> int:
     """With no limit on a chunk, a step holds at most one whole prompt and a decode of every other request."""
     if settings.chunked_prefill_size > 0:
         return settings.chunked_prefill_size
     return (settings.context_length or decoder.context_length) + settings.max_running_requests
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
 def _gigabytes(count: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from seamline.engine.cluster.meeting import convene
 from seamline.engine.cluster.party import Party
-from seamline.engine.preparation.advising import auto_settings
+from seamline.engine.preparation.auto_layout import auto_settings
 from seamline.engine.preparation.deployment import Deployment, Job, prepare
 from seamline.engine.preparation.hosts import check_hosts
 from seamline.engine.settings import Settings

@@ -1,0 +1,49 @@
+"""What an engine makes of its flags before a weight loads."""
+
+from dataclasses import replace
+
+import pytest
+
+import seamline
+from seamline.engine.preparation import advising
+from seamline.engine.supervision.launch import settings_for
+from tests.advice.models import H100
+from tests.planning.families import CONFIGS, folder_with
+from tests.support.adapters import written_by_module
+
+
+@pytest.fixture
+def copies_ffns(monkeypatch):
+    """Whether --auto-layout gives each of two ranks all of every FFN. Links are so slow that it would like to."""
+
+    def copies_ffns(model, memory_gb, **flags):
+        machine = replace(H100, shared=True, link_us=1e5, reserved_gb=0, common_gb=0, memory_gb=memory_gb)
+        monkeypatch.setattr(advising, "measure_local", lambda *_: machine)
+        flags |= {"auto_layout": True, "tp_size": 2, "chunked_prefill_size": 16, "max_running_requests": 1}
+        return settings_for(model, flags).layout.moe_dense_tp_size == 1
+
+    return copies_ffns
+
+
+def test_auto_layout_leaves_room_for_the_draft(copies_ffns, tmp_path):
+    model = folder_with(CONFIGS["llama"] | {"intermediate_size": 1 << 17}, tmp_path)  # 0.68 GB of FFNs
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model, "load_format": "dummy"}
+    assert copies_ffns(model, 2)
+    assert not copies_ffns(model, 2, **draft)
+    assert copies_ffns(model, 3, **draft)
+
+
+def test_auto_layout_leaves_room_for_the_adapters(copies_ffns, tiny):
+    model = tiny("llama")
+    adapters = {"lora_paths": [f"a={written_by_module(model, r=4096, only='mlp')}"]}  # 49 MB with each copy
+    assert copies_ffns(model, 0.09)
+    assert not copies_ffns(model, 0.09, **adapters)
+    assert copies_ffns(model, 0.15, **adapters)
+
+
+def test_keywords_that_sglangs_engine_takes_are_noted_or_refused_with_a_remedy(caplog):
+    assert settings_for("m", {"served_model_name": "x", "trust_remote_code": True}) == settings_for("m", {})
+    assert "served_model_name changes nothing" in caplog.text
+    assert "trust_remote_code changes nothing" in caplog.text
+    with pytest.raises(seamline.InputError, match="Size the cache with max_total_tokens"):
+        seamline.Engine("m", mem_fraction_static=0.8)
