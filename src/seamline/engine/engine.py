@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from seamline.engine.cluster.follower import follow
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.progress import progress_bar
 from seamline.engine.requests import values
@@ -21,7 +20,7 @@ from seamline.engine.requests.sight import Sight
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.assembly import loop_for
 from seamline.engine.scheduling.loop import Loop, Stats
-from seamline.engine.supervision.launch import deploy, settings_for, start_workers
+from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
 from seamline.vision.abandon import abandoned_on_exit
 
@@ -59,9 +58,7 @@ class Engine:
             deployment, party = deploy(settings, report)
         for note in deployment.notes:
             logger.warning("%s", note)
-        if settings.node_rank:
-            follow(deployment.job, party)
-        with party.dismissed_on_error():
+        with on_host_0(deployment.job, party):
             self.deployment = deployment
             self._loop = loop_for(deployment)
             self.tokenizer = Tokenizer(deployment.folder)

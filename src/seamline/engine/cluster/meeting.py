@@ -75,7 +75,7 @@ def convene(settings: Settings, progress: Progress) -> tuple[Deployment, Party]:
         if settings.node_rank:
             party.close()
         else:
-            party.dismiss(Ended.by(error))
+            party.dismiss(error)
         raise
     return replace(deployment, job=replace(deployment.job, sizes=sizes)), party
 
@@ -192,7 +192,7 @@ def _hear(link: Link, kind: type[T], patience: float = math.inf) -> T:
         message: T | Ended = msgspec.msgpack.decode(body or b"", type=kind | Ended)
     except EOFError:
         raise EngineError(link.loss()) from None
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         raise EngineError(f"What listens as {link} does not answer as Seamline does. Check --dist-init-addr.") from None
     if isinstance(message, Ended):
         raise message.error(link)

@@ -2,8 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from seamline.engine.cluster.links import Link
@@ -22,9 +21,9 @@ class Party:
     network: Network | None = None
     store: socket.socket | None = None  # on host 0, for its first rank to serve
 
-    def dismiss(self, ended: Ended) -> None:
+    def dismiss(self, fault: BaseException | None) -> None:
         """For host 0: tell the others why the engine ends, and close."""
-        deadline = time.monotonic() + PARTING_SECONDS
+        ended, deadline = Ended.by(fault) if fault else Ended(), time.monotonic() + PARTING_SECONDS
         for link in self.links:
             link.channel.send(frame(ended))
         for link in self.links:  # were we to hang up first, a reset could overtake the message
@@ -32,14 +31,6 @@ class Party:
                 while link.channel.receive(deadline - time.monotonic()) is not None:
                     pass
         self.close()
-
-    @contextmanager
-    def dismissed_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.dismiss(Ended.by(error))
-            raise
 
     def close(self) -> None:
         for channel in (*(link.channel for link in self.links), *self.ranks.values()):

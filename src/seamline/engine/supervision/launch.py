@@ -1,21 +1,25 @@
 """The steps of a start: settle the flags, deploy the model on all hosts, and start the ranks.
 
-Timelines and ranks in this process need PyTorch, which a front process is otherwise spared. So they are imported late.
+Each kind of engine imports only what it needs. A front process is spared PyTorch, and an engine in one process runs
+without msgspec, which a bare GPU machine may lack.
 """
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from __future__ import annotations
 
-from seamline.engine.cluster.meeting import convene
-from seamline.engine.cluster.party import Party
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
 from seamline.engine.preparation.auto_layout import auto_settings
 from seamline.engine.preparation.deployment import Deployment, Job, prepare
 from seamline.engine.preparation.hosts import check_hosts
 from seamline.engine.settings import Settings
-from seamline.engine.supervision.process_workers import ProcessWorkers
 from seamline.engine.supervision.workers import Workers
+
+if TYPE_CHECKING:
+    from seamline.engine.cluster.party import Party
 
 
 def settings_for(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Settings:
@@ -28,10 +32,29 @@ def settings_for(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Set
     return settings
 
 
-def deploy(settings: Settings, progress: Callable[[int, int], None] | None = None) -> tuple[Deployment, Party]:
+def deploy(settings: Settings, progress: Callable[[int, int], None] | None = None) -> tuple[Deployment, Party | None]:
     """`prepare`, in agreement with the other hosts if there are any."""
     check_hosts(settings)
-    return convene(settings, progress) if settings.nnodes > 1 else (prepare(settings, progress), Party())
+    if settings.nnodes == 1:
+        return prepare(settings, progress), None
+    from seamline.engine.cluster.meeting import convene
+
+    return convene(settings, progress)
+
+
+@contextmanager
+def on_host_0(job: Job, party: Party | None) -> Iterator[None]:
+    """Only host 0 runs the block, and tells the others if that fails. They run their ranks until it ends, and exit."""
+    if party and job.settings.node_rank:
+        from seamline.engine.cluster.follower import follow
+
+        follow(job, party)
+    try:
+        yield
+    except BaseException as error:
+        if party:
+            party.dismiss(error)
+        raise
 
 
 def start_workers(job: Job, progress: Callable[[float], None] | None = None, party: Party | None = None) -> Workers:
@@ -40,4 +63,6 @@ def start_workers(job: Job, progress: Callable[[float], None] | None = None, par
         from seamline.engine.supervision.local_workers import LocalWorkers
 
         return LocalWorkers(job, progress)
-    return ProcessWorkers(job, progress, party or Party())
+    from seamline.engine.supervision.process_workers import ProcessWorkers
+
+    return ProcessWorkers(job, progress, party)

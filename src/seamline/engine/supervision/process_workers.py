@@ -18,7 +18,6 @@ from seamline.engine.ranks.brood import EXIT_SECONDS, Brood
 from seamline.engine.ranks.channel import (
     Answered,
     Channel,
-    Ended,
     Exited,
     Failed,
     Loading,
@@ -49,18 +48,18 @@ class ProcessWorkers(Workers):
     parent on this host, and to the front process of any other.
     """
 
-    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party) -> None:
+    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party | None) -> None:
         layout = job.settings.layout
         self._settings, self._watchdog = job.settings, job.settings.watchdog_timeout
         self._progress = progress
-        self._party = party
+        self._party = party = party or Party()
         self._links = {link.host: link for link in party.links}
         self._roster = Roster(job.settings, self._links)
         self._steps = Steps(layout)
         self._loaded = [0.0] * layout.ranks
         self._loading = set(range(layout.ranks))
         self._failure: str | None = None
-        self._ended = Ended()  # what the other hosts will be told
+        self._fault: BaseException | None = None  # what the other hosts will be told
         self._lock = threading.RLock()  # held while the sockets are in use
 
         pairs = [socket.socketpair() for _ in ranks_on(job.settings)]
@@ -112,12 +111,11 @@ class ProcessWorkers(Workers):
             self._listen(0)
 
     def close(self, fault: BaseException | None = None) -> None:
-        if fault and not self._failure:
-            self._ended = Ended.by(fault)
-        self._failure = self._failure or str(fault or "") or "The engine was shut down."
+        if not self._failure:
+            self._fault, self._failure = fault, str(fault or "") or "The engine was shut down."
         self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
         with self._lock:
-            self._party.dismiss(self._ended)
+            self._party.dismiss(self._fault)
             for channel in self._channels:
                 channel.socket.close()
 
