@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import seamline
-from seamline.stream.capture import Capture
+from seamline.stream.taps import Taps
 from tests.support import drafts
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.oracle import GREEDY, TOLERANCE, _model, texts_without_near_ties
@@ -110,8 +110,8 @@ def test_a_stream_has_the_rows_so_far_and_real_processes_give_the_same(tiny):
 
 
 def test_nothing_is_copied_unless_a_request_of_that_dp_group_asks(tiny, monkeypatch):
-    ranks, copy = set(), Capture.copy
-    monkeypatch.setattr(Capture, "copy", lambda capture, *rest: (ranks.add(capture._rank), copy(capture, *rest))[1])
+    ranks, copy = set(), Taps.copy
+    monkeypatch.setattr(Taps, "copy", lambda taps, *rest: (ranks.add(taps), copy(taps, *rest))[1])
     with seamline.Engine(tiny("llama"), tp_size=2, attn_dp_size=2, transport="local", max_total_tokens=64) as engine:
         engine.generate(input_ids=[[5, 6], [7]], sampling_params=SAMPLING)
         assert not ranks

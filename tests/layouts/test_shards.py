@@ -54,7 +54,7 @@ def reassembled(folder, block, x, layout):
         tensors, precision = Tensors.open(folder, decoder_in(folder).spelling), Precision(*["float32"] * 3, None)
         loader = PackingLoader(tensors, backend, precision, pages=2, states=1, rows=32, context=32)
         shard = block.load(layout, rank, loader)
-        lane = Lane(0, AllRows(layout, rank, 32, 2), SelectedRows(rank, 1), Workspace(), None, None)
+        lane = Lane(0, AllRows(layout, rank, 32, 2), SelectedRows(rank, 1), Workspace(), None)
         transport = SharedMemoryTransport(memory, rank, board.stand(rank), Waiting.GIVE_UP)
         step = Microbatch(layout, rank, batch, lane, backend, transport, 1)
         span = branch.takes or branch.leaves.span

@@ -29,8 +29,7 @@ class Traffic:
     """Exact, except that routing decides the size of an expert dispatch and its combine: those count as expected."""
 
     def __init__(self, decoder: Decoder, plan: Plan, precision: Precision) -> None:
-        self._outline = outline(Inventory(decoder, precision), plan)
-        self._layers = [stage.declaration.layer for stage in plan.stages[Batch.WHOLE]]
+        self._plan, self._outline = plan, outline(Inventory(decoder, precision), plan)
         self._rates: dict[tuple[Batch, tuple[int, int] | None], _Rates] = {}
 
     def of(self, descriptor: Descriptor) -> Counter[Collective]:
@@ -45,10 +44,8 @@ class Traffic:
 
     def _rates_of(self, batch: Batch, layers: tuple[int, int] | None) -> _Rates:
         if (batch, layers) not in self._rates:
-            head = self._layers[-1]
-            first, stop = layers or (0, head)
-            running = range(first, stop + (stop >= head))
-            stages = {index for index, layer in enumerate(self._layers) if layer in running}
+            running, planned = self._plan.running(layers), self._plan.stages[batch]
+            stages = {index for index, stage in enumerate(planned) if stage.declaration.layer in running}
             self._rates[batch, layers] = _rates(self._outline, batch, stages)
         return self._rates[batch, layers]
 

@@ -2,21 +2,24 @@
 
 import math
 import random
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import InputError
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.sampling import Draw
 from seamline.planning.layout import Batch, Layout
-from seamline.stream.descriptor import Descriptor, Segment
-from seamline.stream.taps import read_taps
+from seamline.stream.descriptor import Descriptor, Segment, after_stage
+from seamline.stream.homes import batch_of
 
 PROMPT_TOKENS = (29, 1, 13, 6)  # ragged, so that slices are uneven and some are empty
 DECODED_TOKENS = 2
@@ -32,6 +35,14 @@ class Comparison:
     @property
     def first_diverging_stage(self) -> str | None:
         return next((stage for stage, difference in self.stage_differences if not difference <= self.tolerance), None)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """Of one segment."""
+
+    logprobs: NDArray[np.float64]  # of the token after each
+    residuals: list[NDArray[np.float32]]  # after each stage but the head: [tokens, ranks that hold them, width]
 
 
 def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -> Comparison:
@@ -59,14 +70,17 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
     lengths = (PROMPT_TOKENS[index % len(PROMPT_TOKENS)] + DECODED_TOKENS + 1 for index in range(prompts))
     texts = [[rng.randrange(ours.decoder.vocabulary) for _ in range(length)] for length in lengths]
 
-    with tempfile.TemporaryDirectory() as our_taps, tempfile.TemporaryDirectory() as their_taps:
-        our_logprobs, their_logprobs = _score(ours, texts, our_taps), _score(theirs, texts, their_taps)
-        *stages, head = (stage.declaration.name for stage in ours.plan.stages[Batch.WHOLE])
-        differences = [(name, _difference(at, Path(our_taps), Path(their_taps))) for at, name in enumerate(stages)]
-    gaps = {key: abs(our_logprobs[key] - logprob) for key, logprob in their_logprobs.items()}
-    differences.append((head, _worst([gap / max(1.0, -their_logprobs[key]) for key, gap in gaps.items()])))
+    *stages, head = (stage.declaration.name for stage in ours.plan.stages[Batch.WHOLE])
+    expected, worst, gap = dict(_traces(theirs, texts)), np.zeros(len(stages) + 1), 0.0
+    for key, found in _traces(ours, texts):
+        wanted = expected.pop(key)
+        gaps = np.abs(found.logprobs - wanted.logprobs)
+        at_head = (gaps / np.maximum(1.0, -wanted.logprobs)).max()
+        worst = np.maximum(worst, [*map(_difference, found.residuals, wanted.residuals), at_head])
+        gap = np.maximum(gap, gaps.max())
+    differences = list(zip([*stages, head], map(_without_nan, worst), strict=True))
     tolerance = _default_tolerance(ours.job.settings) if tolerance is None else tolerance
-    return Comparison(_worst(list(gaps.values())), differences, tolerance)
+    return Comparison(_without_nan(gap), differences, tolerance)
 
 
 def _default_tolerance(settings: Settings) -> float:
@@ -78,22 +92,28 @@ def _default_tolerance(settings: Settings) -> float:
     return 0.1 if rounds else 1e-3
 
 
-def _score(deployment: Deployment, texts: list[list[int]], taps: str) -> dict[tuple[int, int], float]:
-    """The logprob of the token after each (text, position)."""
-    logprobs = {}
-    with closing(start_workers(replace(deployment.job, taps=taps))) as workers:
-        for descriptor in _steps(texts, deployment.job.settings):
+def _traces(deployment: Deployment, texts: list[list[int]]) -> Iterator[tuple[tuple[int, int], _Trace]]:
+    """Each with its text and its first position."""
+    layout, taps = deployment.plan.layout, tuple(map(after_stage, range(len(deployment.plan.parts) - 1)))
+    with closing(start_workers(deployment.job)) as workers:
+        for descriptor in _steps(texts, deployment.job.settings, taps):
             workers.submit(0, descriptor)
             answered = workers.collect()
             assert answered
-            keys = [(each.state, draw.position) for group in descriptor.groups for each in group for draw in each.draws]
-            for key, drawn in zip(keys, answered[1], strict=True):
-                assert isinstance(drawn, Drawn)
-                logprobs[key] = math.nan if drawn.logprob is None else drawn.logprob
-    return logprobs
+            replies = iter(answered[1])
+            for segments in descriptor.groups:
+                holders = layout.residual_span(batch_of(segments, layout))
+                yield from (((each.state, each.start), _read_trace(each, holders, replies)) for each in segments)
 
 
-def _steps(texts: list[list[int]], settings: Settings) -> Iterator[Descriptor]:
+def _read_trace(segment: Segment, holders: int, replies: Iterator[Any]) -> _Trace:
+    tokens = len(segment.tokens)
+    logprobs = [math.nan if drawn.logprob is None else drawn.logprob for drawn in islice(replies, tokens)]
+    copies = (b"".join(islice(replies, tokens * holders)) for _ in segment.taps)
+    return _Trace(np.array(logprobs), [np.frombuffer(rows, np.float32).reshape(tokens, holders, -1) for rows in copies])
+
+
+def _steps(texts: list[list[int]], settings: Settings, taps: tuple[int, ...]) -> Iterator[Descriptor]:
     """Each text starts one step after the last, so that groups meet prefills, decodes and idleness in one step.
 
     The texts take the base model and the adapters in turn.
@@ -107,19 +127,15 @@ def _steps(texts: list[list[int]], settings: Settings) -> Iterator[Descriptor]:
                 start = 0 if step == index else stop - 1
                 draws = [Draw(at, given=text[at + 1], logprob=True) for at in range(start, stop)]
                 pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
-                segment = Segment(text[start:stop], start, pages, index, draws, adapter=index % models)
+                segment = Segment(text[start:stop], start, pages, index, draws, adapter=index % models, taps=taps)
                 descriptor.groups[index % groups].append(segment)
         yield descriptor
 
 
-def _difference(stage: int, ours: Path, theirs: Path) -> float:
-    expected, found = dict(read_taps(theirs, stage)), list(read_taps(ours, stage))
-    if {key for key, _ in found} != expected.keys():
-        return math.inf
-    return _worst(
-        [float((row - expected[key]).abs().max() / (expected[key].abs().max() + 1e-30)) for key, row in found]
-    )
+def _difference(found: NDArray[np.float32], wanted: NDArray[np.float32]) -> float:
+    with np.errstate(all="ignore"):  # a fault may well leave infinities
+        return float((np.abs(found - wanted).max(-1) / (np.abs(wanted).max(-1) + 1e-30)).max())
 
 
-def _worst(differences: list[float]) -> float:
-    return max(math.inf if math.isnan(difference) else difference for difference in differences)
+def _without_nan(difference: float) -> float:
+    return math.inf if math.isnan(difference) else float(difference)

@@ -165,6 +165,16 @@ class Plan:
         stages = self.stages[Batch.WHOLE]
         return tuple(accumulate(sum(isinstance(step, Handover) for step in stage.steps) for stage in stages))
 
+    @cached_property
+    def layers(self) -> int:
+        """How many the model has. It is also the number of the head's."""
+        return self.stages[Batch.WHOLE][-1].declaration.layer
+
+    def running(self, layers: tuple[int, int] | None) -> range:
+        """The layers of a whole step, or of one run of a split prefill. The last run takes the head along."""
+        first, stop = layers or (0, self.layers)
+        return range(first, stop + (stop >= self.layers))
+
     @property
     def grains(self) -> int:
         """The most grains that any one update adds into a row. It depends on the model alone."""

@@ -10,6 +10,12 @@ Reply = Drawn | bytes
 """The answer to one draw, or one row of one tap as float32."""
 
 
+def after_stage(index: int) -> int:
+    """The tap of all the residual's columns after one stage of the plan. It is for finding faults, so a row is
+    answered not by its home alone but by each rank that holds it, and those replies follow one another."""
+    return FINAL - 1 - index
+
+
 @dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one request."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,13 @@ from seamline.planning.declarations import Collective, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group
 from seamline.stream.audit import Audit, Call
+from seamline.stream.taps import Taps
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
 if TYPE_CHECKING:  # blocks import this file, and planning a model must not import torch
     from torch import Tensor
 
     from seamline.stream.tables import AllRows, RowSet, SelectedRows
-    from seamline.stream.taps import TapWriter
     from seamline.stream.workspace import Workspace
 
 
@@ -34,7 +34,7 @@ class Lane:
     selected_rows: SelectedRows
     workspace: Workspace
     audit: Audit | None
-    taps: TapWriter | None
+    taps: Taps = field(default_factory=Taps)
 
 
 class Microbatch:

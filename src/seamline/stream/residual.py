@@ -28,10 +28,10 @@ from seamline.planning.plan import (
     Step,
     Update,
 )
-from seamline.stream.capture import Capture
-from seamline.stream.descriptor import FINAL
+from seamline.stream.descriptor import FINAL, after_stage
 from seamline.stream.microbatch import Microbatch, wire_of
 from seamline.stream.stage import LoadedStage, NormRead, ScaledAdd
+from seamline.stream.taps import Tapping
 from seamline.stream.values import Value, Values
 
 ALL_ROWS = "residual.all"
@@ -41,13 +41,9 @@ class ResidualStream:
     """Traces one microbatch. Every rank walks the whole plan, and records only the steps of its pipeline part."""
 
     def __init__(
-        self,
-        plan: Sequence[StagePlan],
-        loaded: Mapping[int, LoadedStage],
-        step: Microbatch,
-        capture: Capture | None = None,
+        self, plan: Sequence[StagePlan], loaded: Mapping[int, LoadedStage], step: Microbatch, tapping: Tapping
     ) -> None:
-        self._plan, self._loaded, self._step, self._capture = plan, loaded, step, capture
+        self._plan, self._loaded, self._step, self._tapping = plan, loaded, step, tapping
         self._span = step.layout.residual_span(step.batch)
         self._values = Values()
         self._index = 0
@@ -173,10 +169,10 @@ class ResidualStream:
     def _select(self) -> None:
         step, residual = self._step, self._residual()
         read, wire = self._loaded[self._index].read, self._plan[self._index].declaration.reads
-        if self._capture and read and wire:
+        if self._tapping and read and wire:
             final = self._buffer(self._span, wire)
             read(residual, final, step)
-            step.ops.append(partial(self._capture.copy, FINAL, final, self._span))
+            step.ops.append(partial(step.lane.taps.copy, FINAL, final))
         self.head_start = len(step.ops)
         step.rows = step.lane.selected_rows
         selected = self._buffer(self._span, wire_of(residual))
@@ -256,12 +252,11 @@ class ResidualStream:
     def _tap(self) -> None:
         """After an update, when the residual is complete."""
         before, stage = (each.declaration for each in self._plan[self._index - 1 : self._index + 1])
-        if self._capture and (self._index == 1 or stage.layer > before.layer):
-            hidden = self._residual().columns(0, stage.tapped)
-            self._step.ops.append(partial(self._capture.copy, stage.layer, hidden, self._span))
-        if taps := self._step.lane.taps:
-            states, positions = (self._step.tables.column(name, self._span) for name in ("states", "positions"))
-            self._step.ops.append(partial(taps.write, self._index - 1, self._residual(), states, positions))
+        ops, copy = self._step.ops, self._step.lane.taps.copy
+        if self._tapping and (self._index == 1 or stage.layer > before.layer):
+            ops.append(partial(copy, stage.layer, self._residual().columns(0, stage.tapped)))
+        if self._tapping is Tapping.STAGES:
+            ops.append(partial(copy, after_stage(self._index - 1), self._residual()))
 
     def _rows(self, name: str | None) -> Rows | None:
         return None if name is None else self._values.use(name).rows

@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from seamline.errors import InputError
-from seamline.kernels.backend import Backend
 from seamline.kernels.operands import Rows, Unfinalized
 from seamline.kernels.program import Op
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
 from seamline.stream.descriptor import Descriptor
 from seamline.stream.microbatch import Microbatch
-from seamline.stream.runner import Answers, Runner
+from seamline.stream.runner import Answers, RunStep
 from seamline.stream.stage import LoadedStage, Shard
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
@@ -51,42 +50,9 @@ def start_timeline(name: str) -> str:
     return str(path)
 
 
-class TimedRunner(Runner):
-    """Reads the clock around each branch and exchange. Those readings are Python, so a step gets a little slower."""
+class Timeline:
+    """One rank's part. It reads the clock from Python, so a step gets a little slower."""
 
-    def __init__(
-        self,
-        path: str,
-        plan: Plan,
-        rank: int,
-        loaded: Mapping[int, LoadedStage],
-        backend: Backend,
-        transport: Transport,
-        *rest: Any,
-        **options: Any,
-    ) -> None:
-        self._timeline = timeline = _Timeline(Path(path), rank)
-        timed = {}
-        for index, stage in loaded.items():
-            declaration = plan.stages[Batch.WHOLE][index].declaration
-            shards = zip(declaration.branches, stage.shards, strict=True)
-            marked = tuple(timeline.around_shard(branch.name, shard) for branch, shard in shards)
-            timed[index] = replace(stage, shards=marked)
-        super().__init__(plan, rank, timed, backend, cast(Transport, _Timed(transport, timeline)), *rest, **options)
-
-    def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
-        rows = [sum(len(segment.tokens) for segment in segments) for segments in descriptor.groups]
-        requests = sum(map(len, descriptor.groups))
-        name = "prefill" if sum(rows) > requests else "decode"
-        begin, end = self._timeline.marks(_STEPS, name, requests=requests, rows=rows)
-        begin()
-        answers = yield from super().step(descriptor)
-        end()
-        self._timeline.write()
-        return answers
-
-
-class _Timeline:
     def __init__(self, path: Path, rank: int) -> None:
         self._path = path
         self._events: list[dict[str, Any]] = []
@@ -97,7 +63,31 @@ class _Timeline:
             self._describe("process_sort_index", 0, sort_index=rank)
             self._append(file)
 
-    def marks(self, track: int, name: str, **details: object) -> tuple[Op, Op]:
+    def around_stages(self, plan: Plan, loaded: Mapping[int, LoadedStage]) -> dict[int, LoadedStage]:
+        timed = {}
+        for index, stage in loaded.items():
+            shards = zip(plan.stages[Batch.WHOLE][index].declaration.branches, stage.shards, strict=True)
+            timed[index] = replace(stage, shards=tuple(self._around_shard(each.name, shard) for each, shard in shards))
+        return timed
+
+    def around_transport(self, transport: Transport) -> Transport:
+        return cast(Transport, _Timed(transport, self._around_transfer))
+
+    def around_steps(self, run: RunStep) -> RunStep:
+        def timed(descriptor: Descriptor) -> Generator[None, None, Answers]:
+            rows = [sum(len(segment.tokens) for segment in segments) for segments in descriptor.groups]
+            requests = sum(map(len, descriptor.groups))
+            name = "prefill" if sum(rows) > requests else "decode"
+            begin, end = self._marks(_STEPS, name, requests=requests, rows=rows)
+            begin()
+            answers = yield from run(descriptor)
+            end()
+            self._write()
+            return answers
+
+        return timed
+
+    def _marks(self, track: int, name: str, **details: object) -> tuple[Op, Op]:
         """Two ops, between which one slice lies."""
         if track not in self._tracks:
             self._tracks.add(track)
@@ -116,9 +106,9 @@ class _Timeline:
 
         return begin, end
 
-    def around_shard(self, name: str, shard: Shard) -> Shard:
+    def _around_shard(self, name: str, shard: Shard) -> Shard:
         def run(x: Rows, step: Microbatch) -> Rows | Unfinalized:
-            begin, end = self.marks(_BRANCHES + step.lane.number, name, stage=step.stage)
+            begin, end = self._marks(_BRANCHES + step.lane.number, name, stage=step.stage)
             step.ops.append(begin)
             output = shard.run(x, step)
             step.ops.append(end)
@@ -126,9 +116,9 @@ class _Timeline:
 
         return replace(shard, run=run)
 
-    def around_transfer(self, route: Route, transfer: Transfer) -> Transfer:
+    def _around_transfer(self, route: Route, transfer: Transfer) -> Transfer:
         stage, _, name = route.label.partition(": ")
-        begin, end = self.marks(_EXCHANGES + route.lane, name, stage=stage, ranks=route.ranks)
+        begin, end = self._marks(_EXCHANGES + route.lane, name, stage=stage, ranks=route.ranks)
 
         def start() -> bool | None:
             begin()
@@ -139,7 +129,7 @@ class _Timeline:
 
         return Transfer(start, wait)
 
-    def write(self) -> None:
+    def _write(self) -> None:
         # A full disk or a removed folder ends the timeline, and must not end the engine.
         with suppress(OSError), self._locked() as file:
             if file.tell() < MOST_BYTES:
@@ -169,12 +159,12 @@ class _Timeline:
 class _Timed:
     """Stands in for a transport. Whichever of its methods returns a transfer takes a route first."""
 
-    def __init__(self, transport: Transport, timeline: _Timeline) -> None:
-        self._transport, self._timeline = transport, timeline
+    def __init__(self, transport: Transport, around: Callable[[Route, Transfer], Transfer]) -> None:
+        self._transport, self._around = transport, around
 
     def __getattr__(self, name: str) -> Callable[..., object]:
         def call(*arguments: Any) -> object:
             result = getattr(self._transport, name)(*arguments)
-            return self._timeline.around_transfer(arguments[0], result) if isinstance(result, Transfer) else result
+            return self._around(arguments[0], result) if isinstance(result, Transfer) else result
 
         return call

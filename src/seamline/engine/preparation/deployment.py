@@ -41,7 +41,6 @@ class Job:
     folder: str
     sizes: Sizes
     wiring: Wiring
-    taps: str | None = None  # a folder for copies of the residual after each stage
     draft_folder: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
     device_index: int | None = None  # for ranks in the caller's process. Others take the device of their seat.
@@ -85,9 +84,7 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         Tensors.open(folder, decoder.spelling).verify(needed, _spare_tensors(config, decoder))
     wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
     drafts = str(draft_folder) if draft_folder else None
-    job = Job(
-        settings, str(folder), sizes, wiring, None, drafts, rolls_back(settings, decoder, draft), placed.device_index
-    )
+    job = Job(settings, str(folder), sizes, wiring, drafts, rolls_back(settings, decoder, draft), placed.device_index)
     model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
     return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
 

@@ -1,9 +1,7 @@
 """One rank: its shards, its caches, and the runners that replay its steps."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -27,11 +25,11 @@ from seamline.stream.audit import Audit
 from seamline.stream.buckets import fullest_bucket
 from seamline.stream.descriptor import Descriptor
 from seamline.stream.microbatch import Lane
-from seamline.stream.runner import Answers, Runner
+from seamline.stream.recorder import Recorder
+from seamline.stream.runner import Answers, Runner, RunStep
 from seamline.stream.stage import LoadedStage
 from seamline.stream.tables import AllRows, SelectedRows
-from seamline.stream.taps import TapWriter
-from seamline.stream.timeline import TimedRunner
+from seamline.stream.timeline import Timeline
 from seamline.stream.workspace import Workspace
 from seamline.transport.interface import Transport
 
@@ -52,10 +50,10 @@ def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) 
 
 
 def _replays_graphs(job: Job) -> bool:
-    """A graph leaves out what ops do on the host: auditing, timing, tapping, and taking turns with other ranks."""
+    """A graph leaves out what ops do on the host: auditing, timing, and taking turns with other ranks."""
     settings = job.settings
     takes_turns = settings.in_process and settings.layout.replica_ranks > 1
-    watched = settings.disable_replay or settings.audit or settings.trace or job.taps
+    watched = settings.disable_replay or settings.audit or settings.trace
     return cuda_graphs.can_capture(settings.device) and not (takes_turns or watched)
 
 
@@ -86,68 +84,46 @@ class Rank:
             loaded[index] = stage
             if progress:
                 progress(len(loaded) / plan.parts.count(rank // settings.layout.tp_size))
-        self._models = [_Model(job, rank, decoder, plan, loaded, loader.states, backend, transport)]
+        self._models = [_runner_of(job, rank, decoder, plan, loaded, loader.states, backend, transport)]
 
         if draft:
             decoder, borrowed = draft.draft.decoder, dict.fromkeys(draft.draft.borrowed, loader)
             loader = open_loader(_DraftLoader, job.draft_folder or job.folder, draft.config, decoder)
             loaded = dict(decoder.load(draft.plan, rank, loader, borrowed))
-            self._models.append(_Model(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
+            self._models.append(_runner_of(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
 
     def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
         """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
-        return self._models[descriptor.draft].step(descriptor)
+        return self._models[descriptor.draft](descriptor)
 
 
-class _Model:
-    """The target or its draft, as one rank holds it."""
+def _runner_of(
+    job: Job,
+    rank: int,
+    decoder: Decoder,
+    plan: Plan,
+    loaded: Mapping[int, LoadedStage],
+    states: Sequence[torch.Tensor],
+    backend: Backend,
+    transport: Transport,
+) -> RunStep:
+    """For the target or its draft, as one rank holds it."""
+    settings, sizes, layout = job.settings, job.sizes, plan.layout
+    within = rank % layout.tp_size
+    logit_bytes = PADDED_LOGIT_BYTES if settings.pad_steps else LOGIT_BYTES
+    chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, logit_bytes // (4 * decoder.vocabulary)))
 
-    def __init__(
-        self,
-        job: Job,
-        rank: int,
-        decoder: Decoder,
-        plan: Plan,
-        loaded: Mapping[int, LoadedStage],
-        states: Sequence[torch.Tensor],
-        backend: Backend,
-        transport: Transport,
-    ) -> None:
-        settings, sizes, layout = job.settings, job.sizes, plan.layout
-        within = rank % layout.tp_size
-        taps = TapWriter(Path(job.taps), rank) if job.taps else None
-        logit_bytes = PADDED_LOGIT_BYTES if settings.pad_steps else LOGIT_BYTES
-        chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, logit_bytes // (4 * decoder.vocabulary)))
+    def new_lane(number: int) -> Lane:
+        rows = AllRows(layout, within, sizes.rows, sizes.listed_pages)
+        audit = Audit(plan, rank) if settings.audit else None
+        workspace = Workspace(backend.device, settings.pad_steps)
+        return Lane(number, rows, SelectedRows(within, chunk_rows), workspace, audit)
 
-        def new_lane(number: int) -> Lane:
-            rows = AllRows(layout, within, sizes.rows, sizes.listed_pages)
-            audit = Audit(plan, rank) if settings.audit else None
-            workspace = Workspace(backend.device, settings.pad_steps)
-            return Lane(number, rows, SelectedRows(within, chunk_rows), workspace, audit, taps)
-
-        runner = partial(TimedRunner, settings.trace) if settings.trace else Runner
-        graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
-        fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
-        self._runner = runner(
-            plan, rank, loaded, backend, transport, new_lane, not settings.disable_replay, fullest, graph
-        )
-        self._group, self._layers = within // layout.dp_group_ranks, decoder.layers
-        # NumPy copies on this thread. PyTorch would wake threads of its own, which then spin against the kernels'.
-        slots = [state.view(len(state), -1).view(torch.uint8) for state in states if state.numel()]
-        self._states: list[Any] = [state.numpy() if state.is_cpu else state for state in slots]
-
-    def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
-        first, stop = descriptor.layers or (0, self._layers)
-        segments = descriptor.groups[self._group] if self._states else ()
-        for segment in segments:
-            if segment.restore is not None and first == 0:
-                self._copy_state(segment.restore, segment.state)
-        answers = yield from self._runner.step(descriptor)
-        for segment in segments:
-            if segment.save is not None and stop >= self._layers:
-                self._copy_state(segment.state, segment.save)
-        return answers
-
-    def _copy_state(self, source: int, target: int) -> None:
-        for state in self._states:
-            state[target] = state[source]
+    timeline = Timeline(Path(settings.trace), rank) if settings.trace else None
+    if timeline:
+        loaded, transport = timeline.around_stages(plan, loaded), timeline.around_transport(transport)
+    graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
+    fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
+    recorder = Recorder(plan, rank, loaded, backend, transport, new_lane, not settings.disable_replay, fullest, graph)
+    run = Runner(recorder, states).step
+    return timeline.around_steps(run) if timeline else run
