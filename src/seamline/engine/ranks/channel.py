@@ -18,9 +18,6 @@ _LENGTH = struct.Struct("<Q")  # a step with hidden states or images can pass 4 
 _CHUNK_BYTES = 1 << 16  # small enough that the allocator serves it without a system call
 LONGEST_POLL_SECONDS = 3600.0
 
-Answer = list[tuple[int, Reply]]
-"""The replies whose home is one rank, each with its index among the step's replies."""
-
 
 class Loading(msgspec.Struct, array_like=True, tag=0):
     fraction: float
@@ -31,7 +28,7 @@ class Ready(msgspec.Struct, array_like=True, tag=1):
 
 
 class Answered(msgspec.Struct, array_like=True, tag=2):
-    answer: Answer
+    answer: list[tuple[int, Reply]]  # each with its index among the step's replies
 
 
 class Failed(msgspec.Struct, array_like=True, tag=3):

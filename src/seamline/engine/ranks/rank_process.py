@@ -10,9 +10,10 @@ import torch
 from seamline.engine.preparation.cores import Seat
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.hosts import ranks_on
-from seamline.engine.ranks.channel import Answer, Answered, Channel, Loading, Ready, frame
+from seamline.engine.ranks.channel import Answered, Channel, Loading, Ready, frame
 from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.stream.descriptor import Descriptor
+from seamline.stream.runner import Answers
 from seamline.transport.board import Stand
 from seamline.transport.device_links import connect_device
 from seamline.transport.distributed import DistributedTransport
@@ -78,10 +79,10 @@ def serve(
         channel.fail(error)
 
 
-def _run(rank: Rank, descriptor: Descriptor) -> Answer:
+def _run(rank: Rank, descriptor: Descriptor) -> Answers:
     try:
         next(rank.step(descriptor))
     except StopIteration as end:
-        answer: Answer = end.value
+        answer: Answers = end.value
         return answer
     raise AssertionError("a step yields only to ranks of its own process")

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from seamline.engine.preparation.cores import Machine
-from seamline.engine.ranks.channel import Answer
 from seamline.engine.ranks.rank import Rank, open_backend
-from seamline.engine.supervision.steps import Steps
+from seamline.engine.supervision.steps import Answer, Steps
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.stream.descriptor import Descriptor, Reply

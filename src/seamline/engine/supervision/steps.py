@@ -5,10 +5,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from seamline.engine.ranks.channel import Answer
 from seamline.planning.layout import Layout
 from seamline.stream.descriptor import Reply
 from seamline.transport.board import Board
+
+Answer = list[tuple[int, Reply]]
+"""The replies whose home is one rank, each with its index among the step's replies."""
 
 
 @dataclass(slots=True)
