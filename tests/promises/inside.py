@@ -82,7 +82,7 @@ def spied(owner, method, note):
 def watching():
     inside, loading = Inside(), []
 
-    def load(decoder, plan, rank, loader, borrowed=None):
+    def load(decoder, plan, rank, loader, lender=None):
         if not isinstance(loader, Survey):
             loading.append(rank)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +23,9 @@ from seamline.planning.planner import make_plan
 from seamline.stream.descriptor import FINAL
 from seamline.stream.stage import LoadedStage
 
-__all__ = ["FINAL", "Decoder", "Draft", "Late", "Stage"]
+__all__ = ["EMBEDDING", "FINAL", "Decoder", "Draft", "Late", "Stage"]
+
+EMBEDDING = Weights("model.embed_tokens")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,6 @@ class Draft:
     taps: tuple[int, ...] = ()
     own_tap: int = 0  # which stands in for them after its first guess
     given: int = 0  # the width of the rows that it is given
-    borrowed: tuple[Block, ...] = ()  # whose weights are the target's
 
 
 class Decoder:
@@ -65,22 +66,26 @@ class Decoder:
         embedding: Update | None = None,
         logit_scale: float = 1.0,
         spelling: Spelling | None = None,
+        embedding_at: Weights = EMBEDDING,
         head: Table | None = None,
+        borrowed: tuple[type[Block], ...] = (),
         features: int = 0,
-        next_n: Callable[[], Draft] | None = None,
+        next_n: Callable[[Decoder], Draft] | None = None,
     ) -> None:
         """`layer(i, at)` lists the stages of layer i, whose weights lie under `at`.
 
         A picture brings so many `features`, which join the residual after the embedding and after the first layers.
-        `next_n` describes the checkpoint's own draft layer.
+        `next_n` describes the checkpoint's own draft layer, given this decoder. A draft has `borrowed` some kinds of
+        block from its target, weights and all.
         """
         self.hidden, self.vocabulary = c.size("hidden_size"), c.size("vocab_size")
         self.context_length = c.size("max_position_embeddings")
         self.layers = layers or c.size("num_hidden_layers")
         self.tied = c.flag("tie_word_embeddings", default=False)
-        self.spelling, self.features, self.next_n = spelling, features, next_n
-        table = Table(Weights("model.embed_tokens"), self.vocabulary, self.hidden)
-        self.embedding = Embedding(table)
+        self.spelling, self.features, self._borrowed = spelling, features, borrowed
+        self.next_n = partial(next_n, self) if next_n else None
+        table = Table(EMBEDDING, self.vocabulary, self.hidden)
+        self.embedding = Embedding(replace(table, at=embedding_at))
         self.head = Head(head or (table if self.tied else replace(table, at=Weights("lm_head"))), logit_scale)
         self.stages: list[tuple[int, Stage]] = [
             (0, Stage(None, self.embedding, update=embedding)),
@@ -148,15 +153,16 @@ class Decoder:
         return idle_flags(list(self.blocks), layout)
 
     def load(
-        self, plan: Plan, rank: int, loader: Loader, borrowed: Mapping[Block, Loader] | None = None
+        self, plan: Plan, rank: int, loader: Loader, lender: Loader | None = None
     ) -> Iterator[tuple[int, LoadedStage]]:
-        """The stages of one rank of a replica, by their index in the plan. A draft has `borrowed` some blocks."""
-        lenders = {id(block): lender for block, lender in (borrowed or {}).items()}
+        """The stages of one rank of a replica, by their index in the plan. What is borrowed comes from `lender`."""
+
+        def source(block: Block) -> Loader:
+            return lender if lender and isinstance(block, self._borrowed) else loader
+
         part, within = divmod(rank, plan.layout.tp_size)
         for index, (_, stage) in enumerate(self.stages):
             if plan.parts[index] == part:
                 read = stage.read.load(stage.read.width(self.hidden), loader) if stage.read else None
-                shards = tuple(
-                    block.load(plan.layout, within, lenders.get(id(block), loader)) for block, _ in stage.terms
-                )
+                shards = tuple(block.load(plan.layout, within, source(block)) for block, _ in stage.terms)
                 yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader), stage.update.after_tap)

@@ -16,7 +16,7 @@ class KeyCache:
         """`widths` are a key's and a value's. A value may be the start of its key."""
         if widths[0] % 2:
             raise CheckpointError(f"By the config, a key is {widths[0]} wide. Seamline implements only even widths.")
-        self._window, self._ring = window, (loader.ring(window) or None) if window else None
+        self._window, self._ring = window, loader.ring(window)
         self.pages = loader.pages(heads, widths[0], widths[1], in_keys, self._ring)
 
     def store(self, entries: Rows, step: Microbatch) -> None:

@@ -16,8 +16,8 @@ from seamline.planning.shards import grain_of
 
 class AdaptingLoader(Loader):
     def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, dtype: str) -> None:
+        super().__init__(base.rows, base.context, base.keeps_rings)
         self._base, self._adapters, self._backend, self._dtype = base, adapters, backend, dtype
-        self.rows, self.context = base.rows, base.context
 
     def matrix(self, linear: Linear) -> Matrix:
         return self._adapted(self._base.matrix(linear), linear)

@@ -60,12 +60,17 @@ def rows_of(*pieces: Piece) -> Callable[[int], Sequence[Piece]]:
 
 
 class Loader(ABC):
-    rows: int  # the most in one step of a DP group
-    context: int  # the most tokens of one request
+    def __init__(self, rows: int, context: int, keeps_rings: bool) -> None:
+        """A step of a DP group has at most `rows`, and a request `context` tokens.
 
-    def ring(self, window: int) -> int:
+        Without rings a window lies in pages, which prefixes share. A draft needs that: it runs behind the target, so
+        no snapshot has its state.
+        """
+        self.rows, self.context, self.keeps_rings = rows, context, keeps_rings
+
+    def ring(self, window: int | None) -> int | None:
         """The pages that a request needs for a window. A step stores all its keys before any row attends."""
-        return -(-min(window - 1 + self.rows, self.context) // PAGE_TOKENS)
+        return -(-min(window - 1 + self.rows, self.context) // PAGE_TOKENS) if window and self.keeps_rings else None
 
     @abstractmethod
     def matrix(self, linear: Linear) -> Matrix: ...

@@ -28,9 +28,11 @@ class PackingLoader(Loader):
         states: int,
         rows: int,
         context: int,
+        keeps_rings: bool = True,
     ) -> None:
+        super().__init__(rows, context, keeps_rings)
         self._tensors, self._backend, self._precision = tensors, backend, precision
-        self._pages, self._slots, self.rows, self.context = pages, states, rows, context
+        self._pages, self._slots = pages, states
         self._packed: dict[tuple[Piece, ...], Tensor] = {}  # tied weights are packed once
         self.states: list[Tensor] = []  # all that a request carries beside its pages; the first axis is its slot
 

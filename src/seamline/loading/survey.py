@@ -66,8 +66,16 @@ class Reading:
 class Survey(Loader):
     """Its results stand for no tensors. Blocks only pass them on while they load, and a surveyed shard is never run."""
 
-    def __init__(self, precision: Precision, names: bool = False, rows: int = 512, context: int = MOST_SIZE) -> None:
-        self._precision, self._names, self.rows, self.context = precision, names, rows, context
+    def __init__(
+        self,
+        precision: Precision,
+        names: bool = False,
+        rows: int = 512,
+        context: int = MOST_SIZE,
+        keeps_rings: bool = True,
+    ) -> None:
+        super().__init__(rows, context, keeps_rings)
+        self._precision, self._names = precision, names
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.stacks: list[Stack] = []
         self.readings: list[Reading] = []

@@ -29,7 +29,7 @@ def bailing_v2(c: Config) -> Decoder:
         return pre_norm(at, norm, gqa(c, at, **options), *ffn(c, i, at / "mlp"))
 
     spelling = Spelling(RENAMES, [fused])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, gqa(c, at, **options), *sparse(c, at / "mlp")), spelling)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, gqa(c, at, **options), *sparse(c, at / "mlp")))
     return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 
@@ -67,7 +67,7 @@ def bailing_linear(c: Config) -> Decoder:
         return pre_norm(at, norm, mixer, *ffn(c, i, at / "mlp"))
 
     spelling = Spelling(RENAMES, [Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")), spelling)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
     return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 
@@ -88,7 +88,7 @@ def bailing_v3(c: Config) -> Decoder:
         return pre_norm(at, norm, mixer, *ffn_with_limits(c, i, at / "mlp"))
 
     spelling = Spelling(RENAMES, [KDA_CONVOLUTIONS])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")), spelling)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
     return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
 
 

@@ -10,7 +10,7 @@ from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, dense, ffn
-from seamline.models.glm_dsa import token_indexer
+from seamline.models.indexers import token_indexer
 from seamline.models.layers import layer_is, mla, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
 
@@ -62,4 +62,4 @@ def dots3(c: Config) -> Decoder:
         like = next(filter(slides, range(c.stored_layers)), c.stored_layers)
         return pre_norm(at, norm, sliding(like, at), dense(c, at / "mlp"))
 
-    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft))
+    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft, own_embedding=Weights("mtp.embed_tokens")))

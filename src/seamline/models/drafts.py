@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from seamline.blocks.block import Weights
-from seamline.blocks.decoder import FINAL, Decoder, Draft, Stage
+from seamline.blocks.decoder import EMBEDDING, FINAL, Decoder, Draft, Stage
 from seamline.blocks.given import EagleEntry, EagleRead, NextNEntry
 from seamline.blocks.mlp import Widening
 from seamline.blocks.rules import Read, ReadAside
-from seamline.blocks.vocabulary import Table
+from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
@@ -25,24 +25,27 @@ def next_n(
     c: Config,
     norm: Callable[[Weights], Read],
     layer: Callable[[Weights], list[Stage]],
-    spelling: Spelling | None = None,
     *,
     at: Weights | None = None,
     renames: Sequence[tuple[str, str]] = (),
+    own_embedding: Weights | None = None,
     own_head: bool = False,
     normed: bool = True,
-) -> Callable[[], Draft]:
+) -> Callable[[Decoder], Draft]:
     """A one-layer model, whose entry joins a hidden state and the next token's embedding (DeepSeek-V3, section 2.2).
 
-    Its weights lie under `at`, by default as one layer more, and `renames` bring them to DeepSeek's names. The hidden
-    state is taken after the final norm if `normed`, or else before it.
+    Its weights lie under `at`, by default as one layer more. They are spelled as the target's, and then `renames` bring
+    them to DeepSeek's names. The target's embedding stands in where a checkpoint lacks the layer's `own_embedding`.
+    The hidden state is taken after the final norm if `normed`, or else before it.
     """
 
-    def describe() -> Draft:
-        root, hidden, family = (
-            at or Weights(f"model.layers.{c.stored_layers}"),
-            c.size("hidden_size"),
-            spelling or Spelling(),
+    def describe(target: Decoder) -> Draft:
+        root, hidden = at or Weights(f"model.layers.{c.stored_layers}"), target.hidden
+        family = target.spelling or Spelling()
+        spelling = replace(
+            family,
+            renames=[*family.renames, (r"\.final_layernorm\.", ".shared_head.norm."), *renames],
+            stand_ins={f"{own_embedding}.weight": f"{EMBEDDING}.weight"} if own_embedding else {},
         )
         join = Stage(ReadAside(2 * hidden, None), Widening(root / "eh_proj", hidden, 2 * hidden))
         decoder = Decoder(
@@ -51,14 +54,13 @@ def next_n(
             lambda _: norm(root / "shared_head.norm"),
             layers=1,
             embedding=NextNEntry(hidden, norm(root / "enorm"), norm(root / "hnorm")),
-            spelling=replace(
-                family, renames=[*family.renames, (r"\.final_layernorm\.", ".shared_head.norm."), *renames]
-            ),
-            head=Table(root / "shared_head.head", c.size("vocab_size"), hidden) if own_head else None,
+            spelling=spelling,
+            embedding_at=own_embedding or EMBEDDING,
+            head=Table(root / "shared_head.head", target.vocabulary, hidden) if own_head else None,
+            borrowed=tuple(kind for kind, own in ((Embedding, own_embedding), (Head, own_head)) if not own),
         )
-        borrowed = (decoder.embedding,) if own_head else (decoder.embedding, decoder.head)
-        tap, own_tap = (FINAL, FINAL) if normed else (c.size("num_hidden_layers"), 1)
-        return Draft(decoder, (tap,), own_tap, hidden, borrowed)
+        tap, own_tap = (FINAL, FINAL) if normed else (target.layers, 1)
+        return Draft(decoder, (tap,), own_tap, hidden)
 
     return describe
 
@@ -93,8 +95,8 @@ def eagle3(c: Config, target: Decoder, own_embedding: bool) -> Draft:
 
     entry = EagleEntry(hidden, width, norm(Weights("model.layers.0.input_layernorm")))
     head = Table(Weights("lm_head"), c.size("draft_vocab_size", "vocab_size"), hidden)
-    decoder = Decoder(c, layer, norm, layers=1, embedding=entry, spelling=EAGLE3_SPELLING, head=head)
+    borrowed = (Embedding,) if hidden == target.hidden and not own_embedding else ()
+    decoder = Decoder(c, layer, norm, layers=1, embedding=entry, spelling=EAGLE3_SPELLING, head=head, borrowed=borrowed)
     c.refuse_ignored_keys()
-    borrows = hidden == target.hidden and not own_embedding
     own_tap = FINAL if c.flag("norm_output", default=False) else 1
-    return Draft(decoder, taps, own_tap, width + hidden, (decoder.embedding,) if borrows else ())
+    return Draft(decoder, taps, own_tap, width + hidden)

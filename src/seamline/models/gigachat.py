@@ -65,4 +65,4 @@ def gigachat35(c: Config) -> Decoder:
         return stages(at, attention(at), dense(c, at / "mlp", activation))
 
     spelling = gated_delta_spelling(c)
-    return Decoder(c, layer, norm, spelling=spelling, next_n=next_n(c, norm, draft, spelling))
+    return Decoder(c, layer, norm, spelling=spelling, next_n=next_n(c, norm, draft))

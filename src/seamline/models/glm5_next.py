@@ -10,7 +10,7 @@ from seamline.kernels.operands import Selection
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn, sparse
-from seamline.models.glm_dsa import reuses_indices, token_indexer
+from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -47,5 +47,5 @@ def glm5_next(c: Config) -> Decoder:
     def merge(at: Weights) -> Read:
         return MeanRead(hyper.streams, norm(at))
 
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp", activation)), SPELLING)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp", activation)))
     return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)

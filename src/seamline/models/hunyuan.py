@@ -9,7 +9,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, is_sparse, routed, shared_expert
-from seamline.models.glm_dsa import reuses_indices, token_indexer
+from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -56,5 +56,5 @@ def hunyuan_v4(c: Config) -> Decoder:
     def merge(at: Weights) -> Read:
         return HyperRead(Weights("model.hc_head"), hyper, norm(at), last=True)
 
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *experts(at)), SPELLING, at=MTP)
+    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *experts(at)), at=MTP)
     return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)

@@ -66,5 +66,5 @@ def _qwen3_5(c: Config, banks: int | None) -> Decoder:
         sizes = {key: c.size(f"mtp_{key}") for key in ("num_experts", "num_experts_per_tok") if banks}
         return pre_norm(at, norm, attention(at), *qwen_ffn(c.replace(**sizes), 0, at / "mlp"))
 
-    own = next_n(c, norm, draft, spelling, at=MTP, renames=DRAFT_RENAMES)
+    own = next_n(c, norm, draft, at=MTP, renames=DRAFT_RENAMES)
     return Decoder(c, layer, norm, spelling=spelling, features=0 if banks else features, next_n=own)

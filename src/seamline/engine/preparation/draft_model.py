@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seamline.blocks.block import Block
 from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate
@@ -12,24 +11,12 @@ from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.memory import RankMemory, precision_of, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
-from seamline.loading.loader import Loader
 from seamline.loading.survey import Survey
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 
 MOST_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
-
-
-class WithoutRings(Loader):
-    """A draft runs behind the target, so no snapshot has its state. Its windows lie in pages, which prefixes share."""
-
-    def ring(self, window: int) -> int:
-        return 0
-
-
-class _Survey(WithoutRings, Survey):
-    pass
 
 
 @dataclass(frozen=True)
@@ -89,8 +76,8 @@ def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path
 
 
 def draft_memory(settings: Settings, planned: PlannedDraft, rank: int) -> RankMemory:
-    own, borrowed = _surveys(settings, planned)
-    return rank_memory(own, planned.draft.decoder, planned.plan, rank, borrowed)
+    own, lender = _surveys(settings, planned)
+    return rank_memory(own, planned.draft.decoder, planned.plan, rank, lender)
 
 
 def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: Decoder) -> DraftModel:
@@ -98,9 +85,10 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
     draft, ids = planned.draft, None
     if settings.load_format != "dummy":
         tensors = Tensors.open(folder, draft.decoder.spelling)
-        own, borrowed = _surveys(settings, planned)
-        needed = tensor_shapes(own, draft.decoder, borrowed)
-        if settings.speculative_algorithm == "NEXTN" and needed.keys().isdisjoint(tensors.names):
+        own, lender = _surveys(settings, planned)
+        needed = tensor_shapes(own, draft.decoder, lender)
+        in_layer = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
+        if settings.speculative_algorithm == "NEXTN" and in_layer.isdisjoint(tensors.names):
             raise CheckpointError(f"{folder} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
         # A tensor too many may only lower the acceptance, and the target has checked those in its own folder.
         tensors.verify(needed, lambda name: True)
@@ -121,7 +109,7 @@ def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | 
     return ids
 
 
-def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[Survey, dict[Block, Loader]]:
+def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[Survey, Survey]:
     """One for the draft's own weights. What it borrows from the model goes to another, and is not counted."""
     precision = precision_of(settings, planned.config)
-    return _Survey(precision, names=True), dict.fromkeys(planned.draft.borrowed, Survey(precision))
+    return Survey(precision, names=True, keeps_rings=False), Survey(precision)

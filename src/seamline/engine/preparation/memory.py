@@ -1,16 +1,14 @@
 """How much memory a model needs on each rank, and how much cache the rest of the machine affords."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
-from seamline.blocks.block import Block
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.loading.loader import Loader
 from seamline.loading.precision import Precision
 from seamline.loading.survey import Stack, Survey
 from seamline.planning.layout import Layout
@@ -78,12 +76,10 @@ def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> lis
     ]
 
 
-def rank_memory(
-    survey: Survey, decoder: Decoder, plan: Plan, rank: int, borrowed: Mapping[Block, Loader] | None = None
-) -> RankMemory:
+def rank_memory(survey: Survey, decoder: Decoder, plan: Plan, rank: int, lender: Survey | None = None) -> RankMemory:
     """Loads the rank's stages into `survey`, and sums up what they hold."""
     body, seen = set[Stack](), 0
-    for index, _ in decoder.load(plan, rank, survey, borrowed):
+    for index, _ in decoder.load(plan, rank, survey, lender):
         if 0 < index < len(plan.parts) - 1:
             body.update(survey.stacks[seen:])
         seen = len(survey.stacks)
@@ -91,9 +87,9 @@ def rank_memory(
     return RankMemory(*held, _step_bytes_per_row(body, plan.layout))
 
 
-def tensor_shapes(survey: Survey, decoder: Decoder, borrowed: Mapping[Block, Loader] | None = None) -> Shapes:
+def tensor_shapes(survey: Survey, decoder: Decoder, lender: Survey | None = None) -> Shapes:
     """The tensors that a checkpoint must hold, by a `survey` that notes names."""
-    rank_memory(survey, decoder, decoder.plan(Layout()), 0, borrowed)
+    rank_memory(survey, decoder, decoder.plan(Layout()), 0, lender)
     return survey.shapes
 
 

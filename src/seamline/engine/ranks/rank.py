@@ -11,7 +11,7 @@ from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import open_adapters
 from seamline.engine.preparation.deployment import Job
-from seamline.engine.preparation.draft_model import WithoutRings, plan_draft
+from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings
 from seamline.kernels import cuda_graphs
@@ -57,10 +57,6 @@ def _replays_graphs(job: Job) -> bool:
     return cuda_graphs.can_capture(settings.device) and not (takes_turns or watched)
 
 
-class _DraftLoader(WithoutRings, PackingLoader):
-    pass
-
-
 class Rank:
     def __init__(
         self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
@@ -73,12 +69,13 @@ class Rank:
         draft = plan_draft(settings, config, decoder, Path(job.draft_folder) if job.draft_folder else None)
         slots = sizes.running * (1 + job.spare_slots) + sizes.snapshots
 
-        def open_loader(kind: type[PackingLoader], folder: str, config: Config, decoder: Decoder) -> PackingLoader:
+        def open_loader(folder: str, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
             dummy = settings.load_format == "dummy"
             tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.spelling)
-            return kind(tensors, backend, precision_of(settings, config), sizes.pages, slots, sizes.rows, sizes.context)
+            room = sizes.pages, slots, sizes.rows, sizes.context
+            return PackingLoader(tensors, backend, precision_of(settings, config), *room, keeps_rings)
 
-        loader, loaded = open_loader(PackingLoader, job.folder, config, decoder), {}
+        loader, loaded = open_loader(job.folder, config, decoder, keeps_rings=True), {}
         adapting = AdaptingLoader(loader, open_adapters(settings, config, decoder), backend, settings.dtype)
         for index, stage in decoder.load(plan, rank, adapting):
             loaded[index] = stage
@@ -87,9 +84,9 @@ class Rank:
         self._models = [_runner_of(job, rank, decoder, plan, loaded, loader.states, backend, transport)]
 
         if draft:
-            decoder, borrowed = draft.draft.decoder, dict.fromkeys(draft.draft.borrowed, loader)
-            loader = open_loader(_DraftLoader, job.draft_folder or job.folder, draft.config, decoder)
-            loaded = dict(decoder.load(draft.plan, rank, loader, borrowed))
+            decoder, lender = draft.draft.decoder, loader
+            loader = open_loader(job.draft_folder or job.folder, draft.config, decoder, keeps_rings=False)
+            loaded = dict(decoder.load(draft.plan, rank, loader, lender))
             self._models.append(_runner_of(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
 
     def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
