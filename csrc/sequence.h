@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
 
 #include "layout.h"
 #include "op.h"
@@ -29,10 +28,6 @@ class Sequence {
     const int64_t entry = first_page_ + std::clamp<int64_t>(position, 0, listed_ - 1) / page_tokens;
     return std::clamp<int64_t>(pages_[entry], 0, cache_.pages - 1);
   }
-
-  // One head's part of a page that begins with the tokens at `positions`, which ascend. It is the cache's own if
-  // they lie so there, or else copied into `spare`.
-  const char* gather(int64_t head, std::span<const int32_t> positions, char* spare) const;
 
  private:
   const Integers& pages_;

@@ -17,3 +17,8 @@ INLINE Doubles widen(Ints x, int half) {
 #define SEAMLINE_MASKS
 INLINE Vec load_first(const float* address, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, address); }
 INLINE void store_first(float* address, Vec x, int count) { _mm512_mask_storeu_ps(address, (1u << count) - 1, x); }
+
+INLINE void store_chosen(void* address, Words x, Ints from) {
+  const __mmask16 chosen = ~_mm512_movepi32_mask(__m512i(from));
+  _mm512_mask_storeu_epi32(address, chosen, _mm512_maskz_permutexvar_epi32(chosen, __m512i(from), __m512i(x)));
+}

@@ -15,6 +15,7 @@
 //   x dot_nibbles(sum, w, x)  the same with no offset, for bytes of w from 0 to 15
 // if it defines SEAMLINE_MASKS:
 //   load_first(address, count), store_first(address, x, count)   for fewer floats than there are lanes
+//   store_chosen(address, x, from)   writes x[from[i]] to word i, unless from[i] is negative
 // and if it defines SEAMLINE_DOT_PAIRS:
 //   round_to_pairs(a, b)    all of a, then all of b, as bfloat16
 //   dot_pairs(sum, w, x)    adds to each lane its two products of bfloat16

@@ -14,6 +14,7 @@
 #include "pack.h"
 #include "logits.h"
 #include "experts.h"
+#include "pages.h"
 #include "attention.h"
 #include "selection.h"
 #include "mixers.h"

@@ -13,32 +13,6 @@ constexpr int64_t bundle_queries = 48;
 // A score may pass its query's peak by this much before the peak follows, so that sums are seldom rescaled.
 constexpr float peak_slack = 6;
 
-template <Format format>
-void store_row(const Store& call, int64_t row, int64_t page, int64_t token) {
-  const Cache& cache = call.cache;
-  const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
-  for (int64_t head = 0; head < cache.heads; ++head) {
-    const float *key = call.keys.at<float>(row, head), *value = call.values.at<float>(row, head);
-    char *keys = cache.keys(page, head), *values = cache.values(page, head);
-    for (int64_t i = 0; i < key_width; ++i)
-      write_float(format, keys + float_offset(format, page_tokens, i, token), key[i]);
-    for (int64_t i = 0; i < value_width; ++i)
-      write_float(format, values + float_offset(format, value_width, token, i), value[i]);
-  }
-}
-
-inline void run(const Store& call, Pool& pool) {
-  const Cache& cache = call.cache;
-  const auto store = cache.format == Format::float32    ? store_row<Format::float32>
-                     : cache.format == Format::bfloat16 ? store_row<Format::bfloat16>
-                                                        : store_row<Format::float16>;
-  const int64_t rows = live_rows(call.keys, call.values.capacity, call.slots.size);
-  for_rows(pool, rows, 8 * cache.heads * (cache.key_width + cache.value_width), [&](int64_t row) {
-    const int64_t slot = call.slots[row];
-    if (slot >= 0 && slot < cache.pages * page_tokens) store(call, row, slot / page_tokens, slot % page_tokens);
-  });
-}
-
 // One item of work: some adjacent rows of one sequence, and some of the query heads that read one cache head.
 struct Bundle {
   int32_t first_row, rows, first_head, heads;
@@ -157,38 +131,17 @@ class Attention : BundleScratch {
       const char* page = next_[i];
       if (call_.sparse && key < keys) {
         const std::span listed(selected() + key, std::min(page_tokens, keys - key));
-        page = sequence_.gather(head_, listed, gathered_pages + i * cache_.head_bytes());
+        page = gather<Operand>(cache_, sequence_, head_, listed, gathered_pages + i * cache_.head_bytes());
       }
       keys_[i] = page + cache_.values_bytes();
-      values_[i] = cache_.values_in_keys && key < keys ? values_from_keys(i) : page;
+      values_[i] = page;
+      if (cache_.values_in_keys && key < keys) {
+        char* const own = values + i * page_tokens * cache_.value_width * float_bytes(Operand::format);
+        values_from_keys<Operand::format>(keys_[i], cache_.value_width, own);
+        values_[i] = own;
+      }
     }
     aim_at_tile(start + key_tile, keys);
-  }
-
-  const char* values_from_keys(int64_t page) {
-    constexpr Format format = Operand::format;
-    constexpr int64_t item = float_bytes(format);
-    const int64_t width = cache_.value_width;
-    const char* keys = keys_[page];
-    char* out = values + page * page_tokens * width * item;
-    int64_t i = 0;
-    if constexpr (format == Format::bfloat16) {
-      // Two components of two tokens are eight bytes on both sides. Only their middle halves change places.
-      for (; i + 2 <= width; i += 2) {
-        uint64_t quads[page_tokens / 2];
-        std::memcpy(quads, keys + float_offset(format, page_tokens, i, 0), sizeof quads);
-        for (uint64_t& quad : quads) quad ^= ((quad ^ quad >> 16) & 0xffff0000) * 0x10001;
-        UNROLLED for (int64_t pair = 0; pair < page_tokens / 2; ++pair)
-          std::memcpy(out + float_offset(format, width, 2 * pair, i), quads + pair, sizeof *quads);
-      }
-    }
-    for (; i < width; ++i) {
-      UNROLLED for (int64_t token = 0; token < page_tokens; ++token) {
-        std::memcpy(out + float_offset(format, width, token, i), keys + float_offset(format, page_tokens, i, token),
-                    item);
-      }
-    }
-    return out;
   }
 
   // Takes `rows` queries through the open tile.

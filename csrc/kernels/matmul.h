@@ -28,10 +28,10 @@ class Product {
 
   // Appends even batches of the rows that meet one matrix of the stack, and returns the new end.
   Batch* cut(int64_t slot, const ProductRow* rows, int64_t count, Batch* batches) const {
-    if (count == 0) return batches;
-    const int64_t each = round_up(ceil_div(count, batches_for(count)), tile_rows_);
-    for (int64_t first = 0; first < count; first += each)
-      *batches++ = {matrix_.weights(slot), rows + first, std::min(each, count - first)};
+    const int64_t tiles = ceil_div(count, tile_rows_), parts = batches_for(count);
+    const auto edge = [&](int64_t part) { return std::min(tiles * part / parts * tile_rows_, count); };
+    for (int64_t part = 0; part < parts; ++part)
+      *batches++ = {matrix_.weights(slot), rows + edge(part), edge(part + 1) - edge(part)};
     return batches;
   }
 

@@ -132,7 +132,7 @@ class Selector : SelectScratch {
       const int64_t count = std::min(page_tokens, candidates_ - first);
       int32_t positions[page_tokens];
       for (int64_t i = 0; i < count; ++i) positions[i] = (first + i + 1) * call_.block - 1;
-      const auto scores = score(sequence_.gather(0, {positions, size_t(count)}, page));
+      const auto scores = score(gather<Operand>(call_.cache, sequence_, 0, {positions, size_t(count)}, page));
       for (int64_t i = 0; i < count; ++i) offer(scores[i], first + i);
     }
   }

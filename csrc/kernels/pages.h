@@ -1,0 +1,128 @@
+// Moving tokens into the cache's pages, and from one page's order to another's.
+
+// Rounds as `write_float` does, but a vector at a time. Element i goes to `address(i)`.
+template <Format format, typename Address>
+INLINE void write_floats(const float* x, int64_t width, const Address& address) {
+  for (int64_t start = 0; start < width; start += lanes) {
+    const int64_t count = std::min<int64_t>(lanes, width - start);
+    if constexpr (format == Format::bfloat16) {
+      uint32_t bits[lanes];
+      store(bits, Words(round_to_bfloat16(load(x + start, count))) >> 16);
+      for (int64_t i = 0; i < count; ++i) write<uint16_t>(address(start + i), bits[i]);
+    } else {
+      for (int64_t i = start; i < start + count; ++i) write_float(format, address(i), x[i]);
+    }
+  }
+}
+
+template <Format format>
+void store_row(const Store& call, int64_t row, int64_t page, int64_t token) {
+  const Cache& cache = call.cache;
+  const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
+  for (int64_t head = 0; head < cache.heads; ++head) {
+    char* const keys = cache.keys(page, head) + float_offset(format, page_tokens, 0, token);
+    char* const values = cache.values(page, head) + float_offset(format, value_width, token, 0);
+    write_floats<format>(call.keys.at<float>(row, head), key_width,
+                         [=](uint32_t i) { return keys + float_offset(format, page_tokens, i, 0); });
+    write_floats<format>(call.values.at<float>(row, head), value_width,
+                         [=](uint32_t i) { return values + float_offset(format, value_width, 0, i); });
+  }
+}
+
+inline void run(const Store& call, Pool& pool) {
+  const Cache& cache = call.cache;
+  const auto store = cache.format == Format::float32    ? store_row<Format::float32>
+                     : cache.format == Format::bfloat16 ? store_row<Format::bfloat16>
+                                                        : store_row<Format::float16>;
+  const int64_t rows = live_rows(call.keys, call.values.capacity, call.slots.size);
+  for_rows(pool, rows, 8 * cache.heads * (cache.key_width + cache.value_width), [&](int64_t row) {
+    const int64_t slot = call.slots[row];
+    if (slot >= 0 && slot < cache.pages * page_tokens) store(call, row, slot / page_tokens, slot % page_tokens);
+  });
+}
+
+// Copies the keys at some `positions` of one page to the places from `first` on in another.
+template <typename Operand>
+INLINE void copy_keys(const char* from, std::span<const int32_t> positions, int64_t steps, char* to, int64_t first) {
+  constexpr int64_t bytes = Operand::column_bytes, step_bytes = page_tokens * bytes;
+#ifdef SEAMLINE_MASKS
+  if constexpr (step_bytes == sizeof(Words)) {
+    Ints tokens = Ints{} - 1;
+    for (size_t i = 0; i < positions.size(); ++i) tokens[first + i] = positions[i] & (page_tokens - 1);
+    for (int64_t at = 0; at < steps * step_bytes; at += step_bytes) store_chosen(to + at, load<Words>(from + at), tokens);
+    return;
+  }
+#endif
+  for (const uint32_t position : positions) {
+    for (int64_t at = 0; at < steps * step_bytes; at += step_bytes)
+      std::memcpy(to + at + first * bytes, from + at + position % page_tokens * bytes, bytes);
+    ++first;
+  }
+}
+
+// One head's part of a page that begins with the tokens at `positions`, which ascend. It is the cache's own if they
+// lie so there, or else copied into `spare`.
+template <typename Operand>
+const char* gather(const Cache& cache, const Sequence& sequence, int64_t head, std::span<const int32_t> positions,
+                   char* spare) {
+  constexpr Format format = Operand::format;
+  const int64_t count = std::ssize(positions), first = positions.front();
+  if (first % page_tokens == 0 && positions.back() - first + 1 == count) return cache.values(sequence.page(first), head);
+  const int64_t width = cache.values_in_keys ? 0 : cache.value_width, keys = cache.values_bytes();
+  for (int64_t start = 0, stop = 0; start < count; start = stop) {
+    while (stop < count && positions[stop] / page_tokens == positions[start] / page_tokens) ++stop;
+    const char* const from = cache.values(sequence.page(positions[start]), head);
+    copy_keys<Operand>(from + keys, positions.subspan(start, stop - start), ceil_div(cache.key_width, Operand::depth),
+                       spare + keys, start);
+    for (int64_t place = start; place < stop; ++place) {
+      const int64_t token = uint32_t(positions[place]) % page_tokens;
+      for (int64_t i = 0; i < width; ++i) {
+        std::memcpy(spare + float_offset(format, width, place, i), from + float_offset(format, width, token, i),
+                    float_bytes(format));
+      }
+    }
+  }
+  return spare;
+}
+
+// Two bfloat16 components of two tokens, which are eight bytes among the keys and among the values.
+constexpr int quad_lanes = lanes / 2;
+using Quads = uint64_t __attribute__((vector_size(4 * lanes)));
+
+// Swaps the off-diagonal blocks of a square, and then those of each quarter, down to single lanes.
+template <int side = quad_lanes / 2, int... lane>
+INLINE void transpose(Quads (&rows)[quad_lanes], std::integer_sequence<int, lane...> order) {
+  UNROLLED for (int r = 0; r < quad_lanes; ++r) {
+    if (r & side) continue;
+    const Quads upper = rows[r], lower = rows[r | side];
+    rows[r] = __builtin_shufflevector(upper, lower, (lane & side ? quad_lanes + lane - side : lane)...);
+    rows[r | side] = __builtin_shufflevector(upper, lower, (lane & side ? quad_lanes + lane : lane + side)...);
+  }
+  if constexpr (side > 1) transpose<side / 2>(rows, order);
+}
+
+// Lays out the first `width` components of a page's keys as its values.
+template <Format format>
+void values_from_keys(const char* keys, int64_t width, char* out) {
+  int64_t i = 0;
+  if constexpr (format == Format::bfloat16) {
+    for (; i + lanes <= width; i += lanes) {
+      for (int64_t token = 0; token < page_tokens; token += lanes) {
+        Quads rows[quad_lanes];
+        UNROLLED for (int r = 0; r < quad_lanes; ++r) {
+          const Quads quads = load<Quads>(keys + float_offset(format, page_tokens, i + 2 * r, token));
+          const Quads change = (quads ^ quads >> 16) & 0xffff0000;  // only a quad's middle halves change places
+          rows[r] = quads ^ change ^ change << 16;
+        }
+        transpose(rows, std::make_integer_sequence<int, quad_lanes>{});
+        UNROLLED for (int r = 0; r < quad_lanes; ++r) store(out + float_offset(format, width, token + 2 * r, i), rows[r]);
+      }
+    }
+  }
+  for (; i < width; ++i) {
+    UNROLLED for (int64_t token = 0; token < page_tokens; ++token) {
+      std::memcpy(out + float_offset(format, width, token, i), keys + float_offset(format, page_tokens, i, token),
+                  float_bytes(format));
+    }
+  }
+}
