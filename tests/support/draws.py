@@ -1,6 +1,6 @@
 """Seeded random layouts, engine flags and batches, for the property tests and the sweeps."""
 
-from seamline.kernels.interface import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.planning.shards import divisors
 
 
