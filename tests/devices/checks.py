@@ -48,9 +48,11 @@ def reference(device):
         logits = 3 * torch.randn(24, 5000, generator=torch.Generator().manual_seed(0))
         rules = {"top_k": 50, "top_p": 0.9, "bias": {7: 9.0}, "repeated": [1], "repetition_penalty": 1.5}
         draws = [Draw(at, temperature=at % 3, allowed=b"\xf7" * 600, top_logprobs=3, **rules) for at in range(24)]
-        together = ReferenceBackend(device).sample(logits.to(device), draws)
-        assert [drawn.token for drawn in together] == [drawn.token for drawn in REFERENCE.sample(logits, draws)]
-        assert together[5:6] == ReferenceBackend(device).sample(logits[5:].to(device), draws[5:6])
+        together = ReferenceBackend(device).start_sampling(logits.to(device), draws)()
+        assert [drawn.token for drawn in together] == [
+            drawn.token for drawn in REFERENCE.start_sampling(logits, draws)()
+        ]
+        assert together[5:6] == ReferenceBackend(device).start_sampling(logits[5:].to(device), draws[5:6])()
 
     yield "sampler", sampler
     yield from ((name, partial(kernel, case)) for name, case in CASES.items())

@@ -61,7 +61,7 @@ def test_tokens_come_with_the_chances_that_transformers_gives_them(name, backend
     draw = Draw(0, **{"temperature": 1.0} | OPTIONS[name])
     count = 20_000 if isinstance(backend, CpuBackend) else 1000
     draws = [replace(draw, seed=at % 50, position=at // 50) for at in range(count)]
-    seen = Counter(drawn.token for drawn in backend.sample(LOGITS.repeat(count, 1), draws))
+    seen = Counter(drawn.token for drawn in backend.start_sampling(LOGITS.repeat(count, 1), draws)())
     expected = {token: count * chance for token, chance in enumerate(chances_by_transformers(draw)) if chance}
     assert seen.keys() <= expected.keys()
     # The G statistic is chi-squared, and exceeds this bound with a chance under e^-10 (Laurent and Massart, 2000).
@@ -88,7 +88,9 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
             )
             for position in range(20)
         ]
-        for ours, plain in zip(native.sample(logits, draws), ReferenceBackend().sample(logits, draws), strict=True):
+        for ours, plain in zip(
+            native.start_sampling(logits, draws)(), ReferenceBackend().start_sampling(logits, draws)(), strict=True
+        ):
             assert (ours.token, ours.logprob) == pytest.approx((plain.token, plain.logprob), abs=1e-5)
             assert [x for pair in ours.top for x in pair] == pytest.approx(
                 [x for pair in plain.top for x in pair], abs=1e-5
@@ -97,24 +99,24 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
 
 def test_a_draw_does_not_depend_on_its_batch(backend):
     draws = [Draw(at, temperature=1.0, seed=2**64 - 1 - at) for at in range(40)]
-    alone = [backend.sample(LOGITS[None], [draw])[0] for draw in draws]
-    assert backend.sample(LOGITS.repeat(40, 1), draws[::-1]) == alone[::-1]
+    alone = [backend.start_sampling(LOGITS[None], [draw])()[0] for draw in draws]
+    assert backend.start_sampling(LOGITS.repeat(40, 1), draws[::-1])() == alone[::-1]
 
 
 @pytest.mark.parametrize("extreme", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1.0}, {"temperature": 1e-6}])
 def test_the_narrowest_settings_keep_the_best_token(extreme, backend):
     draws = [Draw(at, **{"temperature": 1.0} | extreme) for at in range(20)]
-    assert {drawn.token for drawn in backend.sample(LOGITS.repeat(20, 1), draws)} == {int(LOGITS.argmax())}
+    assert {drawn.token for drawn in backend.start_sampling(LOGITS.repeat(20, 1), draws)()} == {int(LOGITS.argmax())}
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_row_that_is_not_finite_fails_alone(bad, backend):
     logits = LOGITS.repeat(3, 1)
     logits[:2, -1] = bad
-    answers = backend.sample(logits, [Draw(0, top_logprobs=2), Draw(0, given=3), Draw(0)])
+    answers = backend.start_sampling(logits, [Draw(0, top_logprobs=2), Draw(0, given=3), Draw(0)])()
     assert answers == [Drawn(NOT_FINITE), Drawn(NOT_FINITE), Drawn(int(LOGITS.argmax()))]
 
 
 def test_edits_that_leave_no_token_say_so(backend):
     draws = [Draw(0, allowed=b""), Draw(0, temperature=1.0, allowed=b"\x01", bias={0: -math.inf})]
-    assert backend.sample(LOGITS.repeat(2, 1), draws) == [Drawn(NOTHING_ALLOWED)] * 2
+    assert backend.start_sampling(LOGITS.repeat(2, 1), draws)() == [Drawn(NOTHING_ALLOWED)] * 2

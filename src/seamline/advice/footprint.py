@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from seamline.advice.inventory import Holding
-from seamline.advice.load import Load, Rows
+from seamline.advice.load import Load, RowCounts
 from seamline.advice.outline import Outline, Sketch
 from seamline.loading.survey import Ring
 from seamline.planning.layout import Batch
@@ -64,7 +64,7 @@ def _footprint(held: list[tuple[Sketch, int]], rank: int) -> Footprint:
 def buffer_bytes(outline: Outline, load: Load, activation_bytes: int) -> int:
     """An estimate for the fullest rank. Stages reuse one another's buffers, so the widest stage decides."""
     layout = outline.layout
-    rows, batch = Rows(layout, load), load.batch(layout)
+    rows, batch = RowCounts(layout, load), load.batch(layout)
     widest = 0.0
     for sketch in outline.sketches[batch]:
         stream = filter(None, (sketch.declaration.residual, sketch.declaration.reads))

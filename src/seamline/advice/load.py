@@ -25,7 +25,7 @@ class Load:
         return layout.batches[-1] if self.prefill_rows else Batch.WHOLE
 
 
-class Rows:
+class RowCounts:
     """How many rows of a load the fullest block of ranks holds, in one of `lanes` equal microbatches."""
 
     def __init__(self, layout: Layout, load: Load, lanes: int = 1) -> None:

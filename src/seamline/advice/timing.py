@@ -13,7 +13,7 @@ from math import hypot, log, sqrt
 from seamline.advice.hardware import Hardware
 from seamline.advice.inventory import Holding
 from seamline.advice.links import collective_seconds
-from seamline.advice.load import Load, Rows
+from seamline.advice.load import Load, RowCounts
 from seamline.advice.outline import Move, Outline, Sketch
 from seamline.loading.survey import Reading, Stack
 from seamline.planning.declarations import Branch, Collective
@@ -71,7 +71,7 @@ class _Step:
     def __init__(self, outline: Outline, load: Load, hardware: Hardware) -> None:
         self._layout = layout = outline.layout
         self._load, self._hardware = load, hardware
-        self._rows = Rows(layout, load, layout.lanes)
+        self._rows = RowCounts(layout, load, layout.lanes)
         self._bandwidth = hardware.bytes_per_second(layout.ranks)
 
     def stage(self, sketch: Sketch) -> Seconds:

@@ -42,10 +42,8 @@ class Backend(ABC):
     def program(self, ops: Sequence[Op]) -> Program: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        """Answer one draw for each of the first rows of float32 [capacity, vocabulary], at once. It may edit them."""
-
     def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
-        """As `sample`, but the host waits for a device only when it asks for the answers."""
-        drawn = self.sample(logits, draws)
-        return lambda: drawn
+        """Answer one draw for each of the first rows of float32 [capacity, vocabulary], which it may edit.
+
+        The buffer is free again for the next op, but the host waits for a device only when it asks for the answers.
+        """

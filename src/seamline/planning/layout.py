@@ -51,7 +51,8 @@ class Layout:
     gather_dtype: str = flag("auto", "Round a MoE's input, and gather it that narrow.", choices=("auto", "fp8", "fp4"))
     disable_fusion: bool = flag(False, "Run the plain steps in place of each fusion.")
     exact: bool = flag(False, "Give the same bits on every layout and in every batch.")
-    adapted: bool = False  # rows carry adapter ids; it follows from --lora-paths
+    # No flag, but it shapes plans as `exact` does: a dispatched row takes its adapter's id along. --lora-paths sets it.
+    adapted: bool = False
 
     def __post_init__(self) -> None:
         check_flags(self, LayoutError)

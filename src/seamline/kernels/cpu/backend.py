@@ -1,6 +1,6 @@
 """Weights and pages as the C++ kernels pack them, and the threads that run those kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -70,5 +70,6 @@ class CpuBackend(Backend):
     def program(self, ops: Sequence[Op]) -> CpuProgram:
         return CpuProgram(ops, self._pool)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        return [Drawn(*answer) for answer in self._native.sample(logits, draws)]
+    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+        drawn = [Drawn(*answer) for answer in self._native.sample(logits, draws)]
+        return lambda: drawn

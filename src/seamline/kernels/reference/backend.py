@@ -46,9 +46,6 @@ class ReferenceBackend(Backend):
     def program(self, ops: Sequence[Op]) -> Program:
         return OneByOne(ops)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        return start_sampling(logits, draws)()
-
     def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
         return start_sampling(logits, draws)
 
