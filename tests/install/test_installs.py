@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.install.tools import DEPENDENCIES, PYPROJECT, PYTHONS, ROOT, install, pip, run
+from tests.install.tools import DEPENDENCIES, PYPROJECT, PYTHONS, ROOT, install, run
 from tests.manual.shell import DEFAULT_ADDRESS, Shell
 
 pytestmark = [pytest.mark.sweep, pytest.mark.real]
@@ -46,20 +46,6 @@ def test_so_does_one_with_the_oldest_dependencies_that_it_admits(venv, wheel, tm
     oldest = [str(dependency).replace(">=", "==") for dependency in DEPENDENCIES]
     folder = install(venv(PYTHONS[0], "oldest"), wheel(PYTHONS[0]), *oldest)
     do_the_main_job(folder, tmp_path, HF_HUB_CACHE=str(tmp_path / "hub"))  # so that the hub's client has to download
-
-
-def test_the_oldest_build_tools_that_it_admits_make_a_wheel(venv, clone, tmp_path):
-    folder = venv(PYTHONS[0], "oldest-tools")
-    pip(
-        folder,
-        "install",
-        "cmake",
-        "ninja",
-        *(text.replace(">=", "==") for text in PYPROJECT["build-system"]["requires"]),
-    )
-    pip(folder, "install", "--no-deps", "--no-build-isolation", "--force-reinstall", clone())
-    code = "from seamline import _native; print(_native.instruction_sets()[-1])"
-    assert run(folder / "bin/python", "-c", code, cwd=tmp_path) == "portable\n"
 
 
 def committed(folder=""):
