@@ -10,7 +10,7 @@
 namespace seamline {
 
 using Call = std::variant<Take, Fill, Add, RmsNorm, AddThenNorm, Squares, NormAcross, Gate, Lookup, Matmul, Angles,
-                          Rope, Store, Attend, Route, Experts, Finalize, IdentityExperts, Dispatch, Quantize,
+                          Rope, Store, Attend, RouteRows, Experts, Finalize, IdentityExperts, Dispatch, Quantize,
                           Dequantize, Conv, MambaScan, DeltaScan, LayerNorm, PoolKeys, Select, Softmax, Blend, Connect>;
 
 }  // namespace seamline

@@ -31,12 +31,20 @@ Format format_of(Dtype dtype) {
   throw std::invalid_argument("Weights and caches must be float32, bfloat16 or float16.");
 }
 
+// So that no count of bytes overflows, and lets a small buffer pass for a huge one.
+static bool can_be_counted(std::initializer_list<int64_t> sizes) {
+  double elements = 1;
+  for (int64_t size : sizes) elements *= std::max<int64_t>(size, 1);
+  return elements <= 0x1p48;
+}
+
 Packing checked_packing(const std::string& format, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
   int64_t block = 0;
   for (int64_t each = 8; each <= 4096; each *= 2) block = format == "fp8/" + std::to_string(each) ? each : block;
   const Packing packing{block ? Format::fp8 : format_named(format), outputs, inputs, grain, gated, block};
   const Binder check("A matrix");
   check.require(outputs >= 0 && inputs >= 0 && grain > 0, "sizes of zero or more, and a grain above zero");
+  check.require(can_be_counted({outputs, inputs}), "at most 2^48 weights");
   check.require(!gated || outputs % 2 == 0, "as many gate rows as up rows");
   check.require(!is_quantized(packing.format) || grain % 8 == 0, "a grain that is a multiple of 8, to be quantised");
   check.require(!block || grain % 2 == 0, "an even grain, to be held as fp8");
@@ -47,6 +55,7 @@ Paging checked_paging(Format format, int64_t heads, int64_t key_width, int64_t v
   const Binder check("A cache");
   check.require(heads >= 0 && key_width > 0 && key_width % 2 == 0 && value_width > 0,
                 "keys of an even width, and values");
+  check.require(can_be_counted({heads, std::max(key_width, value_width)}), "at most 2^48 numbers for each token");
   check.require(!values_in_keys || value_width <= key_width, "values no wider than the keys that hold them");
   return {format, heads, key_width, value_width, values_in_keys};
 }

@@ -101,16 +101,16 @@ Call route(Reader& r, Object logits, Object routing, Object ids, Object weights)
   const Rows scores = r.flat(r.activations(logits));
   const auto k = field<int64_t>(routing, "k");
   const auto score = field<std::string>(routing, "score");
-  const Route call{scores,
-                   r.shaped(r.rows(ids, Dtype::int32), 1, k),
-                   r.shaped(r.activations(weights), 1, k),
-                   score == "softmax",
-                   r.floats(routing.attr("bias"), scores.width),
-                   field<int64_t>(routing, "groups"),
-                   field<int64_t>(routing, "top_groups"),
-                   field<int64_t>(routing, "group_best"),
-                   field<bool>(routing, "renormalize"),
-                   field<float>(routing, "scale")};
+  const RouteRows call{scores,
+                       r.shaped(r.rows(ids, Dtype::int32), 1, k),
+                       r.shaped(r.activations(weights), 1, k),
+                       score == "softmax",
+                       r.floats(routing.attr("bias"), scores.width),
+                       field<int64_t>(routing, "groups"),
+                       field<int64_t>(routing, "top_groups"),
+                       field<int64_t>(routing, "group_best"),
+                       field<bool>(routing, "renormalize"),
+                       field<float>(routing, "scale")};
   r.require(call.softmax || score == "sigmoid", "the score softmax or sigmoid");
   r.require(k > 0 && k <= scores.width, "at least one choice, and no more than there are experts");
   r.require(call.groups > 0 && scores.width % call.groups == 0 && (call.group_best == 1 || call.group_best == 2),

@@ -122,7 +122,7 @@ struct Rope {
   bool interleaved;
 };
 
-struct Route {
+struct RouteRows {
   Rows logits, ids, weights;
   bool softmax;
   const float* bias;  // or null

@@ -11,7 +11,7 @@ inline int64_t take_best(float* values, int64_t size) {
 
 INLINE float lowest_if_nan(float x) { return x == x ? x : -infinity; }
 
-inline void keep_best_groups(const Route& call, float* choice, float* ranks) {
+inline void keep_best_groups(const RouteRows& call, float* choice, float* ranks) {
   const int64_t size = call.logits.width / call.groups;
   for (int64_t group = 0; group < call.groups; ++group) {
     float best = -infinity, second = -infinity;
@@ -26,9 +26,9 @@ inline void keep_best_groups(const Route& call, float* choice, float* ranks) {
     if (ranks[group] == ranks[group]) std::fill_n(choice + group * size, size, -infinity);
 }
 
-inline void reserve(const Route& call, Pool& pool) { pool.reserve(3 * call.logits.width * sizeof(float)); }
+inline void reserve(const RouteRows& call, Pool& pool) { pool.reserve(3 * call.logits.width * sizeof(float)); }
 
-inline void run(const Route& call, Pool& pool) {
+inline void run(const RouteRows& call, Pool& pool) {
   const int64_t rows = live_rows(call.logits, call.ids.capacity, call.weights.capacity);
   const int64_t experts = call.logits.width, k = call.ids.width;
   pool.for_each(rows, rows * experts * k, [&](int64_t row, char* scratch) {

@@ -17,6 +17,8 @@ namespace seamline {
 
 void test_floats();
 void test_pool();
+void test_sampler();
+void test_exchanges();
 // Returns a digest of all float32 results, which is the same for every instruction set.
 uint64_t test_kernels();
 

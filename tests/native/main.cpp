@@ -6,5 +6,7 @@
 int main() {
   seamline::test_floats();
   seamline::test_pool();
+  seamline::test_sampler();
+  seamline::test_exchanges();
   std::printf("%016" PRIx64 "\n", seamline::test_kernels());
 }

@@ -1,6 +1,8 @@
 // Seeded buffers for kernel calls. Each is a heap block of its exact size, so that AddressSanitizer sees any overrun.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <memory>
 #include <random>
 #include <vector>
@@ -11,7 +13,7 @@ namespace seamline {
 
 class Rig {
  public:
-  // A wild rig's counts and indices are far out of range.
+  // A wild rig's counts and indices are far out of range, and some of its floats are not finite.
   Rig(const InstructionSet& set, int threads, int32_t rows, bool rounds_inputs, bool wild)
       : set_(set),
         pool_(threads),
@@ -26,6 +28,8 @@ class Rig {
   float* floats(int64_t size) {
     float* values = allocate<float>(size);
     for (int64_t i = 0; i < size; ++i) values[i] = static_cast<int32_t>(random_()) * 0x1p-31f;
+    constexpr float strange[] = {NAN, -NAN, INFINITY, -INFINITY, FLT_MAX, -FLT_MAX};
+    for (int64_t i = 0; wild_ && i < size; i += 1 + random_() % 40) values[i] = strange[random_() % std::size(strange)];
     return values;
   }
 

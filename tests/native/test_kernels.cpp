@@ -57,8 +57,8 @@ void matmuls(Rig& rig) {
 
 void experts(Rig& rig) {
   const Rows x = rig.input(1, 70), ids = rig.output(1, 3, Dtype::int32), weights = rig.output(1, 3);
-  rig.run(Route{rig.input(1, 18), ids, weights, false, rig.floats(18), 3, 2, 2, true, 2.5f});
-  rig.run(Route{rig.input(1, 18), ids, weights, true, nullptr, 1, 1, 1, false, 1});
+  rig.run(RouteRows{rig.input(1, 18), ids, weights, false, rig.floats(18), 3, 2, 2, true, 2.5f});
+  rig.run(RouteRows{rig.input(1, 18), ids, weights, true, nullptr, 1, 1, 1, false, 1});
   rig.run(Dispatch{rig.ids(9, 2), {{0, 4}, {4, 9}}, rig.below(1, 2), rig.integers(3, [](int64_t) { return 0; })});
   const Matrix up = rig.matrix({Format::bfloat16, 80, 70, 16, true}, 5);
   for (Dtype dtype : sum_dtypes) {

@@ -1,0 +1,88 @@
+// Runs each exchange between two ranks whose counts and edges are wild, and need not agree. It must finish or throw.
+#include <stdexcept>
+
+#include "check.h"
+#include "exchange_collectives.h"
+#include "rig.h"
+
+namespace seamline {
+namespace {
+
+constexpr int ranks = 2, kinds = 8;
+constexpr int32_t capacity = 5;
+constexpr int64_t width = 2100;  // so that four rows take an all-reduce's two rounds
+
+struct Numbers {
+  int32_t count, edges[ranks + 1];
+};
+
+Numbers drawn(std::mt19937& random) {
+  constexpr int32_t far_off[] = {INT32_MIN, -1, 0, 3, capacity + 1, 1 << 20, INT32_MAX};
+  const auto or_wild = [&](int32_t sound) { return random() % 5 ? sound : far_off[random() % std::size(far_off)]; };
+  return {or_wild(2), {or_wild(0), or_wild(2), or_wild(4)}};
+}
+
+std::shared_ptr<Exchange> exchange_of(int kind, Route route, Rig& rig, const Numbers& numbers) {
+  const auto counted = [&](Rows rows) {
+    rows.count = &numbers.count;
+    return rows;
+  };
+  const auto edges = [&] {
+    const Integers values = rig.integers(ranks + 1, [&](int64_t i) { return numbers.edges[i]; });
+    return Edges{values.data, values.stride};
+  };
+  const Rows x = counted(rig.input(1, width)), out = rig.output(1, width);
+  const AddNorm then{rig.input(1, width), 1, rig.floats(width), 1e-6f, out};
+  switch (kind) {
+    case 0: return all_reduce(route, x, std::nullopt);
+    case 1: return all_reduce(route, x, then);
+    case 2: return finalize_all_reduce(route, {counted(rig.input(2, width)), rig.ids(9, 2), 2, 7}, x, then);
+    case 3: return reduce_scatter(route, x, edges(), out);
+    case 4: return all_gather(route, x, edges(), out);
+    case 5: return all_to_all(route, x, edges(), out, edges());
+    case 6: return columns_to_homes(route, x, edges(), {{0, width}, {width, 2 * width}}, rig.output(1, 2 * width));
+  }
+  const bool sends = route.mailbox->rank() == 0;
+  route.receivers = sends ? std::vector{1} : std::vector<int>{};
+  route.senders = sends ? std::vector<int>{} : std::vector{0};
+  return hand_over(route, x);
+}
+
+bool finishes(int kind, std::mt19937& random) {
+  const Mailbox::Shape shape{ranks, 1, capacity * width * sizeof(float)};
+  const std::shared_ptr<char> segment = map_memory(shape.segment_bytes(), false);
+  const Numbers first = drawn(random), numbers[ranks] = {first, random() % 2 ? first : drawn(random)};
+  char stands[ranks][Mailbox::stand_bytes];
+  Rig rig(*instruction_sets().front(), 1, capacity, false, false);
+  std::vector<std::shared_ptr<Op>> ops[ranks];  // those left to run, the next one last
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto mailbox = std::make_shared<Mailbox>(shape, segment.get(), rank, stands[rank], Waiting::give_up);
+    const auto exchange = exchange_of(kind, {mailbox, {0, 1}, {0, 1}, 0, "test"}, rig, numbers[rank]);
+    ops[rank] = {Exchange::wait_op(exchange), Exchange::start_op(exchange)};
+  }
+  Pool pool(1);
+  const Pool::Lease lease(pool);
+  try {
+    for (int turn = 0; turn < 4; ++turn)
+      for (auto& left : ops)
+        if (!left.empty() && pool.run(*left.back())) left.pop_back();
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+  CHECK(ops[0].empty() && ops[1].empty());
+  return true;
+}
+
+}  // namespace
+
+void test_exchanges() {
+  constexpr int trials = 150;
+  std::mt19937 random;
+  for (int kind = 0; kind < kinds; ++kind) {
+    int finished = 0;
+    for (int trial = 0; trial < trials; ++trial) finished += finishes(kind, random);
+    CHECK(finished > 0 && finished < trials);
+  }
+}
+
+}  // namespace seamline

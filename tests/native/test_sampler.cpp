@@ -1,0 +1,89 @@
+// Runs the sampler on the strangest logits and settings that its binding lets through.
+#include <cfloat>
+#include <cmath>
+#include <random>
+#include <string>
+
+#include "check.h"
+#include "sampler.h"
+
+namespace seamline {
+namespace {
+
+constexpr double endless = INFINITY;
+
+class Wild {
+ public:
+  template <typename T>
+  T among(std::initializer_list<T> values) {
+    return values.begin()[below(values.size())];
+  }
+  int64_t below(int64_t stop) { return random_() % stop; }
+
+  std::vector<float> logits(int64_t size) {
+    std::vector<float> row(size);
+    const float spread = among({0.0f, 1e-44f, 1.0f, 200.0f, FLT_MAX});
+    for (float& logit : row) logit = static_cast<int32_t>(random_()) * 0x1p-31f * spread;
+    if (below(8) == 0) row[below(size)] = among({NAN, -NAN, INFINITY, -INFINITY});
+    return row;
+  }
+
+  Draw draw(int64_t size) {
+    Draw draw;
+    draw.position = among<int64_t>({INT64_MIN, -1, 0, INT64_MAX});
+    draw.seed = random_();
+    draw.temperature = among({0.0, 1e-320, 1e-6, 1.0, 1.0, 1e300, endless});
+    draw.top_p = among({0.0, 1e-320, 0.5, 1 - 1e-16, 1.0, endless});
+    draw.min_p = among({0.0, 0.0, 0.5, 1.0, endless});
+    draw.top_k = among<int64_t>({INT64_MIN, -1, 0, 0, 1, 2, size - 1, size, size + 1, INT64_MAX});
+    draw.top_logprobs = among<int64_t>({INT64_MIN, 0, 1, size, size + 1, INT64_MAX});
+    draw.repetition_penalty = among<double>({0, -1, 1e-320, 1.3, endless, NAN});
+    draw.logprob = below(2);
+    if (below(8) == 0) draw.given = below(size);
+    for (int64_t left = below(3); left > 0; --left) draw.repeated.push_back(among<int64_t>({0, size - 1}));
+    for (int64_t left = below(3); left > 0; --left)
+      draw.bias.emplace_back(below(size), among<double>({-endless, -1e300, 1, 1e300, endless, NAN}));
+    return draw;
+  }
+
+  // Too short, just right or too long.
+  std::vector<char> mask(int64_t size) {
+    std::vector<char> bits(among<int64_t>({0, size / 16, ceil_div(size, 8), size}));
+    for (char& byte : bits) byte = random_();
+    return bits;
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+void check_answer(const std::vector<float>& logits, const Draw& draw, const Drawn& drawn) {
+  const int64_t size = logits.size();
+  const bool finite = std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
+  CHECK(finite == (drawn.token != Drawn::not_finite));
+  CHECK(drawn.token >= Drawn::nothing_allowed && drawn.token < size);
+  for (auto [logprob, id] : drawn.top) CHECK(id >= 0 && id < size);
+  if (drawn.token < 0) return;
+  CHECK(std::ssize(drawn.top) == std::clamp<int64_t>(draw.top_logprobs, 0, size));
+  if (draw.allowed && !draw.given) CHECK(draw.allowed->at(drawn.token / 8) >> drawn.token % 8 & 1);
+}
+
+}  // namespace
+
+void test_sampler() {
+  for (const InstructionSet* set : instruction_sets()) {
+    Wild wild;
+    for (int64_t size : {1, 2, 15, 16, 17, 251, 515}) {
+      Pool pool(1);  // anew, so that its scratch is no larger than this size needs
+      for (int trial = 0; trial < 2000; ++trial) {
+        const std::vector<float> logits = wild.logits(size);
+        const std::vector<char> mask = wild.mask(size);
+        Draw draw = wild.draw(size);
+        if (wild.below(3) == 0) draw.allowed.emplace(mask.data(), mask.size());
+        check_answer(logits, draw, sample(*set, pool, logits.data(), size, size, {&draw, 1}).front());
+      }
+    }
+  }
+}
+
+}  // namespace seamline
