@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from seamline.checkpoint.config import is_finite, is_size
 from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.patterns import Pattern
@@ -34,8 +35,11 @@ class AdapterConfig:
         self.base: str = self._get("base_model_name_or_path", "", lambda name: isinstance(name, str), "text")
         self._parameters: list[str] = self._get("target_parameters", [], _is_names, "a list of names")
         self._rslora: bool = self._get("use_rslora", False, lambda value: isinstance(value, bool), "true or false")
-        self.rank = self._by_module("r", "rank_pattern", _is_rank, f"a whole number from 1 to {MOST_RANK}")
+        self._rank = self._by_module("r", "rank_pattern", _is_rank, f"a whole number from 1 to {MOST_RANK}")
         self._alpha = self._by_module("lora_alpha", "alpha_pattern", _is_number, "a number")
+
+    def rank(self, module: str) -> int:
+        return int(self._rank(module))
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
@@ -67,11 +71,11 @@ class AdapterConfig:
 
 
 def _is_rank(value: Any) -> bool:
-    return type(value) is int and 1 <= value <= MOST_RANK
+    return is_size(value, 1, MOST_RANK)
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 2**63
+    return is_finite(value) and abs(value) < 2**63
 
 
 def _is_names(value: Any) -> bool:

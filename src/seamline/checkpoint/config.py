@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 MOST_SIZE = 2**31 - 1  # Kernels index with 32 bits.
 MOST_LAYERS = 4096
-MOST_SMALL = 1 << 16  # of the sizes that `_SMALL` finds: heads, their widths, latents and sparse choices
+MOST_SMALL = 1 << 16  # of the sizes that `_SMALL` finds: heads, their widths, latents, choices, experts and iterations
 
 _LAYER_KEYS = ("num_hidden_layers", "num_layers")
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor", "rotary_dim")
-_SMALL = re.compile(r"head|groups|lora_rank|topk|block_size|kpool")
+_SMALL = re.compile(r"head|groups|lora_rank|topk|block_size|kpool|experts|iters")
 _OVERRIDES = "--json-model-override-args"
 _REMEDY = f"Correct {CONFIG}, or set the key with {_OVERRIDES}."
 
@@ -46,12 +46,13 @@ class Config:
         generation: Mapping[str, Any] | None = None,
         stored: Mapping[str, Any] | None = None,
         prefix: str = "",
+        remedy: str = _REMEDY,
     ) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
         self._nulls = values.keys() - self._values.keys()
         self._asked: set[str] = set()  # shared with every config derived from this one
         self._stored = stored
-        self._prefix = prefix
+        self._prefix, self._remedy = prefix, remedy
         self.generation = dict(generation or {})
 
     @classmethod
@@ -63,6 +64,11 @@ class Config:
         return cls(
             _overridden(stored, flattened(changes)), read_json(generation) if generation.exists() else None, stored
         )
+
+    @classmethod
+    def beside(cls, name: str, values: Mapping[str, Any]) -> "Config":
+        """The values of another of the model's files, which no override reaches."""
+        return cls(values, prefix=f"{name}: ", remedy=f"Correct {name}.")
 
     def replace(self, **values: Any) -> "Config":
         changed = copy.copy(self)
@@ -78,7 +84,7 @@ class Config:
         """With one layer's entry in place of each list that has one for every layer."""
         lists = {key: self._values[key] for key in _spellings(*PER_LAYER) if isinstance(self._values.get(key), list)}
         for key in (key for key, entries in lists.items() if len(entries) <= i):
-            raise CheckpointError(f"The config's {self._prefix}{key} has no entry for layer {i}. {_REMEDY}")
+            raise CheckpointError(f"The config's {self._prefix}{key} has no entry for layer {i}. {self._remedy}")
         return self.replace(**{key: entries[i] for key, entries in lists.items()})
 
     def refuse_ignored_keys(self) -> None:
@@ -104,7 +110,7 @@ class Config:
     def eos_ids(self) -> frozenset[int]:
         """The ids that end a completion, by either config.json or generation_config.json."""
         ids: set[int] = set()
-        for config in (self, Config(self.generation, prefix="generation_config.")):
+        for config in (self, Config.beside(GENERATION_CONFIG, self.generation)):
             several = isinstance(config._values.get("eos_token_id"), list)
             ids.update(config.sizes("eos_token_id") if several else [config.size("eos_token_id", default=-1, least=-1)])
         return frozenset(ids - {-1})
@@ -182,10 +188,10 @@ class Config:
     def size(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         most = MOST_LAYERS if set(keys) & set(_LAYER_KEYS) else MOST_SMALL if _SMALL.search(keys[0]) else MOST_SIZE
         kind = f"a whole number from {least} to {most}"
-        return int(self._get(keys, default, lambda value: _is_size(value, least, most), kind))
+        return int(self._get(keys, default, lambda value: is_size(value, least, most), kind))
 
     def number(self, *keys: str, default: float | None = None) -> float:
-        return float(self._get(keys, default, _is_finite, "a finite number"))
+        return float(self._get(keys, default, is_finite, "a finite number"))
 
     def flag(self, *keys: str, default: bool | None = None) -> bool:
         return bool(self._get(keys, default, lambda value: value in (False, True), "true or false"))
@@ -210,18 +216,18 @@ class Config:
 
     def sizes(self, *keys: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """A list of sizes or indices, which may be 0."""
-        accepts = _list_of(lambda value: _is_size(value, 0, MOST_SIZE))
+        accepts = _list_of(lambda value: is_size(value, 0, MOST_SIZE))
         return tuple(map(int, self._get(keys, default, accepts, f"a list of whole numbers from 0 to {MOST_SIZE}")))
 
     def numbers(self, *keys: str, default: tuple[float, ...] | None = None) -> tuple[float, ...]:
-        return tuple(map(float, self._get(keys, default, _list_of(_is_finite), "a list of finite numbers")))
+        return tuple(map(float, self._get(keys, default, _list_of(is_finite), "a list of finite numbers")))
 
     def interval(self, key: str, default: tuple[float, float]) -> tuple[float, float]:
         """A lower and an upper limit. The upper may be infinite."""
 
         def accepts(value: Any) -> bool:
             pair = isinstance(value, (list, tuple)) and len(value) == 2
-            finite = pair and _is_finite(value[0]) and (value[1] == math.inf or _is_finite(value[1]))
+            finite = pair and is_finite(value[0]) and (value[1] == math.inf or is_finite(value[1]))
             return finite and value[0] <= value[1]
 
         low, high = self._get((key,), default, accepts, "a lower and an upper limit")
@@ -230,7 +236,7 @@ class Config:
     def section(self, *keys: str) -> "Config":
         """A nested object, empty if absent."""
         values: dict[str, Any] = self._get(keys, {}, lambda value: isinstance(value, dict), "an object in braces")
-        return Config(values, prefix=f"{self._prefix}{next(filter(self.has, keys), keys[0])}.")
+        return Config(values, prefix=f"{self._prefix}{next(filter(self.has, keys), keys[0])}.", remedy=self._remedy)
 
     def require(self, key: str, *allowed: object) -> None:
         """Refuse a setting that would otherwise be ignored, unless it is absent or has an `allowed` value."""
@@ -251,10 +257,12 @@ class Config:
         if key := self._find(*keys):
             value: T = self._values[key]
             if not accepts(value):
-                raise CheckpointError(f"The config's {self._prefix}{key} is {brief(value)}, not {kind}. {_REMEDY}")
+                raise CheckpointError(f"The config's {self._prefix}{key} is {brief(value)}, not {kind}. {self._remedy}")
             return value
         if default is None:
-            raise CheckpointError(f"The config has no {' or '.join(self._prefix + key for key in keys)}. {_REMEDY}")
+            raise CheckpointError(
+                f"The config has no {' or '.join(self._prefix + key for key in keys)}. {self._remedy}"
+            )
         return default
 
 
@@ -282,13 +290,13 @@ def flattened(values: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(text._nulls) | values | text._values | outer
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     # Python compares an int of any length with a float, where math.isfinite would overflow.
     return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) <= math.ldexp(1, 1023)
 
 
-def _is_size(value: Any, least: int, most: int) -> bool:
-    return _is_finite(value) and least <= value <= most and value == int(value)
+def is_size(value: Any, least: int, most: int) -> bool:
+    return is_finite(value) and least <= value <= most and value == int(value)
 
 
 def _list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:

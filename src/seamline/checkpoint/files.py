@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,9 @@ MOST_BYTES = 128 << 20  # The index of a trillion-parameter MoE takes about 20 M
 MOST_NESTING = 32
 
 _LFS_POINTER = b"version https://git-lfs"
+_NOT_IN_PATHS = re.compile(
+    r"[\x00-\x1f\ud800-\udfff]"
+)  # The second range is how Python holds bytes that are not UTF-8.
 
 
 @contextmanager
@@ -55,12 +59,18 @@ def parse_json(text: str, source: str, remedy: str) -> dict[str, Any]:
     except RecursionError:
         too_deep = True
     except ValueError as error:
-        raise CheckpointError(f"{source} is not valid JSON: {error}. {remedy}") from None
+        cause = f"{error}. JSON allows no comments, and no comma after a last entry" if text.strip() else "it is empty"
+        raise CheckpointError(f"{source} is not valid JSON: {cause}. {remedy}") from None
     if too_deep:
         raise CheckpointError(f"{source} nests more than {MOST_NESTING} levels deep. {remedy}")
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} must hold a JSON object in braces, not {brief(values)}. {remedy}")
     return values
+
+
+def is_plain_path(path: str) -> bool:
+    """Whether it can be opened, shown in a message and sent to a rank as text. Any space or letter can."""
+    return not _NOT_IN_PATHS.search(path)
 
 
 def nests_beyond(value: object, levels: int) -> bool:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from seamline.checkpoint.contents import INDEX, SINGLE, entry_file
-from seamline.checkpoint.files import brief, read_json
+from seamline.checkpoint.files import brief, is_plain_path, read_json
 from seamline.checkpoint.header import Stored, read_header
 from seamline.errors import CheckpointError
 
@@ -39,7 +39,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 def _stays_inside(file: str) -> bool:
     path = PurePosixPath(file)
-    plain = file.isprintable() and "\\" not in file
+    plain = is_plain_path(file) and "\\" not in file
     return plain and path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
 
 

@@ -2,17 +2,14 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import hub
 from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG, entry_file, require_adapter, require_config
+from seamline.checkpoint.files import is_plain_path
 from seamline.checkpoint.hub import Progress
 from seamline.errors import CheckpointError
-
-_CONTROLS = re.compile(r"[\x00-\x1f]")
-_NOT_UTF8 = re.compile(r"[\ud800-\udfff]")  # how Python shows such bytes in a path
 
 
 def locate(model: str, weights: bool, progress: Progress | None = None) -> Path:
@@ -31,14 +28,14 @@ def locate_adapter(adapter: str) -> Path:
 
 def _find(model: str, local: Callable[[Path], Path]) -> Path | None:
     """None for a hub id."""
-    if not model.strip() or _CONTROLS.search(model):
+    if not model.strip() or "\0" in model:
         raise CheckpointError(f"{model!r} names no model. Give a folder, or a hub id such as owner/name.")
     try:
         path = Path(model).expanduser()
         if path.exists():
-            if _NOT_UTF8.search(str(folder := local(path))):  # ranks are sent the path as text
+            if not is_plain_path(str(folder := local(path))):
                 raise CheckpointError(
-                    f"The path {str(folder)!r} is not UTF-8. Rename the folder, or give a link to it."
+                    f"The path {str(folder)!r} is not plain UTF-8. Rename the folder, or give a link to it."
                 )
             return folder
         if not hub.ID.fullmatch(model):

@@ -90,10 +90,10 @@ class Processor:
 def _settings(folder: Path, side: int) -> tuple[str, Config]:
     """transformers 5 nests them in the processor's file, and gave them their own before."""
     nested, own = folder / PROCESSOR, folder / IMAGE_PROCESSOR
-    if nested.exists() and (outer := Config(read_json(nested), prefix=f"{nested.name}: ")).has("image_processor"):
+    if nested.exists() and (outer := Config.beside(nested.name, read_json(nested))).has("image_processor"):
         return nested.name, outer.section("image_processor")
     published = {"min_pixels": 64 * side**2, "max_pixels": 16384 * side**2, "image_mean": 0.5, "image_std": 0.5}
-    return own.name, Config(read_json(own) if own.exists() else published, prefix=f"{own.name}: ")
+    return own.name, Config.beside(own.name, read_json(own) if own.exists() else published)
 
 
 def _levels(name: str, c: Config) -> Floats:

@@ -57,7 +57,7 @@ class Sources:
         try:
             grid = np.asarray(grid_thw).reshape(-1)
             values = np.array(np.asarray(pixel_values.float() if hasattr(pixel_values, "float") else pixel_values), "f")
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise InputError(f"Its values cannot be read ({error}). Give arrays, or tensors on the CPU.") from None
         if grid.dtype.kind not in "iu" or len(grid) != 3 or grid[0] != 1 or min(grid) < 1 or any(grid[1:] % spec.merge):
             raise InputError(

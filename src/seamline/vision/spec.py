@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from seamline.checkpoint.config import Config
+from seamline.checkpoint.config import MOST_LAYERS, Config
 from seamline.errors import CheckpointError
 
 PREFIX = "visual."  # of the tower's tensors
 CHANNELS = 3
-MOST_DEPTH = 4096
+MOST_TOKEN_SIDE, MOST_FRAMES = 256, 16  # an image's memory grows with them. Published towers have 32 pixels, and 2
 
 _QWEN3_VL = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
 _QWEN3_5 = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
@@ -56,11 +56,16 @@ class Spec:
             deepstack=c.sizes("deepstack_visual_indexes", default=(8, 16, 24)) if stacks else (),
         )
         for wrong, problem in (
-            (spec.depth > MOST_DEPTH, f"depth is over {MOST_DEPTH}"),
+            (spec.depth > MOST_LAYERS, f"depth is over {MOST_LAYERS}"),
+            (
+                spec.patch * spec.merge > MOST_TOKEN_SIDE,
+                f"patch_size times spatial_merge_size is over {MOST_TOKEN_SIDE}",
+            ),
+            (spec.frames > MOST_FRAMES, f"temporal_patch_size is over {MOST_FRAMES}"),
             (spec.width % (4 * spec.heads), "hidden_size is not a multiple of four times its num_heads"),
             (spec.rope_base <= 0, "rope_theta is not positive"),
             (
-                len(set(spec.deepstack) & set(range(min(spec.depth, MOST_DEPTH)))) < len(spec.deepstack),
+                len(set(spec.deepstack) & set(range(min(spec.depth, MOST_LAYERS)))) < len(spec.deepstack),
                 "deepstack_visual_indexes are not different blocks within its depth",
             ),
         ):

@@ -24,6 +24,8 @@ from seamline.errors import InputError
 
 logger = logging.getLogger("seamline")
 
+# The keys of a config by which transformers picks a tokenizer.
+_NAMING_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -165,10 +167,16 @@ def _refusing(opening: str = "") -> Iterator[None]:
 
 @contextmanager
 def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """A stand-in for the folder, since transformers reads neither a BOM nor UTF-16. It has no templates to trip on."""
+    """A stand-in for the folder, since transformers reads neither a BOM nor UTF-16.
+
+    It leaves out what could only trip transformers up: the templates, and the model's sizes, which it would validate.
+    """
     with tempfile.TemporaryDirectory(prefix="seamline-tokenizer-") as copy:
         for file in filter(Path.is_file, folder.iterdir()):
-            if file.name in (CONFIG, *TOKENIZER_FILES) and file.suffix != ".model":
+            if file.name == CONFIG:
+                kept = {key: value for key, value in read_json(file).items() if key in _NAMING_KEYS}
+                Path(copy, CONFIG).write_text(json.dumps(kept))
+            elif file.name in TOKENIZER_FILES and file.suffix != ".model":
                 Path(copy, file.name).write_text(read_text(file), encoding="utf-8")
             elif file.name not in (*TEMPLATES.values(), PROCESSOR_TEMPLATE):
                 Path(copy, file.name).symlink_to(file.absolute())
