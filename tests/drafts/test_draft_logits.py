@@ -1,10 +1,13 @@
 """A broken draft only lowers the acceptance, so each kind's own logits are held against a plain reference."""
 
+import copy
 import random
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import seamline
 from seamline.checkpoint.config import Config
@@ -81,7 +84,8 @@ def residuals(model, tokens, replaced=None):
     return [found[index] for index in range(len(layers) + 1)], final
 
 
-def next_n_reference(folder):
+def next_n_reference(folder, run_layer=None, embedding=None):
+    """`run_layer(tokens, x)` and `embedding` are for a draft whose layer or embedding is not like the model's."""
     spec, model, tensors = (
         drafts.NEXT_N[folder.name],
         _model(folder),
@@ -91,6 +95,7 @@ def next_n_reference(folder):
         tensors[f"{name.format(at=spec.at)}.weight"] for name in spec.ends
     )
     head = tensors[spec.head.format(at=spec.at) + ".weight"] if spec.head else model.lm_head.weight
+    embedding = model.get_input_embeddings().weight if embedding is None else embedding
     config = model.config.get_text_config()
     eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
 
@@ -98,8 +103,9 @@ def next_n_reference(folder):
         between, final = residuals(model, settled[:-1])
         given, tokens = final if spec.normed else between[-1], settled[1:]
         for guess in [*guesses, None]:
-            embedded = norm(model.get_input_embeddings().weight[tokens], embedding_norm + spec.offset, eps)
+            embedded = norm(embedding[tokens], embedding_norm + spec.offset, eps)
             x = torch.cat([embedded, norm(given, hidden_norm + spec.offset, eps)], -1) @ projection.T
+            x = run_layer(tokens, x) if run_layer else x
             for layer in spec.like:
                 x = residuals(model, tokens, {layer: x})[0][layer + 1]
             normed = norm(x, final_norm + spec.offset, eps)
@@ -156,6 +162,33 @@ def test_a_next_n_layer_gives_the_logits_of_transformers_layers(family, layout, 
     folder = tiny(family)
     flags = {"model": drafts.with_next_n(folder), "speculative_algorithm": "NEXTN", **LAYOUTS[layout]}
     assert_near(draws_of(folder, flags), next_n_reference(folder))
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_the_draft_layer_of_dots3_has_its_own_embedding_if_the_checkpoint_holds_one(own, tiny, tmp_path):
+    folder = tiny("dots3")
+    model, spliced = shutil.copytree(drafts.with_next_n(folder), tmp_path / "dots3"), copy.deepcopy(_model(folder))
+    layers, tensors = spliced.get_decoder().layers, load_file(drafts.with_next_n(folder) / "model.safetensors")
+    layers[1].mlp = layers[0].mlp  # the draft's is sliding attention with a dense FFN
+    embedding = tensors["model.embed_tokens.weight"].flip(0) if own else None
+    if own:
+        save_file(tensors | {"model.mtp.embed_tokens.weight": embedding}, model / "model.safetensors")
+    reference = next_n_reference(folder, lambda tokens, x: residuals(spliced, tokens, {1: x})[0][2], embedding)
+    assert_near(draws_of(folder, {"model": model, "speculative_algorithm": "NEXTN", **LAYOUTS["PP 2"]}), reference)
+
+
+def test_a_recurrent_next_n_layer_gives_those_logits_too_and_no_prefix_is_reused(tiny, tmp_path, monkeypatch, caplog):
+    folder = shutil.copytree(tiny("nemotron_h"), tmp_path / "nemotron_h")
+    mamba = replace(drafts.NEXT_N["nemotron_h"], like=(0, 4), parts={"0.": "", "4.": "/mtp.layers.1."})
+    monkeypatch.setitem(drafts.NEXT_N, "nemotron_h", mamba)
+    model = drafts.with_next_n(folder)
+    flags = {"speculative_algorithm": "NEXTN", "json_model_override_args": '{"mtp_hybrid_override_pattern": "ME"}'}
+    assert_near(draws_of(folder, {"model": model, **flags, **LAYOUTS["PP 2"]}), next_n_reference(folder))
+    with seamline.Engine(model, threads=1, max_total_tokens=256, **flags) as engine:
+        asked = {"input_ids": list(range(20, 60)), "sampling_params": GREEDY | {"max_new_tokens": 4}}
+        first, again = engine.generate(**asked), engine.generate(**asked)
+    assert (again["output_ids"], again["meta_info"]["cached_tokens"]) == (first["output_ids"], 0)
+    assert "No cached prefix is reused" in caplog.text
 
 
 @pytest.mark.parametrize("family", sorted(drafts.NEXT_N.keys() - WITH_REFERENCE))

@@ -194,11 +194,6 @@ def test_an_eagle3_draft_for_another_model_is_refused(config, tensors, message, 
         ("llama", {"speculative_algorithm": "EAGLE3"}, "Add --speculative-draft-model-path"),
         ("llama", {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "."}, "not an EAGLE-3 draft"),
         ("llama", {"speculative_algorithm": "NGRAM", "speculative_draft_model_path": "."}, "need no model"),
-        (
-            "nemotron_h",
-            {"speculative_algorithm": "NEXTN", "json_model_override_args": '{"mtp_hybrid_override_pattern": "M"}'},
-            "recurrent draft layer",
-        ),
         ("llama", {"speculative_num_steps": 2}, "need --speculative-algorithm"),
     ],
 )

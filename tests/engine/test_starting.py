@@ -1,11 +1,15 @@
 """What an engine makes of its flags before a weight loads."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
 import seamline
 from seamline.engine.preparation import advising
+from seamline.engine.preparation.companions import memory_with_companions
+from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.memory import RankMemory, memory_per_rank
+from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import settings_for
 from tests.advice.models import H100
 from tests.planning.families import CONFIGS, folder_with
@@ -47,3 +51,13 @@ def test_keywords_that_sglangs_engine_takes_are_noted_or_refused_with_a_remedy(c
     assert "trust_remote_code changes nothing" in caplog.text
     with pytest.raises(seamline.InputError, match="Size the cache with max_total_tokens"):
         seamline.Engine("m", mem_fraction_static=0.8)
+
+
+def test_a_copy_of_the_model_as_its_draft_doubles_what_each_rank_needs(tmp_path):
+    model = folder_with(CONFIGS["llama"], tmp_path)
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model, "load_format": "dummy"}
+    deployed = prepare(Settings.from_flags(model, tp_size=2, pp_size=2, **flags))
+    about = deployed.job.settings, deployed.config, deployed.decoder
+    doubled = [RankMemory(*(2 * size for size in astuple(rank))) for rank in memory_per_rank(*about)]
+    assert all(rank.step_bytes_per_row for rank in doubled)
+    assert memory_with_companions(*about, deployed.draft, []) == doubled

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -72,6 +72,11 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
     plans = [plan, draft.plan] if draft else [plan]
     for each in plans:
         check(each)
+    notes = decoder.idle_flags(settings.layout)
+    if draft and draft.draft.taps and draft.draft.decoder.scans and not settings.disable_radix_cache:
+        # It has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
+        settings = replace(settings, disable_radix_cache=True)
+        notes = [*notes, "No cached prefix is reused, since the draft layer is recurrent."]
     memory = memory_with_companions(settings, config, decoder, draft, open_adapters(settings, config, decoder))
     placed = place(settings)
     settings = placed.settings
@@ -86,7 +91,7 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
     drafts = str(draft_folder) if draft_folder else None
     job = Job(settings, str(folder), sizes, wiring, drafts, rolls_back(settings, decoder, draft), placed.device_index)
     model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
-    return Deployment(folder, config, decoder, plan, decoder.idle_flags(settings.layout), job, draft, model)
+    return Deployment(folder, config, decoder, plan, notes, job, draft, model)
 
 
 def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:

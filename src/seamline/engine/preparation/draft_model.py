@@ -56,8 +56,6 @@ def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path
     match settings.speculative_algorithm:
         case "NEXTN" if target.next_n:
             draft = target.next_n()
-            if draft.decoder.scans:  # it would have to read a cached prefix again, whose hidden states are gone
-                raise CheckpointError("Seamline does not implement a recurrent draft layer. Use EAGLE3 or NGRAM.")
         case "NEXTN":
             raise CheckpointError(f"{config.architecture} has no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
         case "EAGLE3":
