@@ -10,6 +10,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "pool.h"
+
 namespace seamline {
 namespace {
 
@@ -22,14 +24,6 @@ constexpr char stand_waiting = 1, stand_past = 2;
 // Ranks in step reach an exchange within microseconds of each other, and waking a sleeper costs tens of them.
 constexpr auto spin_time = std::chrono::microseconds(100);
 constexpr auto yield_time = std::chrono::microseconds(1000);
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // std::atomic::wait would do, but that it cannot be woken from another process.
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {

@@ -14,14 +14,6 @@ constexpr int spins = 256;
 // Long enough to span the Python between two steps, since waking a sleeper costs tens of microseconds.
 constexpr auto patience = std::chrono::milliseconds(1);
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 #ifdef __linux__
 std::vector<int> allowed_cores() {
   std::vector<int> cores;

@@ -14,6 +14,15 @@
 
 namespace seamline {
 
+// One turn of a spinning wait.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // A counter that threads wait on. They spin while the wait is short, then yield, and in the end sleep.
 class alignas(cache_line) Signal {
  public:
