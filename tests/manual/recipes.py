@@ -32,7 +32,6 @@ RUN_BY = {
     r"python -m tests\.triton\.check --device cuda": "make gpu-check",
     r"seamline .*--nnodes": "tests/hosts/test_layouts.py::test_a_server_answers_on_host_0_and_its_end_is_everyones",
     r"torchrun ": "tests/hosts/test_layouts.py::test_torchrun_starts_an_engine_that_has_no_flag_for_hosts",
-    r"python -m benchmarks ": "make bench",
     r"pip install 'lm-eval|lm_eval ": "make lm-eval",
     r"pip install ('?\.|git\+|triton)": "make check-install",
 }
