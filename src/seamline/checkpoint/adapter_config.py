@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.config import is_finite, is_size
 from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.patterns import Pattern
+from seamline.checkpoint.section import is_finite, is_size
 from seamline.errors import CheckpointError
 
 MOST_RANK = 4096

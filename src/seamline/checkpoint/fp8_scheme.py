@@ -7,15 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from seamline.checkpoint.files import brief
 from seamline.checkpoint.patterns import Pattern
+from seamline.checkpoint.section import Section
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from seamline.checkpoint.config import Config
 
 WHOLE = 0  # as a tile's side. Every number divides it
 
@@ -66,7 +64,7 @@ class Fp8Scheme:
     skipped: Modules
 
     @classmethod
-    def parse(cls, scheme: Config) -> Fp8Scheme:
+    def parse(cls, scheme: Section) -> Fp8Scheme:
         """Raises CheckpointError, which names the setting, for any other scheme."""
         method = scheme.text("quant_method", default="modelopt" if scheme.has("quant_algo") else None).lower()
         scheme.require("fmt", "e4m3", "float8_e4m3fn")
@@ -91,7 +89,7 @@ class Fp8Scheme:
         return next((tile for modules, tile in self.groups if modules is None or module in modules), None)
 
 
-def _compressed_groups(scheme: Config) -> Iterable[tuple[Modules | None, Tile]]:
+def _compressed_groups(scheme: Section) -> Iterable[tuple[Modules | None, Tile]]:
     scheme.require("transform_config", {})
     scheme.section("sparsity_config").require("format", "dense")
     groups = scheme.section("config_groups")
@@ -113,7 +111,7 @@ def _compressed_groups(scheme: Config) -> Iterable[tuple[Modules | None, Tile]]:
         yield (None if "Linear" in targets or not targets else Modules(targets)), tile
 
 
-def _tile(section: Config, key: str) -> Tile:
+def _tile(section: Section, key: str) -> Tile:
     if section.is_text(key) and (older := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", section.text(key))):
         return Tile(int(older[1]), int(older[2]))
     sides = section.sizes(key)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from seamline.checkpoint.config import MOST_SIZE
+from seamline.checkpoint.section import MOST_SIZE
 from seamline.checkpoint.tensors import Piece
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.operands import PAGE_TOKENS

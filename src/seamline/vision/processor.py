@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import IMAGE_PROCESSOR, PROCESSOR
 from seamline.checkpoint.files import read_json
+from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError, InputError
 from seamline.vision.spec import CHANNELS, Spec
 
@@ -87,16 +87,16 @@ class Processor:
         return Patches(values.reshape(len(values), -1), rows, columns)
 
 
-def _settings(folder: Path, side: int) -> tuple[str, Config]:
+def _settings(folder: Path, side: int) -> tuple[str, Section]:
     """transformers 5 nests them in the processor's file, and gave them their own before."""
     nested, own = folder / PROCESSOR, folder / IMAGE_PROCESSOR
-    if nested.exists() and (outer := Config.beside(nested.name, read_json(nested))).has("image_processor"):
+    if nested.exists() and (outer := Section.beside(nested.name, read_json(nested))).has("image_processor"):
         return nested.name, outer.section("image_processor")
     published = {"min_pixels": 64 * side**2, "max_pixels": 16384 * side**2, "image_mean": 0.5, "image_std": 0.5}
-    return own.name, Config.beside(own.name, read_json(own) if own.exists() else published)
+    return own.name, Section.beside(own.name, read_json(own) if own.exists() else published)
 
 
-def _levels(name: str, c: Config) -> Floats:
+def _levels(name: str, c: Section) -> Floats:
     """`[channels, 256]`: what each value of a byte becomes."""
 
     def by_channel(key: str, default: tuple[float, ...]) -> Floats:

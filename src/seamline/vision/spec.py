@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from seamline.checkpoint.config import MOST_LAYERS, Config
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.section import MOST_LAYERS
 from seamline.errors import CheckpointError
 
 PREFIX = "visual."  # of the tower's tensors
