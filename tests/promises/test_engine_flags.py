@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import psutil
 import pytest
@@ -10,6 +11,8 @@ import torch
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.stream.residual import ResidualStream
+from seamline.stream.tables import AllRows
+from tests.engine.test_supervision import ranks_of
 from tests.models.test_spellings import copy_of
 from tests.promises.inside import inside_of, spied, watching
 from tests.promises.scores import scores, start, transformers_model, transformers_scores
@@ -124,6 +127,21 @@ def test_the_transport_decides_whether_ranks_get_processes(transport, ranks, apa
         assert not [each for process in started for each in process.net_connections("inet")]
 
 
+def test_an_idle_rank_sleeps_though_it_has_cores_to_spin_on(tiny):
+    """Ranks that outnumber the cores never spin, so on a small machine only a lone rank shows this."""
+
+    def sleeps_through_a_pause():
+        before = rank.cpu_times()
+        time.sleep(0.5)
+        return rank.cpu_times() == before
+
+    others = ranks_of()
+    with start(tiny("llama"), transport="shm", threads=2) as engine:
+        engine.generate(input_ids=TEXT, sampling_params=ONE)
+        [rank] = set(ranks_of()) - set(others)
+        assert any(sleeps_through_a_pause() for _ in range(10))
+
+
 @pytest.mark.parametrize("steps", [1, 5])
 def test_a_draft_is_as_long_as_asked(steps, tiny):
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny("llama")}
@@ -175,6 +193,16 @@ def test_steps_are_traced_once_unless_replay_is_off(flags, traces, tiny):
     with spied(ResidualStream, "trace", traced.append), start(tiny("llama"), **flags) as engine:
         engine.generate(input_ids=TEXT, sampling_params=GREEDY | {"max_new_tokens": 4})
     assert len(traced) == traces
+
+
+def test_padded_steps_round_their_rows_up_to_a_bucket(tiny):
+    def buckets(flag):
+        rows = []
+        with spied(AllRows, "padded", lambda _, bucket, device: rows.append(bucket.home_rows)):
+            inside_of(tiny("llama"), flag, TEXT[:5])
+        return rows
+
+    assert (buckets(""), buckets("--pad-steps")[-1]) == ([], 6)
 
 
 def test_dummy_weights_need_only_the_config_and_auto_reads_the_files(tiny, tmp_path):
