@@ -17,7 +17,7 @@ READERS = {
 }
 
 # What the Python blocks of a page leave to the reader.
-PREAMBLES = {"docs/adapters.md": "import seamline\nMODEL, prompts = 'MODEL', ['One', 'Two', 'Three']\n"}
+PREAMBLES = {"docs/adapters.md": "MODEL = 'MODEL'\n"}
 
 # Blocks that a test of their own reads from the page.
 READ_BY = {
