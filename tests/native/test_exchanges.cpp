@@ -19,7 +19,9 @@ struct Numbers {
 Numbers drawn(std::mt19937& random) {
   constexpr int32_t far_off[] = {INT32_MIN, -1, 0, 3, capacity + 1, 1 << 20, INT32_MAX};
   const auto or_wild = [&](int32_t sound) { return random() % 5 ? sound : far_off[random() % std::size(far_off)]; };
-  return {or_wild(2), {or_wild(0), or_wild(2), or_wild(4)}};
+  // Edges that agree with the counts can still begin before a buffer, or end after it.
+  const int32_t first = random() % 2 ? 0 : static_cast<int32_t>(random() % 6) - 2;
+  return {or_wild(2), {or_wild(first), or_wild(first + 2), or_wild(first + 4)}};
 }
 
 std::shared_ptr<Exchange> exchange_of(int kind, Route route, Rig& rig, const Numbers& numbers) {
@@ -49,7 +51,7 @@ std::shared_ptr<Exchange> exchange_of(int kind, Route route, Rig& rig, const Num
 }
 
 bool finishes(int kind, std::mt19937& random) {
-  const Mailbox::Shape shape{ranks, 1, capacity * width * sizeof(float)};
+  const Mailbox::Shape shape{ranks, 1, 2 * capacity * width * sizeof(float)};
   const std::shared_ptr<char> segment = map_memory(shape.segment_bytes(), false);
   const Numbers first = drawn(random), numbers[ranks] = {first, random() % 2 ? first : drawn(random)};
   char stands[ranks][Mailbox::stand_bytes];
@@ -76,7 +78,7 @@ bool finishes(int kind, std::mt19937& random) {
 }  // namespace
 
 void test_exchanges() {
-  constexpr int trials = 150;
+  constexpr int trials = 300;
   std::mt19937 random;
   for (int kind = 0; kind < kinds; ++kind) {
     int finished = 0;
