@@ -28,6 +28,7 @@ BEYOND_BASELINE = re.compile(r"^ *\w+:\t(v|k|popcnt|lzcnt|movbe|andn\s|bzhi|mulx
 AVX512 = re.compile(r"%(zmm\d|k[0-7]\b|[xy]mm(1[6-9]|[23]\d))")
 
 
+# Under qemu, importing NumPy crashes on Nehalem, which has no AVX at all. The test below stands for such a CPU.
 @pytest.mark.parametrize(("cpu", "sets"), [("Haswell", ["avx2", "portable"]), ("SandyBridge", ["portable"])])
 def test_a_model_runs_on_an_emulated_older_cpu(cpu, sets, venv, wheel, tiny, tmp_path):
     python = install(venv(PYTHONS[0]), "--constraint", ROOT / "constraints.txt", wheel(PYTHONS[0])) / "bin/python"
