@@ -161,7 +161,11 @@ def _draw_request(rng, combination, prompt):
 
 def _generate(engine, requests):
     batch = {name: [request[name] for request in requests] for name in requests[0]}
-    return engine.generate(**batch, return_logprob=True, top_logprobs_num=3)
+    results = engine.generate(**batch, return_logprob=True, top_logprobs_num=3)
+    for request, result in zip(requests, results, strict=True):  # two engines that give up alike have the same bits
+        length = request["sampling_params"]["max_new_tokens"]
+        assert result["meta_info"]["finish_reason"] == {"type": "length", "length": length}, result["meta_info"]
+    return results
 
 
 def _bits(result):
