@@ -58,7 +58,7 @@ class Loop:
 
     def start(self, workers: Workers) -> None:
         self._workers = workers
-        self._thread.start()
+        self._thread.start()  # if it was closed meanwhile, this only closes the workers
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue them all between the same two steps, so that their batching does not depend on timing."""
@@ -109,7 +109,7 @@ class Loop:
     def close(self) -> None:
         self._failure = self._failure or self._shutdown
         self._inbox.put(lambda: None)
-        if threading.current_thread() is not self._thread:
+        if self._thread.ident and threading.current_thread() is not self._thread:
             self._close_workers()  # ends a step that would otherwise be waited for
             self._thread.join()
 
@@ -119,6 +119,8 @@ class Loop:
     def _post(self, task: Callable[[], None]) -> None:
         # A stopping loop notes why and then empties the inbox, so either it meets this task or we see the failure.
         self.check()
+        if not self._thread.ident:
+            raise EngineError("The engine has no weights yet. They load when the block of `Engine.starting` ends.")
         self._inbox.put(task)
         self.check()
 
