@@ -1,31 +1,16 @@
 // Moving tokens into the cache's pages, and from one page's order to another's.
 
-// Rounds as `write_float` does, but a vector at a time. Element i goes to `address(i)`.
-template <Format format, typename Address>
-INLINE void write_floats(const float* x, int64_t width, const Address& address) {
-  for (int64_t start = 0; start < width; start += lanes) {
-    const int64_t count = std::min<int64_t>(lanes, width - start);
-    if constexpr (format == Format::bfloat16) {
-      uint32_t bits[lanes];
-      store(bits, Words(round_to_bfloat16(load(x + start, count))) >> 16);
-      for (int64_t i = 0; i < count; ++i) write<uint16_t>(address(start + i), bits[i]);
-    } else {
-      for (int64_t i = start; i < start + count; ++i) write_float(format, address(i), x[i]);
-    }
-  }
-}
-
 template <Format format>
 void store_row(const Store& call, int64_t row, int64_t page, int64_t token) {
   const Cache& cache = call.cache;
   const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
   for (int64_t head = 0; head < cache.heads; ++head) {
-    char* const keys = cache.keys(page, head) + float_offset(format, page_tokens, 0, token);
-    char* const values = cache.values(page, head) + float_offset(format, value_width, token, 0);
-    write_floats<format>(call.keys.at<float>(row, head), key_width,
-                         [=](uint32_t i) { return keys + float_offset(format, page_tokens, i, 0); });
-    write_floats<format>(call.values.at<float>(row, head), value_width,
-                         [=](uint32_t i) { return values + float_offset(format, value_width, 0, i); });
+    const float *key = call.keys.at<float>(row, head), *value = call.values.at<float>(row, head);
+    char *keys = cache.keys(page, head), *values = cache.values(page, head);
+    for (int64_t i = 0; i < key_width; ++i)
+      write_float(format, keys + float_offset(format, page_tokens, i, token), key[i]);
+    for (int64_t i = 0; i < value_width; ++i)
+      write_float(format, values + float_offset(format, value_width, token, i), value[i]);
   }
 }
 
