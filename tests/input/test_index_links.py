@@ -36,13 +36,10 @@ def laid_out(root, folder, named, stored, links, index=None):
             *(SNAPSHOT, "a.safetensors", "hub/blobs/5a/5af5"),
             {f"{SNAPSHOT}/a.safetensors": "../../blobs/1", "hub/models--a--b/blobs/1": "../../blobs/5a/5af5"},
         ),
-        (
-            *("m", "a.safetensors", "original/a.safetensors"),
-            {"m/a.safetensors": "{root}/original/a.safetensors", f"original/{INDEX}": f"../m/{INDEX}"},
-        ),
+        ("m", "a.safetensors", "disk/a.safetensors", {"m/a.safetensors": "{root}/disk/a.safetensors"}),
         ("m", "a.safetensors", "store/1/x", {"m/a.safetensors": "../store/1/x", f"m/{INDEX}": "../store/2"}, "store/2"),
     ],
-    ids=["subfolder", "link within", "linked folder", "hub", "hub's shared blobs", "another model", "store of links"],
+    ids=["subfolder", "link within", "linked folder", "hub", "hub's shared blobs", "another disk", "store of links"],
 )
 def test_a_models_own_files_are_read_through_links(layout, tmp_path):
     assert torch.equal(Tensors.open(laid_out(tmp_path, *layout)).read(Piece.whole("w", 3)), WEIGHT)
@@ -51,16 +48,13 @@ def test_a_models_own_files_are_read_through_links(layout, tmp_path):
 @pytest.mark.parametrize(
     "layout",
     [
-        ("m", "a.safetensors", "other/a.safetensors", {"m/a.safetensors": "../other/a.safetensors"}),
-        ("m", "a.safetensors", "m2/a.safetensors", {"m/a.safetensors": "{root}/m2/a.safetensors"}),
-        ("m", "a.safetensors", "other/x", {"m/a.safetensors": "blobs/1", "m/blobs/1": "../../other/x"}),
         ("m", "up/other/a.safetensors", "other/a.safetensors", {"m/up": ".."}),
         ("m", "up/blobs/a.safetensors", "blobs/a.safetensors", {"m/up": "{root}"}),
-        ("m", "a.safetensors", "other/x", {"m/a.safetensors": "../other/x", f"m/{INDEX}": "own"}, "m/own"),
+        ("m", "up/a.safetensors", "m2/a.safetensors", {"m/up": "../m2"}),
     ],
-    ids=["file", "namesake", "two links", "folder", "folder to blobs", "index linked within"],
+    ids=["folder", "folder to blobs", "namesake"],
 )
-def test_a_link_to_anywhere_else_is_refused(layout, tmp_path):
+def test_an_index_cannot_leave_through_a_linked_folder(layout, tmp_path):
     with pytest.raises(CheckpointError, match="a link takes that outside its folder"):
         Tensors.open(laid_out(tmp_path, *layout))
 

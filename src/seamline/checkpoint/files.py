@@ -14,9 +14,8 @@ MOST_BYTES = 128 << 20  # The index of a trillion-parameter MoE takes about 20 M
 MOST_NESTING = 32
 
 _LFS_POINTER = b"version https://git-lfs"
-_NOT_IN_PATHS = re.compile(
-    r"[\x00-\x1f\ud800-\udfff]"
-)  # The second range is how Python holds bytes that are not UTF-8.
+# The second range is how Python holds bytes that are not UTF-8.
+_NOT_IN_PATHS = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 @contextmanager

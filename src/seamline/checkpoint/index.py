@@ -44,18 +44,11 @@ def _stays_inside(file: str) -> bool:
 
 
 def _shard(folder: Path, file: str) -> Path:
-    """A linked folder would let the index choose any file beyond it. A linked file may be part of a model elsewhere."""
+    """A linked folder would let the index choose any file beyond it. A linked file leaves the index no choice."""
     path = folder / file
-    home, index, parent, real = (Path(os.path.realpath(each)) for each in (folder, folder / INDEX, path.parent, path))
-    of_a_model = (
-        real.is_relative_to(home)
-        or not index.is_relative_to(home)  # the folder is only a view of some store, index and all
-        or "blobs" in real.parts[-3:-1]  # the hub cache's, whether one repository's or shared
-        or os.access(real.parent / INDEX, os.F_OK)
-    )
-    if not (parent.is_relative_to(home) and of_a_model):
+    if not (parent := Path(os.path.realpath(path.parent))).is_relative_to(os.path.realpath(folder)):
         raise CheckpointError(
-            f"{folder / INDEX} names {file}, and a link takes that outside its folder, to {real}. "
-            "Move the file into the folder, or link to the file itself and keep a copy of the index beside it."
+            f"{folder / INDEX} names {file}, and a link takes that outside its folder, to {parent}. "
+            "Move the file into the folder, or link to the file itself."
         )
     return path
