@@ -101,6 +101,13 @@ def test_a_tokenizer_and_its_template_give_the_same_ids_also_through_transformer
     assert ids == [*"é".encode(), *inner.get(vocabulary, [256, *"<né>".encode()]), *b"\n"]
 
 
+def test_a_damaged_file_that_the_tokenizer_does_not_need_is_no_fault(tmp_path):
+    folder, config = byte_model.write(tmp_path), {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "vocab.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert Tokenizer(folder).encode("a<pad>")[-2:] == [*b"a", 259]
+
+
 def test_a_generation_config_and_a_processors_settings_count(home, resave):
     (home / "config.json").write_text(json.dumps(FAMILIES["qwen3_vl"].config))
     (home / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')

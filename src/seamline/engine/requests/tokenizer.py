@@ -20,7 +20,7 @@ import tokenizers
 from seamline.checkpoint.contents import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, TOKENIZER_FILES, VOCABULARIES
 from seamline.checkpoint.files import read_json, read_text
 from seamline.engine.requests import values
-from seamline.errors import InputError
+from seamline.errors import CheckpointError, InputError
 
 logger = logging.getLogger("seamline")
 
@@ -177,7 +177,10 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
                 kept = {key: value for key, value in read_json(file).items() if key in _NAMING_KEYS}
                 Path(copy, CONFIG).write_text(json.dumps(kept))
             elif file.name in TOKENIZER_FILES and file.suffix != ".model":
-                Path(copy, file.name).write_text(read_text(file), encoding="utf-8")
+                try:
+                    Path(copy, file.name).write_text(read_text(file), encoding="utf-8")
+                except CheckpointError:  # the tokenizer may not need this file, and transformers says so if it does
+                    Path(copy, file.name).symlink_to(file.absolute())
             elif file.name not in (*TEMPLATES.values(), PROCESSOR_TEMPLATE):
                 Path(copy, file.name).symlink_to(file.absolute())
         yield Path(copy)
