@@ -37,14 +37,12 @@ class Config(Section):
         self.generation = dict(generation or {})
 
     @classmethod
-    def read(cls, folder: Path, overrides: str = "{}") -> "Config":
+    def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
         """The configs in a folder. The keys of `overrides`, a JSON object, replace those of config.json."""
         stored = flattened(read_json(folder / CONFIG))
         changes = parse_json(overrides, OVERRIDES, """Write it like '{"num_hidden_layers": 2}'.""")
-        generation = folder / GENERATION_CONFIG
-        return cls(
-            _overridden(stored, flattened(changes)), read_json(generation) if generation.exists() else None, stored
-        )
+        generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else None
+        return cls(_overridden(stored, flattened(changes)), generation, stored, remedy=remedy)
 
     def of_layer(self, i: int) -> "Config":
         """With one layer's entry in place of each list that has one for every layer."""

@@ -50,7 +50,7 @@ def find_draft(settings: Settings) -> Path | None:
 def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> PlannedDraft | None:
     """It runs on the target's ranks and layout."""
     if folder:
-        config = Config.read(folder)
+        config = Config.read(folder, remedy=f"Correct the config of the draft {folder}.")
         if settings.load_format != "dummy" and config.unloadable:
             raise CheckpointError(f"In the draft {folder}: {config.unloadable}")
     match settings.speculative_algorithm:
