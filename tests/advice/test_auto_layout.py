@@ -45,6 +45,13 @@ def test_the_engine_takes_the_first_choice_of_advise_under_its_pins(model, stead
     }
 
 
+def test_compare_sets_the_choice_beside_one_rank(model, steady_machine, capsys, caplog):
+    flags = "--auto-layout --tp-size 2 --load-format dummy --dtype float32 --transport local --json"
+    assert main(["compare", model, *flags.split()]) == 0
+    assert "--auto-layout chose" in caplog.text
+    assert json.loads(capsys.readouterr().out)["first_diverging_stage"] is None
+
+
 def test_a_bad_pin_is_refused_before_anything_is_measured(model, monkeypatch):
     monkeypatch.delattr(advising, "measure_local")
     with pytest.raises(seamline.InputError, match="--ep-size cannot be 'two'"):

@@ -71,3 +71,12 @@ def test_a_file_that_cannot_hold_a_timeline_is_refused_and_left_alone(model, tmp
     with pytest.raises(seamline.InputError, match="--trace"):
         seamline.Engine(model, load_format="dummy", trace=str(tmp_path / name))
     assert json.loads((tmp_path / "config.json").read_text()) == CONFIGS["deepseek_v3"]
+
+
+def test_compare_traces_the_layout_and_not_the_single_rank(model, tmp_path):
+    flags = f"--load-format dummy --tp-size 2 --transport local --trace {tmp_path / 'trace.json'}"
+    assert main(["compare", model, *flags.split()]) == 0
+    steps = [
+        (rank, len(slices)) for (rank, _, name), slices in tracks_in(tmp_path / "trace.json").items() if name == "steps"
+    ]
+    assert sorted(steps) == [("rank 0", 6), ("rank 1", 6)]
