@@ -12,6 +12,15 @@ VECTOR_TYPES;
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
+// The compiler would keep the mask and the words in registers, and a full tile would then spill some of its sums.
+#define SEAMLINE_HIGH_HALVES
+INLINE Words load_high_halves(const char* address) {
+  static constexpr Words mask = Words{} + 0xffff0000;
+  Words x;
+  asm("vmovdqa %1, %0; vpand %2, %0, %0" : "=x"(x) : "m"(mask), "m"(*reinterpret_cast<const __m256i_u*>(address)));
+  return x;
+}
+
 INLINE Doubles widen(Ints x, int half) {
   return _mm256_cvtepi32_pd(half ? _mm256_extracti128_si256(__m256i(x), 1) : _mm256_castsi256_si128(__m256i(x)));
 }

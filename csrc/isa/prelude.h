@@ -11,8 +11,10 @@
 //   fma(a, b, c)            a * b + c, rounded once
 //   widen(x, half)          the first or second half of the lanes of Ints, as doubles
 //   load_float16(address)   widens a vector's worth
-//   dot_bytes(sum, w, x)    adds to each lane its four products of (signed byte of w + byte_offset) and signed byte of
-//   x dot_nibbles(sum, w, x)  the same with no offset, for bytes of w from 0 to 15
+//   dot_bytes(sum, w, x)    adds to each lane its four products of (signed byte of w + byte_offset) and byte of x
+//   dot_nibbles(sum, w, x)  the same with no offset, for bytes of w from 0 to 15
+// if it defines SEAMLINE_HIGH_HALVES:
+//   load_high_halves(address)   loads Words, with the low 16 bits of each cleared
 // if it defines SEAMLINE_MASKS:
 //   load_first(address, count), store_first(address, x, count)   for fewer floats than there are lanes
 //   store_chosen(address, x, from)   writes x[from[i]] to word i, unless from[i] is negative

@@ -11,7 +11,7 @@ struct Batch {
 
 // Prepared inputs share the level 2 cache with two panels.
 constexpr int64_t batch_bytes = 320 << 10;
-// How far a lone tile, which streams its weights at the speed of memory, looks ahead.
+// How far a lone pass, which streams its weights at the speed of memory, looks ahead.
 constexpr int64_t stream_distance = 2048;
 
 class Product {
@@ -91,15 +91,17 @@ class Product {
     groups_ = matrix_.block() / 8;
     prepare_ = prepare<Operand>;
     tile_rows_ = tile_rows<Operand>;
+    tile_vectors_ = tile_vectors<Operand>;
     tiles_ = tiles<Operand>(std::make_integer_sequence<int, tile_rows<Operand>>{});
   }
 
   void multiply_panel(const Batch& batch, Inputs x, int64_t panel, const char* next_weights) const {
     const char* weights = batch.weights + panel * panel_bytes_;
     const int64_t tiles = ceil_div(batch.size, tile_rows_);
-    // Several tiles fetch the next panel between them, so that memory and arithmetic stay busy together.
-    Lookahead ahead = tiles == 1 ? Lookahead{weights + stream_distance, cache_line}
-                                 : Lookahead{next_weights, ceil_div(cache_line, tiles)};
+    const int64_t passes = tiles * panel_vectors / tile_vectors_(ceil_div(batch.size, tiles));
+    // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
+    Lookahead ahead = passes == 1 ? Lookahead{weights + stream_distance, cache_line}
+                                  : Lookahead{next_weights, ceil_div(cache_line, passes)};
     const PanelOutput output(matrix_, panel);
     ExactTotals totals(grains_, limit_);
     alignas(cache_line) TileSums sums;
@@ -141,6 +143,7 @@ class Product {
   float limit_;
   int64_t panel_bytes_, lines_, steps_, grain_steps_, grains_, groups_, tile_rows_, batch_rows_;
   void (*prepare_)(const Matrix&, const Batch&, Inputs);
+  int (*tile_vectors_)(int rows);
   const Tile* tiles_;  // by rows less one
 };
 

@@ -42,7 +42,7 @@ struct Bfloat16 : WithFloatInputs {
   static constexpr Format format = Format::bfloat16;
   static constexpr int depth = 2, parts = 2, column_bytes = 4;
   INLINE static Words weights(const char* address, int part) {
-    return part == 0 ? load<Words>(address) << 16 : load<Words>(address) & 0xffff0000;
+    return part == 0 ? load<Words>(address) << 16 : load_high_halves(address);
   }
 };
 

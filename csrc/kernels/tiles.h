@@ -46,9 +46,12 @@ constexpr int tile_capacity = Operand::quantized ? sum_registers / 2 : sum_regis
 template <typename Operand>
 constexpr int tile_rows = std::clamp(tile_capacity<Operand> / (lanes == 4 ? 4 : 2), 1, most_tile_rows);
 
-// As much of a panel's width as fits beside `rows` rows.
-template <typename Operand, int rows>
-constexpr int tile_vectors = std::min<int>(panel_vectors, std::bit_floor<unsigned>(tile_capacity<Operand> / rows));
+// As much of a panel's width as fits beside `rows` rows. A narrower tile makes several passes down the panel.
+template <typename Operand>
+constexpr int tile_vectors(int rows) {
+  const unsigned fitting = std::min(tile_capacity<Operand> / rows, (registers - 1) / (rows + 1));
+  return std::min<int>(panel_vectors, std::bit_floor(fitting));
+}
 
 // What one tile multiplies: some steps (or blocks, if quantised) of one panel, in grains that each begin at zero.
 struct Stretch {
@@ -139,9 +142,9 @@ requires(Operand::quantized) INLINE void multiply_grain(Vec (&sums)[rows][vector
 // Leaves its sums in `out`, or adds each grain to `totals` if there are any.
 template <typename Operand, int rows>
 void multiply_tile(const Stretch& stretch, Inputs x, Lookahead& lookahead, TileSums& out, ExactTotals* totals) {
-  constexpr int vectors = tile_vectors<Operand, rows>;
+  constexpr int vectors = tile_vectors<Operand>(rows);
+  Lookahead ahead = lookahead;
   for (int column = 0; column < panel_columns; column += vectors * lanes) {
-    Lookahead ahead = lookahead;
     int64_t first = stretch.first;
     do {
       Vec sums[rows][vectors] = {};
@@ -152,6 +155,6 @@ void multiply_tile(const Stretch& stretch, Inputs x, Lookahead& lookahead, TileS
         store_sums(sums, out[0] + column, panel_columns);
       }
     } while ((first += stretch.grain) < stretch.stop);
-    if (column + vectors * lanes == panel_columns) lookahead = ahead;
   }
+  lookahead = ahead;
 }

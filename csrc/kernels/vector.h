@@ -27,6 +27,10 @@ INLINE void store(void* address, V value) {
 }
 #endif
 
+#ifndef SEAMLINE_HIGH_HALVES
+INLINE Words load_high_halves(const char* address) { return load<Words>(address) & 0xffff0000; }
+#endif
+
 // The forms for a row's ragged end: only the first `left` floats exist, and the other lanes read as zero.
 INLINE Vec load(const float* address, int64_t left) {
   if (left >= lanes) [[likely]]
