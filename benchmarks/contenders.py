@@ -47,9 +47,12 @@ class Contender:
     workloads: tuple[str, ...] = tuple(WORKLOADS)
 
     def settings(self, model: Model, workload: Workload) -> dict[str, Any]:
-        """Seamline's defaults, or a peer's fastest trial on this workload (or on the one that it is grown from)."""
+        """Seamline's defaults, or a peer's fastest trial on this workload (or on the one that it is grown from).
+
+        Trials are slow on a large model, so one that has none takes SmolLM2's.
+        """
         tuning = json.loads(TUNING.read_text()) if TUNING.exists() else {}
-        trials = tuning.get(model.name, {}).get(self.driver, {})
+        trials = tuning.get(model.name, {}).get(self.driver) or tuning.get("smollm2", {}).get(self.driver, {})
         tried = trials.get(workload.name) or trials.get(workload.grown_from)
         best = max(tried, key=lambda trial: trial["tokens_per_s"])["changes"] if tried else {}
         return {**starting_settings(self.driver), **best, **self.fixed}

@@ -1,4 +1,5 @@
 import functools
+import gc
 from collections import Counter
 
 import pytest
@@ -13,6 +14,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--sweep"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
         items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector would walk PyTorch and transformers again and again
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
