@@ -14,7 +14,7 @@ from seamline.loading.loader import Linear, Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
-from seamline.planning.shards import column_share, grain_of, grains_in, share
+from seamline.planning.shards import column_share, grain_of, grains_in, shares
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Offer, Shard
 
@@ -89,7 +89,7 @@ class MoE(Block):
 
     def _load_resident(self, layout: Layout, rank: int, loader: Loader, route: Prepare) -> Shard:
         group = _expert_group(layout)
-        owners = [share(self.experts, layout.parts(group.size, group.stride), member) for member in range(group.size)]
+        owners = shares(self.experts, layout.parts(group.size, group.stride))
         held = owners[group.index(rank)]
         columns = column_share(self.width, layout.parts(layout.moe_tp), rank % layout.moe_tp)
         up, down = map(loader.matrix, self._linears(held, columns))
@@ -128,9 +128,9 @@ class MoE(Block):
         return Shard(dispatched if layout.dispatches else gathered)
 
     def _load_fetching(self, layout: Layout, rank: int, loader: Loader, route: Prepare) -> Shard:
-        shares = [share(self.experts, layout.dwdp_size, member) for member in range(layout.dwdp_size)]
-        own, matrices = loader.side_by_side(*self._linears(shares[rank % layout.dwdp_size], range(self.width)))
-        edges = loader.constant([0, *(each.stop for each in shares)], "int32")
+        owners = shares(self.experts, layout.dwdp_size)
+        own, matrices = loader.side_by_side(*self._linears(owners[rank % layout.dwdp_size], range(self.width)))
+        edges = loader.constant([0, *(each.stop for each in owners)], "int32")
 
         def run(x: Rows, step: Microbatch) -> Unfinalized:
             assert step.fetched is not None

@@ -135,6 +135,8 @@ class Layout:
     def parts(self, size: int, stride: int = 1) -> Parts:
         """How groups of `size` ranks, `stride` apart, share something. All such groups must cut it alike, so each
         place in a group weighs as much as all the ranks in that place."""
+        if not self.rank_weights:
+            return size
         weights = [0] * size
         for rank, weight in enumerate(self.rank_weights):
             weights[rank // stride % size] += weight

@@ -1,5 +1,6 @@
 """Shards are half-open ranges of whole units. They may be uneven or empty, so any rank count fits any model."""
 
+from functools import lru_cache
 from itertools import accumulate
 from math import gcd
 
@@ -18,6 +19,12 @@ def share(units: int, parts: Parts, index: int) -> range:
     each, extra = divmod(units, parts)
     start = index * each + min(index, extra)
     return range(start, start + each + (index < extra))
+
+
+@lru_cache
+def shares(units: int, parts: Parts) -> tuple[range, ...]:
+    """Every share of `units`. Each rank of a group asks for the same ones, so they are kept."""
+    return tuple(share(units, parts, index) for index in range(len(parts) if isinstance(parts, tuple) else parts))
 
 
 def scaled(units: range, width: int, offset: int = 0) -> range:
