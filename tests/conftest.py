@@ -1,5 +1,6 @@
 import functools
 import gc
+import signal
 from collections import Counter
 
 import pytest
@@ -8,6 +9,11 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--draws", help="FIRST:STOP, the seeds of the combinations to draw")
     parser.addoption("--sweep", action="store_true", help="run every layout of the real models, not only a few")
+
+
+def pytest_configure():
+    # A script's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
