@@ -21,6 +21,8 @@ install: .venv/.built ## Make .venv with the tested versions, and compile the ke
 .venv/.built: .venv/.dependencies pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing the dependencies and compiling the kernels. The first time, this takes some minutes."
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --no-build-isolation --editable '.[test]'
+	@# As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE, every start would otherwise compile the source again.
+	$(PYTHON) -m compileall -q src
 	touch $@
 
 run: install ## Stream an answer from a real model on two ranks

@@ -7,8 +7,9 @@ sweep-layouts: install ## Draw 5,000 combinations of family, layout, precision, 
 sweep-real: install ## Run both published models on every tested layout, and print the errors
 	$(PYTHON) -m pytest -q tests/real --sweep
 
-sweep-seeds: install ## Run every family's tiny checkpoint from five seeds, and with a cached prefix
-	$(PYTHON) -m pytest -q tests/layouts/test_families.py tests/engine/test_recurrent_cache.py --sweep
+sweep-seeds: install ## Run every family's tiny checkpoint from five seeds, shard by shard, on both transports and with a cached prefix
+	$(PYTHON) -m pytest -q tests/layouts/test_families.py tests/layouts/test_shards.py tests/layouts/test_processes.py \
+		tests/engine/test_recurrent_cache.py --sweep
 
 check-configs: install ## Plan and prove the published configs in CONFIGS/NAME/config.json, and count their parameters
 	$(PYTHON) -m tests.models.published_configs $(CONFIGS)

@@ -10,7 +10,7 @@ from tests.support.combinations import draw_combination, judge
 from tests.support.families import RUNNABLE
 from tests.support.oracle import TOLERANCE
 
-DRAWS = 7 * len(RUNNABLE)
+DRAWS = 2 * len(RUNNABLE)
 MOST_NEAR_TIES = 0.25  # redraws for each draw that is held to transformers; more would leave only the easy batches
 
 

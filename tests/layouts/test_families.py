@@ -5,6 +5,7 @@ import pytest
 import seamline
 from tests.support.families import RUNNABLE
 from tests.support.oracle import GREEDY, assert_matches_expected, random_texts
+from tests.support.sweeps import one_in
 
 
 @pytest.mark.parametrize("family", RUNNABLE)
@@ -14,12 +15,12 @@ def test_one_rank_matches_transformers(family, kernels, tiny):
 
 
 @pytest.mark.parametrize("family", RUNNABLE)
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (2, 3, 4))])
+@pytest.mark.parametrize("seed", one_in(5, range(5)))
 def test_seven_ranks_match_transformers_though_no_size_divides(family, seed, tiny):
     assert_matches_expected(tiny(family, seed), tp_size=7, audit=True)
 
 
-@pytest.mark.parametrize("family", RUNNABLE)
+@pytest.mark.parametrize("family", one_in(3, RUNNABLE))
 def test_replay_gives_the_bits_of_tracing_each_step_anew(family, tiny):
     def run(**flags):
         layout = {"tp_size": 4, "attn_cp_size": 2, "enable_prefill_cp": True, "ep_size": 2, "transport": "local"}

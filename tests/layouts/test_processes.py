@@ -31,11 +31,18 @@ LAYOUTS = {
     ),
     "replicas of a recurrence under cp": ("falcon_h1", {"tp_size": 2, "attn_cp_size": 2, "dp_size": 2, **PREFILL}),
 }
-TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
 
-@TRANSPORTS
-@pytest.mark.parametrize("name", LAYOUTS)
+def on_both_transports(cases):
+    """The test suite takes the transports in turn, and the sweep runs each case on the other too."""
+    return [
+        pytest.param(case, transport, marks=pytest.mark.sweep if (i + j) % 2 else ())
+        for i, case in enumerate(cases)
+        for j, transport in enumerate(("shm", "gloo"))
+    ]
+
+
+@pytest.mark.parametrize(("name", "transport"), on_both_transports(LAYOUTS))
 def test_the_layout_matches_transformers(name, transport, tiny):
     family, flags = LAYOUTS[name]
     assert_matches_expected(tiny(family), transport=transport, audit=True, **flags)
@@ -54,8 +61,7 @@ def test_under_overlap_a_fetch_keeps_its_place_though_groups_hold_different_batc
     assert run(tp_size=4, dwdp_size=4, enable_two_batch_overlap=True, transport="gloo", **DP_CP, **PREFILL) == run()
 
 
-@TRANSPORTS
-@pytest.mark.parametrize("flags", [TP8, TP4_EP4], ids=["tp8 dp2 cp2", "tp4 dp2 cp2 ep4"])
+@pytest.mark.parametrize(("flags", "transport"), on_both_transports([TP8, TP4_EP4]))
 def test_an_fp4_gather_gives_the_bits_of_one_rank_in_exact_mode(flags, transport, tiny):
     def run(**flags):
         with seamline.Engine(tiny("qwen2_moe"), exact=True, max_total_tokens=256, **flags) as engine:

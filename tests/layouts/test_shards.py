@@ -27,6 +27,7 @@ from seamline.transport.interface import Wiring
 from seamline.transport.shared_memory import Segment as SharedSegment
 from seamline.transport.shared_memory import SharedMemoryTransport, Waiting
 from tests.support.families import RUNNABLE
+from tests.support.sweeps import one_in
 
 LAYOUTS = (
     Layout(tp_size=7),
@@ -99,7 +100,7 @@ def distinct_blocks(folder):
     return blocks.values()
 
 
-@pytest.mark.parametrize("family", RUNNABLE)
+@pytest.mark.parametrize("family", one_in(2, RUNNABLE))
 def test_shards_put_together_as_declared_give_the_whole_block(family, tiny):
     for block, width in distinct_blocks(tiny(family)):
         x = torch.randn(13, width, generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,8 @@
+"""Sharing a test's cases between the test suite and the sweeps."""
+
+import pytest
+
+
+def one_in(period, cases):
+    """Every `period`th case runs in the test suite, and the rest only with --sweep."""
+    return [pytest.param(case, marks=pytest.mark.sweep) if i % period else case for i, case in enumerate(cases)]
