@@ -18,7 +18,7 @@ from tests.support.adapters import random_adapter
 from tests.support.drafts import algorithms_for, drafted, steered
 from tests.support.draws import draw_batching, draw_layout, draw_waves
 from tests.support.fp8_checkpoints import SCHEMES, quantized
-from tests.support.oracle import GREEDY, error_of, random_texts, texts_without_near_ties
+from tests.support.oracle import GREEDY, error_of, random_texts, sets_of_texts_without_near_ties
 
 NEW_TOKENS = 7
 LONGEST = len(random_texts()[0]) + NEW_TOKENS
@@ -97,13 +97,21 @@ def judge(combination, rng, compare_bits=None):
     """Runs two waves of requests. By default, bits are compared in exact mode."""
     model, flags, verdict = combination.model, combination.answer_flags, Verdict()
     compare_bits = flags["exact"] if compare_bits is None else compare_bits
+    sets_of_texts, start = [random_texts()], rng.getstate()
+    if not combination.rounded:
+        sets_of_texts = sets_of_texts_without_near_ties(combination.adapter or combination.reference)
     with (
         seamline.Engine(model, **ONE_RANK, **flags) as one_rank,
         ledger() as bytes_sent,
         seamline.Engine(model, **flags, **combination.flags) as engine,
     ):
-        while not _run_waves(combination, engine, one_rank, rng, compare_bits, verdict):
+        for texts in sets_of_texts:
+            rng.setstate(start)  # only the tokens change, or retries would favour the batches that are easy to judge
+            if _run_waves(combination, engine, one_rank, texts, rng, compare_bits, verdict):
+                break
             verdict.met["near-ties"] += 1
+        else:
+            raise AssertionError("The reference meets a near-tie on every set of texts.")
         while (stats := engine.stats()).running:  # a draft model may still be catching up
             time.sleep(0.001)
         predicted, audited = bytes_sent(engine)
@@ -123,11 +131,8 @@ def judge(combination, rng, compare_bits=None):
     return verdict
 
 
-def _run_waves(combination, engine, one_rank, rng, compare_bits, verdict):
+def _run_waves(combination, engine, one_rank, texts, rng, compare_bits, verdict):
     """False if the reference met a near-tie, and so could not judge every request."""
-    texts = random_texts()
-    if not combination.rounded:
-        texts = texts_without_near_ties(combination.adapter or combination.reference)
     for prompts in draw_waves(rng, texts, combination.crowd):
         requests = [_draw_request(rng, combination, prompt) for prompt in prompts]
         alone = _generate(one_rank, requests)

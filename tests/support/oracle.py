@@ -36,10 +36,14 @@ def reference_logprobs(folder, tokens):
     return logits.double().log_softmax(-1) if closest.margin >= SELECTION_MARGIN else None
 
 
-def texts_without_near_ties(folder):
+def sets_of_texts_without_near_ties(folder):
     """Prompts are cut from these, so a near-tie inside one would void every batch that reaches it."""
     candidates = (random_texts(seed=seed) for seed in range(20))
-    return next(texts for texts in candidates if all(reference_logprobs(folder, tuple(t)) is not None for t in texts))
+    return (texts for texts in candidates if all(reference_logprobs(folder, tuple(t)) is not None for t in texts))
+
+
+def texts_without_near_ties(folder):
+    return next(sets_of_texts_without_near_ties(folder))
 
 
 def error_of(folder, prompt, result):
