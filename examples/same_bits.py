@@ -1,6 +1,6 @@
 """Count the distinct answers that a model gives over many layouts and under load, with and without exact mode.
 
-python examples/same_bits.py [MODEL] [--layouts 50] [--samples 200] [--exact-only]
+python examples/same_bits.py [MODEL] [--layouts 52] [--samples 200] [--exact-only]
 """
 
 import argparse
