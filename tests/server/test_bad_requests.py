@@ -159,3 +159,11 @@ def test_only_probes_and_metrics_pass_without_the_key(server, authorization):
         for method in operations:
             status = server.http.request(method, path, headers=headers).status_code
             assert status == (200 if path in ("/health", "/health_generate", "/metrics") else 401), path
+
+
+def test_a_described_path_takes_no_method_that_its_description_leaves_out(server):
+    for path, operations in server.http.get("/openapi.json").json()["paths"].items():
+        for method in sorted({"get", "post", "put", "delete"} - operations.keys()):
+            reply = server.http.request(method, path)
+            assert reply.status_code == 405, (method, path)
+            assert set(reply.headers["Allow"].lower().split(", ")) == operations.keys(), path

@@ -128,7 +128,7 @@ def _operating(service: Service) -> APIRouter:
     def metrics() -> Response:
         return Response(service.metrics.text(), media_type=_PROMETHEUS)
 
-    @router.get("/flush_cache", response_class=PlainTextResponse, include_in_schema=False)  # SGLang takes both
+    @router.get("/flush_cache", response_class=PlainTextResponse)  # SGLang takes both
     @router.post("/flush_cache", response_class=PlainTextResponse)
     def flush_cache() -> str:
         """Forget every cached prefix. Running requests go on."""

@@ -73,7 +73,10 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def answer_failures(app: FastAPI) -> None:
     async def answer(request: Request, error: Exception) -> JSONResponse:
         refusal = refusal_for(error)
-        return JSONResponse(refusal.body, refusal.status_code, refusal.headers)
+        response = JSONResponse(refusal.body, refusal.status_code, refusal.headers)
+        if refusal.status_code == 405 and (methods := app.openapi()["paths"].get(request.scope["path"])):
+            response.headers["Allow"] = ", ".join(sorted(methods)).upper()  # the router names only one route's
+        return response
 
     for kind in FAILURES:
         app.add_exception_handler(kind, answer)
