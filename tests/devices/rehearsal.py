@@ -154,8 +154,9 @@ def compile_steps(patch, compiler, notes):
     """Every program is one graph of `torch.compile`. The targets of its nodes are added to the file `notes`."""
 
     def noting(graph, inputs):
-        with notes.open("a") as file:
-            print(*(node.target for node in graph.graph.nodes if node.op == "call_function"), file=file)
+        line = " ".join(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        with notes.open("ab", buffering=0) as file:  # in one write, or the ranks' lines would mix
+            file.write(f"{line}\n".encode())
         return torch._dynamo.lookup_backend(compiler)(graph, inputs)
 
     class Compiled(Program):
