@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +15,10 @@ import transformers
 from transformers.initialization import no_init_weights
 
 import seamline
-from benchmarks.machine import measure_machine
-from benchmarks.results import Results
+from benchmarks.machine import gauge
 from seamline.engine.preparation.memory import memory_per_rank
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 32, 3
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 32, 5
 
 # The mixers have their published head sizes. The FFNs are dense and small, so that the mixers do most of the work.
 COMMON = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 2048, "tie_word_embeddings": False}
@@ -61,7 +59,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(kind: str, bytes_per_s: float) -> str:
+def measure(kind: str, ceilings: Callable[[], dict[str, float]]) -> str:
     model, prompt = random_model(kind), list(range(100, 100 + PROMPT_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -69,20 +67,24 @@ def measure(kind: str, bytes_per_s: float) -> str:
     with engine:
         deployment, sampling = engine.deployment, {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
         [memory] = memory_per_rank(deployment.job.settings, deployment.config, deployment.decoder)
-        prefills, decodes, theirs = [], [], []
+        prefills, decodes, theirs, bandwidths = [], [], [], []
         for _ in range(1 + ROUNDS):
             start = time.perf_counter()
             stamps = [time.perf_counter() for _ in engine.generate(None, sampling, prompt, stream=True)]
             prefills.append(stamps[0] - start)
             decodes.append((stamps[-1] - stamps[0]) / (NEW_TOKENS - 1))
+            bandwidths.append(ceilings()["bytes_per_s"])
             with torch.inference_mode():
                 theirs.append(seconds(lambda: model(torch.tensor([prompt]), logits_to_keep=1)))
-    prefill, decode, peer = (statistics.median(times[1:]) for times in (prefills, decodes, theirs))
+    prefill, decode, peer, bytes_per_s = (
+        statistics.median(each[1:]) for each in (prefills, decodes, theirs, bandwidths)
+    )
     # A step reads one row of the embedding. Caches and state are left out, which understates the share.
     read_bytes = memory.weight_bytes - model.get_input_embeddings().weight.nbytes
     return (
         f"| {kind} | {sum(map(torch.numel, model.parameters())) / 1e6:.0f} M | {1 / decode:.1f} "
-        f"| {read_bytes / decode / bytes_per_s:.0%} | {PROMPT_TOKENS / prefill:.0f} | {peer / prefill:.1f}x |"
+        f"| {read_bytes / decode / bytes_per_s:.0%} of {bytes_per_s / 1e9:.0f} GB/s "
+        f"| {PROMPT_TOKENS / prefill:.0f} | {peer / prefill:.1f}x |"
     )
 
 
@@ -91,14 +93,11 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"any of {', '.join(KINDS)}")
     kinds = parser.parse_args().kinds or KINDS
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        measure_machine(results := Results(Path(folder) / "machine.json"))
-    machine = results.get("machine") or {}
-    print(f"{machine['cpu']}, {machine['cores']} cores, {machine['bytes_per_s'] / 1e9:.0f} GB/s\n")
     print("| mixer | parameters | decode, tokens/s | of bandwidth | prefill, tokens/s | against transformers |")
     print("|---|---|---|---|---|---|")
-    for kind in kinds:
-        print(measure(kind, machine["bytes_per_s"]), flush=True)
+    with gauge() as ceilings:
+        for kind in kinds:
+            print(measure(kind, ceilings), flush=True)
 
 
 if __name__ == "__main__":
