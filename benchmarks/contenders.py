@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -10,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Model, Workload
+from seamline import _native
 from seamline.engine.preparation.cores import Machine
+
+log = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / ".peers"
-TUNING = Path(__file__).with_name("tuning.json")
+# Trials hold for one instruction set: what suits a peer on AVX2 can slow it severalfold on another CPU.
+TUNING = Path(__file__).with_name("tuning") / f"{_native.instruction_sets()[0]}.json"
 _MACHINE = Machine.detect()
 CORES = _MACHINE.cores[: _MACHINE.usable]  # as many as Seamline takes by default
 
@@ -102,7 +107,9 @@ def _vllm_environment(one_process: bool, openmp: str, pinned: bool) -> dict[str,
     intel = PEERS / "vllm/lib/libiomp5.so"
     uses_intel = openmp == "intel" and intel.exists()
     # vLLM's manual asks for these two libraries.
-    preload = [ctypes.util.find_library("tcmalloc_minimal"), intel if uses_intel else None]
+    if not (tcmalloc := ctypes.util.find_library("tcmalloc_minimal")):
+        log.warning("vLLM runs without tcmalloc, which may slow it. Debian's package is libtcmalloc-minimal4.")
+    preload = [tcmalloc, intel if uses_intel else None]
     environment = {
         "LD_PRELOAD": ":".join(str(library) for library in preload if library),
         "PATH": f"{PEERS / 'vllm/bin'}:{os.environ['PATH']}",

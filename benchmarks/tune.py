@@ -1,4 +1,4 @@
-"""Find each peer's best settings by trying them, and keep every trial in tuning.json."""
+"""Find each peer's best settings by trying them, and keep every trial in tuning/, by instruction set."""
 
 import json
 import logging

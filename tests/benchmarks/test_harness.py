@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 from benchmarks.chart import chart
+from benchmarks.contenders import CONTENDERS, TUNING
 from benchmarks.drivers import serve
 from benchmarks.quality import divergence
 from benchmarks.report import report
 from benchmarks.results import Results
 from benchmarks.workloads import MODELS, USUAL, WORKLOADS, Timing
+from seamline import _native
 
 
 def time_arrivals(monkeypatch, arrivals, new_tokens):
@@ -55,3 +57,10 @@ def test_the_report_compares_medians_with_the_faster_peer_and_marks_mixed_runs(t
     later.put("peers", "smollm2", "prefill", "vllm", tokens_per_s=[200])
     later.fail("peers", "granite", "prefill", "vllm")
     assert "| at least 1.3 / 1.5 | 0.700† | not measured |" in report(later)
+
+
+@pytest.mark.parametrize(("isa", "dtype"), [("avx2", "float16"), ("avx512_bf16", "bfloat16"), ("neon", "bfloat16")])
+def test_a_peer_takes_the_trials_of_its_own_instruction_set(isa, dtype, monkeypatch):
+    assert TUNING.stem == _native.instruction_sets()[0]
+    monkeypatch.setattr("benchmarks.contenders.TUNING", TUNING.with_stem(isa))
+    assert CONTENDERS["vllm"].settings(MODELS["granite"], WORKLOADS["prefill"])["dtype"] == dtype
