@@ -13,7 +13,7 @@ parts:
   start      time from the command to its first token
   footprint  peak memory, and CPU time while idle
   report     print all results so far as Markdown, and draw the chart
-  tune       try the peers' settings and add to this instruction set's file in tuning/ (only if named)
+  tune       try the peers' settings and add to tuning/ISA.json (only if named; delete that file on a new machine)
 """
 
 import argparse
