@@ -11,8 +11,9 @@ from seamline.advice.search import Question, least_ranks, with_listed_sizes
 from seamline.advice.serving import Limits, Workload
 from seamline.advice.stored import as_stored
 from seamline.checkpoint.config import Config, load_config
+from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.companions import left_out
-from seamline.engine.preparation.cores import Machine, available_bytes
+from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings, resolve_synonyms
 from seamline.flags import flag_names

@@ -2,16 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import itemgetter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from seamline.engine.preparation.cgroups import ROOT, cpu_quotas, read_or_empty
 from seamline.planning.shards import share
-
-ROOT = Path("/")
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Machine:
     def detect(cls, root: Path = ROOT) -> "Machine":
         places = sorted(_place(root, core) for core in os.sched_getaffinity(0))
         nodes = tuple(tuple(core for *_, core in node) for _, node in groupby(places, itemgetter(0)))
-        return cls(nodes, max(1, math.floor(min(len(places), *_quotas(root), math.inf))))
+        return cls(nodes, max(1, math.floor(min(len(places), *cpu_quotas(root), math.inf))))
 
     @property
     def cores(self) -> tuple[int, ...]:
@@ -64,53 +61,9 @@ class Machine:
         return tuple(core for node in self.nodes if part.intersection(node) for core in node)
 
 
-def available_bytes() -> int:
-    """What the kernel could hand out without swapping, within this process's cgroup."""
-    available = 1024 * _fields(Path("/proc/meminfo"))["MemAvailable:"]
-    root = Path("/sys/fs/cgroup")
-    for folder, limit, usage, cached in (
-        (root, "memory.max", "memory.current", "file"),
-        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-    ):
-        try:
-            used = int((folder / usage).read_text()) - _fields(folder / "memory.stat")[cached]
-            available = min(available, int((folder / limit).read_text()) - used)
-        except (OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
-            continue
-    return available
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
-
-
 def _place(root: Path, core: int) -> tuple[int, int, int]:
     """A core's NUMA node, its first hyperthread, and itself."""
     folder = root / f"sys/devices/system/cpu/cpu{core}"
     node = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
-    siblings = _read(folder / "topology/thread_siblings_list") or str(core)
+    siblings = read_or_empty(folder / "topology/thread_siblings_list") or str(core)
     return node, int(siblings.replace("-", ",").split(",")[0]), core
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The limit in cores of this process's cgroup and of each one above it, in either version of cgroups."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container may see the host's path but have its own cgroup mounted as the root, which comes last here.
-        own = PurePosixPath(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / group
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            with suppress(ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join(_read(folder / name) for name in names).split())
-                if quota > 0:
-                    yield quota / period
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from seamline.engine.preparation.cores import available_bytes
+from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
