@@ -7,9 +7,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
-from seamline.checkpoint.contents import INDEX, SINGLE
+from seamline.checkpoint.contents import COMPANIONS, INDEX, QUANT_CONFIG, SINGLE
 from seamline.checkpoint.locate import locate
 from seamline.errors import CheckpointError
 
@@ -29,17 +29,21 @@ UNNEEDED = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, headers = self.server, {"X-Repo-Commit": "c" * 40}
+        hub, headers = self.server, {}
         hub.requests.append(self.path)
+        hub.on_request(self.path)
+        # The hub's `files` are those of its `commit`, to which main points. `older` has those of other commits.
+        commit = next((commit for commit in hub.older if commit in self.path), hub.commit)
+        files, headers["X-Repo-Commit"] = hub.older.get(commit, hub.files), commit
         if hub.refusal:
             status, body, headers["X-Error-Code"] = hub.refusal[0], b"{}", hub.refusal[1]
-        elif self.path == f"/api/models/{MODEL}":
-            status, body = 200, json.dumps({"id": MODEL}).encode()
+        elif re.fullmatch(rf"/api/models/{MODEL}(/revision/\w+)?", self.path):
+            status, body = 200, json.dumps({"id": MODEL, "sha": commit}).encode()
         elif self.path.startswith(f"/api/models/{MODEL}/tree/"):
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()]
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             status, body = 200, json.dumps(tree).encode()
-        elif (name := self.path.split("/", 5)[-1]) in hub.files:
-            status, body = 200, hub.files[name]
+        elif (name := self.path.split("/", 5)[-1]) in files:
+            status, body = 200, files[name]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
         else:
             status, body = 404, b"{}"
@@ -61,6 +65,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.requests, server.refusal = NEEDED | UNNEEDED, [], None
+        server.commit, server.older, server.on_request = "c" * 40, {}, lambda path: None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -160,6 +165,57 @@ def test_a_half_downloaded_model_is_completed(lost):
     file.resolve().unlink()
     file.unlink()
     assert contents(locate(MODEL, weights=True)) == NEEDED
+
+
+def cached_by_another_program(*names):
+    return [hf_hub_download(MODEL, name) for name in names]
+
+
+def test_whatever_another_program_left_out_of_the_cache_is_fetched_once(hub):
+    hub.files = wanted = dict.fromkeys((*COMPANIONS, QUANT_CONFIG), b"{}") | NEEDED
+    cached_by_another_program("config.json", INDEX, "a.safetensors", "b.safetensors")
+    cached_by_another_program("tokenizer.json", "tokenizer_config.json")
+    hub.older, hub.commit, hub.files = {hub.commit: wanted}, "d" * 40, dict.fromkeys(wanted, b"of a later commit")
+    assert contents(locate(MODEL, weights=True)) == wanted
+    hub.requests.clear()
+    assert contents(locate(MODEL, weights=True)) == wanted
+    assert not hub.requests
+
+
+def test_without_the_hub_a_file_that_is_known_to_be_missing_is_named_if_answers_depend_on_it(monkeypatch):
+    folder = locate(MODEL, weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "chat_template.jinja").unlink()
+    assert locate(MODEL, weights=True) == folder
+    (folder / "generation_config.json").unlink()
+    with refused("lacks generation_config.json"):
+        locate(MODEL, weights=True)
+
+
+def test_without_the_hub_a_cache_that_may_be_whole_still_runs(hub):
+    cached_by_another_program(*NEEDED)
+    hub.refusal = (503, "")
+    assert contents(locate(MODEL, weights=True)) == NEEDED
+
+
+@pytest.mark.parametrize("moves_at", [INDEX, "a.safetensors", "/tree/cccc"])
+def test_a_branch_that_moves_during_a_download_leaves_one_commit(hub, moves_at):
+    def move(path):
+        if moves_at in path and not hub.older:
+            hub.older, hub.commit, hub.files = {hub.commit: hub.files}, "d" * 40, dict.fromkeys(NEEDED, b"later")
+
+    hub.on_request, vetted = move, []
+    folder = locate(MODEL, weights=True, before_weights=vetted.append)
+    assert hub.older
+    assert (contents(folder), vetted) == (NEEDED, [folder])
+
+
+def test_a_revision_and_a_folder_for_downloads_can_be_named(hub, tmp_path):
+    hub.older, hub.files = {"a" * 40: NEEDED}, {}
+    folder = locate(MODEL, weights=True, revision="a" * 40, download_dir=str(tmp_path / "elsewhere"))
+    assert contents(folder) == NEEDED
+    assert folder.is_relative_to(tmp_path / "elsewhere")
+    assert not (tmp_path / "cache").exists()
 
 
 def test_cached_weights_without_a_tokenizer_still_run_offline(hub, monkeypatch):

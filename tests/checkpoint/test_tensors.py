@@ -3,7 +3,6 @@ import random
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -80,17 +79,12 @@ def test_a_header_without_padding_gives_aligned_values(tmp_path, name):
     assert read.data_ptr() % 4 == 0
 
 
-def test_only_the_piece_is_mapped_and_only_while_its_tensor_lives(tmp_path):
-    def mapped_bytes():
-        lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line)
-        return sum(int(end, 16) - int(start, 16) for start, end in (line.split()[0].split("-") for line in lines))
-
-    save_file({"w": torch.ones(1024, 1024)}, tmp_path / SINGLE)
-    tensors = Tensors.open(tmp_path)
-    rows = tensors.read(Piece.whole("w", 1024, 1024).along(0, range(500, 532)))
-    assert rows.nbytes <= mapped_bytes() <= 2 * rows.nbytes
-    del rows
-    assert mapped_bytes() == 0
+def test_a_piece_of_few_columns_holds_only_their_bytes_however_many_reads_it_takes(tmp_path):
+    save_file({"w": (stored := torch.arange(1000 * 1024.0).view(1000, 1024))}, tmp_path / SINGLE)
+    piece = Piece("w", (1000, 1024), (range(3, 900), range(500, 532)))
+    read = Tensors.open(tmp_path).read(piece)
+    assert torch.equal(read, box(stored, piece))
+    assert read.untyped_storage().nbytes() == read.nbytes
 
 
 def test_writing_to_a_piece_leaves_the_file_alone(sharded):
@@ -143,8 +137,10 @@ def test_a_missing_or_cut_shard_is_named_before_any_weight_is_read(sharded, dama
 
 def test_a_file_cut_after_it_was_opened_is_an_error_and_not_a_crash(sharded):
     tensors = Tensors.open(sharded)
+    earlier = tensors.read(Piece.whole("matrix", 37, 301))
     (sharded / "a.safetensors").write_bytes(b"short")
-    with refused("matrix", "a.safetensors"):
+    assert torch.equal(earlier, weights()["matrix"])
+    with refused("a.safetensors has changed"):
         tensors.read(Piece.whole("matrix", 37, 301))
 
 

@@ -94,7 +94,8 @@ def test_another_config_is_named_by_its_key(host, copy):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [("double", "the names, types and shapes of the model's"), ("neg", "a sample of the model's")]
+    ("change", "words"),
+    [("double", "the names, types and shapes of the model's"), ("neg", "the values of the model's")],
 )
 def test_other_weights_are_noticed(host, copy, change, words):
     tensors = load_file(copy / "model.safetensors")
@@ -112,7 +113,7 @@ def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path)
     assert [job.draft_folder for job in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(copy)
     changed = {"speculative_draft_model_path": str(near_copy(copy)), "lora_paths": [f"a={other}"]}
     hosts = [host(0, **flags), host(1, **flags | changed)]
-    assert_all_are_told(hosts, "a sample of the draft's weights", "a sample of adapter a's weights")
+    assert_all_are_told(hosts, "the values of the draft's weights", "the values of adapter a's weights")
 
 
 @pytest.mark.parametrize("unlucky", [0, 2])

@@ -6,6 +6,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.files import brief
 from seamline.loading.loader import Role
 from seamline.loading.precision import Precision
+from seamline.models.registry import describe
 
 _HINTS = {"fp4": "fp4", "fp8": "fp8", "e4m3": "fp8"}  # within a quant_method or quant_algo
 
@@ -23,6 +24,8 @@ class StoredPrecision(Precision):
 def as_stored(precision: Precision, config: Config, bulk: str | None = None) -> tuple[Precision, list[str]]:
     """The precision to cost, and a note if that is not simply the one given. `bulk` overrides the config."""
     scheme = config.quantization
+    if not bulk:
+        precision = precision.with_files(config, describe(config).spelling)
     if precision.quantization or not (scheme or bulk):
         return precision, []
     if precision.scheme and not bulk:

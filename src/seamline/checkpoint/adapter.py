@@ -53,6 +53,7 @@ class Adapter:
     """Opening one reads only its config and its header, and checks them against the `shapes` of a model's matrices."""
 
     def __init__(self, folder: Path, spelling: Spelling | None, shapes: Shapes) -> None:
+        self.folder = folder
         self.config = AdapterConfig(folder)
         self._stored = read_header(folder / ADAPTER_WEIGHTS)
         tensors = Tensors(folder, {name: View(name, stored) for name, stored in self._stored.items()})

@@ -1,18 +1,21 @@
-"""The values in a box of a view, mapped from its file."""
+"""The values in a box of a view, read from its file."""
 
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.header import EXPONENTS, FP8
+import numpy as np
+from numpy.typing import NDArray
+
+from seamline.checkpoint.header import EXPONENTS, FP8, Stored
 from seamline.checkpoint.spelling import View
-from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
     import torch
+
+SCRATCH_BYTES = 1 << 20  # for rows of which only some columns are kept. It stays in the CPU's cache.
 
 _IN_TORCH = {FP8: "float8_e4m3fn"} | dict.fromkeys(EXPONENTS, "float8_e8m0fnu")
 
@@ -51,26 +54,25 @@ def _dtype(view: View) -> torch.dtype:
 def _box(view: View, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
     import torch
 
-    stored = view.stored
     dtype = _dtype(view)
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    first = sum(part[0] * stride for part, stride in zip(ranges, strides, strict=True))
-    last = sum(part[-1] * stride for part, stride in zip(ranges, strides, strict=True))
-    begin, end = (stored.offset_bytes + element * dtype.itemsize for element in (first, last + 1))
-    span = torch.frombuffer(mapped(view, begin, end), dtype=torch.uint8)
-    if begin % dtype.itemsize:  # Early writers did not pad the header.
-        span = span.clone()
-    return span.view(dtype).as_strided(tuple(map(len, ranges)), strides)
+    extent = tuple(map(len, ranges))
+    box = torch.empty(math.prod(extent) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    # With the bytes of an element as one more axis, every type is read alike.
+    _read_box(view.stored, (*shape, dtype.itemsize), (*ranges, range(dtype.itemsize)), box.numpy())
+    return box.view(dtype).view(extent)
 
 
-def mapped(view: View, begin: int, end: int) -> memoryview:
-    lead = begin % mmap.ALLOCATIONGRANULARITY
-    try:
-        with view.stored.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + end - begin, access=mmap.ACCESS_COPY, offset=begin - lead)
-    except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f"Cannot read {view.stored_name} from {view.stored.path}: {error}. "
-            "Start again once nothing is changing the file."
-        ) from None
-    return memoryview(pages)[lead:]
+def _read_box(stored: Stored, shape: tuple[int, ...], ranges: tuple[range, ...], out: NDArray[np.uint8]) -> None:
+    """Whole rows are read even where few columns are kept, since a disk is fastest when it is read in order."""
+    rows, row_bytes = ranges[0], math.prod(shape[1:])
+    if len(out) == len(rows) * row_bytes:
+        stored.file.read_into(out.data, stored.offset_bytes + rows.start * row_bytes)
+        return
+    columns = tuple(slice(part.start, part.stop) for part in ranges[1:])
+    out = out.reshape(tuple(map(len, ranges)))
+    at_once = min(len(rows), max(1, SCRATCH_BYTES // row_bytes))
+    scratch = np.empty((at_once, *shape[1:]), np.uint8)
+    for first in range(0, len(rows), at_once):
+        whole_rows = scratch[: len(rows) - first]
+        stored.file.read_into(whole_rows.reshape(-1).data, stored.offset_bytes + rows[first] * row_bytes)
+        out[first : first + at_once] = whole_rows[:, *columns]

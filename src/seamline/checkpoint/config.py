@@ -1,18 +1,25 @@
 """A model's config.json with its overrides, and what it says of rope, ends of text and quantisation."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG
+from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
+from seamline.checkpoint.header import Stored
+from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate
+from seamline.checkpoint.scales import paired
 from seamline.checkpoint.section import LAYER_KEYS, OVERRIDES, REMEDY, Section, spellings, with_changes
+from seamline.checkpoint.spelling import Spelling, View
 from seamline.checkpoint.synonyms import NEUTRAL, PER_LAYER
 from seamline.errors import CheckpointError
 
+_DTYPES = ("float32", "bfloat16", "float16")
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor", "rotary_dim")
 
 
@@ -31,18 +38,23 @@ class Config(Section):
         stored: Mapping[str, Any] | None = None,
         prefix: str = "",
         remedy: str = REMEDY,
+        folder: Path | None = None,
     ) -> None:
         super().__init__(values, prefix=prefix, remedy=remedy)
         self._stored = stored
         self.generation = dict(generation or {})
+        self.folder = folder
+        self._views: list[tuple[Spelling, dict[str, View]]] = []
 
     @classmethod
     def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
         """The configs in a folder. The keys of `overrides`, a JSON object, replace those of config.json."""
         stored = flattened(read_json(folder / CONFIG))
+        if stored.get("quantization_config") is None and (folder / QUANT_CONFIG).exists():
+            stored["quantization_config"] = _modelopt_scheme(read_json(folder / QUANT_CONFIG))
         changes = parse_json(overrides, OVERRIDES, """Write it like '{"num_hidden_layers": 2}'.""")
         generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else None
-        return cls(_overridden(stored, flattened(changes)), generation, stored, remedy=remedy)
+        return cls(_overridden(stored, flattened(changes)), generation, stored, remedy=remedy, folder=folder)
 
     def of_layer(self, i: int) -> "Config":
         """With one layer's entry in place of each list that has one for every layer."""
@@ -67,8 +79,32 @@ class Config(Section):
 
     @property
     def dtype(self) -> str:
-        key = "dtype" if self.has("dtype") else "torch_dtype"
-        return self.choice(key, ("float32", "bfloat16", "float16"), default="float32")
+        """Of the plain weights. If the config does not say, the files do, as in transformers."""
+        if self.has("dtype") and not self.text("dtype").startswith(("auto", "float8")):
+            return self.choice("dtype", _DTYPES)
+        size_bytes = Counter[str]()
+        for name in paired(self._headers):
+            size_bytes[self._headers[name].dtype] += self._headers[name].size_bytes
+        if found := [dtype for dtype in _DTYPES if size_bytes[dtype]]:
+            return max(found, key=size_bytes.__getitem__)
+        return "bfloat16" if self.quantization or self.has("dtype") else "float32"
+
+    def views(self, spelling: Spelling) -> dict[str, View]:
+        """The folder's tensors under that spelling. Empty if they cannot be read, which `Tensors.open` explains."""
+        for known, views in self._views:
+            if known == spelling:
+                return views
+        views = {}
+        with suppress(CheckpointError):
+            views = spelling.views(self._headers)
+        self._views.append((spelling, views))
+        return views
+
+    @cached_property
+    def _headers(self) -> dict[str, Stored]:
+        with suppress(CheckpointError):
+            return stored_in(self.folder) if self.folder else {}
+        return {}
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -135,6 +171,13 @@ class Config(Section):
         if values[original] is None and values["rope_type"] in ("llama3", "yarn", "longrope"):
             values[original] = self._values.get("max_position_embeddings")
         return Config(values, prefix=self._prefix)
+
+
+def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
+    """None if ModelOpt has quantised only the cache."""
+    outer = Section.beside(QUANT_CONFIG, values)
+    scheme = outer.section("quantization") if outer.has("quantization") else outer
+    return {"quant_method": "modelopt"} | scheme._values if scheme.has("quant_algo") else None
 
 
 def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from seamline.errors import CheckpointError
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, which config.json need not repeat
+DESCRIPTION = (CONFIG, QUANT_CONFIG)  # enough to plan a model
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -13,8 +15,10 @@ TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json", "special_to
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
-# All that is read beside the config and the weights.
+# All that is read beside the description and the weights.
 COMPANIONS = (GENERATION_CONFIG, *TEMPLATES.values(), PROCESSOR_TEMPLATE, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES)
+# Without one of these a model still runs, but gives other answers. Whatever needs any other file says that it lacks it.
+SILENT_IF_MISSING = (QUANT_CONFIG, GENERATION_CONFIG, PROCESSOR, IMAGE_PROCESSOR, "tokenizer_config.json")
 
 MISMATCH = "Check that config.json and the weights belong to the same model."
 

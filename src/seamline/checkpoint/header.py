@@ -1,7 +1,7 @@
 """The header of a safetensors file: where each tensor lies in it.
 
-The safetensors library does not tell a tensor's offset, maps a whole file for as long as it is open, and copies what
-it reads. So the header, which is a length and a JSON object, is read and checked here.
+The safetensors library does not tell a tensor's offset, and maps a whole file for as long as it is open. So the header,
+which is a length and a JSON object, is read and checked here.
 """
 
 import math
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from seamline.checkpoint.files import brief, opened, parse_json
+from seamline.checkpoint.stamps import Stamp
+from seamline.checkpoint.weight_file import WeightFile
 from seamline.errors import CheckpointError
 
 MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -28,11 +30,15 @@ _AGAIN = "Delete it and download it again."
 class Stored:
     """One tensor in a file. Its `dtype` is a key of `FLOAT_BYTES`, or else the file's own name for another type."""
 
-    path: Path
+    file: WeightFile
     dtype: str
     shape: tuple[int, ...]
     offset_bytes: int
     size_bytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -40,14 +46,16 @@ def read_header(path: Path) -> dict[str, Stored]:
     if not os.path.isfile(path):  # noqa: PTH113, since Path.is_file raises for a name that is too long
         raise CheckpointError(f"The weight file {path} is missing. Download it again.")
     with opened(path) as file:
-        file_bytes, start = os.fstat(file.fileno()).st_size, 8 + int.from_bytes(file.read(8), "little")
+        stamp = Stamp.of(os.fstat(file.fileno()))
+        file_bytes, start = stamp.size_bytes, 8 + int.from_bytes(file.read(8), "little")
         if start > min(file_bytes, 8 + MOST_HEADER_BYTES):
             raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_AGAIN}")
         text = file.read(start - 8).decode(errors="replace")
 
     entries = parse_json(text, f"The header of {path}", _AGAIN)
     entries.pop("__metadata__", None)
-    tensors = {name: _stored(path, start, name, entry) for name, entry in entries.items()}
+    weight_file = WeightFile(path, stamp)
+    tensors = {name: _stored(weight_file, start, name, entry) for name, entry in entries.items()}
     end = start
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset_bytes, item[1].size_bytes)):
         if tensor.offset_bytes != end:
@@ -59,7 +67,8 @@ def read_header(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
+def _stored(file: WeightFile, start: int, name: str, entry: Any) -> Stored:
+    path = file.path
     if len(name) > MOST_NAME_CHARACTERS:
         raise CheckpointError(f"{path} is damaged: {brief(name)} is too long for a tensor's name. {_AGAIN}")
     match entry:
@@ -68,5 +77,5 @@ def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
         ):
             dtype, item_bytes = _FLOATS.get(code, (code, _OTHER_BYTES.get(code)))
             if (end - begin == math.prod(shape) * item_bytes) if item_bytes else (code not in FLOAT_BYTES):
-                return Stored(path, dtype, tuple(shape), start + begin, end - begin)
+                return Stored(file, dtype, tuple(shape), start + begin, end - begin)
     raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}. {_AGAIN}")

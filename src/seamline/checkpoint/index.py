@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from seamline.checkpoint.contents import INDEX, SINGLE, entry_file
 from seamline.checkpoint.files import brief, is_plain_path, read_json
 from seamline.checkpoint.header import Stored, read_header
+from seamline.checkpoint.stamps import Stamps
 from seamline.errors import CheckpointError
 
 
@@ -19,6 +20,17 @@ def stored_in(folder: Path) -> dict[str, Stored]:
         if name not in headers[file]:
             raise CheckpointError(f"{folder / file} lacks {name}, which {INDEX} puts there. Download both again.")
     return {name: headers[file][name] for name, file in files.items()}
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that the folder's index names."""
+    return sorted(set(read_index(folder / INDEX).values()))
+
+
+def stamp_weights(folder: Path, stamps: Stamps) -> None:
+    stamps.add(folder, (SINGLE, INDEX))
+    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        stamps.add(folder, shard_names(folder))
 
 
 def read_index(path: Path) -> dict[str, str]:

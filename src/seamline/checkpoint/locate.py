@@ -6,24 +6,47 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import hub
-from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG, entry_file, require_adapter, require_config
+from seamline.checkpoint.contents import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    SINGLE,
+    entry_file,
+    require_adapter,
+    require_config,
+)
 from seamline.checkpoint.files import is_plain_path
-from seamline.checkpoint.hub import Progress
+from seamline.checkpoint.hub import Progress, Repository
 from seamline.errors import CheckpointError
 
 
-def locate(model: str, weights: bool, progress: Progress | None = None) -> Path:
+def locate(
+    model: str,
+    weights: bool,
+    progress: Progress | None = None,
+    *,
+    before_weights: Callable[[Path], object] = lambda folder: None,
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> Path:
     """The folder of `model`: a folder, a folder's config.json or a hub id.
 
-    From the hub comes config.json alone, or with `weights` all that is needed to run the model.
-    `progress` gets the bytes downloaded and their total.
+    From the hub comes the config alone, or with `weights` all that is needed to run the model. `progress` gets the
+    bytes downloaded and their total. If the weights are not there yet, `before_weights` gets the folder with the
+    config, and may refuse it.
     """
-    return _find(model, lambda path: _local(path, weights)) or hub.fetch(model, weights, progress)
+    folder = _find(model, _local)
+    if folder is None:
+        return hub.fetch(Repository(model, revision, download_dir), weights, progress, before_weights)
+    if weights and not any((folder / name).exists() for name in (SINGLE, INDEX)):
+        before_weights(folder)
+        entry_file(str(folder), [file.name for file in folder.iterdir()])
+    return folder
 
 
-def locate_adapter(adapter: str) -> Path:
+def locate_adapter(adapter: str, *, download_dir: str | None = None) -> Path:
     """The folder of a PEFT adapter: a folder, a folder's adapter_config.json or a hub id."""
-    return _find(adapter, _local_adapter) or hub.fetch_adapter(adapter)
+    return _find(adapter, _local_adapter) or hub.fetch_adapter(Repository(adapter, cache_dir=download_dir))
 
 
 def _find(model: str, local: Callable[[Path], Path]) -> Path | None:
@@ -51,16 +74,14 @@ def _local_adapter(path: Path) -> Path:
     return folder.absolute()
 
 
-def _local(path: Path, weights: bool) -> Path:
+def _local(path: Path) -> Path:
     if not path.is_dir():
         if path.suffix == ".gguf":
             entry_file(str(path), [path.name])
         if path.name != CONFIG:
             raise CheckpointError(f"{path} is a file. Give the folder that holds the model's {CONFIG} and weights.")
         path = path.parent
-    require_config(str(path), names := [file.name for file in path.iterdir()])
-    if weights:
-        entry_file(str(path), names)
+    require_config(str(path), [file.name for file in path.iterdir()])
     return path.absolute()
 
 

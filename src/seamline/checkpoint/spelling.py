@@ -146,4 +146,4 @@ def _unstacked(named: list[tuple[str, View]]) -> Iterator[tuple[str, View]]:
 
 def _member(stack: Stored, index: int) -> Stored:
     size = stack.size_bytes // stack.shape[0]
-    return Stored(stack.path, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size, size)
+    return Stored(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size, size)

@@ -2,6 +2,7 @@
 
 _SETTINGS = """
     max_position_embeddings model_max_length max_position_embedding max_seq_len
+    dtype torch_dtype
     num_key_value_heads num_attention_groups
     rms_norm_eps layer_norm_epsilon
     hidden_act mlp_hidden_act

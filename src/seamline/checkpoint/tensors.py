@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, KeysView, Mapping
+from collections.abc import Callable, Iterable, KeysView, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.boxes import mapped, values_in
+from seamline.checkpoint.boxes import values_in
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import CONFIG, MISMATCH
-from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Tile
+from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
 from seamline.checkpoint.grid import grid_of
 from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES
 from seamline.checkpoint.index import stored_in
@@ -59,13 +58,20 @@ class Piece:
 class Tensors:
     """The tensors of a folder, as blocks name them. Only `read` and `read_fp8` import torch."""
 
-    def __init__(self, folder: Path, views: Mapping[str, View]) -> None:
+    def __init__(self, folder: Path, views: Mapping[str, View], scheme: Fp8Scheme | None = None) -> None:
         self._folder = folder
         self._views = dict(views)
+        # Where the config names no block, transformers takes the usual one.
+        tiles = [tile for _, tile in scheme.groups] if scheme else []
+        self._declared = tuple(tile for tile in tiles if tile.columns != WHOLE) or (BLOCK,)
 
     @classmethod
-    def open(cls, folder: Path, spelling: Spelling | None = None) -> Tensors:
-        return cls(folder, (spelling or Spelling()).views(stored_in(folder)))
+    def open(cls, folder: Path, spelling: Spelling | None = None, config: Config | None = None) -> Tensors:
+        """The `config` gives the size of FP8 blocks. By default it is the folder's own, if there is one."""
+        views = (spelling or Spelling()).views(stored_in(folder))
+        if config is None and (folder / CONFIG).exists():
+            config = Config.read(folder)
+        return cls(folder, views, config.fp8 if config else None)
 
     @property
     def names(self) -> KeysView[str]:
@@ -104,11 +110,15 @@ class Tensors:
                 f"{self._folder} has {_some(sorted(spare))}, for which this architecture has no place. {MISMATCH}"
             )
 
-    def read(self, piece: Piece) -> torch.Tensor:
-        """The piece as `dtype(name)`, where possible as a view of the file that need not be contiguous.
+    def keep_open(self, names: Iterable[str]) -> None:
+        """For tensors that are read long after the start, when their files may have been replaced or deleted."""
+        for view in map(self._view, names):
+            view.stored.file.keep_open()
+            if view.scales:
+                view.scales.stored.file.keep_open()
 
-        The view owns a private mapping and a file descriptor, and both go when it does. Pack or copy it, then drop it.
-        """
+    def read(self, piece: Piece) -> torch.Tensor:
+        """A copy of the piece as `dtype(name)`. It need not be contiguous."""
         view = self._checked(piece.name, piece.shape)
         if view.stored.dtype == FP8:
             return self.read_fp8(piece, 1).float()
@@ -131,14 +141,9 @@ class Tensors:
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
                 f"and must be a vector of I32 or I64. {MISMATCH}"
             )
-        data = mapped(view, stored.offset_bytes, stored.offset_bytes + stored.size_bytes) if stored.size_bytes else b""
+        data = bytearray(stored.size_bytes)
+        stored.file.read_into(memoryview(data), stored.offset_bytes)
         return [int.from_bytes(data[at : at + size], "little", signed=True) for at in range(0, len(data), size)]
-
-    @functools.cached_property
-    def _declared(self) -> tuple[Tile, ...]:
-        """Where the config names no block, transformers takes the usual one."""
-        scheme = Config.read(self._folder).fp8 if (self._folder / CONFIG).exists() else None
-        return tuple(tile for _, tile in (scheme.groups if scheme else ()) if tile.columns != WHOLE) or (BLOCK,)
 
     def _view(self, name: str) -> View:
         if name not in self._views:

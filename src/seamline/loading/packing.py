@@ -69,9 +69,9 @@ class PackingLoader(Loader):
         return self.states[-1]
 
     def _format(self, linear: Linear) -> str:
-        stored = {self._tensors.dtype(piece.name) for piece in linear.pieces(0)}
-        common = stored.pop() if len(stored) == 1 and stored <= {"bfloat16", "float16"} else "float32"
-        return self._precision.held_as(linear, common, self._tiles(linear, 0))
+        if isinstance(self._tensors, DummyTensors):
+            return self._precision.expected_format(linear)
+        return self._precision.format_from(self._tensors, linear)
 
     def _tiles(self, linear: Linear, member: int) -> list[Tile | None]:
         """Random weights are as the config leads one to expect."""

@@ -1,10 +1,16 @@
 """The format in which each matrix is held."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from math import gcd
+from typing import Self
 
+from seamline.checkpoint.config import Config
 from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
+from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.tensors import Tensors
+from seamline.errors import CheckpointError
 from seamline.kernels.fp8 import LEAST_BLOCK, MOST_BLOCK, fp8_format
 from seamline.loading.loader import Linear, Role
 
@@ -18,6 +24,25 @@ class Precision:
     cache: str
     quantization: str | None
     scheme: Fp8Scheme | None = field(default=None, kw_only=True)
+    files: Tensors | None = field(default=None, kw_only=True)
+
+    def with_files(self, config: Config, spelling: Spelling | None) -> Self:
+        """If the config's folder has weights that can be loaded, they tell what to expect, whatever the config says."""
+        if not config.folder or config.unloadable:
+            return self
+        return replace(self, files=Tensors(config.folder, config.views(spelling or Spelling()), self.scheme))
+
+    def expected_format(self, linear: Linear) -> str:
+        if self.files:
+            with suppress(CheckpointError):  # the check of the tensors names one that is missing or unreadable
+                return self.format_from(self.files, linear)
+        return self.held_as(linear, self.stored, self.expected_tiles(linear))
+
+    def format_from(self, tensors: Tensors, linear: Linear) -> str:
+        names = [piece.name for piece in linear.pieces(0)]
+        stored = {tensors.dtype(name) for name in names}
+        common = stored.pop() if len(stored) == 1 and stored <= {"bfloat16", "float16"} else "float32"
+        return self.held_as(linear, common, [tensors.tile(name) for name in names])
 
     def expected_tiles(self, linear: Linear) -> list[Tile | None]:
         """Of each piece, from the config alone. FP8 checkpoints seldom touch any but the bulk."""

@@ -95,7 +95,7 @@ class Survey(Loader):
 
     def matrix(self, linear: Linear) -> Any:
         grain, gated = linear.input_grain, bool(linear.activation and linear.activation.gated)
-        format = self._precision.held_as(linear, self._precision.stored, self._precision.expected_tiles(linear))
+        format = self._precision.expected_format(linear)
         self.stacks.append(Stack(*linear.shape, format, grain, gated, linear.choice, linear.source))
         if self._names:
             self.shapes |= {piece.name: piece.shape for member in linear.members for piece in linear.pieces(member)}

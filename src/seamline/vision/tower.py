@@ -26,7 +26,7 @@ class Tower:
         """Weights stay as narrow as they are stored, and each module's are widened while it runs."""
         self._spec = spec
         self._crew = crew
-        self._stored = dict(zip(spec.shapes, crew.map(lambda name: read(name).clone(), spec.shapes), strict=True))
+        self._stored = dict(zip(spec.shapes, crew.map(read, spec.shapes), strict=True))
 
     def features(self, patches: Patches) -> Floats:
         """`[tokens, out_width * (1 + deepstack blocks)]`: the last block's output, and then each deepstack block's."""

@@ -9,11 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import seamline
-from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANT_CONFIG
+from seamline.checkpoint.digest import digest_of_weights
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.header import Stored, read_header
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.locate import locate_adapter
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.flags import spelled
@@ -23,7 +23,6 @@ Facts = dict[str, str]
 OWN_FLAGS = {"node_rank", "dist_init_addr", "threads", "trace"}  # each host's own affair
 PATH_FLAGS = {"speculative_draft_model_path", "lora_paths"}  # what they point to must agree, wherever it lies
 IDLE_KEYS = {"_name_or_path", "base_model_name_or_path", "transformers_version"}  # they tell only how it was saved
-SAMPLED_TENSORS, SAMPLE_BYTES = 256, 256
 MOST_LINES = 12
 
 
@@ -39,16 +38,21 @@ def launch_facts(settings: Settings) -> Facts:
 
 
 def model_facts(job: Job) -> Facts:
-    """The flags count again, now that each `auto` is resolved."""
+    """The flags count again, now that each `auto` is resolved. The job's stamps tie the facts to what ranks load."""
     facts, real = _flag_facts(job.settings), job.settings.load_format != "dummy"
-    for title, name in (("the model", job.folder), ("the draft", job.draft_folder)):
-        if name:
+    with job.stamps.checked():
+        for title, name in (("the model", job.folder), ("the draft", job.draft_folder)):
+            if not name:
+                continue
             facts |= _config_facts(title, Path(name, CONFIG))
-            facts |= _weight_facts(title, stored_in(Path(name))) if real else {}
-    for name, path in adapter_paths(job.settings).items():
-        title, folder = f"adapter {name}", locate_adapter(path)
-        facts |= _config_facts(title, folder / ADAPTER_CONFIG)
-        facts |= _weight_facts(title, read_header(folder / ADAPTER_WEIGHTS))
+            if Path(name, QUANT_CONFIG).exists():
+                facts[f"{title}'s {QUANT_CONFIG}"] = _shown(read_json(Path(name, QUANT_CONFIG)))
+            if real:
+                facts |= _weight_facts(title, stored_in(Path(name)))
+        for name, folder in zip(adapter_paths(job.settings), job.adapter_folders, strict=True):
+            title = f"adapter {name}"
+            facts |= _config_facts(title, Path(folder, ADAPTER_CONFIG))
+            facts |= _weight_facts(title, read_header(Path(folder, ADAPTER_WEIGHTS)))
     return facts
 
 
@@ -86,18 +90,10 @@ def _weight_facts(title: str, tensors: Mapping[str, Stored]) -> Facts:
     """Neither depends on how the tensors are dealt to files. Two tunings of one model differ only in the second."""
     names = sorted(tensors)
     headers = _digest(f"{name} {tensors[name].dtype} {tensors[name].shape}\n".encode() for name in names)
-    sample = _digest(_middle(tensors[name]) for name in names[:: len(names) // SAMPLED_TENSORS + 1])
     return {
         f"the names, types and shapes of {title}'s weights": f"{len(names)} tensors with digest {headers}",
-        f"a sample of {title}'s weights": f"digest {sample}",
+        f"the values of {title}'s weights": f"digest {digest_of_weights(tensors)}",
     }
-
-
-def _middle(tensor: Stored) -> bytes:
-    count = min(tensor.size_bytes, SAMPLE_BYTES)
-    with tensor.path.open("rb", buffering=0) as file:
-        file.seek(tensor.offset_bytes + (tensor.size_bytes - count) // 2)
-        return file.read(count)
 
 
 def _shown(value: object) -> str:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
-from seamline.checkpoint.config import Config, load_config
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.contents import COMPANIONS, DESCRIPTION
+from seamline.checkpoint.index import stamp_weights
 from seamline.checkpoint.locate import locate
+from seamline.checkpoint.stamps import Stamps
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import open_adapters
 from seamline.engine.preparation.companions import memory_with_companions, rolls_back
@@ -44,6 +47,8 @@ class Job:
     draft_folder: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
     device_index: int | None = None  # for ranks in the caller's process. Others take the device of their seat.
+    adapter_folders: tuple[str, ...] = ()
+    stamps: Stamps = field(default_factory=Stamps)  # of the files of the model, the draft and the adapters
 
 
 @dataclass(frozen=True)
@@ -60,14 +65,29 @@ class Deployment:
 
 def prepare(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
     """Whatever the config alone can refuse is refused before any weight is downloaded."""
-    config = load_config(settings.model_path, settings.json_model_override_args)
-    decoder = describe(config)
     real = settings.load_format != "dummy"
+    folder = locate(
+        settings.model_path, real, progress, before_weights=lambda folder: _planned(settings, folder, Stamps())
+    )
+    stamps = Stamps()
+    with stamps.checked():
+        deployment = _planned(settings, folder, stamps)
+        return _with_checked_tensors(deployment)
+
+
+def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
+    """All that can be done without the model's weights. Each file is added to `stamps` before it is read."""
+    real = settings.load_format != "dummy"
+    _stamp(folder, (*DESCRIPTION, *COMPANIONS), real, stamps)
+    config = Config.read(folder, settings.json_model_override_args)
+    decoder = describe(config)
     if real and config.unloadable:
         raise CheckpointError(config.unloadable)
     settings = with_dtypes(settings, config)
     plan = decoder.plan(settings.layout)
     draft_folder = find_draft(settings)
+    if draft_folder:
+        _stamp(draft_folder, DESCRIPTION, real, stamps)
     draft = plan_draft(settings, config, decoder, draft_folder)
     plans = [plan, draft.plan] if draft else [plan]
     for each in plans:
@@ -77,21 +97,41 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         # It has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
         settings = replace(settings, disable_radix_cache=True)
         notes = [*notes, "No cached prefix is reused, since the draft layer is recurrent."]
-    memory = memory_with_companions(settings, config, decoder, draft, open_adapters(settings, config, decoder))
+    adapters = open_adapters(settings, config, decoder, stamps)
+    memory = memory_with_companions(settings, config, decoder, draft, adapters)
     placed = place(settings)
     settings = placed.settings
     sizes = fit(settings, decoder, memory, *placed.free_bytes)
+    job = Job(
+        settings,
+        str(folder),
+        sizes,
+        _wiring(plans, sizes, max(rank.weight_bytes for rank in memory)),
+        draft_folder=str(draft_folder) if draft_folder else None,
+        spare_slots=rolls_back(settings, decoder, draft),
+        device_index=placed.device_index,
+        adapter_folders=tuple(str(adapter.folder) for adapter in adapters),
+        stamps=stamps,
+    )
+    return Deployment(folder, config, decoder, plan, notes, job, draft)
 
-    folder = locate(settings.model_path, weights=real, progress=progress)
-    config = Config.read(folder, settings.json_model_override_args)  # now with its generation config
-    if real:
-        needed = tensor_shapes(Survey(precision_of(settings, config), names=True), decoder)
-        Tensors.open(folder, decoder.spelling).verify(needed, _spare_tensors(config, decoder))
-    wiring = _wiring(plans, sizes, max(rank.weight_bytes for rank in memory))
-    drafts = str(draft_folder) if draft_folder else None
-    job = Job(settings, str(folder), sizes, wiring, drafts, rolls_back(settings, decoder, draft), placed.device_index)
-    model = open_draft(settings, draft, draft_folder or folder, decoder) if draft else None
-    return Deployment(folder, config, decoder, plan, notes, job, draft, model)
+
+def _stamp(folder: Path, names: Sequence[str], weights: bool, stamps: Stamps) -> None:
+    stamps.add(folder, names)
+    if weights:
+        stamp_weights(folder, stamps)
+
+
+def _with_checked_tensors(deployment: Deployment) -> Deployment:
+    config, decoder, job = deployment.config, deployment.decoder, deployment.job
+    if job.settings.load_format != "dummy":
+        needed = tensor_shapes(Survey(precision_of(job.settings, config), names=True), decoder)
+        tensors = Tensors.open(deployment.folder, decoder.spelling, config)
+        tensors.verify(needed, _spare_tensors(config, decoder))
+    if not deployment.draft:
+        return deployment
+    draft_folder = Path(job.draft_folder or job.folder)
+    return replace(deployment, draft_model=open_draft(job.settings, deployment.draft, draft_folder, decoder))
 
 
 def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:

@@ -8,7 +8,7 @@ from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.memory import RankMemory, precision_of, rank_memory, tensor_shapes
+from seamline.engine.preparation.memory import RankMemory, precision_to_count, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
 from seamline.loading.survey import Survey
@@ -82,7 +82,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
     """Check its files, and say what the scheduler needs to know."""
     draft, ids = planned.draft, None
     if settings.load_format != "dummy":
-        tensors = Tensors.open(folder, draft.decoder.spelling)
+        tensors = Tensors.open(folder, draft.decoder.spelling, planned.config)
         own, lender = _surveys(settings, planned)
         needed = tensor_shapes(own, draft.decoder, lender)
         in_layer = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
@@ -109,5 +109,5 @@ def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | 
 
 def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[Survey, Survey]:
     """One for the draft's own weights. What it borrows from the model goes to another, and is not counted."""
-    precision = precision_of(settings, planned.config)
+    precision = precision_to_count(settings, planned.config, planned.draft.decoder)
     return Survey(precision, names=True, keeps_rings=False), Survey(precision)

@@ -60,6 +60,12 @@ def precision_of(settings: Settings, config: Config) -> Precision:
     return Precision(config.dtype, dtype, cache, settings.quantization, scheme=config.fp8)
 
 
+def precision_to_count(settings: Settings, config: Config, decoder: Decoder) -> Precision:
+    """For a survey, which then counts each weight as its file holds it."""
+    precision = precision_of(settings, config)
+    return precision if settings.load_format == "dummy" else precision.with_files(config, decoder.spelling)
+
+
 def with_dtypes(settings: Settings, config: Config) -> Settings:
     """`auto` follows the model's checkpoint, for its draft too."""
     precision = precision_of(settings, config)
@@ -67,8 +73,8 @@ def with_dtypes(settings: Settings, config: Config) -> Settings:
 
 
 def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> list[RankMemory]:
-    """Of the model alone, for the ranks of one replica. It needs only the config."""
-    plan, precision = decoder.plan(settings.layout), precision_of(settings, config)
+    """Of the model alone, for the ranks of one replica. The weights need not be there."""
+    plan, precision = decoder.plan(settings.layout), precision_to_count(settings, config, decoder)
     rows, context = _most_rows(settings, decoder), settings.context_length or decoder.context_length
     return [
         rank_memory(Survey(precision, rows=rows, context=context), decoder, plan, rank)

@@ -9,7 +9,7 @@ from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.adapters import open_adapters
+from seamline.engine.preparation.adapters import reopen_adapters
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.memory import precision_of
@@ -62,6 +62,12 @@ class Rank:
         self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
     ) -> None:
         """`rank` counts within the replica."""
+        with job.stamps.checked():
+            self._load(job, rank, backend, transport, progress)
+
+    def _load(
+        self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
+    ) -> None:
         settings, sizes = job.settings, job.sizes
         config = Config.read(Path(job.folder), settings.json_model_override_args)
         decoder = describe(config)
@@ -71,12 +77,13 @@ class Rank:
 
         def open_loader(folder: str, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
             dummy = settings.load_format == "dummy"
-            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.spelling)
+            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.spelling, config)
             room = sizes.pages, slots, sizes.rows, sizes.context
             return PackingLoader(tensors, backend, precision_of(settings, config), *room, keeps_rings)
 
         loader, loaded = open_loader(job.folder, config, decoder, keeps_rings=True), {}
-        adapting = AdaptingLoader(loader, open_adapters(settings, config, decoder), backend, settings.dtype)
+        adapting = AdaptingLoader(loader, reopen_adapters(job.adapter_folders, decoder), backend, settings.dtype)
+        job.stamps.check()  # now too, so that a change is not found only after minutes of loading
         for index, stage in decoder.load(plan, rank, adapting):
             loaded[index] = stage
             if progress:

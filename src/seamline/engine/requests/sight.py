@@ -38,11 +38,13 @@ class Sight:
         self._check = check  # raises once the engine has stopped, to end a long image early
         self._threads = deployment.job.settings.threads or Machine.detect().usable
         self._loading = threading.Lock()
+        self._tensors: Tensors | DummyTensors | None = None  # until they are loaded
         self._encoder: Encoder | None = None
         self._row_bytes = 4 * deployment.decoder.hidden * deployment.decoder.features
         try:
             self._lack = self._open(deployment)
         except CheckpointError as error:  # which is no reason to refuse text
+            deployment.job.stamps.check()
             self._lack = f"This model's vision tower cannot run ({str(error).rstrip('.')})"
             logging.getLogger("seamline").warning("%s, so it takes no images.", self._lack)
 
@@ -54,11 +56,16 @@ class Sight:
                 return f"Seamline does not run the vision tower of {config.architecture}"
             return f"This {config.architecture} model reads only text"
         self._spec = spec
-        self._tensors = DummyTensors(config.dtype) if settings.load_format == "dummy" else Tensors.open(folder)
-        if isinstance(self._tensors, Tensors):
-            if not any(name.startswith(PREFIX) for name in self._tensors.names):
+        if settings.load_format == "dummy":
+            self._tensors = DummyTensors(config.dtype)
+        else:
+            tensors = Tensors.open(folder, config=config)
+            if not any(name.startswith(PREFIX) for name in tensors.names):
                 return f"{folder} was saved without its vision tower"
-            self._tensors.verify({PREFIX + name: shape for name, shape in spec.shapes.items()}, lambda _: True)
+            shapes = {PREFIX + name: shape for name, shape in spec.shapes.items()}
+            tensors.verify(shapes, lambda _: True)
+            tensors.keep_open(shapes)
+            self._tensors = tensors
         from seamline.vision.processor import Processor  # only here, so that a text model runs without Pillow
         from seamline.vision.sources import Sources
 
@@ -101,7 +108,10 @@ class Sight:
         from seamline.vision.encoder import Encoder  # only here, since it imports PyTorch
 
         with self._loading:
-            self._encoder = self._encoder or Encoder(self._spec, self._tensors, self._threads, self._check)
+            if self._tensors is not None:
+                self._encoder = Encoder(self._spec, self._tensors, self._threads, self._check)
+                self._tensors = None  # which closes their files
+            assert self._encoder
             return self._encoder
 
 

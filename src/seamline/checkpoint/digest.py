@@ -1,0 +1,34 @@
+"""A digest of every byte of a checkpoint's tensors, which does not depend on how they are dealt to files.
+
+XXH3 keeps up with any disk. It tells two sets of weights apart, but is no defence against a forger.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from xxhash import xxh3_128
+
+from seamline.checkpoint.header import Stored
+
+READ_BYTES = 1 << 20  # small enough to be hashed while it is still in the CPU's cache
+READERS = 8
+
+
+def digest_of_weights(tensors: Mapping[str, Stored]) -> str:
+    pool = ThreadPoolExecutor(READERS, "seamline-digest")
+    try:
+        in_file_order = sorted(tensors, key=lambda name: (tensors[name].path, tensors[name].offset_bytes))
+        digests = {name: pool.submit(_digest_of_tensor, tensors[name]) for name in in_file_order}
+        return xxh3_128(b"".join(digests[name].result() for name in sorted(digests))).hexdigest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _digest_of_tensor(tensor: Stored) -> bytes:
+    digest = xxh3_128()
+    buffer = memoryview(bytearray(min(tensor.size_bytes, READ_BYTES)))
+    for start in range(0, tensor.size_bytes, READ_BYTES):
+        part = buffer[: tensor.size_bytes - start]
+        tensor.file.read_into(part, tensor.offset_bytes + start)
+        digest.update(part)
+    return digest.digest()
