@@ -34,6 +34,7 @@ WEATHER = {
 class Served(ServerProcess):
     def __init__(self, model, *flags):
         super().__init__(model, "--api-key", KEY, *flags)
+        self.name = flags[flags.index("--served-model-name") + 1] if "--served-model-name" in flags else str(model)
 
     def __enter__(self):
         super().__enter__()
@@ -47,17 +48,17 @@ class Served(ServerProcess):
         self.close()
 
     def complete(self, prompt="Hello", stream=False, **fields):
-        return self.client.completions.create(model="any", prompt=prompt, stream=stream, extra_body=fields)
+        return self.client.completions.create(model=self.name, prompt=prompt, stream=stream, extra_body=fields)
 
     def chat(self, messages="Hello", stream=False, **fields):
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self.client.chat.completions.create(model="any", messages=messages, stream=stream, extra_body=fields)
+        return self.client.chat.completions.create(model=self.name, messages=messages, stream=stream, extra_body=fields)
 
     def chat_both_ways(self, **fields):
         """The one choice's content, reasoning, calls and end, which streaming must not change."""
         whole = self.chat(**fields).choices[0]
         messages = [{"role": "user", "content": "Hello"}]
-        with self.client.chat.completions.stream(model="any", messages=messages, extra_body=fields) as stream:
+        with self.client.chat.completions.stream(model=self.name, messages=messages, extra_body=fields) as stream:
             joined = stream.until_done().current_completion_snapshot.choices[0]
         assert _gist(joined) == _gist(whole)
         return _gist(whole)

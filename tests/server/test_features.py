@@ -149,7 +149,6 @@ def test_adapters_are_listed_as_models(server):
         ("default:sql", "sql", "sql"),
         ("tiny:1", "team/poet", "team/poet"),
         ("tiny:1", None, "tiny:1"),
-        ("default", None, "tiny:1"),
     ],
 )
 def test_model_or_lora_path_chooses_an_adapter(server, folder, adapters, model, lora_path, served):
@@ -166,8 +165,9 @@ def test_model_or_lora_path_chooses_an_adapter(server, folder, adapters, model, 
 
 
 def test_an_adapter_that_is_unknown_or_in_doubt_is_refused(server):
-    with pytest.raises(openai.NotFoundError, match="has tiny:1, sql, team/poet"):
-        server.client.completions.create(model="tiny:1:sqll", prompt=TEXT)
+    for model in ("tiny:1:sqll", "sqll"):
+        with pytest.raises(openai.NotFoundError, match="has tiny:1, sql, team/poet"):
+            server.client.completions.create(model=model, prompt=TEXT)
     with pytest.raises(openai.BadRequestError, match="lora_path differs"):
         server.client.completions.create(model="sql", prompt=TEXT, extra_body={"lora_path": "team/poet"})
 

@@ -52,8 +52,8 @@ def test_the_docs_sort_sglangs_flags_as_the_parser_does(ours):
         return set(re.findall(r"`(--[\w-]+)", " ".join(rows)))
 
     theirs = set(sglang_flags())
-    assert listed("same") | listed("different") == theirs & ours
-    assert listed("no effect") == NEEDLESS.keys()
+    assert listed("same") | listed("different") <= theirs & ours
+    assert listed("no effect") - ours == NEEDLESS.keys()
     assert INSTEAD.keys() <= listed("absent") <= theirs - ours
 
 

@@ -25,7 +25,6 @@ ALIASES = {
 NEEDLESS = {  # switches that are accepted with a note
     "--enable-metrics": "/metrics is always served",
     "--enable-cache-report": "cached_tokens is always reported",
-    "--enable-lora": "--lora-paths is enough",
     "--enable-multimodal": "a model that can take images always does",
     "--enable-mixed-chunk": "prefills and decodes always share steps",
     "--sleep-on-idle": "idle ranks always sleep",

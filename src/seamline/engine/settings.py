@@ -71,6 +71,9 @@ class Settings:
     speculative_num_steps: int | None = flag(None, "Most tokens of one draft. Default: 3, or 7 for NGRAM.", kind=int)
     speculative_draft_model_path: str | None = flag(None, "The draft model, as a hub id or a folder.", kind=str)
     lora_paths: tuple[str, ...] = flag((), "PEFT adapters to load, each as NAME=PATH.", kind=str)
+    enable_lora: bool = flag(
+        False, "Serve adapters, as --lora-paths implies. A request's unknown model name then gets a 404."
+    )
     max_image_pixels: int = flag(50_000_000, "Most pixels that an image may have as it is sent.")
     max_image_tokens: int | None = flag(
         None, "Scale an image down to at most so many tokens. Default: the model's limit.", kind=int

@@ -7,20 +7,27 @@ from seamline.server.refusals import Refusal
 
 
 class Names:
-    def __init__(self, base: str, adapters: Sequence[str]) -> None:
+    def __init__(self, base: str, adapters: Sequence[str], enable_lora: bool = False, model_path: str = "") -> None:
         if base in adapters:
             raise InputError(f"The model and an adapter are both named {base}. Change --served-model-name.")
         self.base = base
         self.adapters = adapters
+        self._prefixes = [f"{name}:" for name in (base, model_path) if name]
+        self._enable_lora = enable_lora
 
     def adapter_in(self, model: str | None) -> str | None:
-        """The adapter that a request's `model` names, as `name` or as SGLang's `base:name`. Any other is the base."""
-        if not self.adapters or model is None or model == self.base:
+        """The adapter that a request's `model` names, as `NAME` or as SGLang's `BASE:NAME`. None stands for the base.
+
+        Clients often send a fixed name, so a server without adapters takes any other name for the base. On a server
+        with adapters, another name is more likely a mistyped one, and the base's answer would pass for the adapter's.
+        """
+        if not model or model == self.base:
             return None
-        for name in (model, model.removeprefix(f"{self.base}:"), model.partition(":")[2]):
+        suffixes = [model.removeprefix(prefix) for prefix in self._prefixes if model.startswith(prefix)]
+        for name in (model, *suffixes, model.partition(":")[2]):  # SGLang does not look at BASE
             if name in self.adapters:
                 return name
-        if ":" in model:
+        if self.adapters or self._enable_lora or suffixes:
             raise self.unknown()
         return None
 
