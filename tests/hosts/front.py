@@ -1,6 +1,8 @@
 """A user's script, the same on every host: `front.py MODEL FLAGS`. It takes orders as lines of JSON."""
 
 import json
+import os
+import signal
 import sys
 import time
 
@@ -28,6 +30,8 @@ def main(model, flags):
             if order == "crash":
                 Scheduler.complete = lambda *_: 1 / 0
                 score(engine, [[5, 6, 7]])
+            if order == "fork" and not os.fork():
+                signal.pause()
             while order == "busy":
                 score(engine, [[5, 6, 7]])
             while order == "idle":

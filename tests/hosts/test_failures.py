@@ -1,10 +1,12 @@
 """A host that dies, and a link that is cut, bring a named error on every host and leave no process."""
 
 import re
+import time
 
 import pytest
 
-from tests.hosts.cluster import PATIENCE
+from seamline.processes import REPEAT_SECONDS
+from tests.hosts.cluster import PATIENCE, eventually
 
 sweep = pytest.mark.sweep
 WATCHDOG = 6  # a cut counts after half of it, so that the error names the link and not merely a stuck step
@@ -44,6 +46,57 @@ def test_a_host_that_is_killed_is_named_on_all_others(cluster, tiny, count, vict
     fronts.pop(victim).kill()
     for front in fronts:
         assert_ends_with(front, f"the process on {named(hosts, victim)} has ended")
+
+
+@sweep
+def test_a_forked_child_of_host_0_does_not_hide_its_death(cluster, tiny):
+    hosts = cluster(2)
+    first, second = hosts.engines(tiny("llama"), tp_size=2)
+    first.ask("fork")
+    first.kill()
+    assert_ends_with(second, f"the process on {named(hosts, 0)} has ended")
+    for child in hosts.survivors():
+        child.kill()
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("engine = start()\n1 / 0", "ZeroDivisionError"),
+        pytest.param("with start():\n  1 / 0", "ZeroDivisionError", marks=sweep),
+        pytest.param("with start():\n  sys.exit(3)", r"SystemExit\(3\)", marks=sweep),
+    ],
+)
+def test_a_script_that_fails_on_host_0_fails_on_all(cluster, tiny, script, cause):
+    hosts = cluster(2)
+    opening = f"import sys, seamline\ndef start(): return seamline.Engine({str(tiny('llama'))!r}, tp_size=2, **%r)\n"
+    first, second = (hosts.start(host, "-c", opening % hosts.flags(host) + script) for host in range(2))
+    assert first.end()[0]
+    assert_ends_with(second, f"From {named(hosts, 0)}: It was ended by {cause}")
+
+
+@sweep
+def test_a_command_that_fails_after_its_engine_has_ended_fails_on_all(cluster, tiny, tmp_path):
+    hosts = cluster(2)
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"input_ids": [1]}\n{"input_ids": [-1]}\n')
+    line = ["generate", tiny("llama"), "--tp-size=2", "--max-new-tokens=1", "--prompts-file", prompts]
+    ends = [process.end() for process in [hosts.command(host, *line) for host in range(2)]]
+    assert [status for status, _, _ in ends] == [2, 1]
+    assert "SystemExit(2)" in ends[1][2]
+
+
+@sweep
+def test_a_second_signal_ends_a_host_that_waits_for_host_0(cluster, tiny):
+    hosts = cluster(2)
+    first, second = hosts.engines(tiny("llama"), tp_size=2)
+    second.terminate()
+    eventually(lambda: "Got SIGTERM" in second.log.read_text())
+    assert first.ask("score", [[5, 6]])
+    first.ask("idle")
+    time.sleep(REPEAT_SECONDS)
+    second.terminate()
+    assert_ends_with(second, "this host got SIGTERM")
+    assert_ends_with(first, named(hosts, 1))
 
 
 def test_a_crash_of_host_0s_scheduler_is_a_failure_on_all_hosts(cluster, tiny):

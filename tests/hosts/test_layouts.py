@@ -10,7 +10,7 @@ import seamline
 from seamline.checkpoint.config import Config
 from seamline.models.registry import describe
 from tests.hosts.cluster import eventually
-from tests.hosts.front import score
+from tests.hosts.front import GREEDY, score
 from tests.support.adapters import random_adapter
 from tests.support.drafts import drafted
 from tests.support.draws import draw_layout
@@ -40,6 +40,23 @@ for address in json.loads(sys.argv[1]):
         end.sendall(b"GET /metrics HTTP/1.1\\r\\nHost: engine\\r\\n\\r\\n")
 print('"visited"', flush=True)
 sys.stdin.read()
+"""
+
+# Opens a stream, waits until the server's port closes, and then prints the stream's last result.
+DRAINED_CLIENT = """
+import http.client, socket, sys, time, urllib.parse
+url = urllib.parse.urlsplit(sys.argv[1])
+server = http.client.HTTPConnection(url.netloc)
+server.request("POST", "/generate", sys.argv[2])
+reply = server.getresponse()
+print('"open"', flush=True)
+while True:
+    with socket.socket() as probe:
+        if probe.connect_ex((url.hostname, url.port)):
+            break
+    time.sleep(0.05)
+print('"closed"', flush=True)
+print(reply.read().decode().split("data: ")[-2].strip())
 """
 
 
@@ -167,19 +184,20 @@ def test_bench_reports_on_host_0(cluster, tiny):
     assert_all_end_cleanly([first, second])
 
 
-@sweep
-def test_a_server_answers_on_host_0_and_its_end_is_everyones(cluster, tiny):
+@pytest.mark.parametrize("signalled", ["all", *(pytest.param(host, marks=sweep) for host in (0, 1))])
+def test_a_server_answers_on_host_0_and_a_signal_to_any_host_or_to_all_drains_it(cluster, tiny, signalled):
     hosts = cluster(2)
     flags = [f"--host={hosts.address(0)}", "--port=0"]  # which host 1 could not bind
-    first, second = (hosts.command(host, "serve", tiny("llama"), "--tp-size=2", "--exact", *flags) for host in range(2))
-    url = eventually(lambda: first.log.read_text().partition("Serving")[2].partition(" at ")[2].strip())
-    body = json.dumps({"input_ids": PROMPTS[0], "sampling_params": {"temperature": 0, "max_new_tokens": 1}})
-    client = f"""if True:
-        from urllib.request import ProxyHandler, Request, build_opener
-        request = Request("{url}/generate", {body.encode()}, {{"Content-Type": "application/json"}})
-        print(build_opener(ProxyHandler({{}})).open(request).read().decode())
-    """
-    asker = hosts.start(1, "-c", client)
-    assert asker.hear()["output_ids"] == [alone(tiny("llama"))[0][-4][1]]
-    first.terminate()
-    assert_all_end_cleanly([first, second, asker])
+    fronts = [hosts.command(host, "serve", tiny("llama"), "--tp-size=2", "--exact", *flags) for host in range(2)]
+    url = eventually(lambda: fronts[0].log.read_text().partition("Serving")[2].partition(" at ")[2].strip())
+    processes = hosts.survivors() if signalled == "all" else [fronts[signalled]]
+    (rank := fronts[1].rank(1)).suspend()  # so that the request is surely open during the drain
+    body = {"input_ids": PROMPTS[0], "sampling_params": GREEDY, "stream": True}
+    asker = hosts.start(1, "-c", DRAINED_CLIENT, url, json.dumps(body))
+    assert asker.hear() == "open"
+    for process in processes:
+        process.terminate()
+    assert asker.hear() == "closed"
+    rank.resume()
+    assert asker.hear()["output_ids"] == [token for _, token in alone(tiny("llama"))[0][-4:]]
+    assert_all_end_cleanly([*fronts, asker])

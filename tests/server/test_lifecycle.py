@@ -98,7 +98,8 @@ def test_sigterm_finishes_the_open_requests_and_takes_no_new_ones(model):
         family, ranks = server.family(), server.ranks()
         ranks[0].suspend()  # so that the request is surely open during the drain
         stream = server.complete(stream=True, max_tokens=50, ignore_eos=True)
-        server.process.terminate()
+        for process in (*family, family[0]):  # as systemd does, and a launcher that passes its own signal on
+            process.terminate()
         until(lambda: not listens(server))
         ranks[0].resume()
         assert list(stream)[-1].choices[0].finish_reason == "length"

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from seamline.cli.options import settle_lists
+from seamline.engine.cluster.outcome import as_command
 from seamline.errors import EngineError, InputError
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`, imported only when it is chosen.
@@ -29,9 +30,10 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="seamline: %(message)s")
     try:
-        status = _run(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()  # so that a closed pipe is met here, not while the interpreter exits
-        return status
+        with as_command() as command:
+            command.status = _run(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()  # so that a closed pipe is met here, not while the interpreter exits
+        return command.status
     except InputError as error:
         return _fail(error, 2)
     except KeyboardInterrupt:

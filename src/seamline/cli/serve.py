@@ -8,6 +8,7 @@ from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.plan_report import report_on
 from seamline.cli.sglang_flags import add_sglang_flags
+from seamline.engine.cluster.outcome import Command, current_command
 from seamline.engine.engine import Engine
 from seamline.server.options import Options
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = Options(**{entry.name: getattr(args, entry.name) for entry in fields(Options) if entry.name in args})
     model = model_from(args)
+    command = current_command.get() or Command()
+    command.drains = True
     follow_unless_first(args)
     # These take a second to import, which --help and a mistyped flag should not wait for.
     from seamline.server.app import create_app
@@ -36,5 +39,6 @@ def run(args: argparse.Namespace) -> int:
         with engine:
             engine.warm_up()
             gc.freeze()  # a full collection of all that is loaded by now would pause every stream
-            Server(app, engine, options, f"Serving {service.model_name} at {url_of(listener)}").run([listener])
+            greeting = f"Serving {service.model_name} at {url_of(listener)}"
+            Server(app, engine, options, greeting, command.stop_asked).run([listener])
     return 0

@@ -6,6 +6,7 @@ import math
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from types import FrameType
 
 import h11
@@ -15,6 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from seamline.engine.engine import Engine
 from seamline.errors import EngineError, InputError
+from seamline.processes import REPEAT_SECONDS
 from seamline.server.options import Options
 
 logger = logging.getLogger("seamline")
@@ -81,7 +83,10 @@ def _protocol(seconds: float) -> type[H11Protocol]:
 class Server(uvicorn.Server):
     """A first signal starts a drain, and a second cuts it short. If the engine fails, `run` raises its error."""
 
-    def __init__(self, app: FastAPI, engine: Engine, options: Options, greeting: str) -> None:
+    def __init__(
+        self, app: FastAPI, engine: Engine, options: Options, greeting: str, stop_asked: Event | None = None
+    ) -> None:
+        """Setting `stop_asked` starts the drain too."""
         config = uvicorn.Config(
             app,
             http=_protocol(options.client_timeout),  # with httptools, uvicorn sets no limit on the size of headers
@@ -95,6 +100,8 @@ class Server(uvicorn.Server):
         self._engine = engine
         self._drain_seconds = options.drain_timeout
         self._greeting = greeting
+        self._stop_asked = stop_asked or Event()
+        self._signalled_at = math.inf
         self._stop_at = math.inf
         self._failure: EngineError | None = None
 
@@ -112,14 +119,20 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again at the end: a drain is a clean exit."""
-        self._stop_at = time.monotonic() + (0 if self.should_exit else self._drain_seconds)
-        self.should_exit = True
+        now = time.monotonic()
+        self._signalled_at = min(self._signalled_at, now)
+        if now - self._signalled_at > REPEAT_SECONDS:
+            self._stop_at = now
 
     async def _watch(self) -> None:
-        """uvicorn stops listening and then waits for the open requests. This makes sure that they end."""
+        """On `should_exit`, uvicorn stops listening and waits for the open requests. This makes sure that they end."""
         try:
-            while time.monotonic() < self._stop_at:
+            while (now := time.monotonic()) < self._stop_at:
                 self._engine.check()
+                # Whoever sees the port closed can be sure that a further signal counts as the second.
+                if now - self._signalled_at > REPEAT_SECONDS or self._stop_asked.is_set():
+                    self._stop_at = min(self._stop_at, now + self._drain_seconds)
+                    self.should_exit = True
                 await asyncio.sleep(TICK_SECONDS)
         except EngineError as error:
             self._failure = error

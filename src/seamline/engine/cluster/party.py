@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from seamline.engine.cluster.links import Link
+from seamline.engine.cluster.outcome import Command, current_command
 from seamline.engine.ranks.channel import Channel, Ended, frame
 from seamline.transport.interface import Network
 
@@ -20,6 +21,14 @@ class Party:
     ranks: dict[int, Channel] = field(default_factory=dict)  # this host's end of each connection from a rank to host 0
     network: Network | None = None
     store: socket.socket | None = None  # on host 0, for its first rank to serve
+    command: Command | None = field(default_factory=current_command.get)  # None in a user's script
+
+    def end(self, fault: BaseException | None) -> None:
+        """For host 0, when its engine ends. A command may yet fail after a clean shutdown, so that is told last."""
+        if self.command and self.links and not fault:
+            self.command.farewells.append(self.dismiss)
+        else:
+            self.dismiss(fault)
 
     def dismiss(self, fault: BaseException | None) -> None:
         """For host 0: tell the others why the engine ends, and close."""

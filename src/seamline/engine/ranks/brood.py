@@ -13,16 +13,18 @@ from pathlib import Path
 import seamline
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.ranks.channel import Channel, frame
+from seamline.processes import disown_after_fork, stop_signals_blocked
 from seamline.transport.board import Board
 from seamline.transport.interface import Network
 
 EXIT_SECONDS = 10.0  # for killed ranks to give their memory back
+END_SIGNAL = signal.SIGUSR2  # the front's order to the ranks' parent. SIGTERM may come from anyone, and is blocked
 
 
 class Brood:
     def __init__(self, job: Job, ends: Sequence[socket.socket], network: Network | None) -> None:
         """`ends` has a socket for each rank, on which it will meet host 0's front. They are closed here."""
-        with ExitStack() as handed_over:
+        with ExitStack() as handed_over, stop_signals_blocked():
             board_file = os.memfd_create("seamline-board")
             handed_over.callback(os.close, board_file)
             ours, theirs = socket.socketpair()
@@ -33,10 +35,11 @@ class Brood:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # ours is for results
                 pass_fds=[*files, network.store_file] if network and network.store_file is not None else files,
-                process_group=0,  # Ctrl-C is for the front alone, which then closes the ranks
+                process_group=0,  # a terminal's signals are for the front alone, which then closes the ranks
                 env=_environment(),
             )
-        weakref.finalize(self, _stop, self._process)
+        self._finalizer = weakref.finalize(self, _stop, self._process)
+        disown_after_fork(self, Brood._let_go)
         self.parent.send(frame((job, network)))
 
     def status(self) -> int:
@@ -45,6 +48,10 @@ class Brood:
 
     def stop(self) -> None:
         _stop(self._process)
+
+    def _let_go(self) -> None:
+        """In a forked child, whose exit must leave the parent's ranks alone."""
+        self._finalizer.detach()
 
 
 def _environment() -> dict[str, str]:
@@ -65,7 +72,7 @@ def _import_path() -> str:
 
 def _stop(nursery: subprocess.Popen[bytes]) -> None:
     """Have the ranks' parent kill them and wait for them, so that not even a zombie remains."""
-    nursery.terminate()
+    nursery.send_signal(END_SIGNAL)
     nursery.send_signal(signal.SIGCONT)
     try:
         nursery.wait(EXIT_SECONDS)

@@ -50,7 +50,13 @@ class Stands(msgspec.Struct, array_like=True, tag=5):
     memory: bytes
 
 
-Report = Loading | Ready | Answered | Failed | Exited | Stands
+class Signalled(msgspec.Struct, array_like=True, tag=6):
+    """From a host that has got SIGTERM or SIGINT, and now waits for host 0 to end."""
+
+    name: str
+
+
+Report = Loading | Ready | Answered | Failed | Exited | Stands | Signalled
 
 
 class RollCall(msgspec.Struct, tag=True):

@@ -18,6 +18,7 @@ import msgspec
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.hosts import ranks_on
+from seamline.engine.ranks.brood import END_SIGNAL
 from seamline.engine.ranks.channel import Channel, Exited, frame
 from seamline.transport.board import Board
 from seamline.transport.interface import Network
@@ -77,7 +78,7 @@ def _watch(front: int, ranks: dict[int, int], own: Channel) -> None:
     alarm, bell = socket.socketpair()
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno())
-    signals = {signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1}
+    signals = {signal.SIGCHLD, END_SIGNAL, signal.SIGUSR1}
     for number in signals:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
@@ -89,7 +90,7 @@ def _watch(front: int, ranks: dict[int, int], own: Channel) -> None:
             status = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
             own.send(frame(Exited(ranks[end.si_pid], status)))
             break
-        if signal.SIGTERM in alarm.recv(64):
+        if END_SIGNAL in alarm.recv(64):
             break
     signal.set_wakeup_fd(-1)
 

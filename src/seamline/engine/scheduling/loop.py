@@ -1,5 +1,6 @@
 """The thread that drives the schedulers and the ranks. Other threads reach it only through its inbox."""
 
+import os
 import queue
 import threading
 from collections import Counter
@@ -9,12 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from seamline.engine.cluster.outcome import Script
 from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.scheduler import Scheduler, route
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.planning.declarations import Collective
-from seamline.stream.descriptor import Descriptor
+from seamline.stream.descriptor import Descriptor, Reply
 
 T = TypeVar("T")
 Meter = Callable[[Descriptor], Counter[Collective]]  # the bytes that a step hands to the transport
@@ -22,6 +24,8 @@ Meter = Callable[[Descriptor], Counter[Collective]]  # the bytes that a step han
 IDLE_SECONDS = 0.5  # how often an idle loop looks for dead ranks
 MASK_SECONDS = 0.001  # how often it looks again while all its requests wait for their grammars
 ARRIVAL_SECONDS = 0.005  # how long a request may lie in the inbox while a replica or a pipeline has room for it
+WATCH_SECONDS = 0.25  # how often the watchdog looks at a step that runs in this process
+STEP_END_SECONDS = 5.0  # how long a shutdown waits for such a step, which nothing can interrupt
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,11 @@ class Stats:
 
 
 class Loop:
-    """It takes no lock, so that a stream or an engine may be collected as garbage on any thread, even this one."""
+    """Its callers take no lock, so that a stream or an engine may be collected as garbage on any thread, even its own.
+
+    Ranks in this process run their steps on the loop's thread. So a second thread, the watchdog, times those steps, and
+    fails the open requests if the engine stops while the loop is held in one.
+    """
 
     def __init__(self, schedulers: Sequence[Scheduler], traffic: Meter | None) -> None:
         """`traffic` is None where a replica is one rank, which exchanges nothing."""
@@ -55,10 +63,17 @@ class Loop:
         self._sent: Counter[Collective] = Counter()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="seamline-loop", daemon=True)
+        self._watchdog = threading.Thread(target=self._watch, name="seamline-watchdog", daemon=True)
+        self._collecting = False  # the loop's thread is with the workers, and so touches no scheduler
+        self._failing_requests = threading.Lock()  # between those two threads
+        self._pid = os.getpid()
+        self._script = Script()
+        self._script_failure: Exception | None = None  # what the other hosts are told of a shutdown
 
     def start(self, workers: Workers) -> None:
         self._workers = workers
         self._thread.start()  # if it was closed meanwhile, this only closes the workers
+        self._watchdog.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue them all between the same two steps, so that their batching does not depend on timing."""
@@ -103,18 +118,32 @@ class Loop:
         )
 
     def check(self) -> None:
+        self.check_process()
         if self._failure:
             raise EngineError(str(self._failure)) from self._failure
 
+    def check_process(self) -> None:
+        """A forked child has a copy of the engine, but none of its threads. It would wait for ever for an answer."""
+        if os.getpid() != self._pid:
+            raise EngineError(
+                f"This engine belongs to process {self._pid}, and cannot be used in a forked child. "
+                "Use it from threads, start another Engine in the child, or share one through `seamline serve`."
+            )
+
     def close(self) -> None:
-        self._failure = self._failure or self._shutdown
+        """In a forked child it does nothing, since the ranks are the parent's."""
+        if os.getpid() != self._pid:
+            return
+        if not self._failure:
+            self._script_failure = self._script.failure()
+            self._failure = self._failure or self._shutdown
         self._inbox.put(lambda: None)
-        if self._thread.ident and threading.current_thread() is not self._thread:
-            self._close_workers()  # ends a step that would otherwise be waited for
-            self._thread.join()
+        if self._watchdog.ident and threading.current_thread() not in (self._thread, self._watchdog):
+            self._close_workers()  # this ends a step that runs in other processes
+            self._watchdog.join()
 
     def _close_workers(self) -> None:
-        self._workers.close(None if self._failure is self._shutdown else self._failure)
+        self._workers.close(self._script_failure if self._failure is self._shutdown else self._failure)
 
     def _post(self, task: Callable[[], None]) -> None:
         # A stopping loop notes why and then empties the inbox, so either it meets this task or we see the failure.
@@ -142,6 +171,21 @@ class Loop:
         try:
             self._close_workers()
         finally:
+            self._fail_requests()
+
+    def _watch(self) -> None:
+        """It ends with the loop's thread, or `STEP_END_SECONDS` after the engine has stopped within a step."""
+        while self._thread.is_alive() and not (self._failure and self._collecting):
+            self._thread.join(WATCH_SECONDS)
+            try:
+                self._workers.watch(WATCH_SECONDS)
+            except EngineError as error:
+                self._failure = self._failure or error
+        self._fail_requests()
+        self._thread.join(STEP_END_SECONDS)
+
+    def _fail_requests(self) -> None:
+        with self._failing_requests:
             self._empty_inbox()
             for group in self._groups:
                 for request in (*group.running, *group.waiting):
@@ -162,9 +206,17 @@ class Loop:
             self._workers.check()
             with suppress(queue.Empty):
                 self._inbox.get(timeout=MASK_SECONDS if any(group.load for group in self._groups) else IDLE_SECONDS)()
-        elif answered := self._workers.collect(ARRIVAL_SECONDS if has_room else IDLE_SECONDS):
+        elif answered := self._collect(ARRIVAL_SECONDS if has_room else IDLE_SECONDS):
             replica, answers = answered
             self._schedulers[replica].complete(answers)
+
+    def _collect(self, seconds: float) -> tuple[int, list[Reply]] | None:
+        self._collecting = True
+        try:
+            answered = self._workers.collect(seconds)
+        finally:
+            self._collecting = False
+        return None if self._failure else answered  # the watchdog may be failing the step's requests
 
     def _empty_inbox(self) -> None:
         while not self._inbox.empty():

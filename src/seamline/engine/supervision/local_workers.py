@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
@@ -15,6 +16,7 @@ from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.engine.supervision.steps import Answer, Steps
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
+from seamline.processes import disown_after_fork, is_forked
 from seamline.stream.descriptor import Descriptor, Reply
 from seamline.transport.board import Board, Stand
 from seamline.transport.interface import Transport
@@ -38,26 +40,40 @@ class _Member:
     queue: deque[Generator[None, None, Answer]] = field(default_factory=deque)  # its steps; the first may have begun
 
 
+@dataclass(slots=True)
+class _Running:
+    """The step that `collect` is running."""
+
+    replica: int
+    watched_seconds: float = 0.0  # no clock counts these, since a process that was suspended is not stuck
+
+
 class LocalWorkers(Workers):
-    """A step runs to its end within `collect`, so neither its timeout nor the watchdog has anything to wait for."""
+    """A step runs to its end within `collect`, so its timeout has nothing to wait for. `watch` times it."""
 
     def __init__(self, job: Job, progress: Callable[[float], None] | None) -> None:
         layout = job.settings.layout
         (seat,) = Machine.detect().seats(1, job.settings.threads)
         # Each thread has a current device of its own, and the one that steps is not the one that loads.
         self._on_device = partial(torch.accelerator.device_index, job.device_index)
+        self._step_threads = job.settings.threads if job.settings.kernels == "reference" else None
         self._steps = Steps(layout)
         self._board = Board.create(layout.ranks)
         self._order: deque[int] = deque()  # the replica of each step in flight
         self._failure: str | None = None
+        self._watchdog = job.settings.watchdog_timeout
+        self._running: _Running | None = None
 
         def report(number: int, loaded: float) -> None:
             if progress:
                 progress((number + loaded) / layout.ranks)
 
         self._replicas: list[list[_Member]] = []
-        with self._on_device():
+        # OpenMP's threads do not survive a fork, and the thread that forked would wait for them in its next shared op.
+        with self._on_device(), _torch_threads(1 if is_forked() else job.settings.threads):
             backend = open_backend(job.settings, seat.threads, seat.cores)
+            disown_after_fork(backend)
+            disown_after_fork(self)
             for replica in range(layout.dp_size):
                 numbers, members = self._steps.ranks_of(replica), []
                 for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
@@ -79,14 +95,23 @@ class LocalWorkers(Workers):
         if not self._order:
             return None
         replica = self._order.popleft()
+        self._running = _Running(replica)
         try:
-            with self._on_device():
+            with self._on_device(), _torch_threads(self._step_threads):
                 while (drawn := self._steps.take(replica)) is None:
                     self._take_turns(replica, replicas[replica])
         except BaseException as error:  # the ranks are stranded within a step, so there is no going on
             self._failure = str(error) if isinstance(error, EngineError) else "A step was interrupted."
             raise
+        finally:
+            self._running = None
         return replica, drawn
+
+    def watch(self, seconds: float) -> None:
+        if running := self._running:
+            if running.watched_seconds >= self._watchdog:
+                raise EngineError(self._steps.overdue(running.replica, self._board, self._watchdog))
+            running.watched_seconds += seconds
 
     def _take_turns(self, replica: int, members: list[_Member]) -> None:
         """Let each rank run until it ends a step or must wait."""
@@ -116,6 +141,20 @@ class LocalWorkers(Workers):
     def close(self, fault: BaseException | None = None) -> None:
         self._failure = self._failure or "The engine was shut down."
         self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
+
+
+@contextmanager
+def _torch_threads(count: int | None) -> Iterator[None]:
+    """For PyTorch's ops within the block. The process is the caller's, so its own setting comes back afterwards."""
+    if count is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _connect(job: Job, stands: list[Stand]) -> Iterator[tuple[Transport, _Mover]]:

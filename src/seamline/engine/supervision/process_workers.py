@@ -11,6 +11,7 @@ from typing import NoReturn
 import msgspec
 
 from seamline import errors
+from seamline.engine.cluster.links import Link
 from seamline.engine.cluster.party import Party
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.hosts import ranks_on
@@ -24,6 +25,7 @@ from seamline.engine.ranks.channel import (
     Ready,
     Report,
     RollCall,
+    Signalled,
     Stands,
     frame,
     wait,
@@ -32,6 +34,7 @@ from seamline.engine.supervision.roster import Roster
 from seamline.engine.supervision.steps import Steps
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
+from seamline.processes import disown_after_fork
 from seamline.stream.descriptor import Descriptor, Reply
 
 ECHO_SECONDS = 0.2  # a death makes the peers of a rank fail too, and their word may arrive first by this much
@@ -69,6 +72,7 @@ class ProcessWorkers(Workers):
         self._channels += [party.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
         self._numbers = {channel.socket.fileno(): number for number, channel in enumerate(self._channels)}
         self._poll = _poll_of(self._channels)
+        disown_after_fork(self, ProcessWorkers._close_copies)
         try:
             for channel in self._channels:
                 channel.socket.setblocking(False)
@@ -98,8 +102,7 @@ class ProcessWorkers(Workers):
                         return replica, drawn
                 if heard_until >= stuck_at:
                     self._call_roll()
-                    standings = self._steps.standings(oldest[0][1], self._brood.board)
-                    self._fail(f"A step outlasted --watchdog-timeout ({self._watchdog:g} s).\n{standings}")
+                    self._fail(self._steps.overdue(oldest[0][1], self._brood.board, self._watchdog))
                 if heard_until >= deadline:
                     return None
                 if not self._listen(min(deadline, stuck_at) - now):
@@ -115,9 +118,15 @@ class ProcessWorkers(Workers):
             self._fault, self._failure = fault, str(fault or "") or "The engine was shut down."
         self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
         with self._lock:
-            self._party.dismiss(self._fault)
-            for channel in self._channels:
+            for channel in self._channels[: len(self._loaded) + 1]:  # the links to other hosts are the party's
                 channel.socket.close()
+            self._party.end(self._fault)
+
+    def _close_copies(self) -> None:
+        """In a forked child. Its copies of the sockets would hide the parent's death from the other hosts."""
+        for channel in self._channels:
+            channel.socket.close()
+        self._party.close()
 
     def _await_loading(self) -> None:
         heard = time.monotonic()
@@ -164,6 +173,8 @@ class ProcessWorkers(Workers):
                 self._loaded[number] = fraction
                 if self._progress:
                     self._progress(sum(self._loaded) / len(self._loaded))
+            case Signalled(name):
+                self._note_signal(self._links[number - len(self._loaded)], name)
             case Ready():
                 self._loading.remove(number)
             case Exited():
@@ -177,6 +188,13 @@ class ProcessWorkers(Workers):
                 if own and issubclass(own, EngineError):
                     self._fail(f"The engine stopped: {who} failed. {message}", own)
                 self._fail(f"The engine stopped: {who} failed with {kind}: {message}", trace=trace)
+
+    def _note_signal(self, link: Link, name: str) -> None:
+        """Another host has been told to stop. A server drains, as if it had been told itself."""
+        if self._loading:
+            self._fail(f"The engine stopped: {link} got {name} while the model loaded.")
+        if command := self._party.command:
+            command.stop_asked.set()
 
     def _death(self, seconds: float) -> str | None:
         """What any host says within `seconds` about a death, if anything."""

@@ -58,6 +58,10 @@ class Steps:
         """Each busy replica with the time since which its oldest step has run, the earliest first."""
         return sorted((steps[0].since, replica) for replica, steps in enumerate(self._in_flight) if steps)
 
+    def overdue(self, replica: int, board: Board, seconds: float) -> str:
+        """The watchdog's error."""
+        return f"A step outlasted --watchdog-timeout ({seconds:g} s).\n{self.standings(replica, board)}"
+
     def standings(self, replica: int, board: Board) -> str:
         """One line for each rank of a replica, on its step and its collective."""
         return "\n".join(

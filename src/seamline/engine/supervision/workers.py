@@ -19,6 +19,10 @@ class Workers(ABC):
         Raises EngineError, naming the rank and the cause, if a rank has died or a step has outlasted the watchdog.
         """
 
+    def watch(self, seconds: float) -> None:
+        """Raise that EngineError if a step that holds up `collect` is stuck. A second thread asks every `seconds`."""
+        return None
+
     @abstractmethod
     def check(self) -> None:
         """Raise that EngineError now if a rank has died. For an engine with nothing in flight."""

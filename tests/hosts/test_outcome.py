@@ -1,0 +1,49 @@
+"""What an engine that shuts down takes for the failure of its script."""
+
+import sys
+from contextlib import suppress
+
+import pytest
+
+from seamline.engine.cluster.outcome import Script, as_command
+from seamline.errors import EngineError, InputError
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (KeyError("x"), EngineError),
+        (KeyboardInterrupt(), EngineError),
+        (SystemExit(3), EngineError),
+        (SystemExit("why"), EngineError),
+        (InputError("why"), InputError),
+        (SystemExit(), type(None)),
+        (SystemExit(0), type(None)),
+        (GeneratorExit(), type(None)),
+    ],
+)
+def test_an_exception_that_passes_the_shutdown_is_a_failure_unless_it_is_a_clean_exit(error, told):
+    script = Script()
+    with suppress(type(error)):
+        try:
+            raise error
+        finally:
+            failure = script.failure()
+    assert type(failure) is told
+
+
+def test_an_error_from_before_the_engine_is_no_failure(monkeypatch):
+    monkeypatch.setattr(sys, "last_value", KeyError(), raising=False)  # as a notebook leaves it
+    try:
+        raise KeyError
+    except KeyError:
+        assert Script().failure() is None
+
+
+@pytest.mark.parametrize(("status", "told"), [(0, "None"), (2, "SystemExit(2)")])
+def test_a_command_tells_the_other_hosts_its_status(status, told):
+    outcomes = []
+    with as_command() as command:
+        command.farewells.append(outcomes.append)
+        command.status = status
+    assert list(map(repr, outcomes)) == [told]
