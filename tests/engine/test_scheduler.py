@@ -47,10 +47,16 @@ class Replica:
         self._caches, self._states = [{} for _ in range(groups)], [{} for _ in range(groups)]
         self._answers = deque()
 
-    def add(self, prompt, new_tokens=1, **fields):
+    def add(self, prompt, new_tokens=1, call=None, **fields):
         request = Request(list(prompt), SamplingParams(), new_tokens, **fields)
-        route(request, self.groups).add(request)
+        route(request, self.groups).add(request, call)
         return request
+
+    def steps_until(self, request, most=10_000):
+        before = len(self.steps)
+        while not request.finish and len(self.steps) - before < most:
+            self.turn()
+        return len(self.steps) - before
 
     def abort(self, request):
         for group in self.groups:
@@ -99,7 +105,7 @@ class Replica:
 def test_any_traffic_gets_the_results_of_a_fresh_engine_and_gives_everything_back(seed):
     rng = random.Random(seed)
     replica = Replica(
-        pages=rng.choice([9, 12, 64]),
+        pages=rng.choice([9, 12, 24, 64]),
         slots=rng.choice([1, 3, 8]),
         rows=rng.choice([5, 16, 23, 200]),
         groups=rng.choice([1, 1, 2]),
@@ -113,7 +119,7 @@ def test_any_traffic_gets_the_results_of_a_fresh_engine_and_gives_everything_bac
         prompt = rng.choice(texts)[: rng.choice([1, 16, 33, 64, 100, rng.randint(1, 100)])]
         prompt[-1] = rng.choice([prompt[-1]] * 8 + [7, POISON])
         scoring = Logprobs(rng.randrange(len(prompt))) if rng.random() < 0.2 else None
-        requests.append(replica.add(prompt, rng.choice([0, 1, 20, 40]), logprobs=scoring))
+        requests.append(replica.add(prompt, rng.choice([0, 1, 20, 40]), rng.choice([None, 1, 1, 2]), logprobs=scoring))
         texts.append(completion(prompt, 40)[:100] if POISON not in prompt else texts[0])
         for _ in range(rng.choice([0, 1, 3, 30])):
             replica.turn()
@@ -213,3 +219,85 @@ def test_a_recurrent_model_resumes_at_a_prompts_end_near_it_after_its_output_and
     assert cached([*text[:170], 4]) == 128
     assert cached([*text[:50], *[4] * 50]) == 0
     assert cached([*text[:50], *[5] * 50]) == 48
+
+
+EVERY_KIND_OF_STEP = pytest.mark.parametrize(
+    ("kind", "most_steps"),
+    [({}, 6), ({"snapshots": 8}, 6), ({"microbatches": 2}, 14), ({"split": True}, 24)],
+    ids=["plain", "recurrent", "pipeline", "split"],
+)
+
+
+@EVERY_KIND_OF_STEP
+@pytest.mark.parametrize("pages", [512, 100], ids=["room for all", "room for one long prompt"])
+@pytest.mark.parametrize("long_prompts", [1, 3])
+def test_a_short_request_passes_long_prompts_and_they_still_end(kind, most_steps, pages, long_prompts):
+    replica = Replica(pages=pages, **kind)
+    longs = [replica.add([token] * 1000) for token in range(long_prompts)]
+    replica.turn()
+    assert replica.steps_until(replica.add([7] * 6, 5)) <= most_steps
+    assert not longs[0].finish
+    replica.drain()
+    assert [long.tokens for long in longs] == [completion([token] * 1000, 1) for token in range(long_prompts)]
+
+
+def test_a_short_request_does_not_wait_for_a_long_prompt_with_the_same_preamble():
+    replica = Replica(pages=256, rows=64)
+    long = replica.add([1] * 80 + [2] * 2000)
+    replica.turn()
+    assert replica.steps_until(replica.add([1] * 80 + [3], 5)) <= 8
+    assert not long.finish
+
+
+def test_a_cached_conversation_counts_as_short():
+    replica = Replica(pages=256)
+    replica.add([1] * 900)
+    replica.drain()
+    long = replica.add([2] * 1000)
+    replica.turn()
+    assert replica.steps_until(replica.add([1] * 900 + [3], 5)) <= 6
+    assert not long.finish
+
+
+@EVERY_KIND_OF_STEP
+@pytest.mark.parametrize(
+    "limits", [{"slots": 8}, {"slots": 64, "pages": 24}, {"slots": 64, "pages": 256, "rows": 8}], ids=str
+)
+def test_a_short_request_gets_in_beside_a_call_that_fills_the_group(kind, most_steps, limits):
+    replica = Replica(**{"pages": 128, **limits, **kind})
+    samples = [replica.add([1] * 20, 150, call="many") for _ in range(20)]
+    for _ in range(100):
+        replica.turn()
+    # With 8 rows, its prompt takes three steps, and the decodes take turns.
+    assert replica.steps_until(replica.add([7] * 6, 5)) <= most_steps * (2 if "rows" in limits else 1)
+    assert not any(sample.finish for sample in samples)
+    replica.drain()
+    assert all(sample.tokens == completion([1] * 20, 150) for sample in samples)
+
+
+def test_clients_with_one_request_each_never_displace_one_another():
+    replica, ended = Replica(slots=3), []
+    requests = [replica.add([token] * 10, 20, listener=ended.append) for token in range(9)]
+    replica.drain()
+    assert not replica.groups[0].preemptions
+    assert ended == requests
+
+
+@pytest.mark.parametrize("pages", [66, 80, 256])
+def test_endless_short_requests_starve_neither_a_long_prompt_nor_a_batch(pages):
+    replica = Replica(pages=pages, slots=4)
+    replica.add([2] * 200, 30)
+    waiting = [replica.add([1] * 1000), *(replica.add([3] * 40, 5, call="batch") for _ in range(4))]
+    for step in range(1500):
+        if step % 2:
+            replica.add([step % 900] * 16, 10)  # more than the group can serve
+        replica.turn()
+    assert all(request.finish for request in waiting[:3])
+
+
+def test_samples_share_their_prompt_although_another_request_comes_between_them():
+    replica = Replica(rows=64)
+    samples = [replica.add([1] * 200, call="samples") for _ in range(3)]
+    replica.add([2] * 5, 20)
+    replica.drain()
+    assert [sample.cached_tokens for sample in samples] == [0, 192, 192]

@@ -25,6 +25,11 @@ class Lease:
     marks: list[int] = field(default_factory=list)  # token counts at which a step should end, for a snapshot
     snapshots: dict[int, int] = field(default_factory=dict)  # slots by token count, until they are shared
 
+    @property
+    def own_pages(self) -> int:
+        """Those that no other lease holds."""
+        return len(self.pages) - sum(node.holders > 1 for node in self.shared)
+
 
 class PagePool:
     """Each page is free, leased, or idle in the prefix tree. Idle pages are evicted only when none is free.
@@ -52,13 +57,17 @@ class PagePool:
         """How many of `tokens[:limit]` need no computing."""
         return len(self._resumable(self._tree.match(tokens, limit))) * PAGE_TOKENS
 
+    def pages_needed(self, tokens: Sequence[int], limit: int) -> int:
+        """How many of the available pages `lease` would take."""
+        return _pages_needed(tokens, self._resumable(self._tree.match(tokens, limit)))
+
     def lease(self, tokens: Sequence[int], limit: int, spare: int = 0) -> Lease | None:
         """Pages for all of `tokens`, reusing a prefix of at most `limit`; None unless `spare` pages would be left."""
         matched = self._tree.match(tokens, limit)
         shared = self._resumable(matched)
-        fresh = pages_for(len(tokens)) - len(shared)
-        if fresh + sum(not node.holders for node in shared) + spare > self.available:
+        if _pages_needed(tokens, shared) + spare > self.available:
             return None
+        fresh = pages_for(len(tokens)) - len(shared)
         for node in shared:
             self._tree.hold(node)
         pages = [node.page for node in shared] + [self._take() for _ in range(fresh)]
@@ -132,6 +141,11 @@ class PagePool:
         while self.snapshots and length and path[length - 1] not in self.snapshots:
             length -= 1
         return path[:length]
+
+
+def _pages_needed(tokens: Sequence[int], shared: Sequence[Node]) -> int:
+    """A shared page that another lease holds is not among the available ones, so it costs nothing."""
+    return pages_for(len(tokens)) - sum(node.holders > 0 for node in shared)
 
 
 def _marks(cached: int, matched: int, last: int) -> list[int]:

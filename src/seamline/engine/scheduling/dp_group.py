@@ -1,56 +1,58 @@
-"""The requests of one attention DP group: which wait, which run, and which must give up their pages."""
+"""The requests of one attention DP group: whose rows go into each step, and what becomes of the answers."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from typing import cast
 
 from seamline.cache.page_pool import PagePool
 from seamline.engine.requests.request import Acceptance, Request
+from seamline.engine.scheduling.admission import Admission
 from seamline.engine.scheduling.drafters import Drafter, Drafting, Lookup, ModelDrafter
 from seamline.engine.scheduling.run import Run
+from seamline.engine.scheduling.waiting import Call, Ticket
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, Drawn
 from seamline.stream.descriptor import Reply, Segment
 
-WORTH_WAITING_TOKENS = 4 * PAGE_TOKENS  # a shorter prefix is cheaper to compute twice than to wait a step for
-
+SHORT_PROMPT_RATIO = 4  # a prompt is short beside one that is this many times as long
+PREFILL_SHARE = 1 / 4  # of a step's rows, which decodes and drafts leave to a prompt that needs them
 
 Work = list[tuple[Run, Segment]]
 
 
 class DPGroup:
-    """First come, first served. A run may preempt only younger ones, so the oldest always advances."""
-
     def __init__(self, pool: PagePool, slots: int, *, exact: bool, drafting: Drafting | None = None) -> None:
         self.pool = pool
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, Run] = {}  # oldest first
-        self.preemptions = 0
         self.acceptance = Acceptance()
+        self._admission = Admission(pool, slots, on_preempt=self._unschedule)
+        self.waiting, self.running = self._admission.waiting, self._admission.running
         self._exact, self._drafts = exact, drafting
-        self._free_states = list(reversed(range(slots)))
         self._prefilling: deque[Run] = deque()  # runs with tokens that no step has taken yet, oldest first
         self._ready: deque[Run] = deque()  # runs that await a decode, longest waiting first
         self._drafting: deque[Run] = deque()  # runs that await a step of the draft model
-        self._short_of_pages = False
 
     @property
     def load(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def add(self, request: Request) -> None:
-        self.waiting[request] = None
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
+
+    def add(self, request: Request, call: Call = None) -> None:
+        """Without a `call`, the request is one of its own."""
+        self._admission.enqueue(request, request if call is None else call)
 
     def abort(self, request: Request, message: str) -> None:
         """Abort it if it is here. Pages that a step is using come back when that step does."""
         if request in self.waiting:
-            del self.waiting[request]
+            self.waiting.remove(request)
             request.abort(message)
         elif run := self.running.get(request):
             request.abort(message)
             self._unschedule(run)
             if not run.in_flight:
-                self._release(run)
+                self._admission.release(run)
 
     def drafts(self, rows: int) -> Work:
         """A step of the draft model, if any request needs one."""
@@ -66,14 +68,17 @@ class DPGroup:
     def decodes(self, rows: int, microbatches: int) -> Work:
         """The newest token and any draft, for this microbatch's share of the running requests."""
         work: Work = []
+        self._admission.short_of_pages = False
+        self._seat_newcomers(rows, most_running=rows * microbatches)
+        if self._prefilling:
+            rows -= min(int(rows * PREFILL_SHARE), sum(run.unsent for run in self._prefilling))
         stalled, ready, most = [], self._ready, -(-len(self.running) // microbatches)
-        self._short_of_pages = False
         while ready and rows and len(work) < most:
             run = ready.popleft()
             length, guide = len(run.request.tokens), run.request.guide
             room = rows - (length - run.sent)
             waits = room < 0 or (guide and not guide.is_ready())
-            if waits or (length > len(run.lease.pages) * PAGE_TOKENS and not self._grow(run)):
+            if waits or (length > len(run.lease.pages) * PAGE_TOKENS and not self._admission.grow(run)):
                 stalled.append(run)
                 continue
             draft = run.drafter.tokens[:room] if run.drafter else []
@@ -86,17 +91,22 @@ class DPGroup:
         return work
 
     def prefills(self, rows: int) -> Work:
-        """Chunks of at most `rows` in all: the rest of the prompts that have begun, then new ones."""
+        """Chunks of at most `rows` in all. Prompts go in turn, but up to half the rows go to much shorter ones."""
+        if not rows:
+            return []
         work: Work = []
-        while rows and (run := self._prefilling.popleft() if self._prefilling else self._admit()):
-            request, lease, start = run.request, run.lease, run.sent
-            end = min(start + rows, next((at for at in lease.marks if at > start), len(request.tokens)))
-            segment = run.segment(request.tokens[start:end], request.draws(start, end))
-            segment.restore = lease.restore if start == lease.cached_tokens else None
-            segment.save = self.pool.snapshot(lease, end)
-            work.append((run, segment))
-            rows -= end - start
-        self._prefilling.extendleft(run for run, _ in reversed(work) if run.sent < len(run.request.tokens))
+        if first := self._next_prefill():
+            work += self._short_prefills(rows // 2, first.prefill_tokens)
+            self._prefilling.appendleft(first)
+        elif blocked := self._admission.next_in_turn():
+            work += self._short_prefills(rows, blocked.uncached_tokens)
+        rows -= sum(len(segment.tokens) for _, segment in work)
+        short = len(work)
+        while first and rows and (run := self._next_prefill()):
+            work.append((run, self._chunk(run, rows)))
+            rows -= len(work[-1][1].tokens)
+        self._prefilling.extendleft(run for run, _ in reversed(work[short:]) if run.unsent)
+        self._prefilling.extend(run for run, _ in work[:short] if run.unsent)
         return work
 
     def complete(self, run: Run, segment: Segment, replies: Sequence[Reply]) -> None:
@@ -146,7 +156,7 @@ class DPGroup:
                 request.scored.append(drawn)
                 continue
             if not (run.offered or run.draft_model):
-                self._share(run)  # others can use the prompt now, without waiting for its completion
+                self._admission.share_prefix(run)  # others can use the prompt now, without waiting for its completion
             request.accept(drawn)
             run.awaits_decode = not request.finish
         return settled
@@ -159,7 +169,8 @@ class DPGroup:
         if request.finish or length - run.sent > drafting.steps + 1:
             return 0  # in the last case, a plain step lets a recurrence catch up
         left = request.max_new_tokens - request.completion_tokens
-        most = drafter.pacing.next_length(max(min(drafting.steps, left - 1, drafting.rows // len(self.running) - 1), 0))
+        rows = drafting.rows - int(drafting.rows * PREFILL_SHARE) if self.waiting else drafting.rows
+        most = drafter.pacing.next_length(max(min(drafting.steps, left - 1, rows // len(self.running) - 1), 0))
         while most and len(pages) * PAGE_TOKENS < length + most and self.pool.available >= len(self.running):
             self.pool.grow(run.lease)
         return max(min(most, len(pages) * PAGE_TOKENS - length), 0)
@@ -174,58 +185,70 @@ class DPGroup:
         elif run.in_flight:
             return
         elif request.finish:
-            self._release(run)
+            self._admission.release(run)
         elif run.awaits_decode:
             if not run.offered:
-                self._share(run)
+                self._admission.share_prefix(run)
             if request.guide:
                 request.guide.look_ahead(run.drafter.tokens if run.drafter else ())
             self._ready.append(run)
 
-    def _admit(self) -> Run | None:
-        if not self.waiting or not self._free_states or self._short_of_pages:
-            return None
-        request = next(iter(self.waiting))
-        if self._prefix_is_coming(request):
-            return None
-        # With a page to spare for each running request, a newcomer is not preempted a few steps later.
-        lease = self.pool.lease(request.keys, request.first_needed, spare=len(self.running))
-        if lease is None:
-            return None
-        del self.waiting[request]
-        if request.cached_tokens is None:
-            request.cached_tokens = lease.cached_tokens
-        slot = self._free_states.pop()
-        run = self.running[request] = Run(request, lease, slot, lease.cached_tokens, slot=slot)
+    def _seat_newcomers(self, rows: int, most_running: int) -> None:
+        """Let calls with nothing running into a full group, until their prompts would fill a step."""
+        while rows > 0 and (run := self._admission.admit_by_displacing(most_running)):
+            self._prefilling.append(self._with_drafter(run))
+            rows -= run.unsent
+
+    def _next_prefill(self) -> Run | None:
+        """Takes the oldest prompt that has begun out of its line, or else admits the next in turn."""
+        if self._prefilling:
+            return self._prefilling.popleft()
+        ticket = self._admission.next_in_turn()
+        return self._admit(ticket) if ticket else None
+
+    def _short_prefills(self, rows: int, long_tokens: int) -> Work:
+        """Chunks of the prompts that are short beside one of `long_tokens`, the shortest first."""
+        work: Work = []
+        while rows and (run := self._shortest_prefill(long_tokens // SHORT_PROMPT_RATIO)):
+            work.append((run, self._chunk(run, rows)))
+            rows -= len(work[-1][1].tokens)
+        return work
+
+    def _shortest_prefill(self, most_tokens: int) -> Run | None:
+        """Takes the prompt with the least to compute out of its line, if that is at most `most_tokens`."""
+        begun = min(self._prefilling, key=lambda run: run.unsent, default=None)
+        if begun and begun.unsent > most_tokens:
+            begun = None
+        ticket = self._admission.shortest_waiting()
+        bound = begun.unsent - 1 if begun else most_tokens
+        if ticket and ticket.uncached_tokens <= bound and (admitted := self._admit(ticket)):
+            return admitted
+        if begun:
+            self._prefilling.remove(begun)
+        return begun
+
+    def _chunk(self, run: Run, rows: int) -> Segment:
+        """The next tokens of a prompt. A chunk ends where its recurrent state is to be saved."""
+        request, lease, start = run.request, run.lease, run.sent
+        next_mark = next((mark for mark in lease.marks if mark > start), len(request.tokens))
+        end = min(start + rows, next_mark)
+        segment = run.segment(request.tokens[start:end], request.draws(start, end))
+        segment.restore = lease.restore if start == lease.cached_tokens else None
+        segment.save = self.pool.snapshot(lease, end)
+        return segment
+
+    def _admit(self, ticket: Ticket) -> Run | None:
+        run = self._admission.admit(ticket)
+        return self._with_drafter(run) if run else None
+
+    def _with_drafter(self, run: Run) -> Run:
         if drafting := self._drafts:
-            model, spare = drafting.model, slot + drafting.spare_slots
-            run.drafter = ModelDrafter(request, model, run.sent, (slot, spare)) if model else Lookup(request)
+            request, spare = run.request, run.slot + drafting.spare_slots
+            model = drafting.model
+            run.drafter = ModelDrafter(request, model, run.sent, (run.slot, spare)) if model else Lookup(request)
             run.spare = spare if drafting.target_scans else None
             request.acceptance = request.acceptance or Acceptance()
         return run
-
-    def _prefix_is_coming(self, request: Request) -> bool:
-        """Whether the youngest run is now computing much of this prompt, as for `n` samples or a shared preamble."""
-        leader = next(reversed(self.running), None)
-        if leader is None or self.running[leader].offered or not self.pool.reuses_prefixes:
-            return False
-        end = self.pool.cached(request.keys, request.first_needed) + WORTH_WAITING_TOKENS
-        return end <= request.first_needed and request.keys[:end] == leader.keys[:end]
-
-    def _grow(self, run: Run) -> bool:
-        """Find it a page, at the cost of younger runs. If they are all in flight, or it is the youngest, it waits."""
-        while not self.pool.grow(run.lease):
-            self._short_of_pages = True
-            victim = next(other for other in reversed(self.running.values()) if not other.in_flight)
-            if victim is run:
-                return False
-            self._unschedule(victim)
-            self._release(victim)
-            if not victim.request.finish:  # or else only its draft model was still catching up
-                self.waiting[victim.request] = None
-                self.waiting.move_to_end(victim.request, last=False)
-                self.preemptions += 1
-        return True
 
     def _fail(self, run: Run, position: int, cause: int) -> None:
         if cause == NOT_FINITE:
@@ -247,13 +270,3 @@ class DPGroup:
         for line in (self._prefilling, self._ready, self._drafting):
             if run in line:
                 line.remove(run)
-
-    def _share(self, run: Run) -> None:
-        self.pool.share(run.lease, run.request.keys, run.shareable)
-        run.offered = True
-
-    def _release(self, run: Run) -> None:
-        self._share(run)
-        self.pool.release(run.lease)
-        self._free_states.append(run.slot)
-        del self.running[run.request]

@@ -1,12 +1,13 @@
 """One request while it holds pages: the segments that it sends, and what it makes of their replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from seamline.cache.page_pool import Lease, pages_for
 from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.drafters import Drafter, ModelDrafter
+from seamline.engine.scheduling.waiting import Call
 from seamline.kernels.sampling import Draw
 from seamline.stream.descriptor import Reply, Segment
 
@@ -26,6 +27,17 @@ class Run:
     drafter: Drafter | None = None
     spare: int | None = None  # a second slot, in which a recurrence tries a draft
     slot: int = 0  # the one that it was admitted with
+    call: Call = None
+    out_of_turn: bool = False  # it was admitted ahead of a longer prompt
+    prefill_tokens: int = field(init=False)  # all that it had to compute when it was admitted
+
+    def __post_init__(self) -> None:
+        self.prefill_tokens = self.unsent
+
+    @property
+    def unsent(self) -> int:
+        """The tokens that no step has taken yet."""
+        return max(len(self.request.tokens) - self.sent, 0)
 
     @property
     def draft_model(self) -> ModelDrafter | None:
