@@ -12,9 +12,10 @@ from seamline.checkpoint.tensors import Piece
 from seamline.kernels.operands import Activation, Matrix, Rows, Unfinalized
 from seamline.loading.loader import Linear, Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
+from seamline.planning.expert_shards import expert_shards
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
-from seamline.planning.shards import column_share, grain_of, grains_in, shares
+from seamline.planning.shards import grain_of, grains_in, shares
 from seamline.stream.microbatch import Microbatch
 from seamline.stream.stage import Offer, Shard
 
@@ -89,10 +90,13 @@ class MoE(Block):
 
     def _load_resident(self, layout: Layout, rank: int, loader: Loader, route: Prepare) -> Shard:
         group = _expert_group(layout)
-        owners = shares(self.experts, layout.parts(group.size, group.stride))
-        held = owners[group.index(rank)]
-        columns = column_share(self.width, layout.parts(layout.moe_tp), rank % layout.moe_tp)
-        up, down = map(loader.matrix, self._linears(held, columns))
+        peers = [
+            expert_shards(experts, self.width, layout.parts(layout.moe_tp))[rank % layout.moe_tp]
+            for experts in shares(self.experts, layout.parts(group.size, group.stride))
+        ]
+        owners, own = [peer.experts for peer in peers], peers[group.index(rank)]
+        held = own.experts
+        up, down = map(loader.matrix, self._linears(held, own.columns))
         k = self.router.routing.k
 
         def gathered(x: Rows, step: Microbatch) -> Unfinalized:
@@ -184,5 +188,5 @@ class IdentityExperts(Block):
 
 
 def _expert_group(layout: Layout) -> Group:
-    """The ranks that hold the same columns of different experts."""
+    """One rank from each MoE TP group. Those groups hold different experts."""
     return Group(layout.ep_size, stride=layout.moe_tp)
