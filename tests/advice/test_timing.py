@@ -125,6 +125,6 @@ def test_a_collective_uses_the_network_only_between_hosts(collective, group, exp
 def test_a_small_group_that_straddles_two_hosts_uses_the_network():
     inside, across = (
         collective_seconds(Collective.ALL_REDUCE, Group(6), 1e6, Layout(tp_size=6, dp_size=replicas), IDEAL)
-        for replicas in (1, 2)
+        for replicas in (1, 4)
     )
     assert across > 2 * inside

@@ -1,3 +1,4 @@
+import argparse
 import json
 import re
 import shlex
@@ -5,7 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from seamline.checkpoint.config import load_config
 from seamline.cli.main import main
+from seamline.cli.options import add_engine_arguments, settings_from
+from seamline.engine.preparation.devices import check_device
+from seamline.engine.preparation.hosts import check_hosts, ranks_on
+from seamline.engine.preparation.memory import fit, memory_per_rank, with_dtypes
+from seamline.models.registry import describe
 from tests.advice.models import DEEPSEEK_V3, LLAMA_8B, SHALLOW_DEEPSEEK
 from tests.planning.families import CONFIGS, folder_with
 
@@ -141,13 +148,59 @@ def test_a_quantised_checkpoint_counts_as_wide_as_it_is_stored(advise, scheme, b
     assert bool(advice["notes"]) == bool(scheme)
 
 
-@pytest.mark.parametrize(
-    ("format", "layer_bits", "vocabulary_bits"), [("fp4", 4.5, 16), ("fp8", 8.25, 16), ("int4", 4.5, 8.5)]
-)
+@pytest.mark.parametrize(("format", "layer_bits", "vocabulary_bits"), [("fp4", 4.5, 16), ("fp8", 8.25, 16)])
 def test_the_quantization_flag_narrows_the_weights(advise, format, layer_bits, vocabulary_bits):
     advice = advise(LLAMA_8B, f"--ranks 1 --quantization {format} --json")
     assert advice["weight_bytes"] == pytest.approx((6.979e9 * layer_bits + 1.051e9 * vocabulary_bits) / 8, rel=0.001)
-    assert ("--quantization" in advice["layouts"][0]["launch"]) == (format != "fp4")
+
+
+def launched(line):
+    """What `seamline serve` would make of a printed line, on devices of an H100's memory."""
+    parser = argparse.ArgumentParser()
+    add_engine_arguments(parser)
+    settings = settings_from(parser.parse_args(shlex.split(line)[2:]))
+    check_device(settings, settings.device)
+    check_hosts(settings)
+    config = load_config(settings.model_path, "{}")
+    settings, decoder = with_dtypes(settings, config), describe(config)
+    memory = memory_per_rank(settings, config, decoder)
+    return settings, fit(settings, decoder, memory, *[85_900_000_000] * len(ranks_on(settings)))
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (LLAMA_8B, "--ranks 1"),
+        (LLAMA_8B, "--ranks 2 --quantization fp8 --input-len 8000 --concurrency 512"),
+        (LLAMA_8B, "--ranks 12 --concurrency 4096"),
+    ],
+)
+def test_every_printed_line_runs_as_it_was_costed(advise, config, flags):
+    advice = advise(config, f"--hardware h100 {flags} --json")
+    tokens = advice["workload"]["input_len"] + advice["workload"]["output_len"]
+    for choice in advice["layouts"][:5]:
+        settings, sizes = launched(choice["launch"])
+        running = choice["running"] / settings.layout.attn_dp_size
+        assert settings.device == "cuda"
+        assert len(ranks_on(settings)) <= 8
+        assert sizes.running >= running
+        assert sizes.pages * 16 >= running * tokens
+
+
+@pytest.mark.parametrize(
+    ("scheme", "flags", "cause"),
+    [
+        (None, "--quantization fp4", "fp4 weights"),
+        (None, "--hardware a100", "sm_80"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "", "bitsandbytes"),
+    ],
+)
+def test_what_the_engine_cannot_run_is_costed_without_a_command(advise, scheme, flags, cause):
+    config = LLAMA_8B | {"quantization_config": scheme}
+    advice = advise(config, f"--ranks 2 {flags} --json")
+    assert {choice["launch"] for choice in advice["layouts"]} == {None}
+    assert cause in advice["notes"][0]
+    assert "seamline serve" not in advise(config, f"--ranks 2 {flags}")
 
 
 def test_only_a_workload_that_was_asked_for_outgrows_the_context(advise):
@@ -163,6 +216,9 @@ def test_only_a_workload_that_was_asked_for_outgrows_the_context(advise):
         ("--concurrency 0", "--concurrency cannot be 0"),
         (f"--output-len {10**400}", "--output-len cannot be"),
         ("--hardware tpu", "--hardware cannot be"),
+        ("--quantization int4", "--quantization int4 does not run on cuda"),
+        ("--transport shm", "--transport shm does not run on cuda"),
+        ("--device cpu", "--device cpu is not the device of NVIDIA H100"),
         ("--tp-size 0", "--tp-size cannot be 0"),
         ("--ep-size -2", "--ep-size cannot be -2"),
         ("--ranks 8 --ep-size 3", "a multiple of 3 ranks"),

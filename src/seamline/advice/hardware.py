@@ -33,6 +33,8 @@ class Hardware:
     network_gb_per_s: float  # between hosts
 
     # A profile may leave these to gpu_constants.toml, which says what each is.
+    device: str
+    capability: int
     shared: bool
     activation_bytes: int
     prefill_rows: int
@@ -85,6 +87,8 @@ def _read(path: Path) -> Hardware:
     if nests_beyond(given, MOST_NESTING):
         raise InputError(f"{path} nests more than {MOST_NESTING} levels deep. {remedy}")
     values: dict[str, Any] = {"name": path.stem} | tomllib.loads(read_text(CONSTANTS)) | given
+    if values["shared"] is True and "device" not in given:
+        values["device"] = "cpu"
     kinds = {entry.name: entry.type for entry in fields(Hardware)}
     for key in sorted(values.keys() - kinds):
         raise InputError(f"{path} has the unknown key {brief(key)}. The keys are {', '.join(kinds)}.")

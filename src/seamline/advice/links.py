@@ -7,6 +7,7 @@ from seamline.advice.hardware import Hardware
 from seamline.planning.declarations import Collective
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
+from seamline.planning.shards import shares
 
 
 def collective_seconds(collective: Collective, group: Group, size: float, layout: Layout, hardware: Hardware) -> float:
@@ -31,6 +32,8 @@ def collective_seconds(collective: Collective, group: Group, size: float, layout
 
 @lru_cache(maxsize=4096)
 def _hosts(group: Group, ranks: int, devices_per_host: int) -> int:
-    """The most hosts that any one such group touches. Ranks fill the hosts in order."""
+    """The most hosts that any one such group touches. Ranks are dealt evenly to as few hosts as will hold them."""
+    hosts = shares(ranks, ceil(ranks / devices_per_host))
+    host_of = [host for host, members in enumerate(hosts) for _ in members]
     groups = dict.fromkeys(map(group.of, range(ranks)))
-    return max(len({member // devices_per_host for member in members}) for members in groups)
+    return max(len({host_of[member] for member in members}) for members in groups)

@@ -33,6 +33,8 @@ def measure_local(threads: int, cores: Sequence[int] | None, dtype: str, memory_
         devices_per_host=MOST_RANKS,
         network_gb_per_s=LARGEST,
         network_us=0,
+        device="cpu",
+        capability=0,
         shared=True,
         reserved_gb=RANK_GB,
         activation_bytes=4,

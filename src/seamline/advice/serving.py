@@ -63,6 +63,7 @@ class Seating:
     group_rows: int  # the most in one step there
     buffer_bytes: int
     bytes_per_rank: list[int]  # at the peak, for the ranks of one replica
+    most_running: int  # in one DP group, if their caches took all the free memory
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,12 @@ class Candidate:
                 prefilling_groups=min(layout.attn_dp_size, open_requests),
             )
             buffers = buffer_bytes(self._outline, fullest, hardware.activation_bytes)
-            if running := min(wanted, *(room(device, buffers) for device in devices)):
+            most_running = min(room(device, buffers) for device in devices)
+            if running := min(wanted, most_running):
                 peaks = [each.weight_bytes + running * each.request_bytes(tokens, rows) for each in self.footprints]
                 replica_running = min(open_requests, running * layout.attn_dp_size)
-                return Seating(replica_running, running, rows, buffers, [reserved + buffers + peak for peak in peaks])
+                totals = [reserved + buffers + peak for peak in peaks]
+                return Seating(replica_running, running, rows, buffers, totals, most_running)
             if rows <= PAGE_TOKENS:
                 return None
             rows = max(PAGE_TOKENS, rows // 4)

@@ -3,22 +3,25 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate, Workload
 from seamline.cli.wording import duration, plural, size
 from seamline.engine.preparation.advising import Enquiry
+from seamline.engine.preparation.memory import CACHE_SHARE
 from seamline.engine.settings import Settings
 
 SHOWN = 5
+FIRST_HOST = "HOST0:29500"  # stands for an address that only the user knows
 LEAST_SHARE_SHOWN = 0.1
 
 
 @dataclass(frozen=True)
 class Choice:
     flags: list[str]
-    launch: str
+    launch: str | None  # None if the engine cannot run what was costed, and a note then says why
     ranks: int
     concurrency: int
     ttft_ms: float
@@ -51,21 +54,20 @@ def advice_on(enquiry: Enquiry, ranked: Sequence[Estimate], trade_off: Mapping[i
         question.workload,
         question.inventory.cache_bytes_per_token,
         question.inventory.weight_bytes,
-        [_choice(estimate, question.workload.concurrency, enquiry.settings) for estimate in ranked],
-        [_choice(estimate, concurrency, enquiry.settings) for concurrency, estimate in trade_off.items()],
-        [*question.inventory.decoder.idle_flags(ranked[0].layout), *enquiry.notes],
+        [_choice(estimate, question.workload.concurrency, enquiry) for estimate in ranked],
+        [_choice(estimate, concurrency, enquiry) for concurrency, estimate in trade_off.items()],
+        [*question.inventory.decoder.idle_flags(ranked[0].layout), *enquiry.notes, *_host_notes(enquiry, ranked[0])],
     )
 
 
-def _choice(estimate: Estimate, concurrency: int, given: Settings) -> Choice:
+def _choice(estimate: Estimate, concurrency: int, enquiry: Enquiry) -> Choice:
     layout, seating = estimate.layout, estimate.seating
     flags = flags_of(layout) if layout.tp_size > 1 else ["--tp-size", "1", *flags_of(layout)]
-    running = max(given.max_running_requests, seating.group_running)
-    assumed = replace(given, chunked_prefill_size=seating.group_rows, max_running_requests=running)
+    command = ["seamline", "serve", enquiry.settings.model_path, *flags, *flags_of(_as_costed(estimate, enquiry))]
     shares = {bound.value: share for bound, share in estimate.shares}
     return Choice(
         flags,
-        shlex.join(["seamline", "serve", given.model_path, *flags, *flags_of(assumed)]),
+        shlex.join(command) if enquiry.runnable else None,
         layout.ranks,
         concurrency,
         estimate.ttft_ms,
@@ -77,6 +79,31 @@ def _choice(estimate: Estimate, concurrency: int, given: Settings) -> Choice:
         "memory for the cache" if estimate.queued else next(iter(shares)),
         shares,
     )
+
+
+def _as_costed(estimate: Estimate, enquiry: Enquiry) -> Settings:
+    """The given flags, and all else that the estimate assumes."""
+    given, seating = enquiry.settings, estimate.seating
+    running = max(given.max_running_requests, seating.group_running)
+    assumed = replace(given, chunked_prefill_size=seating.group_rows, max_running_requests=running, auto_layout=False)
+    if seating.group_running > CACHE_SHARE * seating.most_running and not given.max_total_tokens:
+        assumed = replace(assumed, max_total_tokens=seating.group_running * enquiry.question.workload.cached_tokens)
+    if (hosts := _hosts(enquiry, estimate)) > 1:
+        assumed = replace(assumed, nnodes=hosts, dist_init_addr=given.dist_init_addr or FIRST_HOST)
+    return assumed
+
+
+def _hosts(enquiry: Enquiry, estimate: Estimate) -> int:
+    return ceil(estimate.layout.ranks / enquiry.question.hardware.devices_per_host)
+
+
+def _host_notes(enquiry: Enquiry, estimate: Estimate) -> list[str]:
+    if not enquiry.runnable or (hosts := _hosts(enquiry, estimate)) == 1:
+        return []
+    return [
+        f"Run the command on each of the {hosts} hosts, with the first one's address in --dist-init-addr, "
+        "a --node-rank of its own, and the same SEAMLINE_CLUSTER_KEY."
+    ]
 
 
 def headline(advice: Advice) -> str:
@@ -99,7 +126,7 @@ def as_text(advice: Advice) -> str:
     for place, choice in enumerate(advice.layouts[:SHOWN], 1):
         lines += [
             "",
-            f"{place}. {choice.launch}",
+            f"{place}. {choice.launch or shlex.join(choice.flags)}",
             f"   {duration(choice.ttft_ms)} to the first token, {duration(choice.tpot_ms)} a token, "
             f"{choice.tokens_per_second:,.0f} tokens/s, {size(choice.bytes_per_rank)} a rank",
             f"   Bound by {bounds(choice)}",

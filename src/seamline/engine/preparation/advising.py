@@ -14,8 +14,10 @@ from seamline.checkpoint.config import Config, load_config
 from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.companions import left_out
 from seamline.engine.preparation.cores import Machine
+from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings, resolve_synonyms
+from seamline.errors import InputError
 from seamline.flags import flag_names
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
@@ -29,6 +31,7 @@ class Enquiry:
     question: Question
     rank_counts: list[int]  # what to try if the user names none
     notes: list[str]
+    runnable: bool  # whether the engine can run what is costed
 
 
 def enquire(
@@ -65,9 +68,39 @@ def enquire(
     limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
     profile = profile or _this_machine(settings, precision.dtype)
     question = Question(Inventory(decoder, precision), profile, workload, limits, pins)
-    return Enquiry(
-        settings, config, question, counts, [*filter(None, [config.unloadable]), *notes, *left_out(settings)]
-    )
+    obstacles = _obstacles(settings, config, profile, stored)
+    return Enquiry(settings, config, question, counts, [*obstacles, *notes, *left_out(settings)], not obstacles)
+
+
+def on_its_device(enquiry: Enquiry) -> Enquiry:
+    """The same, with the `--device` of its hardware. Refuses flags that cannot run there."""
+    settings, hardware = enquiry.settings, enquiry.question.hardware
+    if settings.device not in ("auto", hardware.device):
+        raise InputError(
+            f"--device {settings.device} is not the device of {hardware.name}, which is {hardware.device}. "
+            "Leave --device out, or choose another --hardware."
+        )
+    try:
+        check_device(settings, hardware.device)
+    except InputError as error:
+        raise InputError(f"{error} For this machine's CPU, give --hardware local.") from None
+    device = settings.device if hardware.device == "cpu" else hardware.device
+    return replace(enquiry, settings=replace(settings, device=device))
+
+
+def _obstacles(settings: Settings, config: Config, hardware: Hardware, stored: str | None) -> list[str]:
+    """Why the engine could not run what is costed."""
+    obstacles = []
+    if config.unloadable and settings.load_format != "dummy":
+        obstacles.append(config.unloadable)
+    if stored:
+        obstacles.append(f"Seamline cannot load or make {stored} weights, so it has no command to run these layouts.")
+    if hardware.device == "cuda" and hardware.capability < TRITON_CAPABILITY:
+        obstacles.append(
+            f"Seamline's GPU kernels need sm_{TRITON_CAPABILITY}, and this card is sm_{hardware.capability}, "
+            "so it has no command to run these layouts."
+        )
+    return obstacles
 
 
 def _this_machine(settings: Settings, dtype: str) -> Hardware:

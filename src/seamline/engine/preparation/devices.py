@@ -39,8 +39,7 @@ class Place:
 def place(settings: Settings) -> Place:
     device = _implied_device(settings) if settings.device == "auto" else settings.device
     has_triton = find_spec("triton") is not None
-    best = "cpu" if device == "cpu" else "triton" if device == "cuda" and has_triton else "reference"
-    kernels = best if settings.kernels == "auto" else settings.kernels
+    kernels = _kernels(device, settings, has_triton)
     _check_flags(device, kernels, settings)
     found = [Device(None)] if device == "cpu" else _find_devices(device, settings)
     if kernels == "triton" and not has_triton:
@@ -54,6 +53,17 @@ def place(settings: Settings) -> Place:
         [available_bytes() if each.free_bytes is None else each.free_bytes for each in found],
         found[0].index if settings.in_process else None,
     )
+
+
+def check_device(settings: Settings, device: str) -> None:
+    """Refuse the flags that cannot run on a kind of device, which need not be in this machine."""
+    _check_flags(device, _kernels(device, settings, has_triton=True), settings)
+
+
+def _kernels(device: str, settings: Settings, has_triton: bool) -> str:
+    if settings.kernels != "auto":
+        return settings.kernels
+    return "cpu" if device == "cpu" else "triton" if device == "cuda" and has_triton else "reference"
 
 
 def _implied_device(settings: Settings) -> str:
