@@ -2,12 +2,17 @@ import json
 import math
 import random
 import re
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 import seamline
+from seamline.engine.requests import grammar_trial
 from seamline.engine.requests.grammar import Guide
 from seamline.engine.requests.sampling_params import MOST_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
@@ -95,9 +100,9 @@ def chain_of_references(length):
 @pytest.mark.parametrize(
     ("sampling", "cause"),
     [
-        ({"json_schema": "{"}, "json_schema cannot be compiled: EOF"),
+        ({"json_schema": "{"}, "json_schema cannot be compiled: Expecting"),
         ({"json_schema": {"type": "thing"}}, "Invalid type: thing"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"json_schema": {"const": {1, 2}}}, "cannot be written as JSON"),
         ({"json_schema": 3}, "json_schema cannot be 3"),
         ({"json_schema": chain_of_references(3500)}, "nests too deeply"),
@@ -139,3 +144,38 @@ def test_a_slow_mask_holds_up_only_its_own_request(byte_engine, monkeypatch):
     assert next(results)["index"] == 1
     others_are_done.set()
     assert re.fullmatch(PATTERN, next(results)["text"])
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The grammars that have been given a process. To save time, none really gets one."""
+    tried = []
+    monkeypatch.setattr(grammar_trial, "first_fault", lambda sources: tried.extend(sources) or time.sleep(0.005))
+    return tried
+
+
+def test_many_schemas_in_turn_are_each_compiled_once(byte_engine, trials):
+    for _ in range(2):
+        for number in range(100):
+            assert byte_engine.generate("x", {"json_schema": {"const": number}})["text"] == str(number)
+    assert len(trials) == 100
+
+
+def test_a_new_schema_from_many_clients_at_once_is_compiled_once(byte_engine, trials):
+    with ThreadPoolExecutor(50) as clients:
+        results = clients.map(lambda _: byte_engine.generate("x", {"json_schema": {"const": "new"}}), range(50))
+        assert {result["text"] for result in results} == {'"new"'}
+    assert len(trials) == 1
+
+
+def test_a_thread_that_outlives_the_main_thread_gets_its_grammar(byte_folder):
+    script = f"""
+import threading, seamline
+engine = seamline.Engine({str(byte_folder)!r}, load_format="dummy")
+def work():
+    threading.main_thread().join()
+    print(engine.generate("x", {{"regex": "late"}})["text"])
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["late"], done.stderr

@@ -1,6 +1,6 @@
 """Structured output: llguidance turns a grammar into a mask of the tokens that may come next.
 
-None of its work runs on the loop's thread. A grammar compiles on its caller's, and masks are computed on a pool.
+None of its work runs on the loop's thread. Grammars compile on one pool of threads, and masks on another.
 llguidance is imported only for the first grammar, so an engine runs where it is not installed.
 """
 
@@ -8,37 +8,57 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
+from seamline.engine.requests.grammar_source import JSON_SPACING, brief, checked_source, refusal
 from seamline.engine.requests.sampling_params import Grammar
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
+from seamline.threads import DaemonPool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+__all__ = ["JSON_SPACING", "Grammars", "Guide"]
+
 PATIENCE_SECONDS = 0.002  # a request whose mask takes longer sits out the step, and holds up no other
 MASK_THREADS = 8
-KEPT_GRAMMARS = 16
-MOST_ERROR_CHARACTERS = 300
-# Where any white space is allowed, a small model may write nothing else until its tokens run out.
-JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+MOST_COMPILING = 8  # grammars at once, each with a process
+KEPT_GRAMMARS = 1024
+KEPT_CHARACTERS = 1 << 22  # of all those together: a compiled grammar is some fifty times as large as its text
+KEPT_LEXERS = 64  # a lexer grows with use, to megabytes. One that was dropped is built again in milliseconds
 
 
 class Grammars:
+    """Compiles each grammar once, however many callers bring it at the same time."""
+
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocabulary, self._eos_ids = tokenizer, vocabulary, eos_ids
         self._tokens: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="seamline-mask")
-        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._tokens_lock, self._cache_lock = threading.Lock(), threading.Lock()
+        self._compilers = DaemonPool(MOST_COMPILING, "seamline-grammar")
+        self._pool = DaemonPool(MASK_THREADS, "seamline-mask")
+        self._cache: OrderedDict[Grammar, Future[Compiled | str]] = OrderedDict()  # the least recently used first
+        self._cached_characters = 0
+        self._with_lexers: OrderedDict[Compiled, None] = OrderedDict()  # likewise
 
     def guide(self, grammar: Grammar) -> Guide:
-        return Guide(self._compiled(grammar), self._pool)
+        compiling = self._compiling(grammar)
+        try:
+            compiled = compiling.result()
+        except Exception:  # not the grammar's fault, so the next caller tries again
+            with self._cache_lock:
+                self._forget(grammar)
+            raise
+        if isinstance(compiled, str):
+            raise InputError(compiled)
+        self._keep_lexer(compiled)
+        return Guide(compiled, self._pool)
 
     def tokens(self) -> LLTokenizer:
         """llguidance's index of the vocabulary. Building it, once, holds the interpreter's lock."""
@@ -47,36 +67,54 @@ class Grammars:
         backend = self._tokenizer.require("Grammars")
         if not self._eos_ids:
             raise InputError("Grammars need a token to end on. Set eos_token_id in the model's config.")
-        with self._lock:
+        with self._tokens_lock:
             if self._tokens is None:
                 size = max(self._vocabulary, backend.get_vocab_size())
                 try:
                     self._tokens = LLTokenizer(backend.to_str(), size, sorted(self._eos_ids))
                 except ValueError as error:
-                    raise InputError(f"Grammars do not work with this tokenizer: {_brief(str(error))}") from None
+                    raise InputError(f"Grammars do not work with this tokenizer: {brief(str(error))}") from None
             return self._tokens
 
-    def _compile(self, grammar: Grammar) -> Compiled:
+    def _compiling(self, grammar: Grammar) -> Future[Compiled | str]:
+        with self._cache_lock:
+            if grammar not in self._cache:
+                self._cache[grammar] = self._compilers.submit(self._compile, grammar)
+                self._cached_characters += len(grammar.text)
+            self._cache.move_to_end(grammar)
+            while len(self._cache) > KEPT_GRAMMARS or self._cached_characters > KEPT_CHARACTERS:
+                self._forget(next(iter(self._cache)))
+            return self._cache[grammar]
+
+    def _forget(self, grammar: Grammar) -> None:
+        if self._cache.pop(grammar, None):
+            self._cached_characters -= len(grammar.text)
+
+    def _keep_lexer(self, compiled: Compiled) -> None:
+        with self._cache_lock:
+            self._with_lexers[compiled] = None
+            self._with_lexers.move_to_end(compiled)
+            if len(self._with_lexers) > KEPT_LEXERS:
+                self._with_lexers.popitem(last=False)[0].shared = None
+
+    def _compile(self, grammar: Grammar) -> Compiled | str:
+        """Or why it cannot be compiled. That is kept as text, since an exception would keep its callers' frames."""
         from llguidance import LLMatcher
 
-        from seamline.engine.requests.grammar_trial import LIMITS, fault_of
+        from seamline.engine.requests.grammar_trial import LIMITS
 
-        tokens = self.tokens()
         try:
-            source = _source(grammar)
-        except ValueError as error:
-            raise _refusal(grammar, str(error)) from None
-        if fault := fault_of(source):
-            raise _refusal(grammar, fault)
-        build = partial(LLMatcher, tokens, source, log_level=0, limits=LIMITS)
+            build = partial(LLMatcher, self.tokens(), checked_source(grammar), log_level=0, limits=LIMITS)
+        except InputError as error:
+            return str(error)
         matcher = build()
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise _refusal(grammar, matcher.get_error())
+            return str(refusal(grammar, matcher.get_error()))
         return Compiled(build, mask, matcher)
 
 
-@dataclass
+@dataclass(eq=False)
 class Compiled:
     """Copies of a matcher share its lexer, so each request's masks speed up the others'.
 
@@ -95,7 +133,7 @@ class Compiled:
 class Guide:
     """One request's place in its grammar. A grammar that is complete allows only the end-of-text tokens."""
 
-    def __init__(self, compiled: Compiled, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, compiled: Compiled, pool: Executor) -> None:
         self._compiled, self._pool = compiled, pool
         self._matcher: LLMatcher | None = None  # waiting requests do without
         self._shares_lexer = True
@@ -146,7 +184,7 @@ class Guide:
         for token in (*draft, None):
             mask = matcher.compute_bitmask()
             if matcher.is_error():
-                self._error = _brief(matcher.get_error())
+                self._error = brief(matcher.get_error())
                 break
             masks.append(mask)
             if token is None or not _allows(mask, token):  # it will be rejected, so no later draw counts
@@ -158,20 +196,3 @@ class Guide:
 
 def _allows(mask: bytes, token: int) -> bool:
     return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
-
-
-def _source(grammar: Grammar) -> str:
-    from llguidance import LLMatcher
-
-    if grammar.kind == "json_schema":
-        return LLMatcher.grammar_from_json_schema(grammar.text, defaults=JSON_SPACING)
-    return (LLMatcher.grammar_from_regex if grammar.kind == "regex" else LLMatcher.grammar_from_lark)(grammar.text)
-
-
-def _refusal(grammar: Grammar, fault: str) -> InputError:
-    return InputError(f"{grammar.kind} cannot be compiled: {_brief(fault)}. Correct it, or make it simpler.")
-
-
-def _brief(error: str) -> str:
-    line = " ".join(error.partition("<state>")[0].partition("<non-verbose/>")[0].split()).rstrip(".")
-    return line if len(line) <= MOST_ERROR_CHARACTERS else f"{line[:MOST_ERROR_CHARACTERS]}..."

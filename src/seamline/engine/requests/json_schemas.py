@@ -1,0 +1,225 @@
+"""Rewrites a JSON schema in the keywords that llguidance enforces.
+
+pydantic and zod write keywords that llguidance refuses. Most forbid nothing, or can be said another way. Each rule here
+changes one subschema in place. What no rule knows stays, for llguidance to refuse.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+SchemaPath = tuple[str | int, ...]
+
+LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a float64, and needs it within an int64
+SMALLEST_BOUND = 1e-15
+MOST_ENUMERATED_ITEMS = 5  # a set of so many possible items can be listed in 326 ways
+
+_MAPS_OF_SCHEMAS = ("$defs", "definitions", "properties", "patternProperties")
+_SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
+_FORBIDS_NOTHING: dict[str, tuple[object, ...]] = {
+    "uniqueItems": (False,),
+    "not": (False,),
+    "dependencies": ({},),
+    "dependentRequired": ({},),
+    "dependentSchemas": ({},),
+    "unevaluatedItems": (True, {}),
+    "unevaluatedProperties": (True, {}),
+}
+
+_ENFORCED_FORMATS = {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
+_HEX, _OCTET = "[0-9a-f]", "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_BASE64 = "^([{0}]{{4}})*([{0}]{{2}}==|[{0}]{{3}}=)?$"
+_OTHER_FORMATS: dict[str, Schema] = {
+    **{
+        f"uuid{version}": {"pattern": f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"}
+        for version in range(1, 9)
+    },
+    "base64": {"pattern": _BASE64.format("A-Za-z0-9+/")},
+    "byte": {"pattern": _BASE64.format("A-Za-z0-9+/")},
+    "base64url": {"pattern": _BASE64.format("A-Za-z0-9_-")},
+    "fraction": {"pattern": "^-?[0-9]+(/[1-9][0-9]*)?$"},
+    "idn-email": {"format": "email"},
+    "idn-hostname": {"format": "hostname"},
+    "ipv4interface": {"pattern": rf"^({_OCTET}\.){{3}}{_OCTET}(/([12]?[0-9]|3[0-2]))?$"},
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+    "iri": {"format": "uri"},
+    "url": {"format": "uri"},
+}
+_KEY_PATTERNS = {"uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$"}
+# llguidance's patterns have no negation, so the negative lookaheads of zod's email and pydantic's Decimal are listed.
+_NEGATIVE_LOOKAHEADS = {r"\.": "^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$", "^[-+.]*$": "[^-+.]"}
+_LOOKAHEAD = re.compile(r"\(\?([=!])((?:\\.|\[(?:\\.|[^]\\])*+\]|[^()\\[])*+)\)")
+
+
+def make_enforceable(root: object) -> None:
+    for _, schema in list(subschemas(root)):
+        _drop_idle_keywords(schema)
+        _rewrite_unevaluated(schema)
+        _rewrite_format(schema)
+        _rewrite_lookaheads(schema)
+        _narrow_bounds(schema)
+        _rewrite_property_names(schema, root)
+        _rewrite_unique_items(schema, root)
+
+
+def subschemas(root: object, path: SchemaPath = ()) -> Iterator[tuple[SchemaPath, Schema]]:
+    """Each after those within it, and definitions first."""
+    if not isinstance(root, dict):
+        return
+    for keyword in _MAPS_OF_SCHEMAS:
+        if isinstance(named := root.get(keyword), dict):
+            for name, child in named.items():
+                yield from subschemas(child, (*path, keyword, name))
+    for keyword in _SCHEMAS_OR_LISTS:
+        if isinstance(children := root.get(keyword), list):
+            for index, child in enumerate(children):
+                yield from subschemas(child, (*path, keyword, index))
+        else:
+            yield from subschemas(children, (*path, keyword))
+    yield path, root
+
+
+def field_name(path: SchemaPath) -> str:
+    """As the user thinks of it, such as `Order.lines[].price`."""
+    name, steps = "", iter(path)
+    for step in steps:
+        if step in _MAPS_OF_SCHEMAS:
+            name += f".{next(steps)}"
+        elif step in ("items", "prefixItems", "additionalItems"):
+            name += "[]"
+        elif step == "additionalProperties":
+            name += ".*"
+    return name.removeprefix(".")
+
+
+def _drop_idle_keywords(schema: Schema) -> None:
+    for keyword, idle_values in _FORBIDS_NOTHING.items():
+        if keyword in schema and schema[keyword] in idle_values:
+            del schema[keyword]
+    if "if" not in schema or not schema.keys() & {"then", "else"}:
+        for keyword in ("if", "then", "else"):
+            schema.pop(keyword, None)
+    if schema.get("not") in (True, {}):  # zod's way to say that nothing fits
+        del schema["not"]
+        _require(schema, False)
+
+
+def _rewrite_unevaluated(schema: Schema) -> None:
+    """Where no other schema applies to the same value, these are the plain keywords."""
+    if not schema.keys() & _APPLICATORS:
+        for keyword, plain in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
+            if keyword in schema:
+                schema.setdefault(plain, schema.pop(keyword))
+
+
+def _rewrite_format(schema: Schema) -> None:
+    """The standard makes a format only an annotation, so one that we do not know, such as `path`, forbids nothing."""
+    if isinstance(name := schema.get("format"), str) and name not in _ENFORCED_FORMATS:
+        del schema["format"]
+        if name in _OTHER_FORMATS:
+            _require(schema, _OTHER_FORMATS[name])
+
+
+def _rewrite_lookaheads(schema: Schema) -> None:
+    """A lookahead at the start of a pattern is one more pattern that the string must match."""
+    pattern = schema.get("pattern")
+    if not isinstance(pattern, str) or not pattern.startswith("^"):
+        return
+    position = 1
+    while lookahead := _LOOKAHEAD.match(pattern, position):
+        sign, body = lookahead.groups()
+        required = f"^(?:{body})" if sign == "=" else _NEGATIVE_LOOKAHEADS.get(body)
+        if required is None:
+            break
+        _require(schema, {"pattern": required})
+        position = lookahead.end()
+    schema["pattern"] = f"^{pattern[position:]}"
+
+
+def _narrow_bounds(schema: Schema) -> None:
+    """Moves a bound that llguidance cannot hold inwards, so whatever is written still fits."""
+    for keyword, inwards in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
+        bound = schema.get(keyword)
+        if not isinstance(bound, (int, float)):
+            continue
+        if bound * inwards < -LARGEST_BOUND:
+            schema[keyword] = -LARGEST_BOUND * inwards
+        elif 0 < abs(bound) < SMALLEST_BOUND:
+            schema[keyword] = SMALLEST_BOUND * inwards if bound * inwards > 0 else 0
+
+
+def _rewrite_property_names(schema: Schema, root: object) -> None:
+    names = _resolved(schema.get("propertyNames"), root)
+    properties, values = schema.get("properties", {}), schema.get("additionalProperties", True)
+    if names is None or not isinstance(properties, dict):
+        return
+    limits = {keyword: value for keyword, value in names.items() if keyword not in {"type", *_ANNOTATIONS}}
+    listed = _listed_values(names)
+    if not limits:
+        del schema["propertyNames"]
+    elif "patternProperties" in schema:
+        return
+    elif listed is not None:
+        del schema["propertyNames"]
+        schema["properties"] = {name: properties.get(name, values) for name in listed if isinstance(name, str)}
+        schema["additionalProperties"] = False
+    elif not properties and (pattern := _key_pattern(limits)):
+        del schema["propertyNames"]
+        schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+
+
+def _key_pattern(limits: Schema) -> str | None:
+    if limits.keys() <= {"minLength", "maxLength"}:
+        return rf"^[\s\S]{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}}$"
+    if limits.keys() <= {"pattern", "format"}:  # zod writes a format's own pattern beside it
+        name = str(limits.get("format"))
+        pattern = limits.get("pattern") or _KEY_PATTERNS.get(name) or _OTHER_FORMATS.get(name, {}).get("pattern")
+        return pattern if isinstance(pattern, str) else None
+    return None
+
+
+def _rewrite_unique_items(schema: Schema, root: object) -> None:
+    """A grammar cannot remember what it has read. It can only list the ways to write a set of a few possible items."""
+    if schema.get("uniqueItems") is not True:
+        return
+    del schema["uniqueItems"]
+    listed = _listed_values(_resolved(schema.get("items"), root) or {})
+    if listed is None or "prefixItems" in schema:
+        return
+    if len(listed) <= MOST_ENUMERATED_ITEMS:
+        orders = (itertools.permutations(listed, length) for length in range(len(listed) + 1))
+        _require(schema, {"enum": [list(order) for order in itertools.chain(*orders)]})
+    else:
+        _require(schema, {"maxItems": len(listed)})
+
+
+def _listed_values(schema: Schema) -> list[object] | None:
+    if "const" in schema:
+        return [schema["const"]]
+    if isinstance(values := schema.get("enum"), list):
+        return values
+    return [False, True] if schema.get("type") == "boolean" else None
+
+
+def _resolved(schema: object, root: object) -> Schema | None:
+    """The schema itself, or the definition that it only refers to."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        return None
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or schema.keys() - {"$ref", *_ANNOTATIONS} or not reference.startswith("#/"):
+        return schema
+    target = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
+
+
+def _require(schema: Schema, also: Schema | bool) -> None:
+    if isinstance(others := schema.setdefault("allOf", []), list):
+        others.append(also)
