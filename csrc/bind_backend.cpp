@@ -120,6 +120,10 @@ Draw read_draw(const Binder& binder, nb::handle object, int64_t vocabulary) {
   read("seed", draw.seed);
   read("repetition_penalty", draw.repetition_penalty);
   read("repeated", draw.repeated);
+  const auto packed = nb::cast<nb::bytes>(object.attr("prompt_ids"));
+  std::vector<int32_t> prompt_ids(packed.size() / sizeof(int32_t));
+  std::copy_n(packed.c_str(), prompt_ids.size() * sizeof(int32_t), reinterpret_cast<char*>(prompt_ids.data()));
+  draw.repeated.insert(draw.repeated.end(), prompt_ids.begin(), prompt_ids.end());
   read("logprob", draw.logprob);
   read("top_logprobs", draw.top_logprobs);
   for (auto [id, bias] : nb::cast<nb::dict>(object.attr("bias")))

@@ -17,7 +17,7 @@ struct Draw {
   double temperature = 0, top_p = 1, min_p = 0, repetition_penalty = 1;
   int64_t top_k = 0, top_logprobs = 0;
   uint64_t seed = 0;
-  std::vector<int64_t> repeated;
+  std::vector<int64_t> repeated;  // with the prompt's ids. One that is listed twice is penalised once
   std::vector<std::pair<int64_t, double>> bias;
   std::optional<std::string_view> allowed;
   bool logprob = false;

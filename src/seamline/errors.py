@@ -13,6 +13,14 @@ class CheckpointError(InputError):
     """The model cannot be found, read or understood."""
 
 
+class ContextLengthError(InputError):
+    """A prompt and its completion cannot fit. Agents shorten their history on this, so the wording is OpenAI's."""
+
+    @classmethod
+    def beyond(cls, context: int, cause: str) -> "ContextLengthError":
+        return cls(f"This model's maximum context length is {context} tokens. {cause}")
+
+
 class EngineError(RuntimeError):
     """A rank died, stalled or broke an invariant. Exit status 1."""
 

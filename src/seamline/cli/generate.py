@@ -5,12 +5,14 @@ import io
 import json
 import logging
 import sys
+from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, flags_from, model_from, number_or_word
-from seamline.cli.prompts import Defaults, read_lines, requests_for
+from seamline.cli.prompts import Defaults, Record, count_lines, read_lines, requests_for
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
 from seamline.engine.requests.request import Request
@@ -29,7 +31,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "min_p": {"type": float, "help": "Keep the tokens at least N times as likely as the best."},
     "frequency_penalty": {"type": float, "help": "Taken off a token's logit for each time it was generated."},
     "presence_penalty": {"type": float, "help": "Taken off a token's logit once it has been generated."},
-    "repetition_penalty": {"type": float, "help": "Shrinks the logits of generated tokens by this factor."},
+    "repetition_penalty": {"type": float, "help": "Shrinks the logits of tokens in the prompt or the output by this."},
     "sampling_seed": {"type": int, "help": "The same seed gives the same text."},
     "n": {"type": int, "help": "Completions for each prompt."},
     "stop": {"action": "append", "metavar": "TEXT", "help": "End before this text. May be repeated."},
@@ -40,6 +42,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "lark": {"metavar": "GRAMMAR", "help": "Write only text that fits this grammar, in llguidance's Lark dialect."},
 }
 _ANY_VOCABULARY = 2**31
+WAITING_REQUESTS = 64  # of a prompts file, beyond those that can run, so that a free place is taken at once
 # A terminal would obey the control characters in a model's text.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
@@ -71,9 +74,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--chat needs text, and --input-ids gives token ids. Use --prompt.")
     follow_unless_first(args)
     if args.prompts_file:
-        lines = read_lines(args.prompts_file)
+        total, lines = count_lines(args.prompts_file), read_lines(args.prompts_file)
         with Engine(model_from(args), **flags_from(args)) as engine:
-            return _complete_file(engine, args.prompts_file, lines, defaults)
+            return _complete_file(engine, args.prompts_file, lines, total, defaults)
 
     with Engine.starting(model_from(args), **flags_from(args)) as engine:
         requests = requests_for({"prompt": args.prompt, "input_ids": args.input_ids}, defaults, engine)
@@ -99,39 +102,47 @@ def _stream(engine: Engine, requests: list[Request]) -> None:
     escapes = _VISIBLE if sys.stdout.isatty() else {}
     for number, request in enumerate(requests):
         print(end="\n" if number else "")
-        shown = 0
-        for result in engine.run([request], stream=True):
-            text = result["text"] if engine.tokenizer.usable else " ".join(map(str, result["output_ids"]))
-            print(text[shown:].translate(escapes), end="", flush=True)
-            shown = len(text)
+        for step, result in enumerate(engine.run([request], stream=True, incremental=True)):
+            ids = "".join(f" {token}" for token in result["output_ids"])
+            text = result["text"] if engine.tokenizer.usable else ids if step else ids.lstrip()
+            print(text.translate(escapes), end="", flush=True)
         print(flush=True)
 
 
 def _complete_file(
-    engine: Engine, path: Path, lines: dict[int, dict[str, Any] | InputError], defaults: Defaults
+    engine: Engine, path: Path, lines: Iterable[tuple[int, Record | InputError]], total: int | None, defaults: Defaults
 ) -> int:
-    """A bad line is reported with its number, and the rest run."""
-    status, requests, labels = 0, [], []
-    for number, record in lines.items():
-        try:
-            if isinstance(record, InputError):
-                raise record
-            samples = requests_for(record, defaults, engine)
-        except InputError as error:
-            logger.error("%s, line %d: %s", path, number, error)
-            status = 2
-            continue
-        label = {"line": number} | ({"id": record["id"]} if "id" in record else {})
-        requests += samples
-        labels += [label | {"index": index} for index in range(len(samples))]
+    """A bad line is reported with its number, and the rest run. Only as many are held as keep the engine busy."""
+    status = done = 0
+    labels: dict[int, dict[str, Any]] = {}  # of the open requests, by their index in the run
 
+    def requests() -> Iterator[Request]:
+        nonlocal status, done
+        indices = count()
+        for number, record in lines:
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                samples = requests_for(record, defaults, engine)
+            except InputError as error:
+                logger.error("%s, line %d: %s", path, number, error)
+                status, done = 2, done + 1
+                continue
+            label = {"line": number} | ({"id": record["id"]} if "id" in record else {})
+            for index, request in enumerate(samples):
+                labels[next(indices)] = label | {"index": index}
+                yield request
+
+    job = engine.deployment.job
+    running = job.sizes.running * job.settings.layout.attn_dp_size * job.settings.layout.dp_size
     with progress_bar("Generating") as report:
-        report(0, len(requests))
-        for done, result in enumerate(engine.run(requests), 1):
-            label, finish = labels[result.pop("index")], result["meta_info"]["finish_reason"]
+        report(0, total or 1)
+        for result in engine.run(requests(), most_open=running + WAITING_REQUESTS):
+            label, finish = labels.pop(result.pop("index")), result["meta_info"]["finish_reason"]
             print(json.dumps(label | result), flush=True)
             if finish["type"] == "abort":
                 logger.error("%s, line %d: %s", path, label["line"], finish["message"])
                 status = status or 1
-            report(done, len(requests))
+            done += label["index"] == 0
+            report(done, total or done + len(labels))
     return status

@@ -1,14 +1,18 @@
 """Prompts as `seamline generate` takes them: records, which come from its flags or from the lines of a file."""
 
+import io
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from seamline.checkpoint.files import nests_beyond, read_text
+from seamline.checkpoint.files import nests_beyond, opened
 from seamline.engine.engine import Engine
 from seamline.engine.requests import values
+from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.intake import OPTIONS, is_batch
 from seamline.engine.requests.request import Request
 from seamline.errors import InputError
@@ -17,6 +21,7 @@ from seamline.flags import one_of
 Record = dict[str, Any]
 
 MOST_NESTING = 64  # as in a body sent to the server, since a line may hold a JSON schema
+MOST_LINE_CHARACTERS = 1 << 27
 
 _SOURCES = ("prompt", "text", "input_ids", "messages")  # `text` is /generate's word for `prompt`
 _KEYS = (*_SOURCES, "sampling_params", *OPTIONS, "id")
@@ -34,21 +39,25 @@ class Defaults:
     system: str | None
 
 
-def read_lines(path: Path) -> dict[int, Record | InputError]:
-    """Each line that is not blank, by its number, as a record or as the reason why it is none.
+def read_lines(path: Path) -> Iterator[tuple[int, Record | InputError]]:
+    """Each line that is not blank, with its number, as a record or as the reason why it is none.
 
     A file is JSON Lines if its name says so, or if it starts with a JSON object. Plain lines lose their outer spaces.
+    Lines are read as they are asked for, so the file may have any size.
     """
-    stripped = (line.strip(_STRAYS).strip() for line in read_text(path).split("\n"))
-    lines = {number: line for number, line in enumerate(stripped, 1) if line}
-    if not lines:
+    lines = _stripped_lines(path)
+    if (start := next(lines, None)) is None:
         raise InputError(f"{path} holds no prompt. Write one on each line.")
-    first = next(iter(lines.values()))
-    if path.suffix.lower() not in _JSON_SUFFIXES and not _OBJECT.match(first):
-        return {number: {"prompt": line} for number, line in lines.items()}
-    if first == "{" or first.startswith("["):
+    first = start[1]
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _OBJECT.match(first)
+    if is_json and (first == "{" or first.startswith("[")):
         raise InputError(f"{path} is JSON, but not JSON Lines. Write one whole object on each line, as `jq -c` does.")
-    return {number: _record(line) for number, line in lines.items()}
+    return ((number, _record(line) if is_json else {"prompt": line}) for number, line in chain([start], lines))
+
+
+def count_lines(path: Path) -> int | None:
+    """Reads a file through, which refuses a wrong encoding before any work is done. A pipe can be read only once."""
+    return sum(1 for _ in _stripped_lines(path)) if path.is_file() else None
 
 
 def requests_for(record: Record, defaults: Defaults, engine: Engine) -> list[Request]:
@@ -59,18 +68,43 @@ def requests_for(record: Record, defaults: Defaults, engine: Engine) -> list[Req
     own = record.get("sampling_params")
     if not isinstance(own, dict | None):
         raise values.refusal("sampling_params", own, "an object in braces")
-    (key,), prompt, ids = given, None, None
+    sampling = defaults.sampling_params | (own or {})
+    options = {name: record.get(name) for name in OPTIONS}
+    (key,), prompt, ids, rules = given, None, None, TextRules()
     if key == "input_ids":
         ids = record[key]
     elif key == "messages" or defaults.chat:
         turns = record[key] if key == "messages" else [{"role": "user", "content": values.text(key, record[key])}]
-        ids = engine.tokenizer.encode_chat(_messages(turns, defaults.system))
+        prompt = _rendered(turns, defaults.system, engine)
+        options["add_special_tokens"] = options["add_special_tokens"] or False  # the template writes its own
+        may_demand_space = any(sampling.get(grammar) is not None for grammar in ("regex", "lark"))
+        rules = TextRules(starts_text=not may_demand_space)
     else:
         prompt = values.text(key, record[key])
     if is_batch(prompt, ids):
         raise values.refusal("input_ids", ids, "one list of token ids")
-    options = {name: record.get(name) for name in OPTIONS}
-    return engine.intake.requests(prompt, defaults.sampling_params | (own or {}), ids, **options)
+    return engine.intake.requests(prompt, sampling, ids, rules, **options)
+
+
+def _stripped_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with opened(path) as file:
+        buffered = cast(io.BufferedReader, file)
+        text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors="surrogateescape")
+        for number in count(1):
+            try:
+                line = text.readline(MOST_LINE_CHARACTERS + 1)
+                line.encode()  # fails for the bytes that were escaped, so an error has the right line
+            except UnicodeError:
+                raise InputError(f"{path} is neither UTF-8 nor UTF-16 (see line {number}). Save it as UTF-8.") from None
+            if len(line) > MOST_LINE_CHARACTERS:
+                raise InputError(
+                    f"Line {number} of {path} is over the limit of {MOST_LINE_CHARACTERS:,} characters. "
+                    "Check that it is the right file."
+                )
+            if not line:
+                return
+            if stripped := line.removesuffix("\n").strip(_STRAYS).strip():
+                yield number, stripped
 
 
 def _record(line: str) -> Record | InputError:
@@ -91,19 +125,17 @@ def _record(line: str) -> Record | InputError:
     return value
 
 
-def _messages(value: object, system: str | None) -> list[dict[str, Any]]:
-    """A conversation's own system message wins over the flag."""
-    if not (isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value)):
-        raise values.refusal("messages", value, 'a list such as [{"role": "user", "content": "Hello"}]')
-    turns = [turn | {"content": _joined(turn["content"])} if "content" in turn else turn for turn in value]
-    return turns if system is None or turns[0]["role"] == "system" else [{"role": "system", "content": system}, *turns]
+def _rendered(given: object, system: str | None, engine: Engine) -> str:
+    """Messages are checked and shown to the template as the server's are. Their own system message wins over the flag."""
+    # Only a chat needs these, and pydantic is slow to import.
+    from seamline.server.dialect import Dialect
+    from seamline.server.messages import checked_messages
+    from seamline.server.options import Options
 
-
-def _joined(content: object) -> str | None:
-    """A template would print a list of parts as Python does."""
-    if content is None or isinstance(content, str):
-        return content
-    parts: list[Any] = content if isinstance(content, list) else [None]
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        raise values.refusal("A message's content", content, "text, or a list of text parts")
-    return "\n".join(values.text("A part's text", part.get("text")) for part in parts)
+    messages = checked_messages(given)
+    if any(message.images for message in messages):
+        raise InputError("A message's content cannot hold an image here. Give a prompt with image_data.")
+    turns = list(map(Dialect(engine.tokenizer, Options()).for_template, messages))
+    if system is not None and messages[0].role not in ("system", "developer"):
+        turns.insert(0, {"role": "system", "content": system})
+    return engine.tokenizer.render_chat(turns, None, {})

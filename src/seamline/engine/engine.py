@@ -8,6 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 from seamline.engine.cluster.torchrun import with_torchrun
@@ -76,20 +77,23 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         stream: bool = False,
+        incremental_streaming_output: bool = False,
         **options: Any,
     ) -> Any:
         """Complete one prompt, which gives one result, or a list of them, which gives a list: `n` results a prompt.
 
         A result has `text`, `output_ids` and `meta_info`. The options are `return_logprob`, `logprob_start_len`
         (0 scores the whole prompt), `top_logprobs_num`, `return_text_in_logprobs`, `return_hidden_states`,
-        `lora_path` and `image_data`. Like `sampling_params`, each is one value for all prompts, or a list with one
-        for each.
+        `lora_path`, `image_data` and `add_special_tokens`. Like `sampling_params`, each is one value for all prompts,
+        or a list with one for each.
 
-        With `stream`, the answer is an iterator with a result after each token, which holds everything so far and
-        its `index` in the list. Its requests start with the iteration, and are aborted if it is abandoned.
+        With `stream`, the answer is an iterator with a result after each token, which has its `index` in the list.
+        It holds everything so far, or with `incremental_streaming_output` only what is new. Its requests start with
+        the iteration, and are aborted if it is abandoned.
         """
         requests = self.intake.requests(prompt, sampling_params, input_ids, **options)
-        results = self.run(requests, stream=values.boolean("stream", stream))
+        incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
+        results = self.run(requests, stream=values.boolean("stream", stream), incremental=incremental)
         return results if stream else _in_order(results, is_batch(prompt, input_ids))
 
     async def async_generate(
@@ -99,23 +103,40 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         stream: bool = False,
+        incremental_streaming_output: bool = False,
         **options: Any,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator. Cancelling it aborts its requests."""
         with abandoned_on_exit():
             requests = await asyncio.to_thread(self.intake.requests, prompt, sampling_params, input_ids, **options)
-        results = self.async_run(requests, stream=values.boolean("stream", stream))
+        incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
+        results = self.async_run(requests, stream=values.boolean("stream", stream), incremental=incremental)
         return results if stream else _in_order([result async for result in results], is_batch(prompt, input_ids))
 
-    def run(self, requests: Sequence[Request], *, stream: bool = False) -> Generator[Result, None, None]:
-        """Run requests from `intake`, and yield each result with its `index` as soon as it is there."""
+    def run(
+        self,
+        requests: Iterable[Request],
+        *,
+        stream: bool = False,
+        incremental: bool = False,
+        most_open: int | None = None,
+    ) -> Generator[Result, None, None]:
+        """Run requests from `intake`, and yield each result with its `index` as soon as it is there.
+
+        With `most_open`, a request is taken from the iterable only while fewer than that await their last result.
+        """
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        with _Call(self._loop, self.tokenizer, requests) as call:
-            call.start(updates.put, stream)
+        untaken = iter(requests)
+        with _Call(self._loop, self.tokenizer, updates.put, stream, incremental) as call:
+            call.start(list(islice(untaken, most_open)))
             while call.unfinished:
                 yield call.result(updates.get())
+                if most_open and (more := list(islice(untaken, most_open - len(call.unfinished)))):
+                    call.start(more)
 
-    async def async_run(self, requests: Sequence[Request], *, stream: bool = False) -> AsyncGenerator[Result, None]:
+    async def async_run(
+        self, requests: Sequence[Request], *, stream: bool = False, incremental: bool = False
+    ) -> AsyncGenerator[Result, None]:
         updates: asyncio.Queue[Update] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
@@ -123,8 +144,8 @@ class Engine:
             with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
                 event_loop.call_soon_threadsafe(updates.put_nowait, update)
 
-        with _Call(self._loop, self.tokenizer, requests) as call:
-            call.start(deliver, stream)
+        with _Call(self._loop, self.tokenizer, deliver, stream, incremental) as call:
+            call.start(requests)
             while call.unfinished:
                 yield call.result(await updates.get())
 
@@ -151,6 +172,7 @@ class Engine:
     def shutdown(self) -> None:
         """Fail the open requests and end every rank. Safe to call twice."""
         self._loop.close()
+        self.tokenizer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -162,18 +184,27 @@ class Engine:
 class _Call:
     """The requests of one call, seen from the caller's side. Leaving it aborts those that have not finished."""
 
-    def __init__(self, loop: Loop, tokenizer: Tokenizer, requests: Sequence[Request]) -> None:
-        self.unfinished = {index: Transcript(request, tokenizer) for index, request in enumerate(requests)}
+    def __init__(
+        self, loop: Loop, tokenizer: Tokenizer, deliver: Callable[[Update], None], stream: bool, incremental: bool
+    ) -> None:
+        self.unfinished: dict[int, Transcript] = {}
         self._loop = loop
-        self._requests = requests
+        self._tokenizer = tokenizer
+        self._deliver = deliver
+        self._stream, self._incremental = stream, incremental
+        self._started = 0
 
-    def start(self, deliver: Callable[[Update], None], stream: bool) -> None:
+    def start(self, requests: Sequence[Request]) -> None:
+        deliver = self._deliver
+
         def listen(index: int, request: Request) -> None:
             deliver((index, request.completion_tokens, request.finish))
 
-        for index, request in enumerate(self._requests):
-            request.streams, request.listener = stream, partial(listen, index)
-        self._loop.submit(self._requests)
+        for index, request in enumerate(requests, self._started):
+            self.unfinished[index] = Transcript(request, self._tokenizer, incremental=self._incremental)
+            request.streams, request.listener = self._stream, partial(listen, index)
+        self._started += len(requests)
+        self._loop.submit(requests)
 
     def result(self, update: Update) -> Result:
         index, tokens, finish = update
@@ -187,7 +218,7 @@ class _Call:
 
     def __exit__(self, *exception: object) -> None:
         if self.unfinished:
-            self._loop.abort([self._requests[index] for index in self.unfinished])
+            self._loop.abort([transcript.request for transcript in self.unfinished.values()])
 
 
 def _in_order(results: Iterable[Result], batch: bool) -> Result | list[Result]:

@@ -1,5 +1,7 @@
 """What the sampler is asked for one row of logits, and what it answers. Plain data, so it can cross processes."""
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -20,8 +22,10 @@ class Draw:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # in [0, 2**64)
-    repetition_penalty: float = 1.0  # divides the positive logits of `repeated`, and multiplies the negative ones
-    repeated: list[int] = field(default_factory=list)  # distinct ids
+    # Divides the positive logits of `repeated` and `prompt_ids`, and multiplies the negative ones. Each id counts once.
+    repetition_penalty: float = 1.0
+    repeated: list[int] = field(default_factory=list)  # the output's distinct ids
+    prompt_ids: bytes = b""  # the prompt's, from `pack_ids`. There can be thousands, and bytes travel as one copy
     bias: dict[int, float] = field(default_factory=dict)  # added to those ids' logits; may be minus infinity
     allowed: bytes | None = None  # bit i % 8 of byte i // 8 is set where id i may be chosen
     logprob: bool = False
@@ -37,3 +41,9 @@ class Drawn:
 
 NOT_FINITE = -1  # the row held a NaN or an infinity
 NOTHING_ALLOWED = -2  # the edits left no token
+
+
+def pack_ids(tokens: Iterable[int]) -> bytes:
+    """The distinct ids, as little-endian int32."""
+    distinct = set(tokens)
+    return struct.pack(f"<{len(distinct)}i", *distinct)

@@ -2,30 +2,33 @@
 
 import hashlib
 import random
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.requests import values
+from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.grammar import Grammars
 from seamline.engine.requests.pictures import Pictures
 from seamline.engine.requests.request import HiddenStates, Logprobs, Request
-from seamline.engine.requests.results import detokenizer_for
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.requests.sight import Glance, Sight
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import adapter_paths
-from seamline.errors import InputError
+from seamline.errors import ContextLengthError, InputError
 from seamline.flags import one_of
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.stream.descriptor import FINAL
 
 OPTIONS = (
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
-    *("return_hidden_states", "lora_path", "image_data"),
+    *("return_hidden_states", "lora_path", "image_data", "add_special_tokens"),
 )
 MOST_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
 MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
+CONTINUATION = TextRules()  # of a raw prompt
 
 
 class Intake:
@@ -36,14 +39,25 @@ class Intake:
         self._vocabulary, self._layers, self._hidden = decoder.vocabulary, decoder.layers, decoder.tapped
         self._context, self._cache_tokens = sizes.context, sizes.pages * PAGE_TOKENS
         self._adapters = list(adapter_paths(settings))
-        self._eos_ids = frozenset(token for token in deployment.config.eos_ids if 0 <= token < decoder.vocabulary)
+        self.context = min(self._context, self._cache_tokens)  # of prompt and completion: so many tokens always fit
+        eos_ids = deployment.config.eos_ids | tokenizer.eos_ids
+        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < decoder.vocabulary)
         self._seeds = random.Random(settings.random_seed)
         self.grammars = Grammars(tokenizer, decoder.vocabulary, self._eos_ids)
 
     def requests(
-        self, prompt: object = None, sampling_params: object = None, input_ids: object = None, **options: object
+        self,
+        prompt: object = None,
+        sampling_params: object = None,
+        input_ids: object = None,
+        text_rules: TextRules = CONTINUATION,
+        /,
+        **options: object,
     ) -> list[Request]:
-        """`n` requests for each prompt, in order. Any other argument may be a list with one value a prompt."""
+        """`n` requests for each prompt, in order. The sampling and each option may be a list with one value a prompt.
+
+        `text_rules` is for a chat to say how its answer is read. The sampling keys fill in the rest.
+        """
         _refuse_unknown(options)
         if (prompt is None) == (input_ids is None):
             raise InputError(
@@ -55,18 +69,20 @@ class Intake:
         samplings = _for_each("sampling_params", sampling_params, len(prompts))
         columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
 
+        _refuse_unheard_top_logprobs(columns)
+
         requests, pictured = [], []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
         for index, one in enumerate(prompts):
             self._check()
             with values.about(f"Prompt {index}" if many else None):
-                tokens = self._tokens(one, is_text=prompt is not None)
+                own = {name: column[index] for name, column in columns.items()}
+                tokens = self._tokens(one, own["add_special_tokens"], is_text=prompt is not None)
                 sampling = samplings[index]
                 if id(sampling) not in parsed:
                     parsed[id(sampling)] = SamplingParams.parse(sampling, self._vocabulary)
-                own = {name: column[index] for name, column in columns.items()}
                 glance = self._glance(tokens, own["image_data"])
-                samples = self._samples(glance.tokens if glance else tokens, parsed[id(sampling)], own)
+                samples = self._samples(glance.tokens if glance else tokens, parsed[id(sampling)], own, text_rules)
             requests += samples
             pictured += [(index, glance, samples)] if glance else []
 
@@ -82,14 +98,17 @@ class Intake:
                 request.pictures = pictures
         return requests
 
-    def _tokens(self, prompt: object, *, is_text: bool) -> list[int]:
-        ids = self._tokenizer.encode(values.text("prompt", prompt)) if is_text else prompt
+    def _tokens(self, prompt: object, add_special_tokens: object, *, is_text: bool) -> list[int]:
+        adds = add_special_tokens is None or values.boolean("add_special_tokens", add_special_tokens)
+        ids = self._tokenizer.encode(values.text("prompt", prompt), add_special_tokens=adds) if is_text else prompt
         tokens = values.token_ids("The prompt's ids" if is_text else "input_ids", ids, self._vocabulary)
         if not tokens or (is_text and not prompt):
             raise InputError("The prompt is empty. Give at least one token.")
         return tokens
 
-    def _samples(self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object]) -> list[Request]:
+    def _samples(
+        self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object], text_rules: TextRules
+    ) -> list[Request]:
         adapter = self._adapter(arguments["lora_path"])
         new_tokens = self._new_tokens(len(tokens), params)
         wanted = arguments["return_hidden_states"]
@@ -99,16 +118,25 @@ class Intake:
             self._tokenizer.require("Stop strings")
         ignores_eos = params.ignore_eos and not params.grammar  # nothing can follow a grammar's end
         stop_ids = params.stop_token_ids if ignores_eos else params.stop_token_ids | self._eos_ids
+        has_no_text = all(map(self._tokenizer.is_special, tokens))  # such as a BOS alone
+        text_rules = replace(
+            text_rules,
+            stops=params.stop,
+            stop_ids=stop_ids,
+            keep_stop=params.no_stop_trim,
+            skip_special=params.skip_special_tokens,
+            starts_text=text_rules.starts_text or (has_no_text and not params.grammar),
+        )
         seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
         samples = [Request(tokens[:], params, new_tokens, _seed_of(seed, i), stop_ids) for i in range(params.n)]
         for request in samples:
-            request.logprobs, request.adapter = logprobs, adapter
+            request.logprobs, request.adapter, request.text_rules = logprobs, adapter, text_rules
             if taps:
                 request.hidden_states = HiddenStates(taps, listed=wanted is not True)
             if params.grammar:
                 request.guide = self.grammars.guide(params.grammar)
             if params.stop:
-                request.find_stop = detokenizer_for(request, self._tokenizer).add
+                request.find_stop = Detokenizer(self._tokenizer, text_rules).add
         return samples
 
     def _adapter(self, name: object) -> int:
@@ -121,7 +149,15 @@ class Intake:
 
     def _glance(self, tokens: list[int], images: object) -> Glance | None:
         listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
-        return self._sight.see(tokens, listed, min(self._context, self._cache_tokens)) if listed else None
+        glance = self._sight.see(tokens, listed, sys.maxsize) if listed else None
+        if glance and len(glance.tokens) > self.context:
+            raise ContextLengthError.beyond(
+                self.context,
+                f"The prompt comes to {len(glance.tokens)} tokens with its images, and only {self.context} fit. "
+                "Send fewer or smaller images, lower --max-image-tokens, "
+                "or raise --context-length and --max-total-tokens.",
+            )
+        return glance
 
     def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
         name = "return_hidden_states"
@@ -154,9 +190,10 @@ class Intake:
         else:
             return needed
         remedy = f"Lower max_new_tokens to {room}, shorten" if room > 0 else "Shorten"
-        raise InputError(
+        raise ContextLengthError.beyond(
+            self.context,
             f"A prompt of {prompt} tokens and {needed} new ones cannot fit {limit}. "
-            f"{remedy} the prompt, or raise {flag}."
+            f"{remedy} the prompt, or raise {flag}.",
         )
 
     def _logprobs(self, prompt: int, arguments: Mapping[str, object]) -> Logprobs | None:
@@ -166,7 +203,7 @@ class Intake:
         start = values.whole(*given("logprob_start_len", -1), -1, prompt)
         top = values.whole(*given("top_logprobs_num", 0), 0, self._vocabulary)
         with_text = values.boolean(*given("return_text_in_logprobs", False))
-        if not values.boolean(*given("return_logprob", False)):
+        if not values.boolean(*given("return_logprob", start >= 0 or top > 0 or with_text)):
             return None
         if with_text:
             self._tokenizer.require("Texts in logprobs")
@@ -189,6 +226,12 @@ def _refuse_unknown(options: Mapping[str, object]) -> None:
                 f"There is no argument {name}. Sampling keys go in sampling_params; "
                 f"the others are {', '.join(OPTIONS)}."
             )
+
+
+def _refuse_unheard_top_logprobs(columns: Mapping[str, list[object]]) -> None:
+    """Within a batch, though, `return_logprob` may switch off some of the prompts."""
+    if all(wanted is False for wanted in columns["return_logprob"]) and any(columns["top_logprobs_num"]):
+        raise InputError("top_logprobs_num asks for logprobs, but return_logprob is false. Make it true.")
 
 
 def _column(name: str, value: object, prompts: int, many: bool) -> list[object]:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.grammar import Guide
 from seamline.engine.requests.pictures import Pictures
 from seamline.engine.requests.sampling_params import SamplingParams
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.sampling import Draw, Drawn, pack_ids
 from seamline.stream.descriptor import Segment
 
 FinishReason = dict[str, Any]  # "type" is stop (with "matched"), length (with "length") or abort (with "message")
@@ -54,6 +55,7 @@ class Request:
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     find_stop: Callable[[int], str | None] | None = None  # is fed each token, and answers a stop string once one ends
+    text_rules: TextRules = field(default_factory=TextRules)
     guide: Guide | None = None
     logprobs: Logprobs | None = None
     hidden_states: HiddenStates | None = None
@@ -71,6 +73,7 @@ class Request:
     first_token_at: float | None = None  # by time.monotonic
     finished_at: float | None = None
     _counts: Counter[int] | None = None  # of the output, if a penalty needs them
+    _prompt_ids: bytes = b""  # packed once, if the repetition penalty needs them
     _keys: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -78,6 +81,8 @@ class Request:
         params = self.params
         if params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1:
             self._counts = Counter()
+        if params.repetition_penalty != 1:
+            self._prompt_ids = pack_ids(self.tokens)
 
     @property
     def completion_tokens(self) -> int:
@@ -151,6 +156,7 @@ class Request:
             seed=self.seed,
             repetition_penalty=params.repetition_penalty,
             repeated=list(counts) if counts and params.repetition_penalty != 1 else [],
+            prompt_ids=self._prompt_ids,
             bias=bias,
             allowed=self.guide.mask(len(drafted)) if self.guide else None,
             logprob=logprobs is not None,

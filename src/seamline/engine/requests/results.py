@@ -1,5 +1,6 @@
 """A request's progress as the dict that callers get. Built on the caller's thread, so the loop never waits for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,64 +15,87 @@ Entry = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
 class Transcript:
-    """Each result holds everything so far, as SGLang's streams do."""
+    """Each result holds everything so far, as in SGLang, or if `incremental` only what is new since the last."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self._request = request
+    def __init__(self, request: Request, tokenizer: Tokenizer, *, incremental: bool = False) -> None:
+        self.request = request
         self._tokenizer = tokenizer
-        self._detokenizer = detokenizer_for(request, tokenizer)
-        self._output: list[int] = []
-        self._logprobs: dict[str, list[Any]] = {}
-        self._hidden: list[list[list[float]]] = []  # for each token, each tap's
+        self._incremental = incremental
+        self._detokenizer = Detokenizer(tokenizer, request.text_rules)
+        self._begun = False
+        self._tokens = self._hidden_rows = 0  # that earlier results have held
+        self._text = ""
+        self._lists: dict[str, list[Any]] = {}
 
     def result(self, tokens: int, finish: FinishReason | None) -> Result:
         """The request as it stood with `tokens` of output. The loop may have gone further since."""
-        request, seen = self._request, len(self._output)
-        fresh = request.tokens[request.prompt_tokens + seen : request.prompt_tokens + tokens]
-        self._output += fresh
+        request = self.request
+        fresh = request.tokens[request.prompt_tokens + self._tokens : request.prompt_tokens + tokens]
+        starts_text = []
         for token in fresh:
-            if token not in request.stop_ids or request.params.no_stop_trim:
-                self._detokenizer.add(token)
+            starts_text.append(self._detokenizer.at_start)
+            self._detokenizer.add(token)
         if finish:
             self._detokenizer.finish()
-        if request.logprobs:
-            if not self._logprobs:
-                self._note_prompt(request.logprobs)
-            self._note("output", request.chosen[seen:tokens], request.logprobs)
+
         meta_info: dict[str, Any] = {
             "finish_reason": finish,
             "prompt_tokens": request.prompt_tokens,
             "completion_tokens": tokens,
             "cached_tokens": request.cached_tokens or 0,
-            **{key: entries[:] for key, entries in self._logprobs.items()},
         }
+        if wanted := request.logprobs:
+            scored = [] if self._begun else self._scored_prompt(wanted)
+            meta_info |= self._logprobs("input", scored, [False] * len(scored), wanted)
+            meta_info |= self._logprobs("output", request.chosen[self._tokens : tokens], starts_text, wanted)
         if request.hidden_states:
             meta_info["hidden_states"] = self._hidden_states(request.hidden_states, tokens)
         if finish and request.acceptance:
             meta_info |= _reported(request.acceptance)
-        return {"text": self._detokenizer.text, "output_ids": self._output[:], "meta_info": meta_info}
+        self._begun, self._tokens = True, tokens
+        self._text = ("" if self._incremental else self._text) + self._detokenizer.take_text()
+        return {"text": self._text, "output_ids": self._grown("output_ids", fresh), "meta_info": meta_info}
+
+    def _grown(self, name: str, fresh: list[Any]) -> list[Any]:
+        """One of a result's lists. Each result has its own copy, and they share the entries."""
+        if self._incremental:
+            return fresh
+        self._lists.setdefault(name, []).extend(fresh)
+        return self._lists[name][:]
 
     def _hidden_states(self, wanted: HiddenStates, tokens: int) -> list[Any]:
         """The last token of the output has not been fed to the model, so it has none."""
-        fresh = wanted.rows[len(self._hidden) : self._request.prompt_tokens + max(tokens - 1, 0)]
-        self._hidden += [[np.frombuffer(row, np.float32).tolist() for row in rows] for rows in fresh]
-        by_tap = [[rows[index] for rows in self._hidden] for index in range(len(wanted.taps))]
+        fresh = wanted.rows[self._hidden_rows : self.request.prompt_tokens + max(tokens - 1, 0)]
+        self._hidden_rows += len(fresh)
+        by_tap = [
+            self._grown(f"tap {tap}", [np.frombuffer(rows[index], np.float32).tolist() for rows in fresh])
+            for index, tap in enumerate(wanted.taps)
+        ]
         return by_tap if wanted.listed else by_tap[0]
 
-    def _note_prompt(self, wanted: Logprobs) -> None:
-        request = self._request
+    def _scored_prompt(self, wanted: Logprobs) -> list[Drawn]:
+        request = self.request
         first = request.tokens[wanted.start : min(wanted.start + 1, request.prompt_tokens)]
-        self._note("input", [*map(Drawn, first), *request.scored], wanted)
+        return [*map(Drawn, first), *request.scored]
 
-    def _note(self, side: str, answers: list[Drawn], wanted: Logprobs) -> None:
-        def entry(logprob: float | None, token: int) -> Entry:
-            return logprob, token, self._tokenizer.piece(token).decode(errors="replace") if wanted.with_text else None
+    def _logprobs(
+        self, side: str, answers: Sequence[Drawn], starts_text: Sequence[bool], wanted: Logprobs
+    ) -> dict[str, list[Any]]:
+        def entry(logprob: float | None, token: int, is_first: bool) -> Entry:
+            if not wanted.with_text:
+                return logprob, token, None
+            return logprob, token, self._tokenizer.piece(token, is_first=is_first).decode(errors="replace")
 
-        entries = self._logprobs.setdefault(f"{side}_token_logprobs", [])
-        entries += [entry(drawn.logprob, drawn.token) for drawn in answers]
+        pairs = list(zip(answers, starts_text, strict=True))
+        lists: dict[str, list[Any]] = {
+            f"{side}_token_logprobs": [entry(drawn.logprob, drawn.token, is_first) for drawn, is_first in pairs]
+        }
         if wanted.top:
-            tops = self._logprobs.setdefault(f"{side}_top_logprobs", [])
-            tops += [None if drawn.logprob is None else [entry(*pair) for pair in drawn.top] for drawn in answers]
+            lists[f"{side}_top_logprobs"] = [
+                None if drawn.logprob is None else [entry(logprob, token, is_first) for logprob, token in drawn.top]
+                for drawn, is_first in pairs
+            ]
+        return {name: self._grown(name, fresh) for name, fresh in lists.items()}
 
 
 def _reported(acceptance: Acceptance) -> dict[str, float]:
@@ -82,9 +106,3 @@ def _reported(acceptance: Acceptance) -> dict[str, float]:
         "spec_accept_rate": acceptance.accepted / max(acceptance.drafted, 1),
         "spec_accept_length": 1 + acceptance.accepted / max(acceptance.steps, 1),
     }
-
-
-def detokenizer_for(request: Request, tokenizer: Tokenizer) -> Detokenizer:
-    params = request.params
-    piece = tokenizer.plain_piece if params.skip_special_tokens else tokenizer.piece
-    return Detokenizer(piece, params.stop, keep_stop=params.no_stop_trim)

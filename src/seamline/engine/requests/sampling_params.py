@@ -32,7 +32,7 @@ class Grammar(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """The penalties count generated tokens only, not the prompt's."""
+    """The repetition penalty counts the prompt too, as in transformers. The other two count only the output."""
 
     max_new_tokens: int | None = None  # None: as many as there is room for, up to `default_new_tokens`
     default_new_tokens: float = DEFAULT_NEW_TOKENS  # infinite where the caller passed None
@@ -94,7 +94,7 @@ def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
         "min_new_tokens": partial(values.whole, least=0),
         "temperature": _temperature,
         "top_k": partial(_top_k, vocabulary),
-        "top_p": _top_p,
+        "top_p": partial(values.real, least=0, most=1),  # 0 keeps only the best token
         "min_p": partial(values.real, least=0, most=1),
         "frequency_penalty": partial(values.real, least=-2, most=2),
         "presence_penalty": partial(values.real, least=-2, most=2),
@@ -119,17 +119,9 @@ def _temperature(name: str, value: object) -> float:
 
 
 def _top_k(vocabulary: int, name: str, value: object) -> int:
+    """SGLang keeps all tokens at -1, and transformers and vLLM at 0."""
     kept = values.whole(name, value, -1)
-    if kept == 0:
-        raise values.refusal(name, value, "-1 to keep all tokens, or at least 1")
-    return -1 if kept >= vocabulary else kept
-
-
-def _top_p(name: str, value: object) -> float:
-    mass = values.real(name, value, 0, 1)
-    if mass == 0:
-        raise values.refusal(name, value, "a number above 0 and at most 1")
-    return mass
+    return kept if 0 < kept < vocabulary else -1
 
 
 def _logit_bias(vocabulary: int, name: str, value: object) -> dict[int, float]:
@@ -151,9 +143,9 @@ def _stop(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(stops, (list, tuple)) or len(stops) > MOST_STOPS:
         raise values.refusal(name, value, f"a string, or a list of at most {MOST_STOPS} strings")
     for stop in stops:
-        if not 0 < len(values.text(f"A {name} string", stop)) <= MOST_STOP_CHARACTERS:
-            raise values.refusal(f"A {name} string", stop, f"1 to {MOST_STOP_CHARACTERS} characters")
-    return tuple(stops)
+        if len(values.text(f"A {name} string", stop)) > MOST_STOP_CHARACTERS:
+            raise values.refusal(f"A {name} string", stop, f"at most {MOST_STOP_CHARACTERS} characters")
+    return tuple(stop for stop in stops if stop)  # an empty string is how some clients say "none"
 
 
 def _json_schema(name: str, value: object) -> Grammar:

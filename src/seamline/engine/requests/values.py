@@ -19,7 +19,7 @@ def about(subject: str | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise (InputError(f"{subject}: {error}") if subject else error) from None
+        raise (type(error)(f"{subject}: {error}") if subject else error) from None
 
 
 def whole(name: str, value: object, least: int, most: int | None = None) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from seamline.kernels.reference.rows import places_in
@@ -61,15 +62,15 @@ def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 def _edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     size = logits.shape[1]
-    penalties = {
-        row * size + token: draw.repetition_penalty for row, draw in enumerate(draws) for token in draw.repeated
-    }
+    seen = [np.append(np.frombuffer(draw.prompt_ids, "<i4"), np.array(draw.repeated, np.int32)) for draw in draws]
     biases = {row * size + token: bias for row, draw in enumerate(draws) for token, bias in draw.bias.items()}
-    if penalties or biases:
+    if any(map(len, seen)) or biases:
         logits = logits.flatten().clone()
-        places, penalty = _listed(penalties, logits.device)
+        penalised = np.concatenate([row * size + ids for row, ids in enumerate(seen)])
+        penalties = np.repeat([draw.repetition_penalty for draw in draws], [len(ids) for ids in seen])
+        places, penalty = _uploaded(penalised, penalties, logits.device)
         logits[places] = (logits[places] / penalty).where(logits[places] > 0, logits[places] * penalty)
-        places, bias = _listed(biases, logits.device)
+        places, bias = _uploaded(list(biases), list(biases.values()), logits.device)
         logits[places] += bias
         logits = logits.clamp(max=FLOATS.max).view(-1, size)
     if any(draw.allowed is not None for draw in draws):
@@ -110,6 +111,6 @@ def _mass(gaps: Tensor) -> Tensor:
     return (gaps.exp().nan_to_num(0) * BEST_MASS).long()
 
 
-def _listed(values: dict[int, float], device: torch.device) -> list[Tensor]:
+def _uploaded(places: ArrayLike, values: ArrayLike, device: torch.device) -> list[Tensor]:
     with np.errstate(over="ignore"):
-        return upload([np.array(list(values), np.int32), np.array(list(values.values()), np.float32)], device)
+        return upload([np.array(places, np.int32), np.array(values, np.float32)], device)

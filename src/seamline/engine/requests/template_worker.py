@@ -1,0 +1,55 @@
+"""A script that renders chat templates, one after another, within limits on time and memory.
+
+Jinja's sandbox keeps a template from files and from Python's objects, but not from `10 ** 10 ** 10`, which no thread
+can interrupt. A process can be ended. Its standard input is a socket, on which each request and each answer is JSON.
+"""
+
+import json
+import resource
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+SECONDS = 5
+MEMORY_BYTES = 1 << 30
+MOST_CHARACTERS = 1 << 26
+MOST_ERROR_CHARACTERS = 2000
+OUT_OF_MEMORY = 3  # an exit status
+
+
+def _limit_memory() -> None:
+    """To `MEMORY_BYTES` more than the process has now."""
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    inherited = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
+    limit = min([mapped + MEMORY_BYTES, *inherited])
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _serve(connection: Connection) -> None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    _limit_memory()
+    while True:
+        messages, template, variables = json.loads(connection.recv_bytes())
+        signal.alarm(SECONDS)  # which ends this process, even if its parent has gone
+        try:
+            text = render_jinja_template([messages], chat_template=template, **variables)[0][0]
+            if len(text) > MOST_CHARACTERS:
+                raise ValueError(f"it writes more than {MOST_CHARACTERS} characters")
+            answer = {"text": text}
+        except MemoryError:
+            sys.exit(OUT_OF_MEMORY)
+        except Exception as error:  # a template can raise nearly any kind
+            answer = {"error": str(error)[:MOST_ERROR_CHARACTERS]}
+        signal.alarm(0)
+        connection.send_bytes(json.dumps(answer).encode())
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs it, and ends it afterwards
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(sys.stdin.fileno()))
