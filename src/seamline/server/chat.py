@@ -1,20 +1,22 @@
 """`POST /v1/chat/completions`."""
 
+import math
 import uuid
 from collections.abc import Iterator
+from functools import partial
 
-import msgspec
-
+from seamline.engine.requests.detokenizer import Share, TextRules
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.results import Result
 from seamline.engine.requests.tokenizer import Tokenizer
-from seamline.errors import InputError
+from seamline.errors import ContextLengthError, InputError
 from seamline.server.chat_grammar import TurnGrammar
 from seamline.server.dialect import Dialect
-from seamline.server.logprobs import scored, shown_bytes, spelling
-from seamline.server.openai_format import OpenAIFormat, ending, model_defaults, requests_for, sampling_params
-from seamline.server.reasoning import CLOSE, ReasoningReader
-from seamline.server.schemas import ChatRequest, Function, Json, Tool
+from seamline.server.fields import Json
+from seamline.server.logprobs import OutputLogprobs, Scored, spelling
+from seamline.server.openai_format import OpenAIFormat, ending, limit_length, requests_for, sampling_params
+from seamline.server.reasoning import CLOSE, OPEN, ReasoningReader
+from seamline.server.schemas import ChatRequest, Function
 from seamline.server.service import Call, Service
 from seamline.server.tool_calls import CallReader, ToolCall
 
@@ -22,7 +24,6 @@ from seamline.server.tool_calls import CallReader, ToolCall
 class Chats:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._defaults = {"max_new_tokens": None} | model_defaults(service)  # None fills the context
         self.dialect = Dialect(service.engine.tokenizer, service.options)
 
     def call(self, body: ChatRequest) -> Call:
@@ -30,72 +31,89 @@ class Chats:
         name, adapter = service.names.choose(body.model, body.lora_path)
         service.check_images(len(body.images))
         functions = _callable(body)
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()] if functions else []
-        rendered = [body.model_dump(include={"messages", "chat_template_kwargs"}, exclude_none=True), tools]
-        service.check_size(body.n or 1, len(msgspec.json.encode(rendered).decode()))
-        prompt = dialect.prompt(body, tools)
-        thinking = dialect.thinking_after(prompt, body)
+        offered = [tool for tool in body.tools or () if any(tool.function is function for function in functions)]
+        text = dialect.prompt(body, [tool.model_dump(exclude_none=True) for tool in offered])
+        service.check_size(body.n or 1, len(text))
+        prompt = dialect.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+        thinking = dialect.thinking_after(text, body)
 
-        params = sampling_params(body, self._defaults)
-        if body.max_completion_tokens is not None:
-            params["max_new_tokens"] = body.max_completion_tokens
-        self._constrain(params, body, functions, thinking)
-        markers = [*(dialect.form.markers if functions else ()), *([] if thinking is False else [CLOSE])]
-        if any(map(dialect.is_special, markers)):
-            params["skip_special_tokens"] = False
-        requests = requests_for(
+        most_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        params = sampling_params(body, most_tokens, service.sampling_defaults)
+        if thinking is None and body.wants_thinking is False and (opening := dialect.token(OPEN)) is not None:
+            params["logit_bias"] = params.get("logit_bias", {}) | {str(opening): -math.inf}
+        tags = [*(dialect.form.tags if functions else ()), *(() if thinking is False else (OPEN, CLOSE))]
+        rules = TextRules(
+            unskipped=frozenset(token for tag in tags if (token := dialect.token(tag)) is not None),
+            starts_text=not body.continue_final_message and body.regex is None,  # a regex may demand a first space
+        )
+        submit = partial(
+            requests_for,
             service.engine,
             [prompt],
-            params,
+            text_rules=rules,
             return_logprob=bool(body.logprobs),
             top_logprobs_num=body.top_logprobs,
             lora_path=adapter,
             image_data=body.images or None,
         )
+        # Beside a schema the arguments are held to their parameters too, but only a strict function's have to be.
+        structured = bool(params.keys() & {"json_schema", "regex"})
+        try:
+            requests = submit(self._constrained(params, body, functions, thinking, structured or body.forces_call))
+        except InputError as error:
+            if not (structured and functions) or body.forces_call or isinstance(error, ContextLengthError):
+                raise
+            requests = submit(self._constrained(params, body, functions, thinking, all_strict=False))
+        limit_length(requests, service.sampling_defaults.get("max_new_tokens", service.context))
+
         splits = thinking is not False and body.separate_reasoning is not False
         choices = [
             _Choice(
                 dialect.tokenizer,
                 request,
+                body,
                 ReasoningReader(opened=bool(thinking)) if splits else None,
                 CallReader(dialect.form, {function.name for function in functions}) if functions else None,
-                most_calls=1 if body.parallel_tool_calls is False else None,
             )
             for request in requests
         ]
         kinds = ("chat.completion", "chat.completion.chunk")
         return Call(requests, OpenAIFormat(body, choices, name, "chatcmpl", kinds))
 
-    def _constrain(self, params: Json, body: ChatRequest, functions: list[Function], thinking: bool | None) -> None:
+    def _constrained(
+        self, params: Json, body: ChatRequest, functions: list[Function], thinking: bool | None, all_strict: bool
+    ) -> Json:
         """A structured answer must leave room for the reasoning before it, and for tool calls in its place."""
-        forced = body.tool_choice == "required" or isinstance(body.tool_choice, Tool)
-        structured = params.keys() & {"json_schema", "regex"}
-        if len(structured) > 1:
+        schema, regex = params.get("json_schema"), params.get("regex")
+        if schema is not None and regex is not None:
             raise InputError("A JSON schema and a regex cannot both hold. Give one of them.")
-        if not forced and not (structured and (functions or thinking is not False)):
-            return
-        grammar = TurnGrammar(self.dialect)
-        schema, regex = params.pop("json_schema", None), params.pop("regex", None)
-        if schema is not None and not forced:
-            grammar.allow_json(schema)
-        if regex is not None and not forced:
-            grammar.allow_regex(regex)
-        if functions:
-            several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
-            grammar.allow_calls(functions, several=several)
-        params["lark"] = grammar.lark(thinking)
+        structured = schema is not None or regex is not None
+        has_strict = any(function.strict for function in functions)
+        if not (body.forces_call or has_strict or (structured and (functions or thinking is not False))):
+            return params
+
+        grammar = TurnGrammar(self.dialect, all_strict=all_strict)
+        if body.forces_call:
+            grammar.demand_calls(functions, several=body.allows_several_calls)
+        else:
+            if schema is not None:
+                grammar.allow_json(schema)
+            if regex is not None:
+                grammar.allow_regex(regex)
+            if functions:
+                grammar.allow_calls(functions, several=body.allows_several_calls, after_text=not structured)
+        return params | {"json_schema": None, "regex": None, "lark": grammar.lark(thinking)}
 
 
 def _callable(body: ChatRequest) -> list[Function]:
     """The functions that `tool_choice` lets the model call."""
-    functions = [tool.function for tool in body.tools or ()]
-    if len({function.name for function in functions}) < len(functions):
+    functions = {tool.function.name: tool.function for tool in body.tools or ()}
+    if len(functions) < len(body.tools or ()):
         raise InputError("Two tools have the same name. Give each its own.")
-    if isinstance(choice := body.tool_choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions and choice not in (None, "auto", "none"):
+    chosen = list(functions) if body.chosen_functions is None else body.chosen_functions
+    if not functions.keys() >= set(chosen) or (body.forces_call and not chosen):
         raise InputError("tool_choice demands a call of a function that is not in tools. List it there.")
-    return [] if choice == "none" else functions
+    return [function for name, function in functions.items() if name in chosen]
 
 
 class _Choice:
@@ -103,24 +121,24 @@ class _Choice:
         self,
         tokenizer: Tokenizer,
         request: Request,
+        body: ChatRequest,
         reasoning: ReasoningReader | None,
         calls: CallReader | None,
-        most_calls: int | None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._request = request
-        self._shown = shown_bytes(tokenizer, request)
+        self._text_rules = request.text_rules
+        self._logprobs = OutputLogprobs(tokenizer, request) if request.logprobs else None
+        self._body = body
         self._reasoning = reasoning
         self._calls = calls
-        self._most_calls = most_calls
+        self._unsent_reasoning: list[str] = []
         self._begun = False
-        self._characters = self._tokens = 0  # of the output, read so far
 
     def pieces(self, result: Result, *, whole: bool) -> Iterator[Json]:
         end = ending(result)
-        delta = self._delta(result["text"][self._characters :], final=bool(end))
-        logprobs = {"logprobs": self._logprobs(result)} if self._request.logprobs else {}
-        self._characters, self._tokens = len(result["text"]), len(result["output_ids"])
+        delta = self._delta(result["text"], final=bool(end))
+        entries = [self._entry(*pair) for pair in self._logprobs.read(result)] if self._logprobs else []
+        logprobs = {"logprobs": {"content": entries, "refusal": None}} if self._logprobs else {}
         if "tool_calls" in delta and end["finish_reason"] == "stop":
             end["finish_reason"] = "tool_calls"
         if whole:
@@ -132,7 +150,7 @@ class _Choice:
             yield {"delta": {"role": "assistant", "content": ""}}
         if "tool_calls" in delta:
             delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(delta["tool_calls"])]
-        if delta or logprobs:
+        if delta or entries:
             yield {"delta": delta} | logprobs
         if end:
             yield {"delta": {}} | end
@@ -141,24 +159,27 @@ class _Choice:
         reasoning = ""
         calls: list[ToolCall] = []
         if self._reasoning:
-            reasoning, content = self._reasoning.read(content, final=final)
+            thought, content = self._reasoning.read(content, final=final)
+            if self._body.include_reasoning is not False:
+                self._unsent_reasoning.append(thought)
+            if self._body.stream_reasoning is not False or content or final:
+                reasoning, self._unsent_reasoning = "".join(self._unsent_reasoning), []
         if self._calls:
             content, calls = self._calls.read(content, final=final)
         spelled = [
             {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": vars(call)}
-            for call in calls[: self._most_calls]
+            for call in calls[: None if self._body.allows_several_calls else 1]
         ]
         delta = {"reasoning_content": reasoning, "content": content, "tool_calls": spelled}
         return {key: value for key, value in delta.items() if value}
 
-    def _logprobs(self, result: Result) -> Json:
+    def _entry(self, one: Scored, share: Share) -> Json:
         """A token's `bytes` are what it adds to the text, so those of all tokens join to it."""
+        tokenizer, is_first = self._tokenizer, share.is_first
 
-        def entry(token: int, logprob: float | None) -> Json:
-            return {"token": spelling(self._tokenizer, token), "bytes": list(self._shown(token)), "logprob": logprob}
+        def spelled(token: int, logprob: float | None) -> Json:
+            hidden = self._text_rules.hides(token, tokenizer)
+            data = share.data if token == one.token else b"" if hidden else tokenizer.piece(token, is_first=is_first)
+            return {"token": spelling(tokenizer, token, is_first=is_first), "bytes": list(data), "logprob": logprob}
 
-        content = [
-            entry(one.token, one.logprob) | {"top_logprobs": [entry(*pair) for pair in one.top]}
-            for one in scored(result, "output", self._tokens)
-        ]
-        return {"content": content, "refusal": None}
+        return spelled(one.token, one.logprob) | {"top_logprobs": [spelled(*pair) for pair in one.top]}

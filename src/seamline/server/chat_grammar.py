@@ -1,4 +1,4 @@
-"""A grammar for a whole turn, in llguidance's Lark: reasoning if any, then tool calls or a structured answer."""
+"""A grammar for a whole turn, in llguidance's Lark: reasoning if any, then tool calls or an answer."""
 
 import json
 import re
@@ -8,16 +8,22 @@ from typing import Any
 from seamline.engine.requests.grammar import JSON_SPACING
 from seamline.errors import InputError
 from seamline.server.dialect import Dialect
+from seamline.server.fields import Json
 from seamline.server.reasoning import CLOSE, OPEN
-from seamline.server.schemas import Function, Json
+from seamline.server.schemas import Function
+from seamline.server.tool_calls import CLOSING_TAG, TAG
 
-_TAG = re.compile(r"(<[^<>]+>)")
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+# The lexer never goes back. So a call, which may start as a JSON answer does, is cut into the same lexemes as JSON.
+_COLON, _COMMA, _SPACE = "/: ?/", r"/,\s{0,2}/", r"/\s{1,2}/?"
 
 
 class TurnGrammar:
-    def __init__(self, dialect: Dialect) -> None:
+    """A function's arguments must fit its parameters if it is `strict`, or if `all_strict`."""
+
+    def __init__(self, dialect: Dialect, *, all_strict: bool) -> None:
         self._dialect = dialect
+        self._all_strict = all_strict
         self._rules: list[str] = []
         self._answers: list[str] = []
 
@@ -31,22 +37,55 @@ class TurnGrammar:
         self._answers.append(self._json(parsed))
 
     def allow_regex(self, regex: str) -> None:
-        """Within Lark's slashes, a slash and a line break need an escape."""
-        escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
-        escaped = re.sub(r"(?s)\\?(.)", lambda match: escapes.get(match[1], match[0]), regex)
-        self._answers.append(self._rule(f"/(?:{escaped})/"))
+        self._answers.append(self._rule(_regex(f"(?:{regex})")))
 
-    def allow_calls(self, functions: Sequence[Function], *, several: bool) -> None:
-        """In the model's own form, so that it writes what it was trained to, and one reader serves all calls."""
+    def demand_calls(self, functions: Sequence[Function], *, several: bool) -> None:
+        """In the form that the model's template shows, since it must be led there."""
         form, calls = self._dialect.form, []
         for function in functions:
-            head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{form.arguments_key}": '
-            arguments = self._json({"type": "object"} | (function.parameters or _NO_ARGUMENTS))
-            calls.append(f'{_quoted(head)} {arguments} "}}"')
+            head = f'{{"name": {_quoted(function.name)}, "{form.arguments_key}": '
+            calls.append(f'{_quoted(head)} {self._arguments(function)} "}}"')
         call = self._rule(" | ".join(calls))
         # Hermes's `between` starts as its `after` does. The lexer never goes back, so each tag is a lexeme apart.
         more = f"({self._text(form.between)} {call})*" if several else ""
         self._answers.append(f"{self._text(form.before)} {call} {more} {self._text(form.after)}")
+
+    def allow_calls(self, functions: Sequence[Function], *, several: bool, after_text: bool) -> None:
+        """In every form that `CallReader` reads. With `after_text`, free text may come first, or in their place.
+
+        A model decides on a call with its first token. If that token were masked, it would make up an answer instead.
+        Granite 3.1, for one, writes `<tool_call>` where its template asks for `<|tool_call|>`.
+        """
+        form = self._dialect.form
+        key = self._rule(" | ".join(_json_text(key) for key in ("arguments", "parameters")))
+        arguments = {function.name: f"{key} {_COLON} {self._arguments(function)}" for function in functions}
+        members = []
+        for name, own in arguments.items():
+            named = f"{_json_text('name')} {_COLON} {_json_text(name)}"
+            members += [f"{named} {_COMMA} {own}", f"{own} {_COMMA} {named}"]
+        call = self._rule(f'"{{" ({" | ".join(members)}) "}}"')
+        rest_of_list = f'{f"({_COMMA} {call})*" if several else ""} {_SPACE} "]"'
+        listed = self._rule(f'"[" {_SPACE} {call} {rest_of_list}')
+        body = self._rule(f"{_SPACE} ({call} | {listed})")
+        marker = self._rule(" | ".join(map(self._text, form.markers)))
+        closing = f"{_SPACE} {self._text(CLOSING_TAG)}?"
+        further = f'({_SPACE} {marker} {body} {closing} | ";" {body})*' if several else ""
+
+        if not after_text:
+            bare = {"{": [call], "[": [listed], None: []}[form.bare]
+            openings = [f"{marker} {body}", *bare]
+        else:
+            text, heads = "/(?s:.+)/", []
+            for name, own in arguments.items() if form.bare else ():
+                bracket = r"\[\s*" if form.bare == "[" else ""
+                head = _regex(rf'\s*{bracket}\{{\s*"name": ?{_escaped(_quoted(name))}')
+                heads.append(f'{self._rule(head, "[lazy]")} {_COMMA} {own} "}}" {rest_of_list if bracket else ""}')
+            # A lazy lexeme ends the free text as soon as that spells a marker.
+            spelled = [self._rule(f"/(?s:.*)/ {_quoted(one)}", "[lazy]") for one in form.markers]
+            tokens = [f"{text}? <[{token}]>" for one in form.markers if (token := self._dialect.token(one)) is not None]
+            openings = [*(f"{start} {body}" for start in (*spelled, *tokens)), *heads]
+            self._answers.append(f"{text}?")
+        self._answers.append(f"({' | '.join(openings)}) {closing} {further}")
 
     def lark(self, thinking: bool | None) -> str:
         """`thinking` is what `Dialect.thinking_after` says."""
@@ -57,13 +96,17 @@ class TurnGrammar:
             reasoning = rf"{block} /\s{{0,2}}/" if thinking else rf"({self._text(OPEN)} {block} /\s{{0,2}}/)?"
         return "\n".join([f"start: {reasoning} ({' | '.join(self._answers)})", *self._rules])
 
+    def _arguments(self, function: Function) -> str:
+        fitted = self._all_strict or function.strict
+        return self._json({"type": "object"} | ((function.parameters or _NO_ARGUMENTS) if fitted else {}))
+
     def _json(self, schema: dict[str, Any]) -> str:
         """Each schema is a document of its own, so its `$ref`s still lead where they did."""
         return self._rule(f"%json {json.dumps({'x-guidance': JSON_SPACING} | schema, ensure_ascii=False)}")
 
     def _text(self, text: str) -> str:
         """llguidance matches a tag that is a token only by its id."""
-        parts = [(part, self._dialect.token(part) if _TAG.fullmatch(part) else None) for part in _TAG.split(text)]
+        parts = [(part, self._dialect.token(part) if TAG.fullmatch(part) else None) for part in TAG.split(text)]
         return " ".join(_quoted(part) if token is None else f"<[{token}]>" for part, token in parts if part)
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -74,3 +117,18 @@ class TurnGrammar:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _json_text(text: str) -> str:
+    """Matches the JSON string of `text`, with its quotes."""
+    return _quoted(_quoted(text))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
+
+
+def _regex(regex: str) -> str:
+    """Within Lark's slashes, a slash and a line break need an escape."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"(?s)\\?(.)", lambda match: escapes.get(match[1], match[0]), regex) + "/"

@@ -1,7 +1,6 @@
 """How the served model chats: its template, its form of tool calls, and whether it reasons."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,16 @@ from typing import Any
 from seamline.checkpoint.files import read_text
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
+from seamline.server.fields import Json
+from seamline.server.messages import ImagePart, Message
 from seamline.server.options import Options
 from seamline.server.reasoning import ALREADY_THINKING, CLOSE, OPEN
-from seamline.server.schemas import ChatRequest, Json, Message, TextPart
+from seamline.server.schemas import ChatRequest
 from seamline.server.tool_calls import FORMS, GRANITE, HERMES, LLAMA, Form
 
 # Arguments of the renderer, which a request must not reach through chat_template_kwargs.
 _RESERVED = {"self", "messages", "conversations", "template", "chat_template", "tools", "continue_final_message"}
-_TAIL_TOKENS = 16  # enough for a tag and the space after it, spelled byte by byte
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # as Qwen's and GLM's templates name it, and DeepSeek's and Kimi's
 
 
 class Dialect:
@@ -37,39 +38,35 @@ class Dialect:
         """The one token that spells `text`, if there is one."""
         return self.tokenizer.require("Chats").token_to_id(text) if self.tokenizer.usable else None
 
-    def is_special(self, text: str) -> bool:
-        return (token := self.token(text)) is not None and not self.tokenizer.plain_piece(token)
-
-    def prompt(self, body: ChatRequest, tools: list[Json]) -> list[int]:
+    def prompt(self, body: ChatRequest, tools: list[Json]) -> str:
         """Where the template has no place for tools, or for calls made earlier, they go into the messages' text."""
-        variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        variables |= body.chat_template_kwargs or {}
-        if reserved := variables.keys() & _RESERVED:
-            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}. Leave it out.")
-        settings: Json = {**variables}
-        messages = [self._message(message) for message in body.messages]
+        variables = _variables(body)
+        messages = [self.for_template(message) for message in body.messages]
         if tools and "tools" in self._template:
-            settings["tools"] = tools
+            variables["tools"] = tools
         elif tools:
             messages[0]["content"] = _between(f"{_offer(tools, self.form)}\n\n", messages[0]["content"], "")
-        if body.continue_final_message and body.messages[-1].role == "assistant":
-            settings |= {"continue_final_message": True, "add_generation_prompt": False}
-        return self.tokenizer.encode_chat(messages, template=self._own_template, **settings)
+        if body.continue_final_message:
+            variables |= {"continue_final_message": True, "add_generation_prompt": False}
+        prompt = self.tokenizer.render_chat(messages, self._own_template, variables)
+        if body.wants_thinking is False and not body.continue_final_message and self.thinking_after(prompt, body):
+            return f"{prompt}{CLOSE}\n\n"  # this template has no switch, and opens the block whatever it is told
+        return prompt
 
-    def thinking_after(self, prompt: Sequence[int], body: ChatRequest) -> bool | None:
+    def thinking_after(self, prompt: str, body: ChatRequest) -> bool | None:
         """Whether the prompt ends inside a block of reasoning, or past it; None if the model may still open one."""
         if not self.reasons:
             return False
-        if body.continue_final_message and (last := body.messages[-1]).role == "assistant":
-            return OPEN in last.text and CLOSE not in last.text
-        tail = b"".join(map(self.tokenizer.piece, prompt[-_TAIL_TOKENS:])).decode(errors="ignore").rstrip()
-        if tail.endswith(CLOSE):
+        if body.continue_final_message:
+            begun = body.messages[-1].text
+            return OPEN in begun and CLOSE not in begun
+        if prompt.rstrip().endswith(CLOSE):
             return False
-        return True if tail.endswith(OPEN) or self._parser in ALREADY_THINKING else None
+        return True if prompt.rstrip().endswith(OPEN) or self._parser in ALREADY_THINKING else None
 
-    def _message(self, message: Message) -> Json:
+    def for_template(self, message: Message) -> Json:
         """As templates expect it: the content is a string unless it has images, and a call's arguments an object."""
-        plain = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+        plain = message.model_dump(exclude_none=True, exclude={"content", "refusal", "tool_calls"})
         plain["content"] = _parts(message) if message.images else message.text
         if message.role == "developer" and "developer" not in self._template:
             plain["role"] = "system"
@@ -84,9 +81,26 @@ class Dialect:
         return plain
 
 
+def _variables(body: ChatRequest) -> Json:
+    """What the request tells the template. A field and an entry of chat_template_kwargs may not disagree."""
+    given = body.chat_template_kwargs or {}
+    if reserved := given.keys() & _RESERVED:
+        raise InputError(f"chat_template_kwargs cannot set {min(reserved)}. Leave it out.")
+    fields = body.model_dump(include={"reasoning_effort", "verbosity", "add_generation_prompt"}, exclude_none=True)
+    if body.wants_thinking is not None:
+        fields |= dict.fromkeys(_THINKING_SWITCHES, body.wants_thinking)
+    elif body.reasoning_effort and not given.keys() & _THINKING_SWITCHES:
+        fields |= dict.fromkeys(_THINKING_SWITCHES, True)  # some templates think only when they are told to
+    for name in fields.keys() & given.keys():
+        if fields[name] != given[name]:
+            raise InputError(f"{name} in chat_template_kwargs contradicts the request's own fields. Leave one out.")
+    return fields | given
+
+
 def _parts(message: Message) -> list[Json]:
     """In transformers' spelling."""
-    return [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content or ()]
+    parts = message.content if isinstance(message.content, list) else []
+    return [{"type": "image"} if isinstance(part, ImagePart) else {"type": "text", "text": part.text} for part in parts]
 
 
 def _between(before: str, content: str | list[Json], after: str) -> str | list[Json]:

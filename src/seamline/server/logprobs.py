@@ -1,12 +1,13 @@
 """The engine's logprobs as the routes spell them. JSON has no infinity, so an impossible token gets `FLOOR`."""
 
-from collections.abc import Callable
+from collections import deque
 from dataclasses import dataclass
 
+from seamline.engine.requests.detokenizer import Detokenizer, Share
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.results import Entry, Result
 from seamline.engine.requests.tokenizer import Tokenizer
-from seamline.server.schemas import Json
+from seamline.server.fields import Json
 
 FLOOR = -9999.0  # OpenAI's
 
@@ -18,11 +19,28 @@ class Scored:
     top: list[tuple[int, float | None]]  # likeliest first
 
 
-def scored(result: Result, side: str, start: int = 0) -> list[Scored]:
-    """The tokens of the `side`, "input" or "output", from `start` on."""
+class OutputLogprobs:
+    """Pairs each token of a completion with its share of the text, and holds it back for as long as that text is."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self._detokenizer = Detokenizer(tokenizer, request.text_rules)
+        self._held: deque[Scored] = deque()
+
+    def read(self, result: Result) -> list[tuple[Scored, Share]]:
+        """`result` holds what is new since the last."""
+        self._held += scored(result, "output")
+        for token in result["output_ids"]:
+            self._detokenizer.add(token)
+        if result["meta_info"]["finish_reason"]:
+            self._detokenizer.finish()
+        return [(self._held.popleft(), share) for share in self._detokenizer.take_shares()]
+
+
+def scored(result: Result, side: str) -> list[Scored]:
+    """The tokens of the `side`, "input" or "output"."""
     meta = result["meta_info"]
-    entries = meta[f"{side}_token_logprobs"][start:]
-    tops = meta.get(f"{side}_top_logprobs", [])[start:] or [None] * len(entries)
+    entries = meta[f"{side}_token_logprobs"]
+    tops = meta.get(f"{side}_top_logprobs") or [None] * len(entries)
     return [
         Scored(token, finite(logprob), [(other, finite(value)) for value, other, _ in top or ()])
         for (logprob, token, _), top in zip(entries, tops, strict=True)
@@ -44,16 +62,12 @@ def with_finite_logprobs(meta: Json) -> Json:
     return meta | tokens | tops
 
 
-def spelling(tokenizer: Tokenizer, token: int) -> str:
+def spelling(tokenizer: Tokenizer, token: int, *, is_first: bool) -> str:
     """A token's text. Part of a character is written as OpenAI writes it, and an id with no text as vLLM does."""
-    piece = tokenizer.piece(token)
+    if not tokenizer.piece(token):
+        return f"token_id:{token}"
+    piece = tokenizer.piece(token, is_first=is_first)
     try:
-        return piece.decode() or f"token_id:{token}"
+        return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-
-def shown_bytes(tokenizer: Tokenizer, request: Request) -> Callable[[int], bytes]:
-    """What each token adds to the request's text: nothing, if it is skipped or ends it."""
-    piece = tokenizer.plain_piece if request.params.skip_special_tokens else tokenizer.piece
-    return lambda token: piece(token) if request.params.no_stop_trim or token not in request.stop_ids else b""

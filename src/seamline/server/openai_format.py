@@ -7,65 +7,73 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from seamline.engine.engine import Engine
+from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.results import Result
-from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.errors import InputError
+from seamline.server.fields import Json
 from seamline.server.refusals import Refusal
-from seamline.server.schemas import Json, Sampled, StreamOptions
-from seamline.server.service import Service
+from seamline.server.schemas import Sampled, StreamOptions
 
 _RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-_NOT_SAMPLING = {"lora_path", "model", "response_format", "rid", "stream", "stream_options", "user"}
-_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_NOT_SAMPLING = {
+    "add_special_tokens",
+    "lora_path",
+    "model",
+    "response_format",
+    "rid",
+    "stream",
+    "stream_options",
+    "user",
+}
 
 
-def model_defaults(service: Service) -> Json:
-    """The sampling that the model's makers recommend in generation_config.json."""
-    if service.options.sampling_defaults != "model":
-        return {}
-    deployment = service.engine.deployment
-    defaults = {key: value for key in _MODEL_DEFAULTS if (value := deployment.config.generation.get(key)) is not None}
-    if defaults.get("top_k") == 0:  # transformers' spelling of "all"
-        del defaults["top_k"]
-    try:
-        SamplingParams.parse(defaults, deployment.decoder.vocabulary)
-    except InputError as error:
-        raise InputError(f"In generation_config.json, {error} Or pass --sampling-defaults openai.") from None
-    return defaults
+def sampling_params(body: Sampled, max_tokens: int | None, defaults: Mapping[str, Any]) -> Json:
+    """The request's sampling fields, as the engine spells them. A default never contradicts what the request says."""
+    fields = {name: getattr(body, name) for name in Sampled.model_fields if name not in _NOT_SAMPLING}
+    params = {**defaults, **{_RENAMED.get(name, name): value for name, value in fields.items() if value is not None}}
+    params["max_new_tokens"] = max_tokens  # None fills the context, until `limit_length` applies the default
+    if body.min_tokens is None and max_tokens is not None:
+        params["min_new_tokens"] = min(defaults.get("min_new_tokens", 0), max_tokens)
+    params["logit_bias"] = defaults.get("logit_bias", {}) | (body.logit_bias or {})
 
-
-def sampling_params(body: Sampled, defaults: Mapping[str, Any]) -> Json:
-    """The request's sampling fields, as the engine spells them."""
-    given = {name: getattr(body, name) for name in Sampled.model_fields if name not in _NOT_SAMPLING}
-    params = {**defaults, **{_RENAMED.get(name, name): value for name, value in given.items() if value is not None}}
     wanted = body.response_format
-    if wanted and wanted.type != "text":
-        if "json_schema" in params:
-            raise InputError("Give response_format or json_schema, not both.")
-        named = wanted.json_schema if wanted.type == "json_schema" else None
-        params["json_schema"] = named.schema_ if named else {"type": "object"}
+    if wanted and wanted.json_schema and wanted.json_schema.schema_ is not None:
+        if params.get("json_schema", wanted.json_schema.schema_) != wanted.json_schema.schema_:
+            raise InputError("response_format and json_schema have different schemas. Give one of them.")
+        params["json_schema"] = wanted.json_schema.schema_
+    elif wanted and wanted.type == "json_object":
+        params.setdefault("json_schema", {"type": "object"})
     return params
 
 
-def requests_for(engine: Engine, prompts: Sequence[str | list[int]], params: Json, **options: Any) -> list[Request]:
+def limit_length(requests: Sequence[Request], default_tokens: int) -> None:
+    """Apply a route's default to requests without `max_tokens`. It gives way to `min_tokens`, and to the context."""
+    for request in requests:
+        if request.params.max_new_tokens is None:
+            request.max_new_tokens = min(request.max_new_tokens, max(default_tokens, request.params.min_new_tokens))
+
+
+def requests_for(
+    engine: Engine, prompts: Sequence[str | list[int]], params: Json, text_rules: TextRules, **options: Any
+) -> list[Request]:
     """The engine's requests. Its complaints come back in the names that the client used."""
     given = prompts if len(prompts) > 1 else prompts[0]
     text, ids = (given, None) if isinstance(prompts[0], str) else (None, given)
     try:
-        return engine.intake.requests(text, params, ids, **options)
+        return engine.intake.requests(text, params, ids, text_rules, **options)
     except InputError as error:
         theirs = {ours: name for name, ours in _RENAMED.items()} | {"input_ids": "prompt"}
         theirs["lark"] = "The grammar for this answer"
         words = rf"\"[^\"]*\"|'[^']*'(?!\w)|\b(?:{'|'.join(theirs)})\b"  # what is quoted is the client's own text
-        raise InputError(re.sub(words, lambda found: theirs.get(found[0], found[0]), str(error))) from None
+        raise type(error)(re.sub(words, lambda found: theirs.get(found[0], found[0]), str(error))) from None
 
 
 class Choice(Protocol):
     """One completion, as a route spells it. A whole reply is a stream of one piece, so the two cannot differ."""
 
     def pieces(self, result: Result, *, whole: bool) -> Iterator[Json]:
-        """What has come since the last result. With `whole`, the result is the only one, and there is one piece."""
+        """A result holds what is new since the last. With `whole`, the result is the only one, and there is one piece."""
 
 
 class OpenAIFormat:

@@ -1,6 +1,6 @@
 """Every way a request can fail, as a status and OpenAI's error body."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,7 +9,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from seamline.errors import EngineError, InputError
+from seamline.errors import ContextLengthError, EngineError, InputError
+from seamline.server.fields import first_complaint
 
 FAILURES = (HTTPException, RequestValidationError, InputError, EngineError)
 MOST_MESSAGE_CHARACTERS = 4000  # a message may quote the request
@@ -40,15 +41,22 @@ class ErrorBody(BaseModel):
 
 class Refusal(HTTPException):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(status, message[:MOST_MESSAGE_CHARACTERS], headers)
         self.param = param
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        error = Error(message=self.detail, type=kind, param=self.param, code=_CODES[self.status_code])
+        error = Error(message=self.detail, type=kind, param=self.param, code=self.code or _CODES[self.status_code])
         return ErrorBody(error=error).model_dump()
 
 
@@ -61,7 +69,11 @@ def refusal_for(error: Exception) -> Refusal:
             message = f"{error.detail}. GET /openapi.json lists the routes."
             return Refusal(error.status_code, message, headers=error.headers)
         case RequestValidationError():
-            return _invalid(error.errors())
+            first = error.errors()[0]
+            message, field = first_complaint(first, first["loc"][1:])  # the path starts with "body"
+            return Refusal(400, message, param=field or None)
+        case ContextLengthError():
+            return Refusal(400, str(error), code="context_length_exceeded")
     return Refusal(400 if isinstance(error, InputError) else 503, str(error))
 
 
@@ -80,11 +92,3 @@ def answer_failures(app: FastAPI) -> None:
 
     for kind in FAILURES:
         app.add_exception_handler(kind, answer)
-
-
-def _invalid(errors: Sequence[Mapping[str, Any]]) -> Refusal:
-    """The first of pydantic's complaints, such as `messages[0].role: Input should be ...`."""
-    error = errors[0]
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"][1:]).lstrip(".")
-    message = error["msg"].removeprefix("Value error, ").rstrip(".")
-    return Refusal(400, f"{path}: {message}." if path else f"{message}.", param=path or None)

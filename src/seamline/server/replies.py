@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 from seamline.engine.requests.results import Result
 from seamline.server.refusals import FAILURES, refusal_for
 
-TOKENS_A_TURN = 8  # a stream with a backlog never has to wait, so it gives way to the others after so many
+# A stream with a backlog never has to wait, so it gives way to the others after so much.
+TOKENS_A_TURN, BYTES_A_TURN = 8, 1 << 16
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [
@@ -22,7 +23,10 @@ _STREAM_HEADERS = [
 
 
 class Format(Protocol):
-    """How a route spells the engine's results. Either `whole` is called, or the other two."""
+    """How a route spells the engine's results, each of which holds only what is new.
+
+    Either `whole` is called, or the other two.
+    """
 
     def whole(self, results: list[Result]) -> object: ...
 
@@ -64,11 +68,14 @@ async def whole_reply(format: Format, results: AsyncIterator[Result]) -> Respons
 async def send_events(format: Format, results: AsyncIterator[Result], send: Send) -> None:
     """Server-sent events, framed as OpenAI's are. A failure is one more event, since the status has gone out."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    tokens = sent = 0  # since it last gave way
     try:
         async for result in results:
             if body := _framed(format.events(result)):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            if result["meta_info"]["completion_tokens"] % TOKENS_A_TURN == 0:
+            tokens, sent = tokens + 1, sent + len(body)
+            if tokens >= TOKENS_A_TURN or sent >= BYTES_A_TURN:
+                tokens = sent = 0
                 await asyncio.sleep(0)
         last = format.last_events()
     except FAILURES as error:

@@ -1,6 +1,7 @@
 """What all generating routes share: they admit a request within the limits and the queue, and then run it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -15,7 +16,9 @@ from starlette.types import Send
 from seamline.engine.engine import Engine
 from seamline.engine.requests.request import Request
 from seamline.engine.settings import adapter_paths
-from seamline.errors import InputError
+from seamline.errors import ContextLengthError, InputError
+from seamline.server.fields import Json
+from seamline.server.generation_config import model_defaults
 from seamline.server.metrics import Metrics
 from seamline.server.names import Names
 from seamline.server.options import Options
@@ -45,7 +48,11 @@ class Service:
         self.model_name = options.served_model_name or engine.deployment.job.settings.model_path
         self.names = Names(self.model_name, list(adapter_paths(engine.deployment.job.settings)))
         self.most_body_bytes = options.max_body_bytes or (IMAGE_BODY_BYTES if engine.sight.usable else BODY_BYTES)
-        self.context = engine.deployment.job.sizes.context
+        self.context = engine.intake.context
+        self.sampling_defaults: Json = {}
+        if options.sampling_defaults == "model":
+            config, vocabulary = engine.deployment.config, engine.deployment.decoder.vocabulary
+            self.sampling_defaults = model_defaults(config.generation, vocabulary, self.context, config.eos_ids)
         self.metrics = Metrics(engine, self.model_name)
         self._open: dict[int, Sequence[Request]] = {}
         self._preparing = 0
@@ -68,9 +75,10 @@ class Service:
                 f"The request asks for {completions} completions (prompts times n). Ask for at most {MOST_COMPLETIONS}."
             )
         if characters > MOST_CHARACTERS_A_TOKEN * self.context:
-            raise InputError(
-                f"A prompt of {characters} characters cannot fit the context of {self.context} tokens. "
-                "Shorten the prompt, or raise --context-length."
+            raise ContextLengthError.beyond(
+                self.context,
+                f"A prompt of {characters} characters cannot fit it. "
+                "Shorten the prompt, or raise --context-length and --max-total-tokens.",
             )
 
     def check_room(self) -> None:
@@ -93,12 +101,12 @@ class Service:
                 call = await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, prepare)
         finally:
             self._preparing -= 1
-        _check_logprobs(call.requests)
+        _fit_logprobs(call.requests)
         _check_hidden_states(call.requests, self.engine.deployment.decoder.tapped)
         self.check_room()  # others may have come in since
         self._open[id(call)] = call.requests
         try:
-            async with aclosing(self.engine.async_run(call.requests, stream=stream)) as results:
+            async with aclosing(self.engine.async_run(call.requests, stream=stream, incremental=True)) as results:
                 if not stream:
                     return await whole_reply(call.format, results)
                 await send_events(call.format, results, send)
@@ -108,13 +116,22 @@ class Service:
             self.metrics.note_completions(call.requests, arrived_at)
 
 
-def _check_logprobs(requests: Sequence[Request]) -> None:
-    """Prompts, lengths, `n` and top logprobs each have a limit, but it is their product that fills memory."""
-    entries = sum(
-        (one.prompt_tokens - one.logprobs.start + one.max_new_tokens) * (1 + one.logprobs.top)
-        for one in requests
-        if one.logprobs
-    )
+def _fit_logprobs(requests: Sequence[Request]) -> None:
+    """Prompts, lengths, `n` and top logprobs each have a limit, but it is their product that fills memory.
+
+    A completion that set no length would fill the context. It is given the length that this limit leaves instead.
+    """
+    scored = [(one, one.logprobs.start, 1 + one.logprobs.top) for one in requests if one.logprobs]
+    unbounded = {one for one, _, _ in scored if one.params.default_new_tokens == math.inf}
+    if unbounded:
+        fixed = sum(
+            (one.prompt_tokens - start + (0 if one in unbounded else one.max_new_tokens)) * each
+            for one, start, each in scored
+        )
+        room = (MOST_LOGPROBS - fixed) // sum(each for one, _, each in scored if one in unbounded)
+        for one in unbounded:
+            one.max_new_tokens = min(one.max_new_tokens, max(room, one.params.min_new_tokens, 1))
+    entries = sum((one.prompt_tokens - start + one.max_new_tokens) * each for one, start, each in scored)
     if entries > MOST_LOGPROBS:
         raise InputError(
             f"The reply could hold {entries} logprobs, and the most is {MOST_LOGPROBS}. "

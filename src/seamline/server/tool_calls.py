@@ -8,7 +8,9 @@ from typing import Any
 
 from seamline.server.markers import cut
 
-_GAP = re.compile(r"(?:\s*(?:;|</tool_call>))*(?:\s*$)?")  # what ends a call
+TAG = re.compile(r"(<[^<>]+>)")
+CLOSING_TAG = "</tool_call>"
+_GAP = re.compile(rf"(?:\s*(?:;|{CLOSING_TAG}))*(?:\s*$)?")  # what ends a call
 _decode = json.JSONDecoder(strict=False).raw_decode  # models write raw line breaks within strings
 
 
@@ -22,6 +24,11 @@ class Form:
     arguments_key: str
     markers: tuple[str, ...]  # any of them announces calls
     bare: str | None = None  # an answer that starts so may be calls without a marker
+
+    @property
+    def tags(self) -> list[str]:
+        """All that the reader must see, even where the tokenizer makes them special tokens."""
+        return [*self.markers, CLOSING_TAG]
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         objects = [json.dumps({"name": name, self.arguments_key: value}, ensure_ascii=False) for name, value in calls]
