@@ -111,7 +111,8 @@ def test_a_penalty_edits_transformers_logits_as_documented(penalty, engine, tiny
     with torch.no_grad():
         rows = load_reference("llama", tiny("llama"))(torch.tensor([TEXT + output])).logits[0, len(TEXT) - 1 : -1]
     for at, row in enumerate(rows):
-        for token, count in Counter(output[:at]).items():
+        counted = TEXT + output[:at] if penalty == "repetition_penalty" else output[:at]
+        for token, count in Counter(counted).items():
             row[token] = {
                 "frequency_penalty": row[token] - amount * count,
                 "presence_penalty": row[token] - amount,
@@ -205,10 +206,10 @@ BAD_REQUESTS = [
     ({"sampling_params": {"stop_token_ids": [VOCABULARY]}}, "stop_token_ids"),
     ({"sampling_params": {"stop_token_ids": [1] * 1025}}, "at most 1024"),
     ({"sampling_params": {"temperature": math.nan}}, "temperature"),
-    ({"sampling_params": {"top_p": 0}}, "top_p"),
-    ({"sampling_params": {"top_k": 0}}, "top_k"),
+    ({"sampling_params": {"top_p": -0.1}}, "top_p"),
+    ({"sampling_params": {"top_k": -2}}, "top_k"),
     ({"sampling_params": {"n": 10**6}}, "from 1 to 1024"),
-    ({"sampling_params": {"stop": [""]}}, "stop string"),
+    ({"sampling_params": {"stop": [3]}}, "stop string"),
     ({"sampling_params": {"min_new_tokens": 3, "max_new_tokens": 2}}, "exceeds"),
     ({"sampling_params": {"max_tokens": 2}}, "Did you mean max_new_tokens"),
     ({"sampling_params": [{}, {}]}, "2 entries for 1 prompts"),

@@ -170,12 +170,13 @@ def test_a_new_schema_from_many_clients_at_once_is_compiled_once(byte_engine, tr
 
 def test_a_thread_that_outlives_the_main_thread_gets_its_grammar(byte_folder):
     script = f"""
-import threading, seamline
+import asyncio, threading, seamline
 engine = seamline.Engine({str(byte_folder)!r}, load_format="dummy")
 def work():
     threading.main_thread().join()
     print(engine.generate("x", {{"regex": "late"}})["text"])
+    print(asyncio.run(engine.async_generate("x", {{"regex": "later"}}))["text"])
 threading.Thread(target=work).start()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert done.stdout.split() == ["late"], done.stderr
+    assert done.stdout.split() == ["late", "later"], done.stderr

@@ -3,12 +3,13 @@
 import json
 import random
 import shutil
+from itertools import pairwise
 
 import pytest
 
 import seamline
 from seamline.checkpoint.locate import locate
-from seamline.engine.requests.detokenizer import Detokenizer
+from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.tokenizer import Tokenizer
 from tests.engine.byte_model import BOS, END_OF_TURN, EOS
 from tests.support.families import GRANITE, SMOLLM2
@@ -44,6 +45,16 @@ def test_half_a_stop_string_at_the_end_is_sent(byte_engine):
     assert say(byte_engine, "aEN", stop="END")[0] == ["a", "a", "a", "aEN"]
 
 
+class Pieces(list):
+    """A vocabulary with no special tokens."""
+
+    def piece(self, token, is_first=False):
+        return self[token]
+
+    def is_special(self, token):
+        return False
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_text_does_not_depend_on_how_its_bytes_are_cut_into_tokens(seed):
     rng = random.Random(seed)
@@ -52,12 +63,12 @@ def test_the_text_does_not_depend_on_how_its_bytes_are_cut_into_tokens(seed):
         stops = ["".join(rng.choices("ab😀é", k=rng.randint(2, 4))) for _ in range(rng.randint(0, 3))]
         data = text.encode()
         cuts = [0, *sorted(rng.sample(range(len(data)), rng.randint(0, 10))), len(data)]
-        detokenizer = Detokenizer(lambda at, data=data, cuts=cuts: data[cuts[at] : cuts[at + 1]], stops)
+        detokenizer = Detokenizer(Pieces(data[start:end] for start, end in pairwise(cuts)), TextRules(stops))
         if not any(map(detokenizer.add, range(len(cuts) - 1))):
             detokenizer.finish()
         ends = [(end, len(stop)) for end in range(13) for stop in stops if text[:end].endswith(stop)]
         end, length = min(ends, key=lambda match: (match[0], -match[1]), default=(12, 0))
-        assert detokenizer.text == text[: end - length]
+        assert detokenizer.take_text() == text[: end - length]
 
 
 @pytest.mark.parametrize("eos", [EOS, END_OF_TURN], ids=["in both configs", "only in the generation config"])

@@ -126,7 +126,7 @@ def _record(line: str) -> Record | InputError:
 
 
 def _rendered(given: object, system: str | None, engine: Engine) -> str:
-    """Messages are checked and shown to the template as the server's are. Their own system message wins over the flag."""
+    """Messages are checked and rendered as the server's are. Their own system message wins over the flag."""
     # Only a chat needs these, and pydantic is slow to import.
     from seamline.server.dialect import Dialect
     from seamline.server.messages import checked_messages

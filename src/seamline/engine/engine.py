@@ -7,6 +7,7 @@ import queue
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -23,9 +24,12 @@ from seamline.engine.scheduling.assembly import loop_for
 from seamline.engine.scheduling.loop import Loop, Stats
 from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
+from seamline.threads import DaemonPool
 from seamline.vision.abandon import abandoned_on_exit
 
 logger = logging.getLogger("seamline")
+
+PREPARING_THREADS = 32  # on which `async_generate` tokenises, and waits for grammars and images
 
 Update = tuple[int, int, FinishReason | None]  # a request's index in its call, its tokens of output, and its end
 
@@ -65,6 +69,7 @@ class Engine:
             self.tokenizer = Tokenizer(deployment.folder)
             self.sight = Sight(deployment, self._loop.check)
             self.intake = Intake(deployment, self.tokenizer, self.sight, self._loop.check)
+            self._preparers = DaemonPool(PREPARING_THREADS, "seamline-prepare")
             yield
             with progress_bar("Loading") as report:
                 self._loop.start(start_workers(deployment.job, report, party))
@@ -107,8 +112,10 @@ class Engine:
         **options: Any,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator. Cancelling it aborts its requests."""
+        self.check()  # in a forked child, the pool's threads are gone
+        prepare = partial(self.intake.requests, prompt, sampling_params, input_ids, **options)
         with abandoned_on_exit():
-            requests = await asyncio.to_thread(self.intake.requests, prompt, sampling_params, input_ids, **options)
+            requests = await asyncio.wrap_future(self._preparers.submit(copy_context().run, prepare))
         incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
         results = self.async_run(requests, stream=values.boolean("stream", stream), incremental=incremental)
         return results if stream else _in_order([result async for result in results], is_batch(prompt, input_ids))

@@ -6,11 +6,12 @@ unit. So the caller cuts the work into pieces that do not depend on the count of
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import TypeVar
 
 import torch
 
+from seamline.threads import DaemonPool
 from seamline.vision.abandon import abandoned
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ _starting = threading.Lock()
 class Crew:
     def __init__(self, threads: int, check: Callable[[], None]) -> None:
         """`check` is called before each piece, and raises to end the work early."""
-        self._pool = ThreadPoolExecutor(threads, "seamline-vision", _go_serial)
+        self._pool = DaemonPool(threads, "seamline-vision", _go_serial)
         self._check = check
 
     def map(self, work: Callable[[T], R], pieces: Iterable[T]) -> list[R]:

@@ -140,10 +140,10 @@ class Tokenizer:
             return b""  # models pad their vocabularies beyond the tokenizer's
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
-        if added := self._added.get(token):
-            # It is written as plain text, unless it repeats an entry of the vocabulary, which has its own alphabet.
-            if added.special or self._backend.model.token_to_id(added.content) != token:
-                return str(added.content).encode()
+        # An added token is plain text, unless it repeats an entry of the vocabulary, which has its own alphabet.
+        added = self._added.get(token)
+        if added and (added.special or self._backend.model.token_to_id(added.content) != token):
+            return str(added.content).encode()
         if "ByteLevel" in self._decoders and all(letter in BYTE_OF for letter in spelling):
             return bytes(BYTE_OF[letter] for letter in spelling)
         if self._backend.decoder is None:

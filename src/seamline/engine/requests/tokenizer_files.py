@@ -98,7 +98,8 @@ def optional_json(path: Path) -> Json:
 
 def _keep_spaces_in_offsets(post_processor: Any) -> None:
     """A token's offset is that of its first character, even where that is a space."""
-    for step in post_processor if isinstance(post_processor, processors.Sequence) else [post_processor]:
+    steps: Any = post_processor if isinstance(post_processor, processors.Sequence) else [post_processor]
+    for step in steps:
         if hasattr(step, "trim_offsets"):
             step.trim_offsets = False
 
