@@ -19,6 +19,16 @@ def flag(default: T, doc: str, *, choices: tuple[str, ...] = (), kind: type | No
     return field(default=default, metadata=metadata)
 
 
+def secret_flag(doc: str) -> str | None:
+    """A flag for a key. Its value is in no repr and no error, and `shown_flags` leaves it out."""
+    return field(default=None, repr=False, metadata={"doc": doc, "choices": (), "kind": str, "least": 1})
+
+
+def shown_flags(owner: Any) -> dict[str, Any]:
+    """The values of an object's flags, without the secrets."""
+    return {entry.name: getattr(owner, entry.name) for entry in fields(owner) if "doc" in entry.metadata and entry.repr}
+
+
 def flag_names(owner: type[Any]) -> list[str]:
     return [entry.name for entry in fields(owner) if "doc" in entry.metadata]
 
@@ -48,7 +58,8 @@ def check_flags(owner: Any, error: type[InputError] = InputError) -> None:
             object.__setattr__(owner, entry.name, tuple(items))
         for item in items:
             if wanted := _wanted_instead(item, *(entry.metadata[key] for key in ("kind", "choices", "least"))):
-                raise error(f"{spelled(entry.name)} cannot be {item!r}. Use {wanted}.")
+                shown = repr(item) if entry.repr else f"of the type {type(item).__name__}"
+                raise error(f"{spelled(entry.name)} cannot be {shown}. Use {wanted}.")
 
 
 def _wanted_instead(value: Any, kind: type, choices: tuple[str, ...], least: float) -> str | None:

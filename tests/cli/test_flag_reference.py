@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from seamline.engine.settings import SYNONYMS, Settings
+from seamline.engine.settings import SYNONYMS, Keys, Settings
 from seamline.flags import spelled
 from seamline.planning.layout import Layout
 from seamline.server.options import Options
@@ -31,6 +31,7 @@ def page():
     for title, owner in (("Layout", Layout), ("Engine", Settings), ("Server", Options)):
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         lines += [row(entry) for entry in fields(owner) if "doc" in entry.metadata]
+        lines += [row(entry) for entry in fields(Keys) if owner is Settings]
         lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]
         lines.append("")
     return "\n".join(lines)

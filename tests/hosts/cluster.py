@@ -16,6 +16,7 @@ import psutil
 from seamline.engine.preparation.hosts import Address
 
 PATIENCE = 240  # seconds; it only keeps a broken build from hanging the suite
+KEY = "open sesame, said Ali Baba"
 FRONT = Path(__file__).with_name("front.py")
 
 
@@ -55,7 +56,7 @@ class Cluster:
         """Python with these arguments, on that host."""
         entry = ["ip", "netns", "exec", f"{self._name}-{host}"] if self.isolated else []
         log = self._logs / f"{len(self.processes)}.log"
-        environment = os.environ | {"SEAMLINE_TEST_CLUSTER": self._name}
+        environment = os.environ | {"SEAMLINE_TEST_CLUSTER": self._name, "SEAMLINE_CLUSTER_KEY": KEY}
         self.processes.append(process := Process([*entry, sys.executable, *map(str, arguments)], log, environment))
         return process
 

@@ -9,7 +9,7 @@ import pytest
 import seamline
 from seamline.checkpoint.config import Config
 from seamline.models.registry import describe
-from tests.hosts.cluster import eventually
+from tests.hosts.cluster import KEY, eventually
 from tests.hosts.front import GREEDY, score
 from tests.support.adapters import random_adapter
 from tests.support.drafts import drafted
@@ -88,6 +88,7 @@ def test_tp_ep_and_pp_cross_three_hosts_whose_ports_get_visitors(cluster, tiny):
     unequal = {"rank_weights": [3, 2, 2, 1], "pp_layers": [describe(Config.read(tiny("qwen3_moe"))).layers - 1, 1]}
     fronts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout, **unequal)
     assert [len(front.family()) - 1 for front in fronts] == [3, 3, 2]
+    assert not [child for front in fronts for child in front.family() if KEY in str([child.cmdline(), child.environ()])]
     visitors = []
     if hosts.isolated:
         ports = [listening(front) for front in fronts]

@@ -6,23 +6,23 @@ import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from safetensors.torch import load_file, save_file
 from torch.distributed import TCPStore
 
 from seamline.cli.main import main
-from seamline.engine.cluster import agreement, links, meeting
+from seamline.engine.cluster import agreement, door, handshake, meeting
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.preparation import devices
 from seamline.engine.preparation.hosts import Address
 from seamline.engine.preparation.memory import PROCESS_BYTES
-from seamline.engine.ranks.channel import frame
+from seamline.engine.ranks.channel import Channel, frame, raw_frame
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import deploy
 from seamline.errors import EngineError, InputError
-from tests.hosts.cluster import PATIENCE, free_port
+from tests.hosts.cluster import KEY, PATIENCE, eventually, free_port
 from tests.support.adapters import written_by_module
 from tests.support.drafts import near_copy
 
@@ -144,17 +144,97 @@ def test_each_host_counts_its_own_ranks_and_all_take_the_smallest_cache(host, mo
 
 
 def test_strangers_at_the_port_and_a_host_that_starts_again_do_no_harm(host, port, monkeypatch):
-    monkeypatch.setattr(links, "MOST_STRANGERS", 8)
+    monkeypatch.setattr(door, "MOST_STRANGERS", 8)
     first = host(0)
-    links.call("127.0.0.1", lambda: port, meeting.Hello(1, 3, {}), PATIENCE).socket.close()
-    greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), frame([[1]], links.GREETING), bytes(8)]
-    greetings.append(frame(meeting.Knock(1), links.GREETING))
+    no_key = handshake.stretch("")
+    door.call("127.0.0.1", lambda: port, no_key, meeting.Hello(1, 3, {}), PATIENCE).socket.close()
+    for message in (meeting.Knock(1), [[1]]):
+        door.call("127.0.0.1", lambda: port, no_key, message, PATIENCE).socket.close()
+    greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), raw_frame(handshake.GREETING + bytes(32)), bytes(8)]
     with ExitStack() as strangers:
         for greeting in [b"", b"\x10"] * 6 + greetings:
             stranger = strangers.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
             stranger.sendall(greeting)
         assert stranger.recv(1) == b""
         assert [job.settings.node_rank for job in outcomes(first, host(1), host(2))] == [0, 1, 2]
+
+
+def test_only_a_host_with_the_key_joins_and_a_wrong_key_stops_nobody_else(host, caplog, monkeypatch):
+    first, second = host(0, cluster_key=KEY), host(1, cluster_key=KEY)
+    for wrong in ({"cluster_key": "guess"}, {}):
+        assert_all_are_told([host(2, **wrong)], "do not have the same cluster key")
+    assert "A process at 127.0.0.1 was refused" in caplog.text
+    monkeypatch.setenv("SEAMLINE_CLUSTER_KEY", f"{KEY}\n")
+    jobs = outcomes(first, second, host(2))
+    assert [job.settings.node_rank for job in jobs] == [0, 1, 2]
+    assert KEY not in caplog.text + repr(Settings.from_flags("model", cluster_key=KEY))
+    assert KEY.encode() not in b"".join(map(frame, jobs))
+
+
+def test_a_host_tells_nothing_to_a_host_0_that_cannot_prove_the_key(host, port):
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        caller = host(1, cluster_key=KEY)
+        with listener.accept()[0] as end:
+            channel = Channel(end)
+            channel.receive(PATIENCE)
+            channel.send(raw_frame(handshake.Handshake(bytes(32), calling=False).greeting))
+            channel.send(raw_frame(channel.receive(PATIENCE)))  # the caller's own proof
+            assert_all_are_told([caller], "do not have the same cluster key")
+            assert end.recv(1) == b""
+
+
+def relay(listener, port, connections, change=lambda chunk: chunk):
+    """Passes so many connections on to host 0's port. Returns what each carried, towards host 0 and from it."""
+
+    def pump(source, sink, change=lambda chunk: chunk):
+        carried = b""
+        with suppress(ConnectionError):
+            while chunk := source.recv(1 << 16):
+                carried += chunk
+                sink.sendall(change(chunk))
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+        return carried
+
+    def connect():
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", port))
+
+    with ExitStack() as ends, ThreadPoolExecutor(2 * connections) as pumps:
+        ways = []
+        for _ in range(connections):
+            caller, host_0 = ends.enter_context(listener.accept()[0]), ends.enter_context(eventually(connect))
+            ways += [pumps.submit(pump, caller, host_0), pumps.submit(pump, host_0, caller, change)]
+        return [way.result(PATIENCE) for way in ways]
+
+
+def test_a_meeting_cannot_be_read_replayed_or_changed_on_its_way(host, port):
+    flags = {"nnodes": 2, "tp_size": 2, "cluster_key": KEY}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        relayed = flags | {"dist_init_addr": f"127.0.0.1:{listener.getsockname()[1]}"}
+        hosts = host(0, **flags), host(1, **relayed)
+        carried = relay(listener, port, connections=2)
+        assert [job.settings.node_rank for job in outcomes(*hosts)] == [0, 1]
+        assert len(carried[0]) > 1000
+        for word in (KEY, "Hello", "--tp-size", "Welcome", "Knock", "Agreed"):
+            assert word.encode() not in b"".join(carried)
+
+        def damage(chunk):
+            is_handshake = len(chunk) in (8 + len(handshake.GREETING) + 32, 8 + 32)
+            return chunk if is_handshake else chunk[:-1] + bytes([chunk[-1] ^ 1])
+
+        hosts = host(0, **flags), host(1, **relayed)
+        relay(listener, port, connections=1, change=damage)
+        assert "a message from host 0 (127.0.0.1) was changed on its way" in str(outcomes(*hosts)[1])
+
+    first = host(0, **flags)
+    door.call("127.0.0.1", lambda: port, handshake.stretch(KEY), None, PATIENCE).socket.close()  # it listens by now
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as end:
+        end.sendall(carried[0])
+        replayer = Channel(end)
+        assert replayer.receive(PATIENCE).startswith(handshake.GREETING)
+        assert replayer.receive(PATIENCE) == b""
+    assert [job.settings.node_rank for job in outcomes(first, host(1, **flags))] == [0, 1]
 
 
 def test_a_host_that_never_comes_is_named(host, monkeypatch):
@@ -180,6 +260,8 @@ def test_a_port_that_belongs_to_something_else_is_named(host, port):
         ("--node-rank 1", "--node-rank 1 is not among the hosts of --nnodes 1"),
         ("--nnodes 2", "2 hosts cannot share 1 rank"),
         ("--nnodes 2 --tp-size 2", "Several hosts need --dist-init-addr"),
+        ("--nnodes 2 --tp-size 2 --dist-init-addr 0.0.0.0:1", "so the hosts need a key. Set SEAMLINE_CLUSTER_KEY"),
+        ("--nnodes 2 --tp-size 2 --cluster-key=", "--cluster-key is empty"),
         ("--nnodes 2 --tp-size 2 --transport shm", "--transport shm cannot reach another host"),
         ("--nnodes 2 --tp-size 2 --dist-init-addr 127.0.0.1", "--dist-init-addr cannot be '127.0.0.1'"),
         ("--nnodes 2 --tp-size 2 --dist-init-addr 127.0.0.1:99999", "--dist-init-addr cannot be"),
@@ -209,6 +291,8 @@ def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earli
     assert store.check(["seamline/port"])
     with pytest.raises(SystemExit, match="0"):
         with_torchrun({"tp_size": 6}, variables | {"LOCAL_RANK": "1"})
+    reachable = with_torchrun({"nnodes": 2}, variables | {"MASTER_ADDR": "0.0.0.0", "GROUP_RANK": "0"})
+    assert_all_are_told([host(0, **reachable)], "so the hosts need a key")
 
 
 def test_the_four_variables_of_a_scheduler_are_enough_and_flags_come_first():

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from seamline.engine.settings import SYNONYMS, Settings
+from seamline.engine.settings import SYNONYMS, Keys, Settings
 from seamline.errors import InputError
 from seamline.flags import flag_names, spelled
 from seamline.planning.layout import Layout
@@ -21,6 +21,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) 
     add_fields(parser.add_argument_group("layout"), Layout)
     engine = parser.add_argument_group("engine")
     add_fields(engine, Settings)
+    add_fields(engine, Keys)
     for name, doc in SYNONYMS.items():
         engine.add_argument(spelled(name), action="store_true", default=argparse.SUPPRESS, help=doc)
 
@@ -40,7 +41,7 @@ def model_from(args: argparse.Namespace) -> str:
 
 def flags_from(args: argparse.Namespace) -> dict[str, Any]:
     """Only the flags that were given, as `Engine(...)` takes them."""
-    names = (*flag_names(Layout), *flag_names(Settings), *SYNONYMS)
+    names = (*flag_names(Layout), *flag_names(Settings), *flag_names(Keys), *SYNONYMS)
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 

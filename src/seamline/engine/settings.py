@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seamline.errors import InputError
-from seamline.flags import check_flags, flag, flag_names, spelled
+from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
 from seamline.planning.layout import Layout
 
 SYNONYMS = {  # SGLang's other spellings
@@ -21,10 +21,29 @@ NEEDLESS = {  # keywords of SGLang's engine that are accepted with a note
 INSTEAD = {"mem_fraction_static": "Size the cache with max_total_tokens."}
 
 
+CLUSTER_KEY_VARIABLE = "SEAMLINE_CLUSTER_KEY"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The engine's secrets. They are no flags of `Settings`, all of which are shown, and compared between hosts."""
+
+    cluster_key: str | None = secret_flag(
+        "A secret that hosts prove to each other. Required unless --dist-init-addr is a loopback address. "
+        f"Default: the variable {CLUSTER_KEY_VARIABLE}, which, unlike a flag, `ps` does not show."
+    )
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+        if self.cluster_key is not None and not self.cluster_key.strip():  # as from an unset shell variable
+            raise InputError("--cluster-key is empty. Give a key, or leave the flag out.")
+
+
 @dataclass(frozen=True)
 class Settings:
     model_path: str
     layout: Layout = field(default_factory=Layout)
+    keys: Keys = field(default_factory=Keys, repr=False, compare=False)
 
     auto_layout: bool = flag(
         False, "Take the first layout that `seamline advise --hardware local` gives. Layout flags pin their choices."
@@ -131,6 +150,7 @@ class Settings:
         """Sort keyword flags into the layout's and the engine's, after resolving SGLang's other spellings."""
         flags = resolve_synonyms(flags)
         layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
+        keys = {name: flags.pop(name) for name in flag_names(Keys) if name in flags}
         own = flag_names(cls)
         for name in [name for name in flags if name in NEEDLESS]:
             logging.getLogger("seamline").warning("%s changes nothing, since %s.", name, NEEDLESS[name])
@@ -141,7 +161,7 @@ class Settings:
             raise InputError(f"Seamline has no flag {name} ({spelled(name)}). {INSTEAD.get(name, hint)}")
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
-        return cls(os.fspath(model_path), Layout(**layout), **flags)
+        return cls(os.fspath(model_path), Layout(**layout), Keys(**keys), **flags)
 
 
 def adapter_paths(settings: Settings) -> dict[str, str]:

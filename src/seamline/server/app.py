@@ -10,6 +10,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import PlainTextResponse
 
 from seamline.engine.settings import adapter_paths
+from seamline.flags import shown_flags
 from seamline.server.bodies import JsonRoute
 from seamline.server.chat import Chats
 from seamline.server.completions import Completions
@@ -78,10 +79,10 @@ def _describing(service: Service, plan: Json) -> APIRouter:
         adapter: card | {"id": adapter, "root": path, "parent": name}
         for adapter, path in adapter_paths(job.settings).items()
     }
-    flags: dict[str, Any] = asdict(job.settings) | asdict(service.options)
-    flags |= flags.pop("layout") | {"served_model_name": name, "context_length": service.context}
-    flags["max_body_bytes"] = service.most_body_bytes
-    del flags["api_key"]
+    flags: dict[str, Any] = {"model_path": job.settings.model_path}
+    for owner in (job.settings, job.settings.layout, service.options):
+        flags |= shown_flags(owner)
+    flags |= {"served_model_name": name, "context_length": service.context, "max_body_bytes": service.most_body_bytes}
 
     @router.get("/v1/models")
     async def models() -> Json:

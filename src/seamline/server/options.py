@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seamline.errors import InputError
-from seamline.flags import check_flags, flag
+from seamline.flags import check_flags, flag, secret_flag
 from seamline.server.reasoning import ALREADY_THINKING, MAY_THINK
 from seamline.server.tool_calls import FORMS
 
@@ -13,7 +13,7 @@ from seamline.server.tool_calls import FORMS
 class Options:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other hosts in.")
     port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0)
-    api_key: str | None = flag(None, "Require this bearer token, except for the health checks and /metrics.", kind=str)
+    api_key: str | None = secret_flag("Require this bearer token, except for the health checks and /metrics.")
     served_model_name: str | None = flag(None, "The model's name in replies. Default: MODEL.", kind=str)
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.", kind=str)
     sampling_defaults: str = flag(

@@ -40,6 +40,9 @@ class DeviceLinks(Links):
         dist.init_process_group(backend, store=store, rank=rank, world_size=wiring.ranks, timeout=PATIENCE)
         groups = {ranks: dist.new_group(list(ranks), PATIENCE) for ranks in sorted(set(wiring.groups))}
         self._groups = {ranks: group for ranks, group in groups.items() if rank in ranks}
+        if backend == "gloo":  # NCCL's peers know each other by a random id from the store
+            for ranks, group in self._groups.items():
+                rendezvous.vouch(group, ranks)
         self._names = {ranks: group.group_name for ranks, group in self._groups.items()}
 
     def start(self, collective: Collective, route: Route, x: Tensor) -> Arrival:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
@@ -53,6 +53,7 @@ class Network:
     address: str  # this host's, and the only one to which its ranks bind
     store_address: str  # torch.distributed's store, which the first rank of host 0 serves
     store_port: int
+    secret: bytes = field(repr=False)  # drawn at each start, and known only to the hosts that have met
     store_file: int | None = None  # on host 0, the store's socket
 
 

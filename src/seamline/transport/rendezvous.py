@@ -33,8 +33,18 @@ class Rendezvous:
     def store(self) -> Store:
         if isinstance(place := self._place, FileIO):
             return FileStore(f"/proc/self/fd/{place.fileno()}", -1)
+        from seamline.transport.membership import SealedStore  # one host does without the cryptography package
+
         shared = TCPStore(place.store_address, place.store_port, timeout=STORE_PATIENCE)
-        return PrefixStore(f"replica {self._replica}/", shared)
+        return PrefixStore(f"replica {self._replica}/", SealedStore(shared, place.secret))
+
+    def vouch(self, group: Group, ranks: tuple[int, ...]) -> Group:
+        """A new Gloo group, once its members have shown that they belong to this engine."""
+        if isinstance(self._place, Network):
+            from seamline.transport.membership import prove_membership
+
+            prove_membership(group, f"{self._replica}/{_name(ranks)}", self._place.secret)
+        return group
 
     def groups(self, rank: int) -> dict[tuple[int, ...], Group]:
         """Join each group that `rank` belongs to. All ranks go through them in one order, so none waits for ever."""
@@ -43,11 +53,12 @@ class Rendezvous:
         with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
             options._devices = [starter.submit(ProcessGroupGloo.create_device, hostname=self.address).result()]
         options._timeout = PATIENCE
-        return {
-            ranks: ProcessGroupGloo(PrefixStore(f"{_name(ranks)}/", store), ranks.index(rank), len(ranks), options)
-            for ranks in sorted(set(self.wiring.groups))
-            if rank in ranks
-        }
+        groups = {}
+        for ranks in sorted(set(self.wiring.groups)):
+            if rank in ranks:
+                group = ProcessGroupGloo(PrefixStore(f"{_name(ranks)}/", store), ranks.index(rank), len(ranks), options)
+                groups[ranks] = self.vouch(group, ranks)
+        return groups
 
 
 def serve_store(network: Network) -> Store:

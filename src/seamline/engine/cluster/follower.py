@@ -17,7 +17,7 @@ from seamline.engine.cluster.party import Party
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.ranks.brood import Brood
-from seamline.engine.ranks.channel import Ended, Exited, RollCall, Signalled, Stands, frame, wait
+from seamline.engine.ranks.channel import Ended, Exited, RollCall, Signalled, Stands, frame, raw_frame, wait
 from seamline.errors import EngineError
 from seamline.processes import REPEAT_SECONDS, STOP_SIGNALS
 
@@ -34,7 +34,7 @@ def follow(job: Job, party: Party) -> NoReturn:
     (link,), here = party.links, ranks_on(job.settings)
     grace = math.inf if party.command and party.command.drains else SCRIPT_GRACE_SECONDS
     with closing(party), _Signals(link, grace).caught() as signals:
-        brood = Brood(job, [party.ranks[rank].socket for rank in here], party.network)
+        brood = Brood(job, [party.ranks[rank] for rank in here], party.network)
         try:
             ranks = f"ranks {here[0]} to {here[-1]}" if len(here) > 1 else f"rank {here[0]}"
             logger.warning("Host %d runs %s until %s ends.", job.settings.node_rank, ranks, link)
@@ -99,7 +99,7 @@ def _guard(brood: Brood, link: Link, here: range, signals: _Signals) -> Ended:
                     poll.unregister(file)
                     link.channel.send(frame(Exited(None, brood.status())))
                 for body in reports or ():
-                    link.channel.send(frame(msgspec.Raw(body)))
+                    link.channel.send(raw_frame(body))
                 continue
             if (orders := link.channel.read()) is None:
                 raise EngineError(link.loss())

@@ -4,11 +4,13 @@
 2. Each connects once more for each of its ranks, whose steps will travel there. Host 0 then closes its port.
 3. Each prepares the model by itself, and states what it is and how much cache it affords. All take the least.
 
+Every connection begins with a proof of the cluster's key from both ends, and is encrypted from then on.
 At any point host 0 may answer with `Ended` instead, and every host then raises the same error.
 """
 
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,14 +20,16 @@ from typing import TypeVar
 import msgspec
 
 from seamline.engine.cluster.agreement import Facts, disagreement, launch_facts, model_facts
-from seamline.engine.cluster.links import Door, Link, call, listen
+from seamline.engine.cluster.door import Door, call, listen
+from seamline.engine.cluster.handshake import stretch
+from seamline.engine.cluster.links import Link
 from seamline.engine.cluster.party import Party
 from seamline.engine.cluster.torchrun import Agent
 from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.preparation.hosts import TORCHRUN, Address, host_of, ranks_on
 from seamline.engine.preparation.memory import Sizes
 from seamline.engine.ranks.channel import Ended, frame
-from seamline.engine.settings import Settings
+from seamline.engine.settings import CLUSTER_KEY_VARIABLE, Settings
 from seamline.errors import EngineError, InputError
 from seamline.transport.interface import Network
 
@@ -37,6 +41,7 @@ Progress = Callable[[int, int], None] | None
 ARRIVAL_SECONDS = 60.0  # the least that hosts wait for each other, since people start them by hand
 MOST_ARRIVAL_SECONDS = 1e6
 MOST_MESSAGE_BYTES = 1 << 24
+SECRET_BYTES = 32
 LOOK_SECONDS = 0.5  # how often host 0 looks whether a host that came early has left again
 
 
@@ -50,6 +55,7 @@ class Hello(msgspec.Struct, tag=True):
 
 class Welcome(msgspec.Struct, tag=True):
     store_port: int
+    secret: bytes  # for `Network`
 
 
 class Knock(msgspec.Struct, tag=True):
@@ -65,11 +71,17 @@ class Agreed(msgspec.Struct, tag=True):
     sizes: Sizes
 
 
-def convene(settings: Settings, progress: Progress) -> tuple[Deployment, Party]:
+def convene(settings: Settings, cluster_key: str | None, progress: Progress) -> tuple[Deployment, Party]:
     party, address = Party(), Address.parse(settings.dist_init_addr)
+    if not cluster_key and not address.is_loopback():
+        raise InputError(
+            f"Other machines can reach {address}, so the hosts need a key. Set {CLUSTER_KEY_VARIABLE} to the same "
+            "secret on every host, or give --cluster-key. `openssl rand -hex 32` makes one."
+        )
+    key = stretch(cluster_key or "")
     patience = min(max(settings.watchdog_timeout, ARRIVAL_SECONDS), MOST_ARRIVAL_SECONDS)
     try:
-        (_join if settings.node_rank else _gather)(party, settings, address, patience)
+        (_join if settings.node_rank else _gather)(party, settings, address, key, patience)
         deployment, sizes = (_offer if settings.node_rank else _decide)(party, settings, progress)
     except BaseException as error:
         if settings.node_rank:
@@ -80,19 +92,20 @@ def convene(settings: Settings, progress: Progress) -> tuple[Deployment, Party]:
     return replace(deployment, job=replace(deployment.job, sizes=sizes)), party
 
 
-def _gather(party: Party, settings: Settings, address: Address, patience: float) -> None:
+def _gather(party: Party, settings: Settings, address: Address, key: bytes, patience: float) -> None:
     agent = Agent(address, patience) if address.scheme == TORCHRUN else None
     decode: Callable[[bytearray], Hello | Knock] = msgspec.msgpack.Decoder(Hello | Knock).decode
-    with closing(Door(address.name, 0 if agent else address.port, decode)) as door:
+    with closing(Door(address.name, 0 if agent else address.port, key, decode)) as door:
         if agent:
             agent.post(door.address.port)
         logger.warning("Host 0 of %d waits for the others at %s.", settings.nnodes, door.address)
         _require_agreement(_await_hosts(party, settings, door, patience))
         own = party.links[0].channel.socket.getsockname()[0]
         party.store = listen(own, 0)
-        party.network = Network(own, own, party.store.getsockname()[1], party.store.fileno())
+        welcome = Welcome(party.store.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
+        party.network = Network(own, own, welcome.store_port, welcome.secret, party.store.fileno())
         for link in party.links:
-            link.channel.send(frame(Welcome(party.network.store_port)))
+            link.channel.send(frame(welcome))
         _await_ranks(party, settings, door, patience)
 
 
@@ -104,9 +117,10 @@ def _await_hosts(party: Party, settings: Settings, door: Door[Hello | Knock], pa
         if time.monotonic() > deadline:
             _require_agreement({host: hello.facts for host, hello in hellos.items()})
             absent = " and ".join(f"host {host}" for host in range(settings.nnodes) if host not in hellos)
+            refused = f" A process at {door.refused[0]} came with another cluster key." if door.refused else ""
             raise EngineError(
                 f"Host 0 has waited {patience:g} s at {door.address} for {absent}. Start the same command there, "
-                "with its own --node-rank. To wait longer, raise --watchdog-timeout above that."
+                f"with its own --node-rank. To wait longer, raise --watchdog-timeout above that.{refused}"
             )
         arrival = door.arrival(LOOK_SECONDS)
         for link in [link for link in party.links if _has_left(link)]:  # it may be started again
@@ -145,16 +159,17 @@ def _await_ranks(party: Party, settings: Settings, door: Door[Hello | Knock], pa
                     raise EngineError(f"The engine stopped: {late} has not connected its ranks in {patience:g} s.")
 
 
-def _join(party: Party, settings: Settings, address: Address, patience: float) -> None:
+def _join(party: Party, settings: Settings, address: Address, key: bytes, patience: float) -> None:
     port = Agent(address, patience).port if address.scheme == TORCHRUN else lambda: address.port
     logger.warning("Host %d of %d looks for host 0 at %s.", settings.node_rank, settings.nnodes, address)
     hello = Hello(settings.node_rank, settings.nnodes, launch_facts(settings))
-    party.links.append(link := Link(0, call(address.name, port, hello, patience)))
+    party.links.append(link := Link(0, call(address.name, port, key, hello, patience)))
     link.guard(settings.watchdog_timeout)
     own, door = link.channel.socket.getsockname()[0], port()
-    party.network = Network(own, link.address, _hear(link, Welcome, 2 * patience).store_port)
+    welcome = _hear(link, Welcome, 2 * patience)
+    party.network = Network(own, link.address, welcome.store_port, welcome.secret)
     for rank in ranks_on(settings):
-        party.ranks[rank] = call(link.address, lambda: door, Knock(rank), patience)
+        party.ranks[rank] = call(link.address, lambda: door, key, Knock(rank), patience)
 
 
 def _decide(party: Party, settings: Settings, progress: Progress) -> tuple[Deployment, Sizes]:

@@ -1,5 +1,7 @@
 """Which ranks run on which host, and the flags that say so."""
 
+import ipaddress
+import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -61,6 +63,14 @@ class Address:
         except ValueError:
             pass
         raise InputError(f"--dist-init-addr cannot be {text!r}. {remedy}")
+
+    def is_loopback(self) -> bool:
+        """Whether only this machine can reach it. A name that is not known yet may turn out to mean anything."""
+        try:
+            found = socket.getaddrinfo(self.name, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            return False
+        return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
     def __str__(self) -> str:
         return f"[{self.name}]:{self.port}" if ":" in self.name else f"{self.name}:{self.port}"

@@ -13,6 +13,7 @@ from pathlib import Path
 import seamline
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.ranks.channel import Channel, frame
+from seamline.engine.settings import CLUSTER_KEY_VARIABLE
 from seamline.processes import disown_after_fork, stop_signals_blocked
 from seamline.transport.board import Board
 from seamline.transport.interface import Network
@@ -22,14 +23,15 @@ END_SIGNAL = signal.SIGUSR2  # the front's order to the ranks' parent. SIGTERM m
 
 
 class Brood:
-    def __init__(self, job: Job, ends: Sequence[socket.socket], network: Network | None) -> None:
-        """`ends` has a socket for each rank, on which it will meet host 0's front. They are closed here."""
+    def __init__(self, job: Job, ends: Sequence[Channel], network: Network | None) -> None:
+        """`ends` has a channel for each rank, on which it will meet host 0's front. They are closed here."""
         with ExitStack() as handed_over, stop_signals_blocked():
             board_file = os.memfd_create("seamline-board")
             handed_over.callback(os.close, board_file)
             ours, theirs = socket.socketpair()
             self.board, self.parent = Board(board_file, job.settings.layout.ranks), Channel(ours)
-            files = [board_file, *(handed_over.enter_context(end).fileno() for end in (*ends, theirs))]
+            sockets = [*(end.socket for end in ends), theirs]
+            files = [board_file, *(handed_over.enter_context(each).fileno() for each in sockets)]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "seamline.engine.ranks.nursery", str(os.getpid()), *map(str, files)],
                 stdin=subprocess.DEVNULL,
@@ -40,7 +42,7 @@ class Brood:
             )
         self._finalizer = weakref.finalize(self, _stop, self._process)
         disown_after_fork(self, Brood._let_go)
-        self.parent.send(frame((job, network)))
+        self.parent.send(frame((job, network, [end.records and end.records.session for end in ends])))
 
     def status(self) -> int:
         """Wait for the parent to end. Negative for a signal."""
@@ -57,7 +59,7 @@ class Brood:
 def _environment() -> dict[str, str]:
     return {
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # the store warns of every address that has no name
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name != CLUSTER_KEY_VARIABLE},
         "PYTHONPATH": _import_path(),
         "OPENBLAS_NUM_THREADS": "1",  # a fork keeps no threads, so NumPy must not start its own on import
     }

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from seamline.engine.ranks.records import Records
 from seamline.errors import EngineError, InputError
 from seamline.stream.descriptor import Reply
 
@@ -78,8 +79,11 @@ class Ended(msgspec.Struct, tag=True):
         return (InputError if self.bad_input else EngineError)(f"From {sender}: {self.failure}")
 
 
-def frame(message: object, opening: bytes = b"") -> bytes:
-    body = opening + msgspec.msgpack.encode(message)
+def frame(message: object) -> bytes:
+    return raw_frame(msgspec.msgpack.encode(message))
+
+
+def raw_frame(body: bytes | bytearray) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
@@ -95,12 +99,13 @@ class Channel:
         self.socket = end
         self.peer = peer  # its address, if the other end is on a network
         self.fault: OSError | None = None  # what broke the connection, unless it was simply closed
+        self.records: Records | None = None  # between hosts, once both ends have proved the cluster's key
         self._incoming = bytearray()
         self._outgoing = bytearray()
 
     def send(self, framed: bytes) -> bool:
         """Queue a frame, and `flush`."""
-        self._outgoing += framed
+        self._outgoing += self.records.seal(framed) if self.records else framed
         return self.flush()
 
     def flush(self) -> bool:
@@ -119,13 +124,14 @@ class Channel:
         """Read once. Returns the frames which that completes, or None if the other end has closed."""
         try:
             chunk = self.socket.recv(most_bytes)
+            plain = self.records.open(chunk) if self.records else chunk
         except OSError as error:
             self.fault = self.fault or error
             return None
         if not chunk:
             return None
         incoming, frames = self._incoming, []
-        incoming += chunk
+        incoming += plain
         while len(incoming) >= _LENGTH.size and len(incoming) >= (
             end := _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
         ):
@@ -145,7 +151,9 @@ class Channel:
             if length > most_bytes:
                 raise ValueError(f"a frame of {length} bytes")
             if wait(readable, deadline - time.monotonic()):
-                if (frames := self.read(min(_LENGTH.size + length - len(self._incoming), _CHUNK_BYTES))) is None:
+                # A frame ends with a record, so reading either to its end takes nothing of the next frame.
+                missing = self.records.missing_bytes if self.records else _LENGTH.size + length - len(self._incoming)
+                if (frames := self.read(min(missing, _CHUNK_BYTES))) is None:
                     raise EOFError
                 if frames:
                     return frames[0]

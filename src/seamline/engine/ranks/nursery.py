@@ -20,6 +20,7 @@ from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.ranks.brood import END_SIGNAL
 from seamline.engine.ranks.channel import Channel, Exited, frame
+from seamline.engine.ranks.records import Records, Session
 from seamline.transport.board import Board
 from seamline.transport.interface import Network
 
@@ -29,7 +30,9 @@ PR_SET_PDEATHSIG, PR_SET_NAME = 1, 15
 def main(front: int, board_file: int, *sockets: int) -> None:
     *channels, own = (Channel(socket.socket(fileno=file)) for file in sockets)
     for body in own.frames():  # there is none if the front has died meanwhile
-        job, network = msgspec.msgpack.decode(body, type=tuple[Job, Network | None])
+        job, network, sessions = msgspec.msgpack.decode(body, type=tuple[Job, Network | None, list[Session | None]])
+        for channel, session in zip(channels, sessions, strict=True):
+            channel.records = Records(session) if session else None
         try:
             ranks = _fork_ranks(job, network, Board(board_file, job.settings.layout.ranks), channels, own)
         except Exception as error:

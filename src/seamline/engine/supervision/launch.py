@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from seamline.engine.preparation.auto_layout import auto_settings
 from seamline.engine.preparation.deployment import Deployment, Job, prepare
 from seamline.engine.preparation.hosts import check_hosts
-from seamline.engine.settings import Settings
+from seamline.engine.settings import CLUSTER_KEY_VARIABLE, Keys, Settings
 from seamline.engine.supervision.workers import Workers
 
 if TYPE_CHECKING:
@@ -35,11 +35,13 @@ def settings_for(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Set
 def deploy(settings: Settings, progress: Callable[[int, int], None] | None = None) -> tuple[Deployment, Party | None]:
     """`prepare`, in agreement with the other hosts if there are any."""
     check_hosts(settings)
+    cluster_key = (settings.keys.cluster_key or os.environ.get(CLUSTER_KEY_VARIABLE, "")).strip()
+    settings = replace(settings, keys=Keys())  # the job, which is sent to the ranks, holds no key
     if settings.nnodes == 1:
         return prepare(settings, progress), None
     from seamline.engine.cluster.meeting import convene
 
-    return convene(settings, progress)
+    return convene(settings, cluster_key, progress)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One process for each rank, on this host or on others, and their supervision from host 0's front process."""
 
+import errno
 import math
 import select
 import socket
@@ -66,7 +67,7 @@ class ProcessWorkers(Workers):
         self._lock = threading.RLock()  # held while the sockets are in use
 
         pairs = [socket.socketpair() for _ in ranks_on(job.settings)]
-        self._brood = Brood(job, [theirs for _, theirs in pairs], party.network)
+        self._brood = Brood(job, [Channel(theirs) for _, theirs in pairs], party.network)
         self._hosts = [self._brood.parent, *(link.channel for link in party.links)]
         self._channels = [Channel(ours) for ours, _ in pairs]
         self._channels += [party.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
@@ -159,7 +160,10 @@ class ProcessWorkers(Workers):
             if event & ~select.POLLOUT:
                 frames = channel.read()
                 if frames is None:
-                    lost = f"The engine stopped: {self._sender(number)} closed its socket."
+                    cause = f" ({channel.fault.strerror})" if channel.fault else ""
+                    lost = f"The engine stopped: the connection to {self._sender(number)} has ended{cause}."
+                    if channel.fault and channel.fault.errno == errno.EBADMSG:  # no death will explain it
+                        self._fail(lost)
                     self._fail(self._death(EXIT_SECONDS) or lost)
                 for body in frames:
                     self._handle(number, _decode(body))

@@ -1,0 +1,88 @@
+"""What guards the hosts' traffic after the handshake: the records, the sealed store, and the proofs in Gloo's groups."""
+
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from torch.distributed import HashStore
+
+from seamline.engine.ranks.channel import Channel, raw_frame
+from seamline.engine.ranks.records import Records, Session
+from seamline.errors import EngineError
+from seamline.transport.interface import Wiring
+from seamline.transport.membership import SealedStore, prove_membership
+from seamline.transport.rendezvous import Rendezvous
+
+PATIENCE = 60
+ONE, OTHER = b"1" * 32, b"2" * 32
+
+
+def ends():
+    return Records(Session(ONE, OTHER)), Records(Session(OTHER, ONE))
+
+
+def test_records_give_back_what_was_sent_however_the_network_cuts_them():
+    rng, (sender, receiver) = random.Random(0), ends()
+    messages = [rng.randbytes(size) for size in (1, 65518, 65519, 65520, 200_000, 7)]
+    wire, opened = b"".join(map(sender.seal, messages)), b""
+    while wire:
+        cut = rng.choice([1, 2, 1000, 70_000])
+        opened, wire = opened + receiver.open(wire[:cut]), wire[cut:]
+    assert opened == b"".join(messages)
+
+
+@pytest.mark.parametrize("fault", ["changed", "repeated", "dropped", "sent back", "empty"])
+def test_a_record_that_is_not_the_next_one_sent_does_not_open(fault):
+    sender, receiver = ends()
+    first, second = bytes(sender.seal(b"first")), bytes(sender.seal(b"second"))
+    wire = {
+        "changed": first[:3] + bytes([first[3] ^ 1]) + first[4:],
+        "repeated": first + first,
+        "dropped": second,
+        "sent back": bytes(receiver.seal(b"first")),
+        "empty": bytes(2),
+    }
+    with pytest.raises(OSError, match="changed on its way"):
+        receiver.open(wire[fault])
+
+
+def test_receiving_one_frame_leaves_the_next_for_whoever_takes_the_connection_over():
+    with ExitStack() as sockets:
+        sender, receiver = (Channel(sockets.enter_context(end)) for end in socket.socketpair())
+        sender.records, receiver.records = ends()
+        for body in (b"a" * 70_000, b"next"):
+            sender.send(raw_frame(body))
+        assert receiver.receive(PATIENCE) == b"a" * 70_000
+        heir = Channel(receiver.socket)
+        heir.records = Records(receiver.records.session)
+        assert heir.receive(PATIENCE) == b"next"
+
+
+def test_the_store_shows_a_stranger_nothing_and_notices_a_forgery():
+    shared = HashStore()
+    store = SealedStore(shared, ONE)
+    store.set("rank 0", b"10.0.0.1:4000")
+    (name,) = shared.list_keys()
+    assert SealedStore(shared, ONE).get("rank 0") == b"10.0.0.1:4000"
+    assert b"10.0.0.1" not in shared.get(name)
+    assert not SealedStore(shared, OTHER).check(["rank 0"])
+    store.set("rank 1", b"10.0.0.2:4000")
+    (other,) = set(shared.list_keys()) - {name}
+    for forged in (b"10.6.6.6:4000", shared.get(other), b""):
+        shared.set(name, forged)
+        with pytest.raises(EngineError, match="without the cluster's key"):
+            store.get("rank 0")
+
+
+@pytest.mark.parametrize(("secrets", "refusals"), [((ONE, ONE), 0), ((ONE, OTHER), 2)])
+def test_a_gloo_group_is_refused_if_a_member_lacks_the_secret(secrets, refusals):
+    rendezvous = Rendezvous(Wiring(2, ((0, 1),), 1024))
+    with ThreadPoolExecutor(2) as ranks:
+        groups = [each[0, 1] for each in ranks.map(rendezvous.groups, range(2))]
+        proofs = [
+            ranks.submit(prove_membership, group, "name", key) for group, key in zip(groups, secrets, strict=True)
+        ]
+        assert sum(isinstance(proof.exception(PATIENCE), EngineError) for proof in proofs) == refusals
+        assert sum(proof.exception() is None for proof in proofs) == 2 - refusals
