@@ -12,6 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from torch.distributed import TCPStore
 
+from seamline import _native
 from seamline.cli.main import main
 from seamline.engine.cluster import agreement, door, handshake, meeting
 from seamline.engine.cluster.torchrun import with_torchrun
@@ -19,6 +20,7 @@ from seamline.engine.preparation import devices
 from seamline.engine.preparation.hosts import Address
 from seamline.engine.preparation.memory import PROCESS_BYTES
 from seamline.engine.ranks.channel import Channel, frame, raw_frame
+from seamline.engine.ranks.rank import open_backend
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import deploy
 from seamline.errors import EngineError, InputError
@@ -141,6 +143,45 @@ def test_each_host_counts_its_own_ranks_and_all_take_the_smallest_cache(host, mo
     mixed = outcomes(host(0), host(1, has={"memory": PROCESS_BYTES + 4_000_000}), host(2))
     assert mixed[0].sizes == mixed[1].sizes == mixed[2].sizes
     assert 0 < mixed[0].sizes.pages < roomy[0].sizes.pages
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hosts_with_dots", "agreed"),
+    [
+        ("bfloat16", (0, 1, 2), "bfloat16-dot"),
+        ("bfloat16", (0, 2), "float32-fma"),
+        ("bfloat16", (1,), "float32-fma"),
+        ("float32", (0, 1, 2), "float32-fma"),
+    ],
+)
+def test_all_hosts_multiply_in_the_fastest_way_that_each_of_them_can(host, monkeypatch, dtype, hosts_with_dots, agreed):
+    """What each CPU reports is a stand-in. tests/kernels shows that, without rounding, all CPUs give equal bits."""
+    real = _native.instruction_sets()
+    with monkeypatch.context() as patch:
+        patch.setattr(_native, "instruction_sets", lambda: ["avx512_bf16"] * own.dots + ["avx2", "portable"])
+        hosts = [host(number, has={"dots": number in hosts_with_dots}, dtype=dtype, exact=True) for number in range(3)]
+        jobs = outcomes(*hosts)
+    assert [job.arithmetic for job in jobs] == [agreed] * 3
+    opened = []
+    monkeypatch.setattr(_native, "Backend", lambda pool, isa, rounds_inputs: opened.append((isa, rounds_inputs)))
+    for job in jobs:
+        open_backend(job, 1, None)
+    assert opened == [(real[0], agreed == "bfloat16-dot")] * 3
+
+
+def test_exact_mode_refuses_gpus_of_two_generations(host, monkeypatch):
+    def probe(*_):
+        return [devices.Device(1 << 36, index, "GPU", each, 227 << 10) for index, each in enumerate(own.cards)]
+
+    def meet(first, second, **flags):
+        flags |= {"nnodes": 2, "tp_size": 4, "device": "cuda"}
+        return host(0, has={"cards": first}, **flags), host(1, has={"cards": second}, **flags)
+
+    monkeypatch.setattr(devices, "_probe", probe)
+    assert [job.arithmetic for job in outcomes(*meet((90, 90), (100, 100)))] == ["triton"] * 2
+    assert [job.arithmetic for job in outcomes(*meet((90, 90), (90, 90), exact=True))] == ["triton-sm90"] * 2
+    assert_all_are_told(meet((90, 90), (100, 100), exact=True), "triton-sm90 on host 0; triton-sm100 on host 1")
+    assert_all_are_told(meet((90, 90), (90, 100), exact=True), "triton-sm90 on cuda 0; triton-sm100 on cuda 1")
 
 
 def test_strangers_at_the_port_and_a_host_that_starts_again_do_no_harm(host, port, monkeypatch):

@@ -79,7 +79,7 @@ def _describing(service: Service, plan: Json) -> APIRouter:
         adapter: card | {"id": adapter, "root": path, "parent": name}
         for adapter, path in adapter_paths(job.settings).items()
     }
-    flags: dict[str, Any] = {"model_path": job.settings.model_path}
+    flags: dict[str, Any] = {"model_path": job.settings.model_path, "arithmetic": job.arithmetic}
     for owner in (job.settings, job.settings.layout, service.options):
         flags |= shown_flags(owner)
     flags |= {"served_model_name": name, "context_length": service.context, "max_body_bytes": service.most_body_bytes}

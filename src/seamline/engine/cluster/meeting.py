@@ -2,7 +2,8 @@
 
 1. Each host calls host 0 and states its version and flags, so that a slip is told before a download.
 2. Each connects once more for each of its ranks, whose steps will travel there. Host 0 then closes its port.
-3. Each prepares the model by itself, and states what it is and how much cache it affords. All take the least.
+3. Each prepares the model by itself, and states what it is, how much cache it affords and which arithmetics it can do.
+   All take the least cache, and the fastest arithmetic that they share.
 
 Every connection begins with a proof of the cluster's key from both ends, and is encrypted from then on.
 At any point host 0 may answer with `Ended` instead, and every host then raises the same error.
@@ -25,6 +26,7 @@ from seamline.engine.cluster.handshake import stretch
 from seamline.engine.cluster.links import Link
 from seamline.engine.cluster.party import Party
 from seamline.engine.cluster.torchrun import Agent
+from seamline.engine.preparation.arithmetic import shared_arithmetics
 from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.preparation.hosts import TORCHRUN, Address, host_of, ranks_on
 from seamline.engine.preparation.memory import Sizes
@@ -65,10 +67,16 @@ class Knock(msgspec.Struct, tag=True):
 class Offer(msgspec.Struct, tag=True):
     facts: Facts
     sizes: Sizes
+    arithmetics: list[str]
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> "Offer":
+        return cls(model_facts(deployment.job), deployment.job.sizes, deployment.arithmetics)
 
 
 class Agreed(msgspec.Struct, tag=True):
     sizes: Sizes
+    arithmetic: str
 
 
 def convene(settings: Settings, cluster_key: str | None, progress: Progress) -> tuple[Deployment, Party]:
@@ -82,14 +90,15 @@ def convene(settings: Settings, cluster_key: str | None, progress: Progress) -> 
     patience = min(max(settings.watchdog_timeout, ARRIVAL_SECONDS), MOST_ARRIVAL_SECONDS)
     try:
         (_join if settings.node_rank else _gather)(party, settings, address, key, patience)
-        deployment, sizes = (_offer if settings.node_rank else _decide)(party, settings, progress)
+        deployment, agreed = (_offer if settings.node_rank else _decide)(party, settings, progress)
     except BaseException as error:
         if settings.node_rank:
             party.close()
         else:
             party.dismiss(error)
         raise
-    return replace(deployment, job=replace(deployment.job, sizes=sizes)), party
+    job = replace(deployment.job, sizes=agreed.sizes, arithmetic=agreed.arithmetic)
+    return replace(deployment, job=job), party
 
 
 def _gather(party: Party, settings: Settings, address: Address, key: bytes, patience: float) -> None:
@@ -172,27 +181,29 @@ def _join(party: Party, settings: Settings, address: Address, key: bytes, patien
         party.ranks[rank] = call(link.address, lambda: door, key, Knock(rank), patience)
 
 
-def _decide(party: Party, settings: Settings, progress: Progress) -> tuple[Deployment, Sizes]:
+def _decide(party: Party, settings: Settings, progress: Progress) -> tuple[Deployment, Agreed]:
     deployment = prepare(settings, progress)
-    offers = {0: Offer(model_facts(deployment.job), deployment.job.sizes)}
+    offers = {0: Offer.of(deployment)}
     offers |= {link.host: _hear(link, Offer) for link in party.links}
     _require_agreement({host: offer.facts for host, offer in offers.items()})
     afforded = [asdict(offer.sizes) for offer in offers.values()]
     sizes = Sizes(**{name: min(each[name] for each in afforded) for name in afforded[0]})
+    arithmetics = shared_arithmetics({f"host {host}": offer.arithmetics for host, offer in offers.items()})
+    agreed = Agreed(sizes, arithmetics[0])
     for link in party.links:
-        link.channel.send(frame(Agreed(sizes)))
-    return deployment, sizes
+        link.channel.send(frame(agreed))
+    return deployment, agreed
 
 
-def _offer(party: Party, settings: Settings, progress: Progress) -> tuple[Deployment, Sizes]:
+def _offer(party: Party, settings: Settings, progress: Progress) -> tuple[Deployment, Agreed]:
     (link,) = party.links
     try:
         deployment = prepare(settings, progress)
-        link.channel.send(frame(Offer(model_facts(deployment.job), deployment.job.sizes)))
+        link.channel.send(frame(Offer.of(deployment)))
     except Exception as error:
         link.channel.send(frame(Ended.by(error)))
         raise
-    return deployment, _hear(link, Agreed).sizes
+    return deployment, _hear(link, Agreed)
 
 
 def _require_agreement(hosts: dict[int, Facts]) -> None:

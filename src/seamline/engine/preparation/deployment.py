@@ -44,6 +44,7 @@ class Job:
     folder: str
     sizes: Sizes
     wiring: Wiring
+    arithmetic: str  # the same on all hosts
     draft_folder: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
     device_index: int | None = None  # for ranks in the caller's process. Others take the device of their seat.
@@ -59,6 +60,7 @@ class Deployment:
     plan: Plan
     notes: list[str]
     job: Job
+    arithmetics: list[str]  # those that this host can do, the fastest first
     draft: PlannedDraft | None = None
     draft_model: DraftModel | None = None
 
@@ -107,13 +109,14 @@ def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
         str(folder),
         sizes,
         _wiring(plans, sizes, max(rank.weight_bytes for rank in memory)),
+        placed.arithmetics[0],
         draft_folder=str(draft_folder) if draft_folder else None,
         spare_slots=rolls_back(settings, decoder, draft),
         device_index=placed.device_index,
         adapter_folders=tuple(str(adapter.folder) for adapter in adapters),
         stamps=stamps,
     )
-    return Deployment(folder, config, decoder, plan, notes, job, draft)
+    return Deployment(folder, config, decoder, plan, notes, job, placed.arithmetics, draft)
 
 
 def _stamp(folder: Path, names: Sequence[str], weights: bool, stamps: Stamps) -> None:

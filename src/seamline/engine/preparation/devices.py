@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from seamline.engine.preparation.arithmetic import arithmetics_of, shared_arithmetics
 from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
@@ -34,6 +35,7 @@ class Place:
     settings: Settings  # without `auto` for the device or the kernels
     free_bytes: list[int]  # of the host, or else of each rank's device
     device_index: int | None  # of ranks that run in this process
+    arithmetics: list[str]  # those that all these devices can do, the fastest first
 
 
 def place(settings: Settings) -> Place:
@@ -48,10 +50,12 @@ def place(settings: Settings) -> Place:
         _check_cards(found)
     if device != "cpu" and kernels == "reference" and settings.layout.exact:
         raise InputError(f"--exact on {device} needs the Triton kernels: `pip install triton`, on cuda.")
+    settings = replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu")
     return Place(
-        replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu"),
+        settings,
         [available_bytes() if each.free_bytes is None else each.free_bytes for each in found],
         found[0].index if settings.in_process else None,
+        shared_arithmetics({f"{device} {each.index}": arithmetics_of(settings, each.capability) for each in found}),
     )
 
 

@@ -10,10 +10,10 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import reopen_adapters
+from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
 from seamline.engine.preparation.deployment import Job
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.memory import precision_of
-from seamline.engine.settings import Settings
 from seamline.kernels import cuda_graphs
 from seamline.kernels.backend import Backend
 from seamline.kernels.reference.backend import ReferenceBackend
@@ -37,7 +37,8 @@ LOGIT_BYTES = 32 << 20  # the head runs on as many rows at once as keep their lo
 PADDED_LOGIT_BYTES = 256 << 20  # on a device, where each run of the head costs a launch and a read
 
 
-def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) -> Backend:
+def open_backend(job: Job, threads: int, cores: Sequence[int] | None) -> Backend:
+    settings = job.settings
     if settings.kernels == "reference":
         return ReferenceBackend(settings.device)
     if settings.kernels == "triton":
@@ -46,7 +47,7 @@ def open_backend(settings: Settings, threads: int, cores: Sequence[int] | None) 
         return TritonBackend(settings.device, settings.dtype, settings.layout.exact)
     from seamline.kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(threads, cores, settings.dtype)
+    return CpuBackend(threads, cores, "bfloat16" if job.arithmetic == BFLOAT16_DOT else "float32")
 
 
 def _replays_graphs(job: Job) -> bool:

@@ -70,7 +70,7 @@ def serve(
         torch.set_num_threads(seat.threads)
         _store = serve_store(network) if network and number == 0 else None
         transport = connect(within, seat, stand)
-        rank = Rank(job, within, open_backend(job.settings, seat.threads, seat.cores), transport, report)
+        rank = Rank(job, within, open_backend(job, seat.threads, seat.cores), transport, report)
         channel.send(frame(Ready()))
         decode = msgspec.msgpack.Decoder(Descriptor).decode
         for body in channel.frames(0 if seat.crowded else AWAKE_SECONDS):

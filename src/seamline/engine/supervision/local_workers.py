@@ -71,7 +71,7 @@ class LocalWorkers(Workers):
         self._replicas: list[list[_Member]] = []
         # OpenMP's threads do not survive a fork, and the thread that forked would wait for them in its next shared op.
         with self._on_device(), _torch_threads(1 if is_forked() else job.settings.threads):
-            backend = open_backend(job.settings, seat.threads, seat.cores)
+            backend = open_backend(job, seat.threads, seat.cores)
             disown_after_fork(backend)
             disown_after_fork(self)
             for replica in range(layout.dp_size):
