@@ -1,9 +1,11 @@
 """docs/flags.md is written from the flags' one definition: `make flags` runs this file."""
 
+import re
 from dataclasses import fields
 from pathlib import Path
 
 from seamline.engine.settings import SYNONYMS, Keys, Settings
+from seamline.flag_hints import INSTEAD
 from seamline.flags import spelled
 from seamline.planning.layout import Layout
 from seamline.server.options import Options
@@ -26,6 +28,10 @@ def row(entry):
     return f"| `{usage}` | {default} | {doc} |"
 
 
+def as_code(text):
+    return re.sub(r"(?<!\S)--?[a-z][\w-]*", r"`\g<0>`", text)
+
+
 def page():
     lines = [OPENING]
     for title, owner in (("Layout", Layout), ("Engine", Settings), ("Server", Options)):
@@ -33,6 +39,11 @@ def page():
         lines += [row(entry) for entry in fields(owner) if "doc" in entry.metadata]
         lines += [row(entry) for entry in fields(Keys) if owner is Settings]
         lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]
+        lines.append("")
+    for engine, remedies in INSTEAD.items():
+        lines += [f"## Coming from {engine}", "", "These flags are refused, with this advice.", ""]
+        lines += [f"| {engine}'s flag | Here |", "|---|---|"]
+        lines += [f"| {as_code(names.replace(' ', ', '))} | {as_code(remedy)} |" for names, remedy in remedies.items()]
         lines.append("")
     return "\n".join(lines)
 

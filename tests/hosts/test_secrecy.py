@@ -1,4 +1,4 @@
-"""What guards the hosts' traffic after the handshake: the records, the sealed store, and the proofs in Gloo's groups."""
+"""What guards the hosts' traffic after the handshake: the records, the sealed store, and Gloo's proofs."""
 
 import random
 import socket

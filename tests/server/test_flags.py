@@ -10,8 +10,7 @@ import pytest
 from seamline.cli import serve
 from seamline.cli.main import main
 from seamline.cli.options import flags_from
-from seamline.cli.sglang_flags import ALIASES, INSTEAD, NEEDLESS, sglang_flags
-from seamline.errors import InputError
+from seamline.flag_hints import NEEDLESS
 from tests.server import puppet
 from tests.server.served import Served
 
@@ -38,23 +37,13 @@ def test_an_sglang_launch_line_carries_over(parser, caplog):
     assert "--trust-remote-code changes nothing" in caplog.text
 
 
-def test_every_other_flag_of_sglang_is_refused_by_name(parser, ours):
-    absent = set(sglang_flags()) - ours - ALIASES.keys() - NEEDLESS.keys()
-    assert absent >= INSTEAD.keys()
-    for name in absent:
-        with pytest.raises(InputError, match=f"^{name} is a flag of SGLang that Seamline does not have"):
-            parser.parse_args([name, "1"])
-
-
 def test_the_docs_sort_sglangs_flags_as_the_parser_does(ours):
     def listed(verdict):
         rows = re.findall(rf"^\| {verdict} \|([^|]*)\|", DOCS, re.MULTILINE)
         return set(re.findall(r"`(--[\w-]+)", " ".join(rows)))
 
-    theirs = set(sglang_flags())
-    assert listed("same") | listed("different") <= theirs & ours
+    assert listed("same") | listed("different") <= ours
     assert listed("no effect") - ours == NEEDLESS.keys()
-    assert INSTEAD.keys() <= listed("absent") <= theirs - ours
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from rich.progress import track
 from seamline.advice.command_line import flags_of
 from seamline.checkpoint.config import load_config
 from seamline.cli.costing import layout_from
-from seamline.cli.options import add_engine_arguments, settings_from
+from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
 from seamline.errors import InputError
 from seamline.models.registry import describe
@@ -24,6 +24,7 @@ MOST_FAILURES_SHOWN = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
+    hide_flags(parser, "--auto-layout")
     sweep = parser.add_argument_group("sweep")
     sweep.add_argument("--all-layouts", action="store_true", help="Prove every split, with the other flags pairwise.")
     sweep.add_argument(

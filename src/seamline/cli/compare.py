@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 
-from seamline.cli.options import add_engine_arguments, flags_from, model_from
+from seamline.cli.options import add_engine_arguments, flags_from, hide_flags, model_from
 from seamline.engine.comparison import compare
 from seamline.engine.supervision.launch import settings_for
 from seamline.errors import InputError
@@ -13,6 +13,7 @@ from seamline.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
+    hide_flags(parser, "--nnodes", "--node-rank", "--dist-init-addr", "--cluster-key")
     parser.add_argument(
         "--tolerance",
         type=float,

@@ -1,19 +1,20 @@
 """The `seamline` command: picks a command's module, runs it, and turns each way of failing into an exit status."""
 
 import argparse
-import difflib
 import importlib
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from seamline.cli.options import settle_lists
+from seamline.cli.options import settle_lists, shown_in_help
 from seamline.engine.cluster.outcome import as_command
 from seamline.errors import EngineError, InputError
+from seamline.flag_hints import refusal
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`, imported only when it is chosen.
 COMMANDS = {
@@ -71,16 +72,14 @@ class _Parser(argparse.ArgumentParser):
     """Says what is wrong in one line, where argparse would first print the usage of some fifty flags."""
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"^(ambiguous option: [^=]*)=.* could match", r"\1 could match", message)  # it may be a key
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
         args, unknown = self.parse_known_args(argv)
         for word in unknown:
-            if word.startswith("--"):
-                name = word.partition("=")[0]
-                close = difflib.get_close_matches(name, self._option_string_actions, 1, cutoff=0.75)
-                hint = f"Did you mean {close[0]}?" if close else f"`{self.prog} --help` lists them."
-                raise InputError(f"`{self.prog}` has no flag {name}. {hint}")
+            if re.match(r"--?[a-zA-Z]", word):
+                raise InputError(refusal(word.partition("=")[0], shown_in_help(self), self.prog))
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag (text with spaces needs quotes)")
         return args

@@ -4,9 +4,9 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from seamline.engine.settings import SYNONYMS, Keys, Settings
+from seamline.engine.settings import SYNONYMS, Keys, Settings, engine_flags
 from seamline.errors import InputError
-from seamline.flags import flag_names, spelled
+from seamline.flags import spelled
 from seamline.planning.layout import Layout
 
 _OTHER_CHOICES = {"moe_a2a_backend": ("deepep",)}  # SGLang's spellings, which Settings.from_flags resolves
@@ -26,6 +26,16 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) 
         engine.add_argument(spelled(name), action="store_true", default=argparse.SUPPRESS, help=doc)
 
 
+def hide_flags(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """For engine flags that a command refuses with a reason of its own. Neither --help nor a hint offers them."""
+    for flag in flags:
+        parser._option_string_actions[flag].help = argparse.SUPPRESS
+
+
+def shown_in_help(parser: argparse.ArgumentParser) -> list[str]:
+    return [flag for action in parser._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
+
+
 def settings_from(args: argparse.Namespace) -> Settings:
     return Settings.from_flags(model_from(args), **flags_from(args))
 
@@ -41,8 +51,7 @@ def model_from(args: argparse.Namespace) -> str:
 
 def flags_from(args: argparse.Namespace) -> dict[str, Any]:
     """Only the flags that were given, as `Engine(...)` takes them."""
-    names = (*flag_names(Layout), *flag_names(Settings), *flag_names(Keys), *SYNONYMS)
-    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+    return {name: getattr(args, name) for name in engine_flags() if hasattr(args, name)}
 
 
 def number_or_word(word: str) -> int | str:

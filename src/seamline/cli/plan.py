@@ -7,7 +7,7 @@ from dataclasses import asdict
 from seamline.advice.outline import outline
 from seamline.advice.serving import Candidate
 from seamline.cli.costing import add_costing_arguments, enquiry_from, layout_from, write_page
-from seamline.cli.options import add_engine_arguments
+from seamline.cli.options import add_engine_arguments, hide_flags
 from seamline.cli.pages.plan import plan_page
 from seamline.cli.plan_report import as_text, report_on
 from seamline.planning.checker import check
@@ -15,6 +15,7 @@ from seamline.planning.checker import check
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
+    hide_flags(parser, "--auto-layout")
     add_costing_arguments(parser, html="Also draw the plan, with its memory and time for this hardware and workload.")
 
 

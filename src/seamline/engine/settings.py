@@ -1,12 +1,12 @@
 """Every flag of the engine, defined once. The layout's flags are in `planning.layout`."""
 
-import difflib
 import logging
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seamline.errors import InputError
+from seamline.flag_hints import refusal
 from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
 from seamline.planning.layout import Layout
 
@@ -18,9 +18,6 @@ NEEDLESS = {  # keywords of SGLang's engine that are accepted with a note
     **dict.fromkeys(("served_model_name", "api_key", "host", "port", "log_level"), "it belongs to `seamline serve`"),
     "trust_remote_code": "a checkpoint's code never runs",
 }
-INSTEAD = {"mem_fraction_static": "Size the cache with max_total_tokens."}
-
-
 CLUSTER_KEY_VARIABLE = "SEAMLINE_CLUSTER_KEY"
 
 
@@ -151,17 +148,20 @@ class Settings:
         flags = resolve_synonyms(flags)
         layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
         keys = {name: flags.pop(name) for name in flag_names(Keys) if name in flags}
-        own = flag_names(cls)
         for name in [name for name in flags if name in NEEDLESS]:
             logging.getLogger("seamline").warning("%s changes nothing, since %s.", name, NEEDLESS[name])
             del flags[name]
-        for name in flags.keys() - own:
-            close = difflib.get_close_matches(name, [*own, *SYNONYMS, *flag_names(Layout)], 1)
-            hint = f"Did you mean {close[0]}?" if close else "`seamline generate --help` lists them."
-            raise InputError(f"Seamline has no flag {name} ({spelled(name)}). {INSTEAD.get(name, hint)}")
+        for name in flags:
+            if name not in flag_names(cls):
+                raise InputError(refusal(name, list(map(spelled, engine_flags())), "Engine"))
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
         return cls(os.fspath(model_path), Layout(**layout), Keys(**keys), **flags)
+
+
+def engine_flags() -> list[str]:
+    """The keywords of `Engine(...)`."""
+    return [*flag_names(Layout), *flag_names(Settings), *flag_names(Keys), *SYNONYMS]
 
 
 def adapter_paths(settings: Settings) -> dict[str, str]:

@@ -42,7 +42,7 @@ class SealedStore(Store):
         except (InvalidTag, ValueError):
             raise EngineError("A process without the cluster's key has written to the ranks' store.") from None
 
-    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:
         self._inner.wait(list(map(self._name, keys)), *timeout)
 
     def check(self, keys: list[str]) -> bool:
@@ -69,8 +69,8 @@ _stores: list[SealedStore] = []  # a backend keeps only a store's C++ half alive
 def prove_membership(group: Any, name: str, secret: bytes) -> None:
     """Each member of a new Gloo group proves the secret to each other, before any rows travel.
 
-    Gloo gives a peer's place to whoever connects first. A proof names its sender and its receiver, so a stranger who has
-    taken a place cannot make one out of those that arrive there.
+    Gloo gives a peer's place to whoever connects first. A proof names its sender and its receiver, so a stranger who
+    has taken a place cannot make one out of those that arrive there.
     """
 
     def proofs(pairs: list[tuple[int, int]]) -> torch.Tensor:
