@@ -79,8 +79,9 @@ class Loop:
         """Queue them all between the same two steps, so that their batching does not depend on timing."""
 
         def add() -> None:
+            call = object()
             for request in requests:
-                route(request, self._groups).add(request)
+                route(request, self._groups).add(request, call)
 
         self._post(add)
 
