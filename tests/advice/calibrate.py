@@ -77,7 +77,7 @@ def predict(runs, constants):
     for run in runs:
         key = id(run.outline), run.hardware.name
         if key not in candidates:
-            candidates[key] = Candidate(run.outline, replace(run.hardware, **constants), Limits())
+            candidates[key] = Candidate(run.outline, replace(run.hardware, **constants), Limits(), other_engine=True)
         estimate = candidates[key].estimate(run.workload)
         predicted.append((estimate.tpot_ms, estimate.ttft_ms))
     return np.array(predicted)

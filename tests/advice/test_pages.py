@@ -83,6 +83,7 @@ def seen(tmp_path_factory):
             "plan", model, f"--tp-size 8 --attn-dp-size 2 --ep-size 4 --hardware {folder}/mine.toml", folder
         ),
         "advice": page_of("advise", model, f"--ranks 4 --hardware {folder}/mine.toml", folder),
+        "launches": page_of("advise", model, "--ranks 4 --load-format dummy", folder),  # its files would not load
         "too large": page_of("plan", folder_with(DEEPSEEK_V3, folder), "", folder),
         "wide": page_of("plan", model, "--tp-size 256 --pp-size 2 --attn-dp-size 64", folder),
     }
@@ -140,8 +141,8 @@ def test_memory_bars_pass_the_line_only_if_the_layout_does_not_fit(seen, name, f
 
 def test_every_candidate_is_plotted_in_order_and_the_best_have_launch_lines(seen, capsys):
     pages, model = seen
-    assert main(["advise", model, "--ranks", "4", "--json"]) == 0
-    layouts, page = json.loads(capsys.readouterr().out)["layouts"], pages["advice", 1100]
+    assert main(["advise", model, "--ranks", "4", "--load-format", "dummy", "--json"]) == 0
+    layouts, page = json.loads(capsys.readouterr().out)["layouts"], pages["launches", 1100]
     assert page["launches"] == [choice["launch"] for choice in layouts[:5]]
     plot, centres = page["plot"], [(point["x"] + point["width"] / 2, point["y"]) for point in page["points"]]
     assert all(0 < x - plot["x"] < plot["width"] and 0 < y - plot["y"] < plot["height"] for x, y in centres)

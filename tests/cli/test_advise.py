@@ -155,7 +155,7 @@ def test_the_quantization_flag_narrows_the_weights(advise, format, layer_bits, v
 
 
 def launched(line):
-    """What `seamline serve` would make of a printed line, on devices of an H100's memory."""
+    """What `seamline serve` would make of a printed line, on devices that have an H100's memory less its driver's."""
     parser = argparse.ArgumentParser()
     add_engine_arguments(parser)
     settings = settings_from(parser.parse_args(shlex.split(line)[2:]))
@@ -164,7 +164,7 @@ def launched(line):
     config = load_config(settings.model_path, "{}")
     settings, decoder = with_dtypes(settings, config), describe(config)
     memory = memory_per_rank(settings, config, decoder)
-    return settings, fit(settings, decoder, memory, *[85_900_000_000] * len(ranks_on(settings)))
+    return settings, fit(settings, decoder, memory, *[84_800_000_000] * len(ranks_on(settings)))
 
 
 @pytest.mark.parametrize(
@@ -173,6 +173,9 @@ def launched(line):
         (LLAMA_8B, "--ranks 1"),
         (LLAMA_8B, "--ranks 2 --quantization fp8 --input-len 8000 --concurrency 512"),
         (LLAMA_8B, "--ranks 12 --concurrency 4096"),
+        (SHALLOW_DEEPSEEK, "--ranks 4 --input-len 8000 --concurrency 4096"),
+        (CONFIGS["laguna"], "--ranks 2 --concurrency 1000000000"),
+        (CONFIGS["falcon_h1"], "--ranks 2 --concurrency 1000000000"),
     ],
 )
 def test_every_printed_line_runs_as_it_was_costed(advise, config, flags):

@@ -5,10 +5,11 @@ from dataclasses import astuple, replace
 import pytest
 
 import seamline
+from seamline.advice.budget import PROCESS_BYTES, RankMemory
 from seamline.engine.preparation import advising
 from seamline.engine.preparation.companions import memory_with_companions
 from seamline.engine.preparation.deployment import prepare
-from seamline.engine.preparation.memory import RankMemory, memory_per_rank
+from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import settings_for
 from tests.advice.models import H100
@@ -21,7 +22,9 @@ def copies_ffns(monkeypatch):
     """Whether --auto-layout gives each of two ranks all of every FFN. Links are so slow that it would like to."""
 
     def copies_ffns(model, memory_gb, **flags):
-        machine = replace(H100, shared=True, link_us=1e5, reserved_gb=0, common_gb=0, memory_gb=memory_gb)
+        process_gb = PROCESS_BYTES / 1e9
+        memory = {"memory_gb": memory_gb + 2 * process_gb, "reserved_gb": process_gb, "common_gb": 0}
+        machine = replace(H100, device="cpu", shared=True, link_us=1e5, **memory)
         monkeypatch.setattr(advising, "measure_local", lambda *_: machine)
         flags |= {"auto_layout": True, "tp_size": 2, "chunked_prefill_size": 16, "max_running_requests": 1}
         return settings_for(model, flags).layout.moe_dense_tp_size == 1

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch.distributed import TCPStore
 
 from seamline import _native
+from seamline.advice.budget import PROCESS_BYTES
 from seamline.cli.main import main
 from seamline.engine.cluster import agreement, door, handshake, meeting
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.preparation import devices
 from seamline.engine.preparation.hosts import Address
-from seamline.engine.preparation.memory import PROCESS_BYTES
 from seamline.engine.ranks.channel import Channel, frame, raw_frame
 from seamline.engine.ranks.rank import open_backend
 from seamline.engine.settings import Settings

@@ -3,10 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from seamline.advice.budget import RankMemory, step_bytes_per_row
 from seamline.advice.inventory import Holding
 from seamline.advice.load import Load, RowCounts
 from seamline.advice.outline import Outline, Sketch
-from seamline.loading.survey import Ring
+from seamline.kernels.operands import PAGE_TOKENS
+from seamline.loading.survey import Ring, Stack
 from seamline.planning.layout import Batch
 
 
@@ -16,6 +18,13 @@ class Footprint:
     cache_bytes_per_token: int
     state_bytes_per_request: int  # of recurrences
     windows: tuple[Ring, ...]  # caches that keep only the last tokens, one entry for each length
+    step_bytes_per_row: int
+
+    def as_reserved(self, step_rows: int) -> RankMemory:
+        """What the engine sets aside. It holds each window whole, however short the request."""
+        windows = sum((ring.tokens + step_rows + PAGE_TOKENS) * ring.bytes_per_token for ring in self.windows)
+        state = self.state_bytes_per_request + windows
+        return RankMemory(self.weight_bytes, self.cache_bytes_per_token, state, self.step_bytes_per_row)
 
     def request_bytes(self, tokens: int, step_rows: int) -> int:
         """A step stores all its rows before any attends, so a window is held for so much longer."""
@@ -36,17 +45,20 @@ def footprints(outline: Outline) -> list[Footprint]:
     ranks = []
     for part in range(layout.pp_size):
         held = [(sketch, count[part]) for sketch, count in zip(sketches, counts, strict=True) if count[part]]
-        distinct = {rank: _footprint(held, rank) for rank in first_alike.values()}
+        distinct = {rank: _footprint(held, rank, outline) for rank in first_alike.values()}
         ranks += [distinct[rank] for rank in alike]
     return ranks
 
 
-def _footprint(held: list[tuple[Sketch, int]], rank: int) -> Footprint:
+def _footprint(held: list[tuple[Sketch, int]], rank: int, outline: Outline) -> Footprint:
     weights = cache = state = 0
     windows: Counter[int] = Counter()
     tied: dict[int, int] = {}
+    layer_stacks: list[Stack] = []
     for sketch, count in held:
         holdings = (sketch.kind.rules, *(shards.of(rank) for shards in sketch.shards))
+        if 0 < sketch.stages[0] < len(outline.parts) - 1:
+            layer_stacks += [stack for holding in holdings for stack in holding.stacks]
         for holding, ties in zip(holdings, sketch.kind.ties, strict=True):
             weights += count * holding.vector_bytes
             for stack, tie in zip(holding.stacks, ties, strict=True):
@@ -58,7 +70,9 @@ def _footprint(held: list[tuple[Sketch, int]], rank: int) -> Footprint:
             state += count * holding.recurrence_bytes
             for ring in holding.rings:
                 windows[ring.tokens] += count * ring.bytes_per_token
-    return Footprint(weights + sum(tied.values()), cache, state, tuple(Ring(*window) for window in windows.items()))
+    rings = tuple(Ring(*window) for window in windows.items())
+    step = step_bytes_per_row(layer_stacks, outline.layout)
+    return Footprint(weights + sum(tied.values()), cache, state, rings, step)
 
 
 def buffer_bytes(outline: Outline, load: Load, activation_bytes: int) -> int:

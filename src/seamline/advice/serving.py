@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from math import ceil
 
+from seamline.advice.budget import Budget
 from seamline.advice.footprint import Footprint, buffer_bytes, footprints
 from seamline.advice.hardware import Hardware
 from seamline.advice.load import Load
@@ -21,6 +22,7 @@ from seamline.planning.layout import Layout
 
 MOST_OF_A_WORKLOAD = 1 << 30
 LEAST_GROUP_ROWS = 512  # of a step, however many DP groups share the profile's `prefill_rows`
+DRIVER_SHARE = 0.02  # of a GPU's memory, which the engine does not find free
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ class Estimate:
 class Candidate:
     """One layout on one kind of hardware, ready for any workload."""
 
-    def __init__(self, outline: Outline, hardware: Hardware, limits: Limits) -> None:
+    def __init__(self, outline: Outline, hardware: Hardware, limits: Limits, *, other_engine: bool = False) -> None:
+        """An `other_engine`, whose published runs calibrate the model, is not held to Seamline's memory budget."""
+        self._other_engine = other_engine
         self.layout, self.footprints = outline.layout, footprints(outline)
         self._outline, self._hardware, self._limits = outline, hardware, limits
 
@@ -107,7 +111,8 @@ class Candidate:
         def room(device: Counter[Footprint], buffers: int) -> int:
             fixed = sum(count * (reserved + buffers + each.weight_bytes) for each, count in device.items())
             request = sum(count * each.request_bytes(tokens, rows) for each, count in device.items())
-            return max(0, (round(hardware.memory_gb * 1e9) - fixed) // max(1, request))
+            fitting = max(0, (round(hardware.memory_gb * 1e9) - fixed) // max(1, request))
+            return fitting if self._other_engine else min(fitting, self._budget(device, rows).most_requests(tokens))
 
         while True:
             fullest = Load(
@@ -125,6 +130,12 @@ class Candidate:
             if rows <= PAGE_TOKENS:
                 return None
             rows = max(PAGE_TOKENS, rows // 4)
+
+    def _budget(self, device: Counter[Footprint], rows: int) -> Budget:
+        on_host = self._hardware.device == "cpu"
+        available = round(self._hardware.memory_gb * 1e9 * (1 if on_host else 1 - DRIVER_SHARE))
+        ranks = [footprint.as_reserved(rows) for footprint in device.elements()]
+        return Budget.of(ranks, available, rows=rows, processes=len(ranks), on_host=on_host)
 
     def sample_steps(self, workload: Workload) -> dict[str, StepTime]:
         """A step of each pure kind, by its description, whether or not the layout fits."""

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
+from seamline.advice.budget import CACHE_SHARE
 from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate, Workload
 from seamline.cli.wording import duration, plural, size
 from seamline.engine.preparation.advising import Enquiry
-from seamline.engine.preparation.memory import CACHE_SHARE
 from seamline.engine.settings import Settings
 
 SHOWN = 5

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from seamline.advice.budget import RankMemory
 from seamline.advice.command_line import flags_of
 from seamline.advice.search import Search
 from seamline.advice.serving import Estimate
@@ -13,7 +14,7 @@ from seamline.engine.preparation.adapters import open_adapters
 from seamline.engine.preparation.advising import Enquiry, enquire
 from seamline.engine.preparation.companions import memory_with_companions
 from seamline.engine.preparation.draft_model import find_draft, plan_draft
-from seamline.engine.preparation.memory import RankMemory, memory_per_rank, with_dtypes
+from seamline.engine.preparation.memory import memory_per_rank, with_dtypes
 from seamline.engine.settings import Settings
 
 logger = logging.getLogger("seamline")

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from seamline.advice.budget import RankMemory
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.adapters import adapter_bytes
 from seamline.engine.preparation.draft_model import PlannedDraft, draft_memory
-from seamline.engine.preparation.memory import RankMemory, memory_per_rank, precision_of
+from seamline.engine.preparation.memory import memory_per_rank, precision_of
 from seamline.engine.settings import Settings
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from seamline.advice.budget import RankMemory
 from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.memory import RankMemory, precision_to_count, rank_memory, tensor_shapes
+from seamline.engine.preparation.memory import precision_to_count, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
 from seamline.loading.survey import Survey

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
+from seamline.advice.budget import CACHE_SHARE, SNAPSHOT_SHARE, Budget, RankMemory, step_bytes_per_row
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.hosts import ranks_on
@@ -13,27 +14,11 @@ from seamline.loading.precision import Precision
 from seamline.loading.survey import Stack, Survey
 from seamline.planning.layout import Layout
 from seamline.planning.plan import Plan
-from seamline.stream.buckets import padded_rows
 
-PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
-DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and the logits
-CACHE_SHARE = 0.5  # of the memory that the weights leave; on a CPU it is only touched as requests fill it
-STATE_SHARE, SNAPSHOT_SHARE = 0.25, 0.125  # likewise, for the recurrent state of requests and of prefixes
 LEAST_PAGE_BYTES = 4096  # the scheduler lists every page, so even an empty one has a price
 MOST_PAGES = 2**31 // PAGE_TOKENS - 1  # slots are int32
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class RankMemory:
-    weight_bytes: int
-    cache_bytes_per_token: int
-    state_bytes_per_request: int
-    step_bytes_per_row: int = 0  # an estimate of the buffers, for each row that a DP group's step may have
-
-    def __add__(self, other: "RankMemory") -> "RankMemory":
-        return RankMemory(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -90,20 +75,13 @@ def rank_memory(survey: Survey, decoder: Decoder, plan: Plan, rank: int, lender:
             body.update(survey.stacks[seen:])
         seen = len(survey.stacks)
     held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
-    return RankMemory(*held, _step_bytes_per_row(body, plan.layout))
+    return RankMemory(*held, step_bytes_per_row(body, plan.layout))
 
 
 def tensor_shapes(survey: Survey, decoder: Decoder, lender: Survey | None = None) -> Shapes:
     """The tensors that a checkpoint must hold, by a `survey` that notes names."""
     rank_memory(survey, decoder, decoder.plan(Layout()), 0, lender)
     return survey.shapes
-
-
-def _step_bytes_per_row(stacks: set[Stack], layout: Layout) -> int:
-    """Each kind of projection has a buffer on either side, which all layers share. Experts meet every group's rows."""
-    own = sum(stack.members * (stack.inputs + stack.outputs) for stack in stacks if not stack.choice)
-    routed = sum(stack.inputs + stack.choice[0] * stack.outputs for stack in stacks if stack.choice)
-    return (8 if layout.exact else 4) * (own + routed * (layout.attn_dp_size if layout.dwdp_size == 1 else 1))
 
 
 def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> Sizes:
@@ -122,12 +100,9 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
             """or raise it knowingly with --json-model-override-args '{"max_position_embeddings": ...}'."""
         )
     on_host, processes = settings.device in ("auto", "cpu"), 1 if settings.in_process else len(memory)
-    weights = sum(rank.weight_bytes for rank in memory)
-    page = sum(rank.cache_bytes_per_token for rank in memory) * PAGE_TOKENS
-    state = sum(rank.state_bytes_per_request for rank in memory)
     most_rows = min(_most_rows(settings, decoder), settings.max_total_tokens or MOST_PAGES * PAGE_TOKENS)
-    step = 0 if on_host else padded_rows(most_rows) * sum(rank.step_bytes_per_row for rank in memory)
-    free = available_bytes - weights - step - processes * (PROCESS_BYTES if on_host else DEVICE_PROCESS_BYTES) - state
+    budget = Budget.of(memory, available_bytes, rows=most_rows, processes=processes, on_host=on_host)
+    free, page = budget.free_bytes, budget.cache_bytes_per_token * PAGE_TOKENS
     if free < page:
         where = "" if on_host else f" on one {settings.device} device"
         remedy = (
@@ -138,12 +113,10 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
         )
         raise InputError(
             f"The model needs {_gigabytes(available_bytes - free + page)} of memory{where} on this layout, "
-            f"{_gigabytes(weights)} of it for weights, and {_gigabytes(available_bytes)} is available. "
+            f"{_gigabytes(budget.weight_bytes)} of it for weights, and {_gigabytes(available_bytes)} is available. "
             f"Use {remedy}."
         )
 
-    share = STATE_SHARE if page else STATE_SHARE + CACHE_SHARE  # where every layer has a ring, pages hold nothing
-    running = min(settings.max_running_requests, 1 + int(free * share) // max(state, 1))
     if settings.max_total_tokens:
         pages = -(-settings.max_total_tokens // PAGE_TOKENS)
         if pages * page > free:
@@ -151,14 +124,17 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
                 f"--max-total-tokens {settings.max_total_tokens} needs {_gigabytes(pages * page)} of cache, and the "
                 f"weights leave {_gigabytes(free)}. Use at most {free // page * PAGE_TOKENS}."
             )
+        running = min(settings.max_running_requests, budget.state_slots(pages * page))
     else:
+        running = min(settings.max_running_requests, budget.state_slots())
         pages = max(
             1, min(running * -(-context // PAGE_TOKENS), int(free * CACHE_SHARE) // max(page, LEAST_PAGE_BYTES))
         )
     pages = min(pages, MOST_PAGES)
     rows = min(_most_rows(settings, decoder), pages * PAGE_TOKENS)
     wanted = settings.max_state_snapshots if decoder.recurrent and not settings.disable_radix_cache else 0
-    snapshots = min(wanted, pages, int(min(free * SNAPSHOT_SHARE, free - pages * page)) // max(state, 1))
+    left = free - pages * page - (running - 1) * budget.state_bytes_per_request
+    snapshots = min(wanted, pages, int(min(free * SNAPSHOT_SHARE, left)) // max(budget.state_bytes_per_request, 1))
     return Sizes(context, pages, rows, running, max(snapshots, 0))
 
 
