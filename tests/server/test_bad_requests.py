@@ -52,7 +52,7 @@ CHATS = [
     ({"tools": [WEATHER, WEATHER]}, "same name"),
     (
         {"tools": [{"function": {"name": "f", "parameters": {"type": 5}}}], "tool_choice": "required"},
-        "answer cannot be",
+        "schema cannot be enforced: type must be",
     ),
     ({"chat_template_kwargs": {"template": "{{ 1 }}"}}, "cannot set template"),
     ({"json_schema": "{"}, "not JSON"),

@@ -103,7 +103,7 @@ def test_a_repetition_penalty_below_one_rewards_repeats(server):
         server.complete(temperature=0, logprobs=0, repetition_penalty=penalty).choices[0].logprobs.tokens
         for penalty in (1, 1e-4)
     )
-    assert len(set(rewarded)) < 4 < len(set(plain))
+    assert len(set(rewarded) - set("Hello")) < 2 < 4 < len(set(plain) - set("Hello"))  # the prompt's tokens count too
 
 
 @pytest.mark.parametrize("script", ["emoji by bytes", "emoji by halves"])

@@ -14,10 +14,11 @@ from seamline.flags import shown_flags
 from seamline.server.bodies import JsonRoute
 from seamline.server.chat import Chats
 from seamline.server.completions import Completions
+from seamline.server.fields import Json
 from seamline.server.gate import Gate
 from seamline.server.generate import generate_call
 from seamline.server.refusals import answer_failures, documented
-from seamline.server.schemas import ChatRequest, CompletionRequest, GenerateRequest, Json
+from seamline.server.schemas import ChatRequest, CompletionRequest, GenerateRequest
 from seamline.server.service import Service
 
 _REPLY: dict[int | str, Json] = {

@@ -31,8 +31,7 @@ class Chats:
         name, adapter = service.names.choose(body.model, body.lora_path)
         service.check_images(len(body.images))
         functions = _callable(body)
-        offered = [tool for tool in body.tools or () if any(tool.function is function for function in functions)]
-        text = dialect.prompt(body, [tool.model_dump(exclude_none=True) for tool in offered])
+        text = dialect.prompt(body, _offered(body, functions))
         service.check_size(body.n or 1, len(text))
         prompt = dialect.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
         thinking = dialect.thinking_after(text, body)
@@ -114,6 +113,13 @@ def _callable(body: ChatRequest) -> list[Function]:
     if not functions.keys() >= set(chosen) or (body.forces_call and not chosen):
         raise InputError("tool_choice demands a call of a function that is not in tools. List it there.")
     return [function for name, function in functions.items() if name in chosen]
+
+
+def _offered(body: ChatRequest, functions: list[Function]) -> list[Json]:
+    """The tools in the prompt. A forced call leaves them all there, so that a cached prefix still matches."""
+    names = {function.name for function in functions}
+    shown = [tool for tool in body.tools or () if body.forces_call or tool.function.name in names]
+    return [tool.model_dump(exclude_none=True) for tool in shown]
 
 
 class _Choice:

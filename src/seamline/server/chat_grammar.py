@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from seamline.engine.requests.grammar import JSON_SPACING
+from seamline.engine.requests.grammar_source import JSON_SPACING
 from seamline.errors import InputError
 from seamline.server.dialect import Dialect
 from seamline.server.fields import Json
@@ -15,7 +15,8 @@ from seamline.server.tool_calls import CLOSING_TAG, TAG
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 # The lexer never goes back. So a call, which may start as a JSON answer does, is cut into the same lexemes as JSON.
-_COLON, _COMMA, _SPACE = "/: ?/", r"/,\s{0,2}/", r"/\s{1,2}/?"
+_BLANK = r"[ \n]"  # `\s` would also match Unicode's spaces, which JSON does not allow
+_COLON, _COMMA, _SPACE = "/: ?/", f"/,{_BLANK}{{0,2}}/", f"/{_BLANK}{{1,2}}/?"
 
 
 class TurnGrammar:
@@ -77,8 +78,8 @@ class TurnGrammar:
         else:
             text, heads = "/(?s:.+)/", []
             for name, own in arguments.items() if form.bare else ():
-                bracket = r"\[\s*" if form.bare == "[" else ""
-                head = _regex(rf'\s*{bracket}\{{\s*"name": ?{_escaped(_quoted(name))}')
+                bracket = rf"\[{_BLANK}*" if form.bare == "[" else ""
+                head = _regex(rf'\s*{bracket}\{{{_BLANK}*"name": ?{_escaped(_quoted(name))}')
                 heads.append(f'{self._rule(head, "[lazy]")} {_COMMA} {own} "}}" {rest_of_list if bracket else ""}')
             # A lazy lexeme ends the free text as soon as that spells a marker.
             spelled = [self._rule(f"/(?s:.*)/ {_quoted(one)}", "[lazy]") for one in form.markers]
@@ -93,7 +94,7 @@ class TurnGrammar:
         if thinking is not False:
             close = self._dialect.token(CLOSE)
             block = self._rule(f"/(?s:.*)/ {self._text(CLOSE)}", "[lazy]" if close is None else "")
-            reasoning = rf"{block} /\s{{0,2}}/" if thinking else rf"({self._text(OPEN)} {block} /\s{{0,2}}/)?"
+            reasoning = f"{block} {_SPACE}" if thinking else f"({self._text(OPEN)} {block} {_SPACE})?"
         return "\n".join([f"start: {reasoning} ({' | '.join(self._answers)})", *self._rules])
 
     def _arguments(self, function: Function) -> str:

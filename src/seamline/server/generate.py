@@ -62,7 +62,7 @@ class _Format:
 
 
 class _SoFar:
-    """A completion's events with everything so far. Each entry is encoded once, and later events only copy its bytes."""
+    """A completion's events with everything so far. An entry is encoded once; later events only copy its bytes."""
 
     def __init__(self, lists_layers: bool) -> None:
         self._lists_layers = lists_layers  # whether its hidden states are a list for each layer

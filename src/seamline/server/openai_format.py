@@ -73,7 +73,7 @@ class Choice(Protocol):
     """One completion, as a route spells it. A whole reply is a stream of one piece, so the two cannot differ."""
 
     def pieces(self, result: Result, *, whole: bool) -> Iterator[Json]:
-        """A result holds what is new since the last. With `whole`, the result is the only one, and there is one piece."""
+        """A result holds what is new since the last. With `whole`, it is the only one, and gives one piece."""
 
 
 class OpenAIFormat:

@@ -17,7 +17,7 @@ _Adapters = Annotated[str | List[str | None] | None, described("an adapter's nam
 class StreamOptions(Settings):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: bool | None = Field(None, description="Has no effect: no chunk is padded.")
+    include_obfuscation: bool | None = Field(default=None, description="Has no effect: no chunk is padded.")
 
 
 class NamedSchema(Settings):
@@ -198,7 +198,7 @@ class GenerateRequest(Settings):
     input_ids: Annotated[List[int] | List[List[int]] | None, described("token ids, or a list of such lists")] = None
     sampling_params: Annotated[Json | List[Json] | None, described("an object, or one for each prompt")] = None
     stream: bool | None = None
-    incremental_streaming_output: bool | None = Field(None, description="Each event holds only what is new.")
+    incremental_streaming_output: bool | None = Field(default=None, description="Each event holds only what is new.")
     add_special_tokens: _Flags = None
     return_logprob: _Flags = None
     logprob_start_len: _Counts = None

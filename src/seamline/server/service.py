@@ -45,8 +45,9 @@ class Service:
     def __init__(self, engine: Engine, options: Options) -> None:
         self.engine = engine
         self.options = options
-        self.model_name = options.served_model_name or engine.deployment.job.settings.model_path
-        self.names = Names(self.model_name, list(adapter_paths(engine.deployment.job.settings)))
+        settings = engine.deployment.job.settings
+        self.model_name = options.served_model_name or settings.model_path
+        self.names = Names(self.model_name, list(adapter_paths(settings)), settings.enable_lora, settings.model_path)
         self.most_body_bytes = options.max_body_bytes or (IMAGE_BODY_BYTES if engine.sight.usable else BODY_BYTES)
         self.context = engine.intake.context
         self.sampling_defaults: Json = {}
