@@ -1,4 +1,4 @@
-.PHONY: sweep-layouts sweep-seeds sweep-real check-configs bench-mixers
+.PHONY: sweep-layouts sweep-seeds sweep-nans sweep-real check-configs bench-mixers
 DRAWS ?= 0:5000
 
 sweep-layouts: install ## Draw 5,000 combinations of family, layout, precision, draft, adapter and batch, and judge each
@@ -16,3 +16,6 @@ check-configs: install ## Plan and prove the published configs in CONFIGS/NAME/c
 
 bench-mixers: install ## Time MLA, DSA, Mamba-2 and the gated delta net on mid-sized random checkpoints
 	$(PYTHON) -m benchmarks.mixers
+
+sweep-nans: install ## Put a NaN into each kind of weight of every family, in each precision, and expect the request to fail
+	$(PYTHON) -m pytest -q tests/models/test_nan.py --sweep

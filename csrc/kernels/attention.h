@@ -287,7 +287,8 @@ class Attention : BundleScratch {
     const int64_t width = cache_.value_width;
     for (int64_t query = 0; query < size_; ++query) {
       float* out = call_.out.at<float>(row_of(query), head_of(query));
-      const float inverse = 1 / totals[query].sum();
+      const bool sees_keys = keys_seen[query].start < keys_seen[query].stop;  // a sink alone would give zeros
+      const float inverse = sees_keys ? 1 / totals[query].sum() : not_a_number;
       for (int64_t i = 0; i < width; i += lanes)
         store(out + i, load(sums + query * sums_stride + i) * inverse, width - i);
     }

@@ -109,6 +109,7 @@ class Selector : SelectScratch {
       for (int64_t head = 0; head < heads_; ++head)
         Operand::prepare(call_.queries.at<float>(row_, list_ + head), call_.cache.key_width, inputs().from_row(head));
       call_.weighted ? offer_by_last_key() : offer_by_best_key();
+      if (!finite_) return std::fill(out, end, -1);  // which `Attend` answers with NaN
       for (const int64_t unit : best_.ascending_units()) out = list(unit * call_.block, (unit + 1) * call_.block, out);
       rest = candidates_ * call_.block;
     }
@@ -133,7 +134,10 @@ class Selector : SelectScratch {
       int32_t positions[page_tokens];
       for (int64_t i = 0; i < count; ++i) positions[i] = (first + i + 1) * call_.block - 1;
       const auto scores = score(gather<Operand>(call_.cache, sequence_, 0, {positions, size_t(count)}, page));
-      for (int64_t i = 0; i < count; ++i) offer(scores[i], first + i);
+      for (int64_t i = 0; i < count; ++i) {
+        finite_ &= std::isfinite(scores[i]);
+        offer(scores[i], first + i);
+      }
     }
   }
 
@@ -142,6 +146,7 @@ class Selector : SelectScratch {
     for (int64_t first = 0; first < sequence_.tokens; first += page_tokens) {
       const auto scores = score(call_.cache.values(sequence_.page(first), 0));
       for (int64_t token = first; token < std::min(first + page_tokens, sequence_.tokens); ++token) {
+        finite_ &= std::isfinite(scores[token - first]);
         peak = std::max(peak, scores[token - first]);
         if ((token + 1) % call_.block == 0 || token + 1 == sequence_.tokens)
           offer(std::exchange(peak, -infinity), token / call_.block);
@@ -180,6 +185,7 @@ class Selector : SelectScratch {
   Sequence sequence_;
   int64_t row_, list_, heads_, candidates_;
   Shortlist best_;
+  bool finite_ = true;  // of every score so far
 };
 
 inline void reserve(const Select& call, Pool& pool) {

@@ -209,6 +209,38 @@ def select_and_attend(rig, dtype, units, block, weighted):
     return [chosen, out]
 
 
+@case(*({"weighted": weighted, "where": where} for weighted in (True, False) for where in ("query", "key")))
+def select_a_nan(rig, weighted, where):
+    """It is in every fifth row's query, or in a key that only the later rows of one sequence see."""
+    index, context = cached(rig, "float32", 1, 18, 18, in_keys=True)
+    heads, lists = (3, 1) if weighted else (2, 2)
+    rule = Selection(9, 4, local=0 if weighted else 1)
+    chosen, out = rig.output(lists, rule.most, dtype=torch.int32), rig.output(2, 10)
+
+    def draw_queries(rows):
+        queries = rig.normal(rows, heads, 18)
+        if where == "query":
+            queries[::5, 1, 7] = torch.nan
+        return queries
+
+    if where == "key":
+        slot = context.pages[5:6] * PAGE_TOKENS + 3
+        rig.kernels.store(Rows(torch.full((1, 1, 18), torch.nan), torch.tensor(1).int()), None, slot, index)
+    rig.kernels.select(rig.each_row(draw_queries), rig.input(heads) if weighted else None, index, context, rule, chosen)
+    cache, own = cached(rig, "float32", lists, 12, 10)
+    context = replace(own, positions=context.positions, selected=chosen)
+    rig.kernels.attend(rig.input(2, 12), cache, [0, lists - 1], context, 0.3, out, rig.normal(2))
+    return [chosen, out]
+
+
+@case()
+def attend_with_a_sink_of_nan(rig):
+    cache, context = cached(rig, "float32", 1, 12, 10)
+    out = rig.output(2, 10)
+    rig.kernels.attend(rig.input(2, 12), cache, [0, 0], context, 0.3, out, torch.tensor([0.5, torch.nan]))
+    return [out]
+
+
 @case()
 def pool_and_layer_norm(rig):
     cache, context = cached(rig, "bfloat16", 1, 2 * 19, 2 * 19, in_keys=True)

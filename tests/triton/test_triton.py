@@ -14,7 +14,7 @@ from seamline.kernels.triton.backend import TritonBackend
 
 SOME_CHECKS = (
     "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
-    "kernels (mamba|route-sigmoid|route_a_nan)",
+    "kernels (mamba|route-sigmoid|route_a_nan|select_a_nan-True-key)",
     "rows fp8_experts_and_matmul-128-float64",
     "models llama",
 )

@@ -121,7 +121,7 @@ class Kernels(ABC):
     ) -> None:
         """Causal attention of [rows, heads, key width]. Query head h reads `cache_head[h]`, which never decreases.
 
-        A head's sink is one more score in its softmax, with no value.
+        A head's sink is one more score in its softmax, with no value. A row whose `selected` list is empty gets NaN.
         """
 
     @abstractmethod
@@ -133,6 +133,8 @@ class Kernels(ABC):
         With `weights` [rows, heads] there is one list. A finished block scores `sum(weights * relu(queries @ key))`
         by its last key, and the unfinished one is added free. Without, each head has a list, and any block that
         has begun scores its largest `query @ key`.
+
+        Where there is a choice to make and a score is not finite, the list is empty, so that the request fails.
         """
 
     @abstractmethod

@@ -40,7 +40,8 @@ def attend(
             scores = scores.where(visible[:, None], -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[heads, None].expand(len(scores), -1, 1)], -1)
-            out[seen.rows, heads] = scores.softmax(-1)[..., :tokens] @ values
+            mixed = scores.softmax(-1)[..., :tokens] @ values
+            out[seen.rows, heads] = mixed.where(visible.any(-1)[:, None, None], torch.nan)
     return out
 
 
@@ -56,9 +57,12 @@ def select(queries: Rows, weights: Rows | None, cache: Pages, context: Context, 
             scores = products.unflatten(-1, (products.shape[-1] // rule.block, rule.block)).amax(-1)
             candidates = seen.positions[..., None] // rule.block + 1
         units, tokens = places_in(scores, -1), places_in(products, -1)
+        # The largest product of a block may be finite when another is not.
+        unsound = (~scores.isfinite() & (units < candidates)) if weights else ~products.isfinite()
+        failed = unsound.any(-1, keepdim=True) & (candidates > rule.units)
         scores = scores.where(units < candidates - rule.local, torch.inf).where(units < candidates, -torch.inf)
         best = scores.argsort(descending=True, stable=True)[..., : rule.units]
-        won = _marked(best, len(units)) | (units >= candidates)
+        won = (_marked(best, len(units)) | (units >= candidates)) & ~failed
         listed = tokens.where(won[..., tokens // rule.block] & seen.visible[:, None], len(tokens)).sort().values
         out[seen.rows] = pad(listed.where(listed < len(tokens), -1), (0, rule.most), value=-1)[..., : rule.most]
     return out

@@ -206,8 +206,9 @@ def _attend(
 
         best, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
         if sinks is not None:
-            best = tl.maximum(best, tl.load(sinks + head, held & (split == 0), -INF) * LOG2_E)
-            total = tl.where(best > LOWEST, 1.0, total)
+            sink = tl.load(sinks + head, held & (split == 0), -INF) * LOG2_E
+            best = tl.maximum(best, sink)  # which drops a NaN
+            total = tl.where(sink != sink, sink, tl.where(best > LOWEST, 1.0, total))
         mixed = tl.zeros((LINES, COLUMNS), tl.float32)
         for step in range(start, stop, TOKENS):
             token = step + tl.arange(0, TOKENS)
@@ -240,6 +241,8 @@ def _attend(
             best = new_best
 
         total = tl.where(total == 0, 1.0, total)  # a split with no keys
+        if selected is not None:
+            total = tl.where(tl.load(at(selected, first_row, cache_head)) < 0, float("nan"), total)
         place = at(out, row, head * SPLITS + split)[:, None] + column
         tl.store(place, mixed / total[:, None], live[:, None] & (column < out.width))
         if SPLITS > 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 from seamline.kernels.operands import Context, Pages, Rows, Selection
 from seamline.kernels.triton.attention import Paged, entries_of, reach_of
 from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, Launcher, View, language_type, padded
-from seamline.kernels.triton.tiles import INF, at, softmax_of, sums
+from seamline.kernels.triton.tiles import INF, at, at_least, softmax_of, sums
 
 BLOCKS = tl.constexpr(64)  # scored at once
 SEARCH = tl.constexpr(1024)
@@ -109,6 +109,7 @@ def _select(
         held = line < (1 if weights is None else queries.heads)
         query = tl.trans(tl.load(at(queries, row, own + line) + column, held & inside, 0.0).to(OPERAND))
         blocks = tl.cdiv(tokens, size) if weights is None else tokens // size
+        unsound = tl.zeros((BLOCKS, 1), tl.int32)  # counts the scores that are not finite
         for start in range(0, blocks, BLOCKS):
             block = start + tl.arange(0, BLOCKS)[:, None]
             score = tl.full((BLOCKS, 1), -INF, tl.float32)
@@ -118,12 +119,16 @@ def _select(
                 keys = tl.load(entry + column, (token < tokens) & inside, 0.0).to(OPERAND)
                 products = tl.dot(keys, query, input_precision="ieee")
                 if weights is None:  # all lines but the first are zero
-                    score = tl.where(token < tokens, tl.maximum(score, sums(products)), score)
+                    latest = sums(products)
                 else:
-                    score = sums(tl.maximum(products, 0.0) * tl.trans(tl.load(at(weights, row, 0) + line, held, 0.0)))
+                    latest = sums(at_least(products, 0.0) * tl.trans(tl.load(at(weights, row, 0) + line, held, 0.0)))
+                unsound += tl.where(tl.abs(latest) < INF, 0, (token < tokens).to(tl.int32))
+                score = tl.where(token < tokens, tl.maximum(score, latest), score)
             tl.store(ranks + block, _ranked(tl.where(block >= blocks - local, INF, score)), block < blocks)
         tl.debug_barrier()  # the ranks are read by other threads than wrote them
-        listed = _list_winners(ranks, blocks, units, size, tokens, at(out, row, own))
+        listed = 0
+        if (blocks <= units) | (tl.sum(unsound) == 0):
+            listed = _list_winners(ranks, blocks, units, size, tokens, at(out, row, own))
         for start in range(listed, out.width, SEARCH):
             place = start + tl.arange(0, SEARCH)
             tl.store(at(out, row, own) + place, -1, place < out.width)
