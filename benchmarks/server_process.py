@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -17,10 +18,10 @@ START_SECONDS = 300
 class ServerProcess:
     """It starts at once, and entering it waits until it serves. Leaving it kills it."""
 
-    def __init__(self, model: str | Path, *flags: object) -> None:
+    def __init__(self, model: str | Path, *flags: object, launcher: Sequence[str] = ()) -> None:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 - closed on exit
         command = [sys.executable, "-m", "seamline", "serve", str(model), "--port", "0", *map(str, flags)]
-        self.process = subprocess.Popen(command, stderr=self._log)
+        self.process = subprocess.Popen([*launcher, *command], stderr=self._log)
         self.url = ""
 
     @property

@@ -98,7 +98,9 @@ async def _stream(url: str, prompt: list[int], tokens: int, arrivals: list[float
     """Notes when each piece arrives. The client shares the server's cores, so it parses no event."""
     fields = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
     body, address = json.dumps(fields | {"stream_options": {"include_usage": True}}), urlsplit(url)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
     loop, pieces, closed = asyncio.get_running_loop(), list[bytes](), asyncio.Event()
     with socket.create_connection((address.hostname, address.port)) as connection:
 

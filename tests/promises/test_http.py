@@ -5,15 +5,13 @@ import logging
 from urllib.parse import urlsplit
 
 import pytest
-from starlette.testclient import TestClient
 
-from seamline.server.app import create_app
 from seamline.server.lifecycle import Server
 from seamline.server.logprobs import FLOOR
 from seamline.server.options import Options
-from seamline.server.service import Service
 from tests.models.test_spellings import copy_of
 from tests.promises.scores import start
+from tests.server.in_process import client_of
 from tests.server.puppet import say
 from tests.server.served import WEATHER, Served, strict_json
 from tests.support.oracle import GREEDY
@@ -28,10 +26,6 @@ SHORT = GREEDY | {"max_new_tokens": 3}
 def engine(talking):
     with start(talking, exact=True, disable_radix_cache=True) as engine:
         yield engine
-
-
-def client_of(engine, **options):
-    return TestClient(create_app(Service(engine, Options(**options)), {}))
 
 
 def message(engine, body, **options):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server import puppet
+from tests.server.in_process import client_of, engine_of
 from tests.server.served import Served
 
 
@@ -19,6 +20,18 @@ def server(model):
     with Served(model, "--tp-size", 2, "--exact", "--served-model-name", "puppet", "--max-total-tokens", 1 << 16) as up:
         yield up
         assert "Traceback" not in up.log
+
+
+@pytest.fixture(scope="package")
+def engine(model):
+    with engine_of(model) as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def client(engine):
+    with client_of(engine) as entered:
+        yield entered
 
 
 @pytest.fixture(scope="package")

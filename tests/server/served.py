@@ -32,8 +32,8 @@ WEATHER = {
 
 
 class Served(ServerProcess):
-    def __init__(self, model, *flags):
-        super().__init__(model, "--api-key", KEY, *flags)
+    def __init__(self, model, *flags, launcher=()):
+        super().__init__(model, "--api-key", KEY, *flags, launcher=launcher)
         self.name = flags[flags.index("--served-model-name") + 1] if "--served-model-name" in flags else str(model)
 
     def __enter__(self):
@@ -69,7 +69,7 @@ class Served(ServerProcess):
     def send(self, body, *, length=None, window=None):
         """A socket on which a completion has been asked for, and nothing has been read."""
         data = json.dumps(body).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         connection, address = socket.socket(), urlsplit(self.url)
         connection.settimeout(PATIENCE_SECONDS)
         if window:

@@ -135,11 +135,6 @@ def test_brackets_within_strings_count_for_no_limit(server):
     assert server.complete(user='\\"[{' * 40_000).choices
 
 
-def test_a_web_page_cannot_post_a_form(server):
-    headers = {"Origin": "http://127.0.0.1:1", "Content-Type": "text/plain"}
-    assert "browser" in message_of(server.http.post("/generate", content=b'{"text": "a"}', headers=headers), 400)
-
-
 def test_a_body_that_is_too_large_is_refused_whether_or_not_it_says_so(server):
     with server.send({}, length=(8 << 20) + 1) as connection:  # of which two bytes have been sent
         assert connection.recv(12) == b"HTTP/1.1 413"

@@ -31,10 +31,14 @@ def create_app(service: Service, plan: Json) -> FastAPI:
     """`plan` is spelled as `seamline plan --json` spells it."""
     # The interactive pages would load their scripts from other sites.
     app = FastAPI(
-        title="Seamline", version=version("seamline"), docs_url=None, redoc_url=None, responses=documented(401, 503)
+        title="Seamline",
+        version=version("seamline"),
+        docs_url=None,
+        redoc_url=None,
+        responses=documented(401, 403, 503),
     )
     app.state.most_body_bytes, app.state.client_timeout = service.most_body_bytes, service.options.client_timeout
-    app.add_middleware(Gate, api_key=service.options.api_key, metrics=service.metrics)
+    app.add_middleware(Gate, options=service.options, metrics=service.metrics)
     answer_failures(app)
     app.include_router(_generating(service))
     app.include_router(_describing(service, plan))

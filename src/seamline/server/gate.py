@@ -1,22 +1,36 @@
-"""What every request passes first: the API key. Each response is counted on its way out."""
+"""What every request passes first: its `Host` and `Origin`, then CORS, then the API key. Each response is counted."""
 
 import hmac
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from seamline.server.metrics import Metrics
+from seamline.server.options import Options
 from seamline.server.refusals import Refusal
+from seamline.server.sites import is_loopback
 
 OPEN_PATHS = ("/health", "/health_generate", "/metrics")  # as in SGLang: probes and scrapers carry no key
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, options: Options, metrics: Metrics) -> None:
         self._app = app
-        self._api_key = api_key
+        self._options = options
         self._metrics = metrics
+        self._sites = options.sites()
+        # Other machines reach a server under names that it cannot know, unless it is told them.
+        self._checks_host = bool(options.allowed_hosts) or is_loopback(options.address()[1][0])
+        # A preflight carries no key, and a page must be able to read a 401.
+        self._with_cors = CORSMiddleware(
+            self._with_key,
+            allow_origins=self._sites.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def count_and_send(message: Message) -> None:
@@ -25,14 +39,33 @@ class Gate:
                 self._metrics.note_response(getattr(scope.get("route"), "path", "other"), message["status"])
             await send(message)
 
-        app = self._app
-        if not self._admits(scope):
-            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            app = JSONResponse(Refusal(401, message).body, 401, {"WWW-Authenticate": "Bearer"})
+        objection = self._objection(scope)
+        app = JSONResponse(Refusal(403, objection).body, 403) if objection else self._with_cors
         await app(scope, receive, count_and_send)
 
-    def _admits(self, scope: Scope) -> bool:
-        if self._api_key is None or scope["path"] in OPEN_PATHS:
+    def _objection(self, scope: Scope) -> str | None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host"), headers.get("origin")
+        if host and self._checks_host and not self._sites.allows_host(host, self._options.host, scope["server"][0]):
+            return f"The server does not answer to the Host {host[:300]!r}. Add that name to --allowed-hosts."
+        if origin is not None and not self._sites.allows_origin(origin, host or ""):
+            return f"Pages of the Origin {origin[:300]!r} may not use the server. Add it to --allowed-origins."
+        # A page's <img> or <iframe> sends no Origin. A link that the user follows is a document.
+        from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if origin is None and from_elsewhere and headers.get("sec-fetch-dest") != "document":
+            return "Another site's page may not embed the server. Use fetch, with its origin in --allowed-origins."
+        return None
+
+    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if not self._has_key(scope):
+            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+            app = JSONResponse(Refusal(401, message).body, 401, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        wanted = self._options.api_key
+        if wanted is None or scope["path"] in OPEN_PATHS:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), wanted.encode())

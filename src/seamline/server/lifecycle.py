@@ -6,17 +6,17 @@ import math
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Event
 from types import FrameType
 
-import h11
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from seamline.engine.engine import Engine
 from seamline.errors import EngineError, InputError
 from seamline.processes import REPEAT_SECONDS
+from seamline.server.connections import BACKLOG, Acceptor, Connection, raise_file_limit
 from seamline.server.options import Options
 
 logger = logging.getLogger("seamline")
@@ -29,16 +29,19 @@ IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, or 
 
 def reserve(options: Options) -> socket.socket:
     """Bind before the model loads, so that a taken port is reported at once. Nothing listens until `serve`."""
+    raise_file_limit()
     try:
-        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
-        listener = socket.socket(family, kind, protocol)
+        family, address = options.address()
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot listen on {options.host} port {options.port}: {error}. Choose another --host or --port."
         ) from None
+    # Until a client sends something, it waits in the kernel and takes no open file.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, math.ceil(options.client_timeout))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Connections inherit these. The kernel then drops a client that stops reading, or vanishes without a word.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * options.client_timeout))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -52,34 +55,6 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _protocol(seconds: float) -> type[H11Protocol]:
-    class Impatient(H11Protocol):
-        """uvicorn would wait for ever for a request's headers."""
-
-        _overdue: asyncio.TimerHandle | None = None
-
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
-            self._time_headers(True)
-
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            self._time_headers(self.conn.their_state is h11.IDLE)
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._time_headers(False)
-            super().connection_lost(exc)
-
-        def _time_headers(self, awaited: bool) -> None:
-            if awaited and not self._overdue:
-                self._overdue = self.loop.call_later(seconds, self.transport.close)
-            elif self._overdue and not awaited:
-                self._overdue.cancel()
-                self._overdue = None
-
-    return Impatient
-
-
 class Server(uvicorn.Server):
     """A first signal starts a drain, and a second cuts it short. If the engine fails, `run` raises its error."""
 
@@ -89,7 +64,7 @@ class Server(uvicorn.Server):
         """Setting `stop_asked` starts the drain too."""
         config = uvicorn.Config(
             app,
-            http=_protocol(options.client_timeout),  # with httptools, uvicorn sets no limit on the size of headers
+            http="h11",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -97,6 +72,12 @@ class Server(uvicorn.Server):
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
+        connect = partial(
+            Connection, options.client_timeout, config=config, server_state=self.server_state, app_state={}
+        )
+        self._acceptor = Acceptor(self.server_state.connections, connect)
+        self._accepting: list[asyncio.Task[None]] = []
+        config.app = self._acceptor.closing_when_crowded(app)
         self._engine = engine
         self._drain_seconds = options.drain_timeout
         self._greeting = greeting
@@ -114,8 +95,17 @@ class Server(uvicorn.Server):
             raise self._failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # the acceptor does the listening
+        for listener in sockets or ():
+            listener.listen(BACKLOG)
+            self._accepting.append(asyncio.create_task(self._acceptor.run(listener)))
         logger.warning("%s", self._greeting)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again at the end: a drain is a clean exit."""

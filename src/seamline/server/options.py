@@ -1,11 +1,14 @@
 """The server's own flags. The engine's are in `engine.settings`."""
 
+import socket
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from seamline.errors import InputError
 from seamline.flags import check_flags, flag, secret_flag
 from seamline.server.reasoning import ALREADY_THINKING, MAY_THINK
+from seamline.server.sites import Sites
 from seamline.server.tool_calls import FORMS
 
 
@@ -14,6 +17,12 @@ class Options:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other hosts in.")
     port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0)
     api_key: str | None = secret_flag("Require this bearer token, except for the health checks and /metrics.")
+    allowed_origins: tuple[str, ...] = flag(
+        (), "Web pages that may use the server through CORS, such as http://localhost:3000, or '*'.", kind=str
+    )
+    allowed_hosts: tuple[str, ...] = flag(
+        (), "Further names under which a proxy reaches a loopback server, or '*'. Other names get a 403.", kind=str
+    )
     served_model_name: str | None = flag(None, "The model's name in replies. Default: MODEL.", kind=str)
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.", kind=str)
     sampling_defaults: str = flag(
@@ -56,3 +65,13 @@ class Options:
             )
         if not self.host:
             raise InputError("--host is empty. Use 127.0.0.1, or 0.0.0.0 to let other hosts in.")
+        self.sites()
+
+    def sites(self) -> Sites:
+        return Sites(self.allowed_origins, self.allowed_hosts)
+
+    def address(self) -> tuple[socket.AddressFamily, Any]:
+        """What to listen on: IPv4, if the name has both."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])
+        return family, address

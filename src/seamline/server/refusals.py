@@ -18,6 +18,7 @@ MOST_MESSAGE_CHARACTERS = 4000  # a message may quote the request
 _CODES = {
     400: "invalid_request",
     401: "invalid_api_key",
+    403: "foreign_site",
     404: "not_found",
     405: "method_not_allowed",
     408: "request_timeout",

@@ -17,6 +17,7 @@ from seamline.engine.engine import Engine
 from seamline.engine.requests.request import Request
 from seamline.engine.settings import adapter_paths
 from seamline.errors import ContextLengthError, InputError
+from seamline.server.connections import crowded_refusal, most_open_requests
 from seamline.server.fields import Json
 from seamline.server.generation_config import model_defaults
 from seamline.server.metrics import Metrics
@@ -28,6 +29,7 @@ from seamline.vision.abandon import abandoned_on_exit
 
 MOST_COMPLETIONS = 1024  # in one request: its prompts times `n`
 MOST_LOGPROBS = 1 << 22  # that one request could be owed; they take about a gigabyte
+OPENAI_TOP_LOGPROBS = 20  # one completion may fill any context with so many, whatever that limit says
 MOST_HIDDEN_NUMBERS = 1 << 26  # likewise; they take about three
 MOST_IMAGES = 512  # in one request
 MOST_CHARACTERS_A_TOKEN = 32  # text has about four
@@ -84,6 +86,8 @@ class Service:
 
     def check_room(self) -> None:
         self.engine.check()
+        if len(self._open) + self._preparing >= most_open_requests():
+            raise crowded_refusal()
         most = self.options.max_queued_requests
         waiting = sum(one.cached_tokens is None and not one.finish for call in self._open.values() for one in call)
         if (waiting := waiting + self._preparing) >= most:
@@ -102,7 +106,7 @@ class Service:
                 call = await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, prepare)
         finally:
             self._preparing -= 1
-        _fit_logprobs(call.requests)
+        _fit_logprobs(call.requests, max(MOST_LOGPROBS, (1 + OPENAI_TOP_LOGPROBS) * self.context))
         _check_hidden_states(call.requests, self.engine.deployment.decoder.tapped)
         self.check_room()  # others may have come in since
         self._open[id(call)] = call.requests
@@ -117,7 +121,7 @@ class Service:
             self.metrics.note_completions(call.requests, arrived_at)
 
 
-def _fit_logprobs(requests: Sequence[Request]) -> None:
+def _fit_logprobs(requests: Sequence[Request], most: int) -> None:
     """Prompts, lengths, `n` and top logprobs each have a limit, but it is their product that fills memory.
 
     A completion that set no length would fill the context. It is given the length that this limit leaves instead.
@@ -129,13 +133,13 @@ def _fit_logprobs(requests: Sequence[Request]) -> None:
             (one.prompt_tokens - start + (0 if one in unbounded else one.max_new_tokens)) * each
             for one, start, each in scored
         )
-        room = (MOST_LOGPROBS - fixed) // sum(each for one, _, each in scored if one in unbounded)
+        room = (most - fixed) // sum(each for one, _, each in scored if one in unbounded)
         for one in unbounded:
             one.max_new_tokens = min(one.max_new_tokens, max(room, one.params.min_new_tokens, 1))
     entries = sum((one.prompt_tokens - start + one.max_new_tokens) * each for one, start, each in scored)
-    if entries > MOST_LOGPROBS:
+    if entries > most:
         raise InputError(
-            f"The reply could hold {entries} logprobs, and the most is {MOST_LOGPROBS}. "
+            f"The reply could hold {entries} logprobs, and the most is {most}. "
             "Ask for fewer completions, tokens or top logprobs."
         )
 
