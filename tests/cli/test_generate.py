@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pty
@@ -12,7 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from seamline.cli.generate import WAITING_REQUESTS
 from seamline.cli.main import main
+from seamline.cli.prompts import requests_for
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.results import Transcript
 from tests.engine import byte_model
 from tests.support.families import SMOLLM2
 
@@ -112,6 +117,44 @@ def test_messages_take_text_parts_and_the_system_flag(complete, caplog):
     plain, parts = complete("prompts.jsonl", text, "--chat", "--system", "Be brief.", status=2)
     assert plain["meta_info"]["prompt_tokens"] == parts["meta_info"]["prompt_tokens"]
     assert re.search("line 3: A message's content", caplog.text)
+
+
+def test_a_message_that_says_nothing_is_refused_and_the_other_lines_run(complete, caplog):
+    user = {"role": "user", "content": "Hi"}
+    lines = [
+        [{"role": "user", "Content": "Hi"}],
+        [{"role": "user", "content": None}],
+        [user, {"role": "assistant", "content": None}, user],
+        [{"role": "user", "content": 7}],
+        [{"role": "user", "content": [{"type": "text", "Text": "Hi"}]}],
+        [{"role": None, "content": "Hi"}],
+        [user],
+    ]
+    text = "\n".join(json.dumps({"messages": messages}) for messages in lines).encode()
+    assert [result["line"] for result in complete("prompts.jsonl", text, status=2)] == [7]
+    assert re.findall(r"line (\d+): .*(content|role)", caplog.text) == [
+        *((n, "content") for n in "12345"),
+        ("6", "role"),
+    ]
+
+
+def test_a_long_file_is_read_as_it_is_answered_and_nothing_is_kept(generate, tmp_path, monkeypatch):
+    def alive():
+        gc.collect()
+        return sum(type(each) in (Request, Transcript) for each in gc.get_objects())
+
+    def counting(record, *arguments):
+        if record["id"] % 200 == 0:
+            counts.append(alive())
+        return requests_for(record, *arguments)
+
+    counts = []
+    monkeypatch.setattr("seamline.cli.generate.requests_for", counting)
+    lines = (json.dumps({"id": number, "input_ids": [1, 2], "logprob_start_len": 0}) for number in range(601))
+    (tmp_path / "prompts").write_text("\n".join(lines))
+    flags = ("--prompts-file", str(tmp_path / "prompts"), "--max-new-tokens", "0", "--max-running-requests", "8")
+    assert sorted(json.loads(line)["id"] for line in generate(*flags).splitlines()) == list(range(601))
+    assert max(counts) - counts[0] <= 3 * (8 + WAITING_REQUESTS)  # two objects a line, and those of the last step
 
 
 def test_results_are_written_as_they_finish(generate, tmp_path):

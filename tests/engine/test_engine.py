@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import shutil
 import subprocess
 import sys
@@ -122,9 +123,62 @@ def test_a_penalty_edits_transformers_logits_as_documented(penalty, engine, tiny
         assert row.max() - row[output[at]] < TOLERANCE
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}, {"min_p": 1}])
 def test_each_filter_reaches_the_sampler(narrow, engine):
     assert ids_of(engine, TEXT, SHORT | {"temperature": 5} | narrow) == ids_of(engine, TEXT, SHORT)
+
+
+def test_a_top_k_of_0_keeps_every_token(engine):
+    seeded = SHORT | {"temperature": 5, "sampling_seed": 0}
+    assert ids_of(engine, TEXT, seeded | {"top_k": 0}) == ids_of(engine, TEXT, seeded) != ids_of(engine, TEXT, SHORT)
+
+
+VALID = {
+    "max_new_tokens": [None, 3, 5],
+    "min_new_tokens": [0, 3],
+    "temperature": [0, 1e-9, 0.7, 100],
+    "top_k": [-1, 0, 1, 10**9],
+    "top_p": [0, 0.5, 1],
+    "min_p": [0, 1],
+    "frequency_penalty": [-2, 2],
+    "presence_penalty": [-2, 2],
+    "repetition_penalty": [1e-6, 1, 5],
+    "logit_bias": [{}, {"20": 100, 21: -math.inf}],
+    "sampling_seed": [0, -1, 2**64 - 1],
+    "n": [1, 2],
+    "stop": ["", [], [""]],
+    "stop_token_ids": [[], [20]],
+    "ignore_eos": [False, True],
+    "no_stop_trim": [False, True],
+    "skip_special_tokens": [False, True],
+}
+VALID_OPTIONS = {
+    "return_logprob": [False, True],
+    "logprob_start_len": [-1, 0, 5],
+    "top_logprobs_num": [0, 1, VOCABULARY],
+    "return_hidden_states": [False, True, [0]],
+    "add_special_tokens": [False, True],
+}
+
+
+@pytest.mark.parametrize("kernels", ["reference", None])
+def test_values_that_are_each_valid_work_together(kernels, tiny):
+    rng = random.Random(0)
+
+    def some(choices):
+        return {key: rng.choice(options) for key, options in choices.items() if rng.random() < 0.5}
+
+    with start(tiny("llama"), context_length=10, **{"kernels": kernels, "exact": False} if kernels else {}) as engine:
+        for _ in range(15 if kernels else 100):
+            sampling, options = some(VALID), some(VALID_OPTIONS)
+            results = engine.generate(None, sampling, [TEXT[:5]], **options)
+            assert len(results) == sampling.get("n", 1)
+            for result in results:
+                ids = result["output_ids"]
+                assert result["meta_info"]["finish_reason"]["type"] != "abort", sampling
+                assert sampling.get("min_new_tokens", 0) <= len(ids) <= (sampling.get("max_new_tokens") or 5)
+                assert not (sampling.get("logit_bias") and 21 in ids)
+                assert options.get("return_logprob") in (None, "output_token_logprobs" in result["meta_info"])
 
 
 def test_a_seed_gives_the_same_samples_on_any_layout_and_n_gives_different_ones(engine, tiny):
@@ -155,6 +209,17 @@ def test_a_stream_grows_by_a_token_and_ends_as_the_whole_result(engine):
         assert [len(chunk["meta_info"]["output_token_logprobs"]) for chunk in earlier] == list(range(1, 12))
         assert not any(chunk["meta_info"]["finish_reason"] for chunk in earlier)
         assert last == whole | {"index": index}
+
+
+def test_a_stream_of_1000_tokens_builds_each_logprob_entry_once(engine):
+    sampling = GREEDY | {"max_new_tokens": 1000}
+    deltas = list(
+        engine.generate(None, sampling, [10], stream=True, incremental_streaming_output=True, top_logprobs_num=20)
+    )
+    assert [len(delta["meta_info"]["output_top_logprobs"]) for delta in deltas] == [1] * 1000
+    chunks = engine.generate(None, GREEDY | {"max_new_tokens": 50}, [10], stream=True, top_logprobs_num=20)
+    tops = [top for chunk in chunks for top in chunk["meta_info"]["output_top_logprobs"]]
+    assert len(set(map(id, tops))) == 50
 
 
 def test_threads_and_event_loops_share_one_engine(engine):

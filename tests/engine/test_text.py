@@ -97,6 +97,15 @@ def test_a_chat_and_a_raw_prompt_each_get_one_bos(byte_folder):
     assert tokenizer.encode("Hi") == [BOS, *b"Hi"]
 
 
+def test_a_raw_prompt_gets_no_bos_on_request(byte_engine):
+    results = byte_engine.generate(["Hi"] * 2, {"max_new_tokens": 0}, add_special_tokens=[True, False])
+    assert [result["meta_info"]["prompt_tokens"] for result in results] == [3, 2]
+
+
+def test_an_empty_stop_string_is_none(byte_engine):
+    assert say(byte_engine, "ab", stop="")[0][-1] == say(byte_engine, "abc", stop=["", "c"])[0][-1] == "ab"
+
+
 def test_a_chat_takes_the_given_template_or_else_the_one_for_its_tools(byte_folder, tmp_path):
     shutil.copy(byte_folder / "tokenizer.json", tmp_path)
     templates = [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]

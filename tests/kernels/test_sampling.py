@@ -2,6 +2,7 @@
 
 import math
 import random
+import struct
 from collections import Counter
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ import torch
 from seamline import _native
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn
+from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn, pack_ids
 
 VOCABULARY = 37
 LOGITS = 1.5 * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
@@ -26,6 +27,7 @@ OPTIONS = {
     "min_p within both": {"top_k": 20, "top_p": 0.95, "min_p": 0.15},
     "min_p within top_p": {"top_p": 0.95, "min_p": 0.15},
     "repetition": {"repetition_penalty": 1.8, "repeated": list(range(0, VOCABULARY, 2))},
+    "repetition of the prompt": {"repetition_penalty": 1.8, "repeated": [1, 2], "prompt_ids": pack_ids(range(2, 20))},
     "bias": {"bias": {int(LOGITS.argmax()): -math.inf, int(LOGITS.argmin()): 5.0}},
     "mask": {"allowed": bytes([0b10100101, 0xFF, 0, 0b1001]), "top_p": 0.9},
 }
@@ -39,7 +41,8 @@ def backend(request):
 def chances_by_transformers(draw):
     from transformers.generation import logits_process as steps
 
-    scores, seen = LOGITS[None].double(), torch.tensor([draw.repeated], dtype=torch.long)
+    prompt = [token for (token,) in struct.iter_unpack("<i", draw.prompt_ids)]
+    scores, seen = LOGITS[None].double(), torch.tensor([prompt + draw.repeated], dtype=torch.long)
     scores = steps.RepetitionPenaltyLogitsProcessor(draw.repetition_penalty)(seen, scores)
     for token, amount in draw.bias.items():
         scores[0, token] += amount
@@ -74,13 +77,14 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
     rng, native = random.Random(0), CpuBackend(2, None, "float32", isa)
     for size in (1, 7, 16, 33, 251, 1000):
         logits = torch.randint(-12, 12, (20, size), generator=torch.Generator().manual_seed(size)) / 2  # many ties
-        some = [rng.sample(range(size), rng.randint(0, min(size, 9))) for _ in range(40)]
+        some = [rng.sample(range(size), rng.randint(0, min(size, 9))) for _ in range(60)]
         draws = [
             Draw(
                 position,
                 given=rng.choice([None, None, rng.randrange(size)]),
                 repetition_penalty=rng.choice([0.5, 2.0]),
                 repeated=some.pop(),
+                prompt_ids=pack_ids(some.pop()),
                 bias={token: rng.choice([-math.inf, -1.0, 4.0]) for token in some.pop()},
                 allowed=rng.choice([None, rng.randbytes(rng.randint(0, size // 8 + 4))]),
                 logprob=rng.random() < 0.7,
@@ -103,7 +107,9 @@ def test_a_draw_does_not_depend_on_its_batch(backend):
     assert backend.start_sampling(LOGITS.repeat(40, 1), draws[::-1])() == alone[::-1]
 
 
-@pytest.mark.parametrize("extreme", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1.0}, {"temperature": 1e-6}])
+@pytest.mark.parametrize(
+    "extreme", [{"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-6}]
+)
 def test_the_narrowest_settings_keep_the_best_token(extreme, backend):
     draws = [Draw(at, **{"temperature": 1.0} | extreme) for at in range(20)]
     assert {drawn.token for drawn in backend.start_sampling(LOGITS.repeat(20, 1), draws)()} == {int(LOGITS.argmax())}

@@ -47,7 +47,7 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._rules = rules
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.at_start = rules.starts_text
+        self._at_start = rules.starts_text
         self._decoded = 0  # characters so far
         self._certain = 0  # how many of those belong to the text, whatever follows
         self._unread = ""  # the last of them, which `take_text` has not returned
@@ -63,10 +63,10 @@ class Detokenizer:
         """Returns the stop string that this token completes, if any. The text is then final."""
         rules, vocabulary = self._rules, self._vocabulary
         hidden = rules.hides(token, vocabulary)
-        piece = vocabulary.piece(token, is_first=self.at_start)
+        piece = vocabulary.piece(token, is_first=self._at_start)
         start = self._decoded
         fresh = self._decode(b"" if hidden else piece)
-        self.at_start = self.at_start and (hidden or not vocabulary.piece(token))
+        self._at_start = self._at_start and (hidden or not vocabulary.piece(token))
 
         if token in rules.stop_ids or not rules.stops:
             self._certain = self._decoded
@@ -84,6 +84,14 @@ class Detokenizer:
         match = min(matches)
         self._cut(match.end if rules.keep_stop else match.start)
         return match.stop
+
+    def spell(self, token: int, *, is_last: bool = False) -> str:
+        """The characters that `token` would complete if it came next. A hidden token is spelled out all the same."""
+        piece = self._vocabulary.piece(token, is_first=self._at_start)
+        unfinished = self._decoder.getstate()[0]
+        if self._rules.hides(token, self._vocabulary):
+            return _text(unfinished, is_last) + _text(piece, True)
+        return _text(unfinished + piece, is_last)
 
     def finish(self) -> None:
         """Release what was held back. A character that was cut short becomes U+FFFD."""
@@ -111,7 +119,7 @@ class Detokenizer:
         fresh = self._decoder.decode(data)
         self._unread += fresh
         self._decoded += len(fresh)
-        self._shares.append(Share(max(offset, self._shares[-1].offset if self._shares else 0), data, self.at_start))
+        self._shares.append(Share(max(offset, self._shares[-1].offset if self._shares else 0), data, self._at_start))
         self._ends.append(self._decoded + _characters(self._decoder.getstate()[0]))
         return fresh
 
@@ -157,6 +165,11 @@ def _start_of_partial(text: str, stop: str) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
+
+
+def _text(data: bytes, final: bool) -> str:
+    """Unless `final`, a character that is cut short at the end is left out."""
+    return codecs.utf_8_decode(data, "replace", final)[0]
 
 
 def _characters(data: bytes) -> int:

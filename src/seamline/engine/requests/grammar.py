@@ -65,13 +65,14 @@ class Grammars:
         from llguidance import LLTokenizer
 
         backend = self._tokenizer.require("Grammars")
-        if not self._eos_ids:
+        eos_ids = sorted(token for token in self._eos_ids if backend.id_to_token(token) is not None)
+        if not eos_ids:
             raise InputError("Grammars need a token to end on. Set eos_token_id in the model's config.")
         with self._tokens_lock:
             if self._tokens is None:
                 size = max(self._vocabulary, backend.get_vocab_size())
                 try:
-                    self._tokens = LLTokenizer(backend.to_str(), size, sorted(self._eos_ids))
+                    self._tokens = LLTokenizer(backend.to_str(), size, eos_ids)
                 except ValueError as error:
                     raise InputError(f"Grammars do not work with this tokenizer: {brief(str(error))}") from None
             return self._tokens

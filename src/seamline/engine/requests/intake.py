@@ -69,8 +69,6 @@ class Intake:
         samplings = _for_each("sampling_params", sampling_params, len(prompts))
         columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
 
-        _refuse_unheard_top_logprobs(columns)
-
         requests, pictured = [], []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
         for index, one in enumerate(prompts):
@@ -197,6 +195,8 @@ class Intake:
         )
 
     def _logprobs(self, prompt: int, arguments: Mapping[str, object]) -> Logprobs | None:
+        """The other arguments imply `return_logprob`. If it is false, it wins: lm-eval sends both."""
+
         def given(name: str, default: object) -> tuple[str, object]:
             return name, default if arguments[name] is None else arguments[name]
 
@@ -226,12 +226,6 @@ def _refuse_unknown(options: Mapping[str, object]) -> None:
                 f"There is no argument {name}. Sampling keys go in sampling_params; "
                 f"the others are {', '.join(OPTIONS)}."
             )
-
-
-def _refuse_unheard_top_logprobs(columns: Mapping[str, list[object]]) -> None:
-    """Within a batch, though, `return_logprob` may switch off some of the prompts."""
-    if all(wanted is False for wanted in columns["return_logprob"]) and any(columns["top_logprobs_num"]):
-        raise InputError("top_logprobs_num asks for logprobs, but return_logprob is false. Make it true.")
 
 
 def _column(name: str, value: object, prompts: int, many: bool) -> list[object]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seamline.engine.requests.detokenizer import Detokenizer
+from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.request import Acceptance, FinishReason, HiddenStates, Logprobs, Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.kernels.sampling import Drawn
@@ -31,13 +31,6 @@ class Transcript:
         """The request as it stood with `tokens` of output. The loop may have gone further since."""
         request = self.request
         fresh = request.tokens[request.prompt_tokens + self._tokens : request.prompt_tokens + tokens]
-        starts_text = []
-        for token in fresh:
-            starts_text.append(self._detokenizer.at_start)
-            self._detokenizer.add(token)
-        if finish:
-            self._detokenizer.finish()
-
         meta_info: dict[str, Any] = {
             "finish_reason": finish,
             "prompt_tokens": request.prompt_tokens,
@@ -46,8 +39,16 @@ class Transcript:
         }
         if wanted := request.logprobs:
             scored = [] if self._begun else self._scored_prompt(wanted)
-            meta_info |= self._logprobs("input", scored, [False] * len(scored), wanted)
-            meta_info |= self._logprobs("output", request.chosen[self._tokens : tokens], starts_text, wanted)
+            prompt_reader = Detokenizer(self._tokenizer, TextRules(skip_special=False))
+            meta_info |= self._logprobs("input", scored, prompt_reader, ends=True)
+            # An abort comes after the last token, whose entry a stream has sent by then.
+            ends = finish is not None and finish["type"] != "abort"
+            meta_info |= self._logprobs("output", request.chosen[self._tokens : tokens], self._detokenizer, ends=ends)
+        else:
+            for token in fresh:
+                self._detokenizer.add(token)
+        if finish:
+            self._detokenizer.finish()
         if request.hidden_states:
             meta_info["hidden_states"] = self._hidden_states(request.hidden_states, tokens)
         if finish and request.acceptance:
@@ -78,23 +79,24 @@ class Transcript:
         first = request.tokens[wanted.start : min(wanted.start + 1, request.prompt_tokens)]
         return [*map(Drawn, first), *request.scored]
 
-    def _logprobs(
-        self, side: str, answers: Sequence[Drawn], starts_text: Sequence[bool], wanted: Logprobs
-    ) -> dict[str, list[Any]]:
-        def entry(logprob: float | None, token: int, is_first: bool) -> Entry:
-            if not wanted.with_text:
-                return logprob, token, None
-            return logprob, token, self._tokenizer.piece(token, is_first=is_first).decode(errors="replace")
+    def _logprobs(self, side: str, answers: Sequence[Drawn], reader: Detokenizer, *, ends: bool) -> dict[str, Any]:
+        """The entries of these tokens, which `reader` is fed on the way. With `ends`, no token follows them."""
+        wanted = self.request.logprobs
+        assert wanted
 
-        pairs = list(zip(answers, starts_text, strict=True))
-        lists: dict[str, list[Any]] = {
-            f"{side}_token_logprobs": [entry(drawn.logprob, drawn.token, is_first) for drawn, is_first in pairs]
-        }
+        def entry(logprob: float | None, token: int, is_last: bool) -> Entry:
+            return logprob, token, reader.spell(token, is_last=is_last) if wanted.with_text else None
+
+        entries: list[Entry] = []
+        tops: list[list[Entry] | None] = []
+        for count, drawn in enumerate(answers, 1):
+            is_last = ends and count == len(answers)
+            entries.append(entry(drawn.logprob, drawn.token, is_last))
+            tops.append(None if drawn.logprob is None else [entry(*pair, is_last) for pair in drawn.top])
+            reader.add(drawn.token)
+        lists: dict[str, list[Any]] = {f"{side}_token_logprobs": entries}
         if wanted.top:
-            lists[f"{side}_top_logprobs"] = [
-                None if drawn.logprob is None else [entry(logprob, token, is_first) for logprob, token in drawn.top]
-                for drawn, is_first in pairs
-            ]
+            lists[f"{side}_top_logprobs"] = tops
         return {name: self._grown(name, fresh) for name, fresh in lists.items()}
 
 

@@ -98,7 +98,7 @@ def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
         "min_p": partial(values.real, least=0, most=1),
         "frequency_penalty": partial(values.real, least=-2, most=2),
         "presence_penalty": partial(values.real, least=-2, most=2),
-        "repetition_penalty": partial(values.real, least=1e-6, most=2),
+        "repetition_penalty": partial(values.real, least=1e-6, most=1e6),
         "logit_bias": partial(_logit_bias, vocabulary),
         "sampling_seed": partial(values.whole, least=-(2**63), most=2**64 - 1),
         "n": partial(values.whole, least=1, most=MOST_SAMPLES),

@@ -106,16 +106,17 @@ class _Worker:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", template_worker.__file__],
-                stdin=theirs.fileno(),
+                [sys.executable, "-P", template_worker.__file__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"},
                 process_group=0,  # Ctrl-C is for the parent to act on
             )
 
     def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        with self.process:  # which closes its pipe, and waits
+            self.process.kill()
 
 
 def _kill_all(workers: set[_Worker]) -> None:

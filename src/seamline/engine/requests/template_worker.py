@@ -1,10 +1,13 @@
 """A script that renders chat templates, one after another, within limits on time and memory.
 
 Jinja's sandbox keeps a template from files and from Python's objects, but not from `10 ** 10 ** 10`, which no thread
-can interrupt. A process can be ended. Its standard input is a socket, on which each request and each answer is JSON.
+can interrupt. A process can be ended. Its argument is the descriptor of a socket, on which each request and each
+answer is JSON. Its standard input is a pipe that the parent holds open, and never writes to.
 """
 
+import fcntl
 import json
+import os
 import resource
 import signal
 import sys
@@ -27,13 +30,20 @@ def _limit_memory() -> None:
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
+def _end_with_parent() -> None:
+    """The kernel sends SIGKILL when the pipe closes. PR_SET_PDEATHSIG would do so when the parent's thread ends."""
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _serve(connection: Connection) -> None:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     _limit_memory()
     while True:
         messages, template, variables = json.loads(connection.recv_bytes())
-        signal.alarm(SECONDS)  # which ends this process, even if its parent has gone
+        signal.alarm(SECONDS)  # which ends this process
         try:
             text = render_jinja_template([messages], chat_template=template, **variables)[0][0]
             if len(text) > MOST_CHARACTERS:
@@ -51,5 +61,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs it, and ends it afterwards
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    _end_with_parent()
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(sys.stdin.fileno()))
+        _serve(Connection(int(sys.argv[1])))

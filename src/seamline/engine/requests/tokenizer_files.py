@@ -23,7 +23,7 @@ from seamline.errors import CheckpointError
 
 Json = dict[str, Any]
 
-SETTINGS = "tokenizer_config.json"
+SETTINGS, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 # The keys of config.json by which transformers picks a tokenizer.
 _NAMING_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 # Settings that the quick path follows, or that change no id. transformers ignores the first two beside tokenizer.json.
@@ -53,7 +53,7 @@ def load_tokenizer(folder: Path, settings: Json) -> LoadedTokenizer:
     """`settings` is what tokenizer_config.json holds."""
     if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
         # transformers would split the text by another model's pattern, since Kimi's is in the checkpoint's code.
-        named = _named_tokens(settings)
+        named = _named_tokens(optional_json(folder / SPECIAL_TOKENS) | settings)
         backend = read_tiktoken(folder / "tiktoken.model", settings.get("added_tokens_decoder") or {}, named.values())
         loaded = LoadedTokenizer(backend, named)
     else:
@@ -78,7 +78,7 @@ def load_quickly(folder: Path, settings: Json) -> LoadedTokenizer | None:
 
     backend = tokenizers.Tokenizer.from_str(text)
     if "added_tokens_decoder" not in settings:  # the older files count only without it
-        settings = settings | optional_json(folder / "special_tokens_map.json")
+        settings = settings | optional_json(folder / SPECIAL_TOKENS)
         listed = optional_json(folder / "added_tokens.json")
         if any(listed[token] not in backend.get_added_tokens_decoder() for token in listed):
             return None
