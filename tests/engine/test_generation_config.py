@@ -1,12 +1,16 @@
 """A generation config, and the sampling keys that it becomes, give the tokens of transformers' `generate`."""
 
 import functools
+import random
 
 import pytest
 import torch
 from transformers import GenerationConfig
+from transformers.generation import logits_process as steps
 
 import seamline
+from seamline.engine.requests.request import Request
+from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.server.generation_config import model_defaults
 from tests.support import drafts
 from tests.support.oracle import random_texts
@@ -75,6 +79,29 @@ def test_each_key_of_a_generation_config_means_what_it_means_to_transformers(by_
             {"max_new_tokens": 3},
             {"suppress_tokens": [first, third]},
             {"bad_words_ids": [[second]]},
+            {"bad_words_ids": [[first, second]]},
+            {"begin_suppress_tokens": [first]},
+            {"no_repeat_ngram_size": 1},
         ):
             assert ours(**keys) == by_transformers(**keys) != plain, keys
         assert ours(do_sample=True, top_k=1) == by_transformers(do_sample=True, top_k=1)
+
+
+def test_bans_follow_the_tokens_before_them_as_in_transformers():
+    """Drafted tokens count as if they had been accepted."""
+    rng = random.Random(0)
+    for _ in range(500):
+        tokens = rng.choices(range(3), k=rng.randint(1, 12))
+        prompt, accepted = sorted(rng.choices(range(1, len(tokens) + 1), k=2))
+        size, words = rng.randint(1, 5), [rng.choices(range(3), k=rng.randint(1, 4)) for _ in range(2)]
+        key, value, step = rng.choice(
+            [
+                ("no_repeat_ngram_size", size, steps.NoRepeatNGramLogitsProcessor(size)),
+                ("bad_words_ids", words, steps.NoBadWordsLogitsProcessor(words)),
+                ("begin_suppress_tokens", words[0], steps.SuppressTokensAtBeginLogitsProcessor(words[0], prompt)),
+            ]
+        )
+        request = Request(tokens[:prompt], SamplingParams.parse({key: value}, 3), 20)
+        request.tokens += tokens[prompt:accepted]
+        bias = request.next_draw(tokens[accepted:]).bias
+        assert [bias.get(token, 0) for token in range(3)] == step(torch.tensor([tokens]), torch.zeros(1, 3))[0].tolist()

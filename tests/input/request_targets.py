@@ -35,6 +35,7 @@ SAMPLING = {
     **{"max_new_tokens": 2, "min_new_tokens": 1, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "n": 1},
     **{"frequency_penalty": 0.5, "repetition_penalty": 1.2, "logit_bias": {"7": 2.0}, "sampling_seed": 1},
     **{"stop": ["x"], "stop_token_ids": [3], "ignore_eos": False},
+    **{"no_repeat_ngram_size": 2, "bad_words_ids": [[263, 4]], "begin_suppress_tokens": [5]},
 }
 
 

@@ -10,14 +10,17 @@ from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.errors import InputError
 from seamline.server.fields import Json
 
-_SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens", "min_new_tokens")
+_SAME_NAME = (
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens", "min_new_tokens"),
+    *("no_repeat_ngram_size", "begin_suppress_tokens"),
+)
 # The other keys that change transformers' output, each with the value, beside null, at which it does not.
 NOT_APPLIED: Json = {
     **{"num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "penalty_alpha": 0, "dola_layers": None},
     **{"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0, "guidance_scale": 1},
-    **{"no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
+    **{"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
     **{"min_length": 0, "max_time": None, "exponential_decay_length_penalty": None, "token_healing": False},
-    **{"sequence_bias": [], "begin_suppress_tokens": [], "force_words_ids": [], "constraints": []},
+    **{"sequence_bias": [], "force_words_ids": [], "constraints": []},
     **{"forced_bos_token_id": None, "forced_eos_token_id": None, "watermarking_config": None},
     "remove_invalid_values": False,
 }
@@ -38,8 +41,8 @@ def model_defaults(generation: Mapping[str, Any], vocabulary: int, context: int,
         banned += [word[0] for word in words if len(word) == 1 and word[0] not in eos_ids]  # as transformers does
         if banned:
             defaults["logit_bias"] = dict.fromkeys(map(str, banned), -math.inf)
-        if any(len(word) > 1 for word in words):
-            ignored.append("bad_words_ids of several tokens")
+        if phrases := [word for word in words if len(word) > 1]:
+            defaults["bad_words_ids"] = phrases
         if "max_new_tokens" not in given and values.whole("max_length", given.get("max_length", context), 0) < context:
             ignored.append("max_length")
         SamplingParams.parse(defaults, vocabulary)

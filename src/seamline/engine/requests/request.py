@@ -13,6 +13,7 @@ from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.grammar import Guide
 from seamline.engine.requests.pictures import Pictures
 from seamline.engine.requests.sampling_params import SamplingParams
+from seamline.engine.requests.token_bans import banned_tokens
 from seamline.kernels.sampling import Draw, Drawn, pack_ids
 from seamline.stream.descriptor import Segment
 
@@ -147,6 +148,9 @@ class Request:
                 bias[token] = bias.get(token, 0.0) - params.frequency_penalty * count - params.presence_penalty
         if length - self.prompt_tokens < params.min_new_tokens:
             bias = bias | dict.fromkeys(self.stop_ids, -math.inf)
+        if params.bans_tokens:
+            banned = banned_tokens(params, [*self.tokens, *drafted], self.prompt_tokens)
+            bias = bias | dict.fromkeys(banned, -math.inf)
         return Draw(
             position=length - 1,
             temperature=params.temperature,

@@ -15,7 +15,8 @@ DEFAULT_NEW_TOKENS = 128
 MOST_SAMPLES = 1024
 MOST_STOPS = 64
 MOST_STOP_CHARACTERS = 1024
-MOST_STOP_IDS = 1024
+MOST_LISTED_IDS = 1024
+MOST_NGRAM_TOKENS = 128
 MOST_BIASES = 1024  # they travel to every rank with every draw
 MOST_GRAMMAR_CHARACTERS = 1 << 17
 GREEDY_BELOW = 1e-6  # dividing float32 logits by less could overflow
@@ -45,6 +46,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    no_repeat_ngram_size: int = 0
+    bad_words_ids: tuple[list[int], ...] = ()
+    begin_suppress_tokens: frozenset[int] = frozenset()
     sampling_seed: int | None = None
     n: int = 1
     stop: tuple[str, ...] = ()
@@ -53,6 +57,10 @@ class SamplingParams:
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     grammar: Grammar | None = None
+
+    @property
+    def bans_tokens(self) -> bool:
+        return bool(self.no_repeat_ngram_size or self.bad_words_ids or self.begin_suppress_tokens)
 
     @classmethod
     def parse(cls, given: object, vocabulary: int) -> "SamplingParams":
@@ -100,10 +108,13 @@ def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
         "presence_penalty": partial(values.real, least=-2, most=2),
         "repetition_penalty": partial(values.real, least=1e-6, most=1e6),
         "logit_bias": partial(_logit_bias, vocabulary),
+        "no_repeat_ngram_size": partial(values.whole, least=0, most=MOST_NGRAM_TOKENS),
+        "bad_words_ids": partial(_bad_words, vocabulary),
+        "begin_suppress_tokens": partial(_token_set, vocabulary),
         "sampling_seed": partial(values.whole, least=-(2**63), most=2**64 - 1),
         "n": partial(values.whole, least=1, most=MOST_SAMPLES),
         "stop": _stop,
-        "stop_token_ids": partial(_stop_token_ids, vocabulary),
+        "stop_token_ids": partial(_token_set, vocabulary),
         "ignore_eos": values.boolean,
         "no_stop_trim": values.boolean,
         "skip_special_tokens": values.boolean,
@@ -138,6 +149,16 @@ def _logit_bias(vocabulary: int, name: str, value: object) -> dict[int, float]:
     return bias
 
 
+def _bad_words(vocabulary: int, name: str, value: object) -> tuple[list[int], ...]:
+    wanted = f"at most {MOST_LISTED_IDS} lists, each of 1 to {MOST_NGRAM_TOKENS} token ids"
+    if not isinstance(value, (list, tuple)) or len(value) > MOST_LISTED_IDS:
+        raise values.refusal(name, value, wanted)
+    words = tuple(values.token_ids(f"{name}[{index}]", word, vocabulary) for index, word in enumerate(value))
+    if not all(0 < len(word) <= MOST_NGRAM_TOKENS for word in words):
+        raise values.refusal(name, value, wanted)
+    return words
+
+
 def _stop(name: str, value: object) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, (list, tuple)) or len(stops) > MOST_STOPS:
@@ -165,7 +186,7 @@ def _grammar(name: str, value: object) -> Grammar:
     return Grammar(name, text)
 
 
-def _stop_token_ids(vocabulary: int, name: str, value: object) -> frozenset[int]:
-    if isinstance(value, Sized) and len(value) > MOST_STOP_IDS:
-        raise InputError(f"{name} has {len(value)} entries. Use at most {MOST_STOP_IDS}.")
+def _token_set(vocabulary: int, name: str, value: object) -> frozenset[int]:
+    if isinstance(value, Sized) and len(value) > MOST_LISTED_IDS:
+        raise InputError(f"{name} has {len(value)} entries. Use at most {MOST_LISTED_IDS}.")
     return frozenset(values.token_ids(name, list(value) if isinstance(value, (set, frozenset)) else value, vocabulary))
