@@ -1,8 +1,11 @@
-.PHONY: sweep-layouts sweep-seeds sweep-nans sweep-real check-configs bench-mixers
+.PHONY: sweep-layouts sweep-flags sweep-seeds sweep-nans sweep-real check-configs bench-mixers
 DRAWS ?= 0:5000
 
 sweep-layouts: install ## Draw 5,000 combinations of family, layout, precision, draft, adapter and batch, and judge each
 	$(PYTHON) -m pytest -q tests/layouts/test_combinations.py --sweep --draws $(DRAWS)
+
+sweep-flags: install ## Draw 500 combinations of all engine flags; each must run right, and no value may be dropped
+	$(PYTHON) -m pytest -q tests/promises/test_flags_together.py --sweep
 
 sweep-real: install ## Run both published models on every tested layout, and print the errors
 	$(PYTHON) -m pytest -q tests/real --sweep

@@ -50,12 +50,11 @@ def check_flags(owner: Any, error: type[InputError] = InputError) -> None:
         value = getattr(owner, entry.name)
         if "doc" not in entry.metadata or (value is None and entry.default is None):
             continue
-        if isinstance(value, os.PathLike):
-            object.__setattr__(owner, entry.name, value := os.fspath(value))
-        items = [value]
-        if isinstance(entry.default, tuple):
-            items = [] if value is None else list(value) if isinstance(value, (list, tuple)) else items
-            object.__setattr__(owner, entry.name, tuple(items))
+        items, takes_list = [value], isinstance(entry.default, tuple)
+        if takes_list and (value is None or isinstance(value, (list, tuple))):
+            items = list(value or ())
+        items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+        object.__setattr__(owner, entry.name, tuple(items) if takes_list else items[0])
         for item in items:
             if wanted := _wanted_instead(item, *(entry.metadata[key] for key in ("kind", "choices", "least"))):
                 shown = repr(item) if entry.repr else f"of the type {type(item).__name__}"

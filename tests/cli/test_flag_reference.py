@@ -16,6 +16,8 @@ OPENING = """# Flags
 Every command takes the flags of the layout and the engine. In `Engine(...)`, `--tp-size` is `tp_size`, and a flag
 with several values takes a list. `seamline COMMAND --help` adds each command's own.
 
+An engine that starts warns of each flag that has nothing to act on, such as `--ep-size` for a model without experts.
+
 <!-- `make flags` writes this page. -->
 """
 

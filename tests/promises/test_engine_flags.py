@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from seamline.engine.preparation import arithmetic
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.stream.residual import ResidualStream
@@ -16,6 +17,7 @@ from tests.engine.test_supervision import ranks_of
 from tests.models.test_spellings import copy_of
 from tests.promises.inside import inside_of, spied, watching
 from tests.promises.scores import scores, start, transformers_model, transformers_scores
+from tests.promises.test_http import client_of
 from tests.support.oracle import GREEDY, TOLERANCE, random_texts, reference_logprobs
 
 TEXT, OTHER, THIRD = random_texts()
@@ -56,6 +58,15 @@ def test_dtype_sets_the_width_and_auto_follows_the_checkpoint(tiny, narrow):
     assert held(narrow, dtype="auto") == held(wide, dtype="bfloat16") == ({"bfloat16"}, {"bfloat16"})
     assert scores(narrow, dtype="auto") == scores(narrow, dtype="bfloat16")
     assert error(narrow, dtype="float32") < TOLERANCE < error(narrow, dtype="bfloat16") < 0.1
+
+
+def test_float32_over_a_narrow_cache_gives_the_bits_of_a_cpu_without_bfloat16_dots(narrow, monkeypatch):
+    monkeypatch.setattr(arithmetic, "_has_bfloat16_dots", lambda: False)
+    flags = {"dtype": "float32", "kv_cache_dtype": "bfloat16"}
+    assert held(narrow, **flags) == ({"bfloat16"}, {"bfloat16"})
+    assert scores(narrow, exact=True, **flags) == scores(narrow, exact=True)
+    with start(narrow, watchdog_timeout=float("inf")) as engine:
+        assert client_of(engine).get("/server_info").json()["arithmetic"] == "float32-fma"
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,11 @@ class Config(Section):
             raise CheckpointError(f"The config's {self._prefix}{key} has no entry for layer {i}. {self._remedy}")
         return self.replace(**{key: entries[i] for key, entries in lists.items()})
 
+    @property
+    def asked_keys(self) -> set[str]:
+        """Those that have been looked for so far, in every spelling."""
+        return set(spellings(*self._asked))
+
     def refuse_ignored_keys(self) -> None:
         """For a family that has read all that it implements."""
         for key, neutral in NEUTRAL.items():

@@ -89,7 +89,8 @@ def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
         else:
             form = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
         if isinstance(entry.default, tuple):
-            form |= {"nargs": "+", "type": number_or_word if kind is int else kind}
+            # Numbers count by their places, so a second list replaces the first. Names add up.
+            form |= {"nargs": "+", "type": number_or_word} if kind is int else {"nargs": "+", "action": "extend"}
         elif kind is not bool and entry.default is not None:
             doc += f" Default: {entry.default}."
         group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **form)

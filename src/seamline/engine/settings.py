@@ -10,6 +10,8 @@ from seamline.flag_hints import refusal
 from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
 from seamline.planning.layout import Layout
 
+logger = logging.getLogger("seamline")
+
 SYNONYMS = {  # SGLang's other spellings
     "enable_dp_attention": "Read --dp-size as --attn-dp-size.",
     "enable_deterministic_inference": "The same as --exact.",
@@ -60,7 +62,10 @@ class Settings:
         "auto: cpu, or cuda with --kernels triton or --transport nccl.",
     )
     threads: int | None = flag(
-        None, "Threads over all ranks. Default: the cores that affinity and cgroup limits allow.", kind=int
+        None,
+        "Threads over all ranks, with at least one in each process. "
+        "Default: the cores that affinity and cgroup limits allow.",
+        kind=int,
     )
     kernels: str = flag(
         "auto", "Plain PyTorch, C++ for CPUs, or Triton for GPUs.", choices=("auto", "reference", "cpu", "triton")
@@ -146,10 +151,12 @@ class Settings:
     def from_flags(cls, model_path: str | os.PathLike[str], **flags: Any) -> "Settings":
         """Sort keyword flags into the layout's and the engine's, after resolving SGLang's other spellings."""
         flags = resolve_synonyms(flags)
+        if flags.pop("enable_dp_attention", False):
+            logger.warning("--enable-dp-attention has no effect: --dp-size is 1.")
         layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
         keys = {name: flags.pop(name) for name in flag_names(Keys) if name in flags}
         for name in [name for name in flags if name in NEEDLESS]:
-            logging.getLogger("seamline").warning("%s changes nothing, since %s.", name, NEEDLESS[name])
+            logger.warning("%s changes nothing, since %s.", name, NEEDLESS[name])
             del flags[name]
         for name in flags:
             if name not in flag_names(cls):
@@ -176,17 +183,22 @@ def adapter_paths(settings: Settings) -> dict[str, str]:
 
 
 def resolve_synonyms(flags: dict[str, Any]) -> dict[str, Any]:
-    """The same flags, with SGLang's other spellings replaced."""
+    """With SGLang's other spellings replaced. `enable_dp_attention` stays if it has nothing to act on."""
     flags = dict(flags)
+    for name in SYNONYMS:
+        if not isinstance(flags.get(name, False), bool):
+            raise InputError(f"{spelled(name)} cannot be {flags[name]!r}. Use true or false.")
     if flags.pop("enable_deterministic_inference", False):
         flags["exact"] = True
     if flags.get("moe_a2a_backend") == "deepep":
         flags["moe_a2a_backend"] = "alltoall"
-    if flags.pop("enable_dp_attention", False) and (groups := flags.pop("dp_size", 1)) != 1:
+    if flags.get("enable_dp_attention") and (groups := flags.pop("dp_size", 1)) != 1:
         if flags.get("attn_dp_size", 1) not in (1, groups):
             raise InputError(
                 f"--dp-size {groups} --enable-dp-attention contradicts --attn-dp-size {flags['attn_dp_size']}. "
                 "Give one of them."
             )
         flags["attn_dp_size"] = groups
+    if flags.get("attn_dp_size", 1) != 1:
+        flags.pop("enable_dp_attention", None)
     return flags

@@ -23,6 +23,7 @@ from seamline.engine.preparation.draft_model import (
     open_draft,
     plan_draft,
 )
+from seamline.engine.preparation.idle_flags import idle_flags
 from seamline.engine.preparation.memory import Sizes, fit, precision_of, tensor_shapes, with_dtypes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
@@ -94,7 +95,7 @@ def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
     plans = [plan, draft.plan] if draft else [plan]
     for each in plans:
         check(each)
-    notes = decoder.idle_flags(settings.layout)
+    notes = idle_flags(settings, config, decoder)
     if draft and draft.draft.taps and draft.draft.decoder.scans and not settings.disable_radix_cache:
         # It has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
         settings = replace(settings, disable_radix_cache=True)

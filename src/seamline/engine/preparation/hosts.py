@@ -1,6 +1,7 @@
 """Which ranks run on which host, and the flags that say so."""
 
 import ipaddress
+import logging
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -8,6 +9,8 @@ from urllib.parse import urlsplit
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.planning.shards import share
+
+logger = logging.getLogger("seamline")
 
 TORCHRUN = "torchrun"  # the scheme of an address at which torchrun's agent keeps its store
 
@@ -29,6 +32,12 @@ def check_hosts(settings: Settings) -> None:
             "Give --nnodes the number of hosts."
         )
     if hosts == 1:
+        for flag, given in {
+            "--dist-init-addr": settings.dist_init_addr,
+            "--cluster-key": settings.keys.cluster_key,
+        }.items():
+            if given:
+                logger.warning("%s has no effect: --nnodes is 1, so this host runs alone.", flag)
         return
     if ranks < hosts:
         raise InputError(
