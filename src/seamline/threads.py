@@ -1,10 +1,12 @@
 """A pool of threads that still works after the main thread has ended."""
 
+import atexit
+import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,6 +14,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _Tasks = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+EXIT_SECONDS = 5.0  # how long the interpreter's exit waits for the tasks that are running
+
+_running: set[Future[Any]] = set()
 
 
 class DaemonPool(Executor):
@@ -47,7 +53,18 @@ def _work(tasks: _Tasks, idle: threading.Semaphore, initializer: Callable[[], No
 
 def _run(future: Future[T], function: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
+        _running.add(future)
         try:
             future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
+        _running.discard(future)
+
+
+@atexit.register
+def _wait_for_running_tasks() -> None:
+    """A daemon thread that returns from PyTorch into an interpreter that has ended aborts the process."""
+    wait(_running.copy(), EXIT_SECONDS)
+
+
+os.register_at_fork(after_in_child=_running.clear)

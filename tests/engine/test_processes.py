@@ -138,3 +138,14 @@ def test_a_script_exits_though_its_rank_is_stuck_for_good(tiny):
     done = run(source, tiny("llama"))
     assert done.returncode == 1
     assert "outlasted --watchdog-timeout" in done.stderr
+
+
+def test_the_interpreter_exits_only_after_a_pools_running_task():
+    source = """
+        import threading, time
+        from seamline.threads import DaemonPool
+        begun = threading.Event()
+        DaemonPool(1, "late").submit(lambda: (begun.set(), time.sleep(0.3), print("ended")))
+        begun.wait()
+    """
+    assert run(source).stdout == "ended\n"

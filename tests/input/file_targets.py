@@ -23,6 +23,7 @@ from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.preparation import devices
 from seamline.engine.preparation.advising import enquire
 from seamline.engine.preparation.deployment import prepare
+from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
@@ -204,6 +205,9 @@ def adapter(rng, folder):
             assert (terms.widen @ terms.narrow.float()).shape == shape
 
 
+RENDERER = TemplateRenderer()  # for all cases, since its worker takes a second to start
+
+
 def tokenizer(rng, folder):
     byte_model.write(folder)
     name = rng.choice(["tokenizer.json", "tokenizer_config.json"])
@@ -213,7 +217,8 @@ def tokenizer(rng, folder):
     else:
         values["chat_template"] = [{"name": "default", "template": values["chat_template"]}]
     (folder / name).write_bytes(as_file(values, rng))
-    opened = Tokenizer(folder)
+    with patch("seamline.engine.requests.tokenizer.TemplateRenderer", return_value=RENDERER):
+        opened = Tokenizer(folder)
     for token in opened.encode("a bé") + opened.encode_chat([{"role": "user", "content": "ab"}]):
         assert isinstance(opened.piece(token), bytes)
 
@@ -235,7 +240,7 @@ def prompts(rng, folder):
     lines += [{"input_ids": [1, 2], "top_logprobs_num": 2, "return_hidden_states": [0], "lora_path": None}, "b"]
     path = folder / rng.choice(["prompts.jsonl", "prompts.txt"])
     path.write_bytes(b"\n".join(as_file(line, rng) for line in rng.sample(lines, rng.choice([1, 1, 2]))))
-    for record in read_lines(path).values():
+    for _, record in read_lines(path):
         if isinstance(record, InputError):
             raise record
         requests_for(record, Defaults({}, rng.random() < 0.3, None), byte_engine())

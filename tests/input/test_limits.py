@@ -75,7 +75,7 @@ def test_a_profile_cannot_be_too_deep_or_long_to_describe(line, cause, tmp_path)
 
 def test_a_line_of_prompts_may_nest_to_the_limit_and_fails_alone_beyond_it(tmp_path):
     (tmp_path / "p.jsonl").write_text("".join(f'{{"prompt": "a", "id": {"[" * n}{"]" * n}}}\n' for n in (63, 64)))
-    within, beyond = read_lines(tmp_path / "p.jsonl").values()
+    (_, within), (_, beyond) = read_lines(tmp_path / "p.jsonl")
     assert within["prompt"] == "a"
     assert "more than 64 levels" in str(beyond)
 

@@ -104,13 +104,18 @@ class TemplateRenderer:
 class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),  # a notebook may have added to it
+            "OPENBLAS_NUM_THREADS": "1",
+            "TRANSFORMERS_VERBOSITY": "error",
+        }
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", template_worker.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"},
+                env=os.environ | variables,
                 process_group=0,  # Ctrl-C is for the parent to act on
             )
 
