@@ -22,8 +22,7 @@ constexpr uint32_t room = UINT32_MAX;
 constexpr char stand_waiting = 1, stand_past = 2;
 
 // Ranks in step reach an exchange within microseconds of each other, and waking a sleeper costs tens of them.
-constexpr auto spin_time = std::chrono::microseconds(100);
-constexpr auto yield_time = std::chrono::microseconds(1000);
+constexpr auto awake_time = std::chrono::microseconds(1000);
 
 // std::atomic::wait would do, but that it cannot be woken from another process.
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
@@ -131,10 +130,10 @@ bool Mailbox::await(uint32_t cause, const std::string& name, const Ready& ready)
     std::atomic<uint32_t>& asleep_for = bell(rank_).asleep_for;
     const Clock::time_point began = Clock::now();
     do {
-      const Clock::duration waited = Clock::now() - began;
-      if (waiting_ == Waiting::spin && waited < spin_time) {
-        relax();
-      } else if (waited < yield_time) {
+      const bool awake = Clock::now() - began < awake_time;
+      if (awake && waiting_ == Waiting::spin) {
+        relax();  // beside a busy process, to yield would give the core away for a whole time slice
+      } else if (awake) {
         sched_yield();
       } else if (asleep_for.exchange(cause) == cause) {  // the bell was already set when we last looked
         futex(asleep_for, FUTEX_WAIT, cause);

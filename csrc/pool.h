@@ -1,8 +1,13 @@
 // The threads that run ops. The caller is thread 0: it walks the op list alone, and wakes the others only for work
 // that is worth sharing.
+//
+// Other programs may want the same cores. So thread 0 waits only for workers that have joined a task, and the others'
+// items are stolen. A worker that keeps losing its core would still stall everyone for a time slice whenever it is
+// preempted within a task, so it sits out for a while. If thread 0 keeps losing its core, it takes a worker's.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -10,6 +15,7 @@
 #include <vector>
 
 #include "arena.h"
+#include "contention.h"
 #include "op.h"
 
 namespace seamline {
@@ -23,15 +29,21 @@ inline void relax() {
 #endif
 }
 
-// A counter that threads wait on. They spin while the wait is short, then yield, and in the end sleep.
+// A word that threads wait on. They spin while the wait is short, and then sleep. They never yield: beside a busy
+// process, that would give the core away for a whole time slice.
 class alignas(cache_line) Signal {
  public:
-  uint32_t value() const { return value_.load(std::memory_order_acquire); }
-  void advance();
-  void await(uint32_t target);
+  uint64_t value() const { return value_.load(); }
+  void add(int64_t amount);
+  bool compare_exchange(uint64_t& expected, uint64_t desired) { return value_.compare_exchange_weak(expected, desired); }
+
+  // Returns the first value for which reached(value) holds. The meter is paused while the thread sleeps.
+  template <typename Reached>
+  uint64_t await(const Reached& reached, std::chrono::microseconds spin_time, ContentionMeter& meter);
 
  private:
-  std::atomic<uint32_t> value_ = 0, sleepers_ = 0;
+  std::atomic<uint64_t> value_ = 0;
+  std::atomic<uint32_t> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
 };
@@ -54,6 +66,7 @@ class Pool {
     ~Lease();
 
    private:
+    Pool& pool_;
     std::lock_guard<std::mutex> lock_;
     std::vector<int> former_cores_;
   };
@@ -62,12 +75,6 @@ class Pool {
 
   // Returns false, having run nothing, if the op must wait for another rank of this process.
   bool run(Op& op) { return op.run(*this); }
-
-  // Calls task(thread) once on each thread, and returns when all have.
-  template <typename Task>
-  void on_every_thread(const Task& task) {
-    fork_and_join([](const void* erased, const Thread& thread) { (*static_cast<const Task*>(erased))(thread); }, &task);
-  }
 
   // Deals items to one thread: first its own consecutive share, so that it streams memory, then the ends of others'.
   class Claims {
@@ -92,8 +99,9 @@ class Pool {
       Claims claims(*this, thread.index, thread.count, items);
       worker(claims);
     };
-    if (threads() > 1 && items > 1 && nanoseconds >= worth_sharing_ns) return on_every_thread(task);
-    task({0, 1});
+    if (threads() == 1 || items <= 1 || nanoseconds < worth_sharing_ns) return task({0, 1});
+    using Task = decltype(task);
+    fork_and_join([](const void* erased, const Thread& thread) { (*static_cast<Task*>(erased))(thread); }, &task);
   }
 
   // Calls body(item, its thread's scratch) for each item.
@@ -114,28 +122,36 @@ class Pool {
 
   struct Seat {
     // Items taken from the front of this thread's share in the low half, and from its back in the high half.
-    // Tasks use the two in turn, so that a thread clears the idle one without a race.
-    struct alignas(cache_line) {
-      std::atomic<uint64_t> count = 0;
-    } taken[2];
-    Scratch scratch;
+    alignas(cache_line) std::atomic<uint64_t> taken = 0;
+    alignas(cache_line) Scratch scratch;
+    std::atomic<bool> sits_out = false;
   };
 
+  // Runs the task on thread 0 and on every worker that comes in time.
   void fork_and_join(Call call, const void* task);
-  void take_part(int index);
+  bool join(uint64_t task_number);
   void serve(int index);
+  bool is_contended(double lost_share) const;
+  void sit_out(int index, std::chrono::milliseconds time);
+  void take_a_workers_core();
   void stop();
 
-  std::vector<int> cores_;
+  std::vector<int> cores_;  // of each thread, or empty
   std::vector<Seat> seats_;
   std::vector<std::thread> workers_;
   Scratch shared_;
   std::mutex leased_;
+  ContentionMeter caller_meter_;
+  int last_swapped_ = 0;  // the worker whose core thread 0 took last
 
-  alignas(cache_line) Call call_ = nullptr;  // null tells the workers to leave
+  std::atomic<bool> stopping_ = false;
+  std::mutex resting_;
+  std::condition_variable stopped_;
+
+  alignas(cache_line) Call call_ = nullptr;
   const void* task_ = nullptr;
-  int turn_ = 0;
-  Signal started_, finished_;
+  Signal started_;  // counts the tasks
+  Signal gate_;     // the task's number, whether it is open, and how many workers are within it
 };
 
 }  // namespace seamline
