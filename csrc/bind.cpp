@@ -150,5 +150,6 @@ NB_MODULE(_native, module) {
       .def("start_profile", [](BoundProgram& self) { self.program.start_profile(); })
       .def("seconds", [](BoundProgram& self) { return self.program.seconds(); });
   bind_backend(module);
+  bind_exit(module);
   bind_exchange(module);
 }

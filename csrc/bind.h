@@ -58,5 +58,6 @@ class Binder {
 
 void bind_exchange(nb::module_& module);
 void bind_backend(nb::module_& module);
+void bind_exit(nb::module_& module);
 
 }  // namespace seamline

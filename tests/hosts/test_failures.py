@@ -23,6 +23,11 @@ def named(hosts, host):
     return re.escape(f"host {host} ({hosts.address(host)})")
 
 
+def scripts_on(hosts, model, script):
+    opening = f"import sys, seamline\ndef start(): return seamline.Engine({str(model)!r}, tp_size=2, **%r)\n"
+    return [hosts.start(host, "-c", opening % hosts.flags(host) + script) for host in range(2)]
+
+
 @pytest.mark.parametrize(("count", "state"), [(2, "idle"), pytest.param(3, "busy", marks=sweep)])
 def test_a_cut_link_is_named_on_both_sides(cluster, tiny, count, state):
     hosts = cluster(count)
@@ -62,17 +67,24 @@ def test_a_forked_child_of_host_0_does_not_hide_its_death(cluster, tiny):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ("engine = start()\n1 / 0", "ZeroDivisionError"),
-        pytest.param("with start():\n  1 / 0", "ZeroDivisionError", marks=sweep),
-        pytest.param("with start():\n  sys.exit(3)", r"SystemExit\(3\)", marks=sweep),
+        ("engine = start()\n1 / 0", "It was ended by ZeroDivisionError"),
+        pytest.param("with start():\n  1 / 0", "It was ended by ZeroDivisionError", marks=sweep),
+        pytest.param("with start():\n  sys.exit(3)", r"It was ended by SystemExit\(3\)", marks=sweep),
+        pytest.param("engine = start()\nsys.exit(3)", "has ended", marks=sweep),
     ],
 )
 def test_a_script_that_fails_on_host_0_fails_on_all(cluster, tiny, script, cause):
     hosts = cluster(2)
-    opening = f"import sys, seamline\ndef start(): return seamline.Engine({str(tiny('llama'))!r}, tp_size=2, **%r)\n"
-    first, second = (hosts.start(host, "-c", opening % hosts.flags(host) + script) for host in range(2))
+    first, second = scripts_on(hosts, tiny("llama"), script)
     assert first.end()[0]
-    assert_ends_with(second, f"From {named(hosts, 0)}: It was ended by {cause}")
+    assert_ends_with(second, f"{named(hosts, 0)}:? {cause}")
+
+
+@sweep
+@pytest.mark.parametrize("script", ["engine = start()", "engine = start()\nsys.exit(0)"])
+def test_a_script_that_exits_cleanly_with_its_engine_open_ends_cleanly_on_all(cluster, tiny, script):
+    ends = [front.end() for front in scripts_on(cluster(2), tiny("llama"), script)]
+    assert [status for status, _, _ in ends] == [0, 0], ends
 
 
 @sweep

@@ -1,12 +1,16 @@
 """What an engine that shuts down takes for the failure of its script."""
 
+import socket
+import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
 
 from seamline.engine.cluster.outcome import Script, as_command
+from seamline.engine.ranks.channel import Ended, frame
 from seamline.errors import EngineError, InputError
+from tests.hosts.cluster import PATIENCE
 
 
 @pytest.mark.parametrize(
@@ -30,6 +34,26 @@ def test_an_exception_that_passes_the_shutdown_is_a_failure_unless_it_is_a_clean
         finally:
             failure = script.failure()
     assert type(failure) is told
+
+
+EXITING = """
+import atexit, socket, sys
+from seamline.engine.cluster.links import Link
+from seamline.engine.cluster.party import Party
+from seamline.engine.ranks.channel import Channel
+
+atexit.register(Party([Link(1, Channel(socket.socket(fileno=0)))]).end, None)
+"""
+
+
+@pytest.mark.parametrize(("last_line", "told"), [("sys.exit(0)", frame(Ended())), ("raise SystemExit('why')", b"")])
+def test_a_script_that_exits_with_its_engine_open_tells_of_a_clean_end_only_with_status_0(last_line, told):
+    ours, theirs = socket.socketpair()
+    with ours, theirs, subprocess.Popen([sys.executable, "-c", EXITING + last_line], stdin=theirs):
+        theirs.close()
+        ours.settimeout(PATIENCE)
+        assert ours.recv(1024) == told
+        ours.close()
 
 
 def test_an_error_from_before_the_engine_is_no_failure(monkeypatch):

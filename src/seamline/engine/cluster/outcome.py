@@ -21,7 +21,7 @@ class Script:
 
         In `__exit__` and in a `finally` block it is the exception being handled, unless the engine was started in that
         same handler. At the interpreter's exit it is the one that nothing caught; of a `SystemExit`, Python keeps no
-        record by then.
+        record by then, and `Party.end` waits for the exit status.
         """
         error = sys.exception()
         if _identity(error) == self._handled_at_start:
@@ -34,6 +34,11 @@ class Script:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return None
         return InputError(str(error)) if isinstance(error, InputError) else EngineError(f"It was ended by {error!r}.")
+
+
+def is_exiting() -> bool:
+    """Whether all of the program's own threads have ended, so that only its exit handlers are left."""
+    return not any(thread.is_alive() and not thread.daemon for thread in threading.enumerate())
 
 
 def _identity(error: BaseException | None) -> tuple[int, str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from seamline.engine.cluster.links import Link
-from seamline.engine.cluster.outcome import Command, current_command
+from seamline.engine.cluster.outcome import Command, current_command, is_exiting
 from seamline.engine.ranks.channel import Channel, Ended, frame
 from seamline.transport.interface import Network
 
@@ -24,11 +24,15 @@ class Party:
     command: Command | None = field(default_factory=current_command.get)  # None in a user's script
 
     def end(self, fault: BaseException | None) -> None:
-        """For host 0, when its engine ends. A command may yet fail after a clean shutdown, so that is told last."""
-        if self.command and self.links and not fault:
-            self.command.farewells.append(self.dismiss)
-        else:
+        """For host 0, when its engine ends. A command or an exiting script may yet fail, so a clean end is told last."""
+        if fault or not self.links:
             self.dismiss(fault)
+        elif self.command:
+            self.command.farewells.append(self.dismiss)
+        elif is_exiting():
+            self._dismiss_at_clean_exit()
+        else:
+            self.dismiss(None)
 
     def dismiss(self, fault: BaseException | None) -> None:
         """For host 0: tell the others why the engine ends, and close."""
@@ -39,6 +43,14 @@ class Party:
             with suppress(EOFError):
                 while link.channel.receive(deadline - time.monotonic()) is not None:
                     pass
+        self.close()
+
+    def _dismiss_at_clean_exit(self) -> None:
+        """With any other status the links just end, which the other hosts take for a failure."""
+        from seamline import _native
+
+        for channel in (link.channel for link in self.links):
+            _native.send_at_clean_exit(channel.socket.fileno(), bytes(channel.sealed(frame(Ended()))), PARTING_SECONDS)
         self.close()
 
     def close(self) -> None:

@@ -105,8 +105,12 @@ class Channel:
 
     def send(self, framed: bytes) -> bool:
         """Queue a frame, and `flush`."""
-        self._outgoing += self.records.seal(framed) if self.records else framed
+        self._outgoing += self.sealed(framed)
         return self.flush()
+
+    def sealed(self, framed: bytes) -> bytes | bytearray:
+        """A frame as it travels. It must be the next thing that is sent."""
+        return self.records.seal(framed) if self.records else framed
 
     def flush(self) -> bool:
         """Write what the socket will take, and say whether that was all. A closed end is left for `read` to find."""
