@@ -56,8 +56,8 @@ VOCABULARY = len(IDS)
 
 
 def say(script, end=EOS):
-    """The sampling fields that make the model say a script, and then `end`."""
-    tokens = [*(IDS[_bytes(piece)] for piece in SCRIPTS[script]), end]
+    """The sampling fields that make the model say a script, or a list of the scripts' pieces, and then `end`."""
+    tokens = [*(IDS[_bytes(piece)] for piece in (SCRIPTS[script] if isinstance(script, str) else script)), end]
     bias = {str(token): 100 - place / 10 for place, token in enumerate(tokens)}
     return {"logit_bias": bias, "presence_penalty": 2, "temperature": 0}
 

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from tests.server.in_process import client_of
 from tests.server.puppet import BOS, EOS, IDS, PARIS, say
 from tests.server.served import WEATHER, Served, events
 
@@ -59,12 +60,43 @@ def test_the_prompt_is_the_one_that_transformers_makes(server, templated, refere
         (CALLED, {"tools": [WEATHER]}, called, {"tools": [WEATHER]}),
         ([USER], {"tools": [WEATHER], "tool_choice": "none"}, [USER], {}),
         ([USER], {"chat_template_kwargs": quiet}, [USER], quiet),
+        ([USER], quiet, [USER], quiet),
+        ([USER], {"reasoning_effort": "none"}, [USER], quiet),
+        ([USER], {"add_generation_prompt": False}, [USER], {"add_generation_prompt": False}),
+        ([USER], {"tools": [WEATHER, CLOCK], "tool_choice": CLOCK}, [USER], {"tools": [WEATHER, CLOCK]}),
         (begun, {"continue_final_message": True}, begun, {"continue_final_message": True}),
     ]:
-        ids = templated(messages, add_generation_prompt=messages is not begun, **options)
+        ids = templated(messages, **{"add_generation_prompt": messages is not begun} | options)
         assert ids.count(BOS) == 1  # though the template and the tokenizer each add one
         expected = reference(ids)[-1].topk(4).values.tolist()
         assert first_logprobs(server, sent, **fields) == (len(ids), pytest.approx(expected, abs=2e-4))
+
+
+def test_add_special_tokens_adds_or_leaves_out_the_bos_on_every_route(server, templated, reference):
+    def best(ids):
+        return pytest.approx(reference(ids)[-1].max().item(), abs=2e-4)
+
+    greedy = {"add_special_tokens": False, "temperature": 0, "max_tokens": 1}
+    choice = server.complete("Hi", logprobs=0, echo=True, **greedy).choices[0]
+    assert (choice.logprobs.tokens[:2], choice.logprobs.token_logprobs[-1]) == (["H", "i"], best([*b"Hi"]))
+    params = {"temperature": 0, "max_new_tokens": 1}
+    result = server.generate(text="Hi", add_special_tokens=False, sampling_params=params, return_logprob=True)
+    assert result["meta_info"]["output_token_logprobs"][0][0] == best([*b"Hi"])
+    ids = [BOS, *templated([USER], add_generation_prompt=True)]
+    assert first_logprobs(server, [USER], add_special_tokens=True)[1][0] == best(ids)
+
+
+@pytest.mark.parametrize("off", [{"enable_thinking": False}, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_thinking_is_turned_off_even_under_a_template_with_no_switch(engine, tmp_path, off, opening):
+    def message(**fields):
+        body = {"messages": [USER]} | say(["Paris"] if opening else ["<think>", "Paris"]) | fields
+        return client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+
+    (tmp_path / "chat.jinja").write_text(PLAIN_TEMPLATE + opening)
+    client = client_of(engine, chat_template=str(tmp_path / "chat.jinja"))
+    assert (message()["content"], message()["reasoning_content"]) == ("", "Paris")
+    assert message(**off) == {"role": "assistant", "content": "Paris", "refusal": None}
 
 
 @pytest.mark.parametrize("script", ["emoji by bytes", "emoji by halves"])

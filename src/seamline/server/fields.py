@@ -23,6 +23,7 @@ List = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items wou
 
 _EMPTY: list[Any] = [None, False, "", [], {}]
 _ON_CHATS = "It is a field of /v1/chat/completions"
+_ON_GENERATE = "It belongs in sampling_params"
 # Other servers' fields, for which false or empty is a wish too, and how to make that wish here.
 _NEVER_EMPTY = {
     "do_sample": "Use temperature 0",
@@ -32,9 +33,14 @@ _NEVER_EMPTY = {
     **dict.fromkeys(("use_chat_template", "apply_chat_template"), "Use /v1/completions"),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), "Use json_schema or regex"),
     **dict.fromkeys(("allowed_token_ids", "detokenize", "parse_special", "web_search_options"), "Leave it out"),
-    "skip_special_tokens": "It belongs in sampling_params",
+    "skip_special_tokens": _ON_GENERATE,
 }
-_INSTEAD = _NEVER_EMPTY | {"functions": "Use tools", "function_call": "Use tool_choice"}
+_INSTEAD = _NEVER_EMPTY | {
+    "functions": "Use tools",
+    "function_call": "Use tool_choice",
+    "include_stop_str_in_output": "Use no_stop_trim",
+    **dict.fromkeys(("temperature", "top_p", "top_k", "n", "stop", "json_schema", "regex"), _ON_GENERATE),
+}
 # Keys that clients and their libraries keep for themselves.
 _BOOKKEEPING = {
     *("annotations", "cache_control", "format", "id", "index", "parsed", "parsed_arguments", "uuid"),

@@ -39,7 +39,7 @@ class Gate:
                 self._metrics.note_response(getattr(scope.get("route"), "path", "other"), message["status"])
             await send(message)
 
-        objection = self._objection(scope)
+        objection = self._objection(scope) if scope["type"] == "http" else None
         app = JSONResponse(Refusal(403, objection).body, 403) if objection else self._with_cors
         await app(scope, receive, count_and_send)
 

@@ -58,13 +58,14 @@ class Sampled(Settings):
     stream_options: StreamOptions | None = None
     user: str | None = Field(None, description="Has no effect.")
 
-    # SGLang's and vLLM's additions.
+    # SGLang's, vLLM's and transformers' additions.
     rid: Any = Field(None, description="Has no effect.")
     lora_path: _Adapters = None
     top_k: int | None = None
     min_p: float | None = None
     min_tokens: int | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
     stop_token_ids: List[int] | None = None
     no_stop_trim: bool | None = None
     ignore_eos: bool | None = None
@@ -82,7 +83,7 @@ class CompletionRequest(Sampled):
     ]
     echo: bool | None = None
     logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
-    best_of: int | None = Field(None, description="Must equal n.")
+    best_of: int | None = Field(None, description="Must equal n, and so has no effect.")
 
     @model_validator(mode="after")
     def _keeps_every_sample(self) -> Self:
