@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import seamline
+from tests.promises.scores import scores, transformers_model, transformers_scores
 
 
 @pytest.mark.parametrize("pp_size", [1, 2])
@@ -30,3 +31,13 @@ def test_a_tied_head_gives_transformers_logprobs_whether_or_not_it_is_stored(tin
 def test_an_untied_model_without_a_head_is_refused_by_the_tensors_name(tiny):
     with pytest.raises(seamline.InputError, match=r"lm_head\.weight"):
         seamline.Engine(tiny("llama"), json_model_override_args='{"tie_word_embeddings": false}')
+
+
+@pytest.mark.parametrize("kept", [["lm_head.weight"], ["lm_head.weight", "model.embed_tokens.weight"]])
+def test_a_stored_head_that_is_alone_or_has_been_tuned_apart_is_the_one_that_counts(tiny, tmp_path, kept):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "tied")
+    tensors = load_file(tiny("llama") / "model.safetensors")
+    embedding = tensors.pop("model.embed_tokens.weight")
+    ends = {"model.embed_tokens.weight": embedding, "lm_head.weight": embedding.roll(1, 0)}
+    save_file(tensors | {name: ends[name] for name in kept}, folder / "model.safetensors", {"format": "pt"})
+    assert scores(folder) == pytest.approx(transformers_scores(transformers_model(folder)), abs=1e-4)

@@ -13,6 +13,7 @@ from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rules import Add, Read, Update
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.digest import are_equal
 from seamline.checkpoint.spelling import Spelling
 from seamline.errors import CheckpointError
 from seamline.loading.loader import Loader
@@ -25,7 +26,7 @@ from seamline.stream.stage import LoadedStage
 
 __all__ = ["EMBEDDING", "FINAL", "Decoder", "Draft", "Late", "Stage"]
 
-EMBEDDING = Weights("model.embed_tokens")
+EMBEDDING, HEAD = Weights("model.embed_tokens"), Weights("lm_head")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Decoder:
         embedding: Update | None = None,
         logit_scale: float = 1.0,
         spelling: Spelling | None = None,
-        embedding_at: Weights = EMBEDDING,
+        embedding_at: Weights | None = None,
         head: Table | None = None,
         borrowed: tuple[type[Block], ...] = (),
         features: int = 0,
@@ -79,14 +80,14 @@ class Decoder:
         block from its target, weights and all.
         """
         self.hidden, self.vocabulary = c.size("hidden_size"), c.size("vocab_size")
-        self.context_length = c.size("max_position_embeddings")
+        self.context_length = c.context_length
         self.layers = layers or c.size("num_hidden_layers")
-        self.tied = c.flag("tie_word_embeddings", default=False)
+        input_at, output_at = _ends(c, spelling)
+        self.tied = input_at == output_at
         self.spelling, self.features, self._borrowed = spelling, features, borrowed
         self.next_n = partial(next_n, self) if next_n else None
-        table = Table(EMBEDDING, self.vocabulary, self.hidden)
-        self.embedding = Embedding(replace(table, at=embedding_at))
-        self.head = Head(head or (table if self.tied else replace(table, at=Weights("lm_head"))), logit_scale)
+        self.embedding = Embedding(Table(embedding_at or input_at, self.vocabulary, self.hidden))
+        self.head = Head(head or Table(output_at, self.vocabulary, self.hidden), logit_scale)
         self.stages: list[tuple[int, Stage]] = [
             (0, Stage(None, self.embedding, update=embedding)),
             *((i, stage) for i in range(self.layers) for stage in layer(i, Weights(f"model.layers.{i}"))),
@@ -166,3 +167,16 @@ class Decoder:
                 read = stage.read.load(stage.read.width(self.hidden), loader) if stage.read else None
                 shards = tuple(block.load(plan.layout, within, source(block)) for block, _ in stage.terms)
                 yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader), stage.update.after_tap)
+
+
+def _ends(c: Config, spelling: Spelling | None) -> tuple[Weights, Weights]:
+    """Where the embedding and the head lie. As in transformers, a tie holds unless the files have two that differ."""
+    if not c.flag("tie_word_embeddings", default=False):
+        return EMBEDDING, HEAD
+    views = c.views(spelling or Spelling())
+    embedding, head = views.get(f"{EMBEDDING}.weight"), views.get(f"{HEAD}.weight")
+    if head and not embedding:
+        return HEAD, HEAD
+    if head and embedding and not are_equal(embedding.stored, head.stored):
+        return EMBEDDING, HEAD
+    return EMBEDDING, EMBEDDING

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from seamline.checkpoint import rope_settings
 from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
@@ -14,13 +15,12 @@ from seamline.checkpoint.header import Stored
 from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.scales import paired
-from seamline.checkpoint.section import LAYER_KEYS, OVERRIDES, REMEDY, Section, spellings, with_changes
+from seamline.checkpoint.section import LAYER_KEYS, MOST_SIZE, OVERRIDES, REMEDY, Section, spellings, with_changes
 from seamline.checkpoint.spelling import Spelling, View
-from seamline.checkpoint.synonyms import NEUTRAL, PER_LAYER
+from seamline.checkpoint.synonyms import BORROWED_CLASSES, NEUTRAL, PER_LAYER, VALUE_SPELLINGS
 from seamline.errors import CheckpointError
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_ROPE_BASE = ("rope_theta", "partial_rotary_factor", "rotary_dim")
 
 
 def load_config(model: str, overrides: str = "{}") -> "Config":
@@ -35,13 +35,13 @@ class Config(Section):
         self,
         values: Mapping[str, Any],
         generation: Mapping[str, Any] | None = None,
-        stored: Mapping[str, Any] | None = None,
+        changes: Mapping[str, Any] | None = None,
         prefix: str = "",
         remedy: str = REMEDY,
         folder: Path | None = None,
     ) -> None:
-        super().__init__(values, prefix=prefix, remedy=remedy)
-        self._stored = stored
+        super().__init__(_overridden(values, changes) if changes else values, prefix=prefix, remedy=remedy)
+        self._stored, self._changes = Section(values), Section(changes or {})
         self.generation = dict(generation or {})
         self.folder = folder
         self._views: list[tuple[Spelling, dict[str, View]]] = []
@@ -54,7 +54,7 @@ class Config(Section):
             stored["quantization_config"] = _modelopt_scheme(read_json(folder / QUANT_CONFIG))
         changes = parse_json(overrides, OVERRIDES, """Write it like '{"num_hidden_layers": 2}'.""")
         generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else None
-        return cls(_overridden(stored, flattened(changes)), generation, stored, remedy=remedy, folder=folder)
+        return cls(stored, generation, flattened(changes), remedy=remedy, folder=folder)
 
     def of_layer(self, i: int) -> "Config":
         """With one layer's entry in place of each list that has one for every layer."""
@@ -80,7 +80,7 @@ class Config(Section):
             return isinstance(value, list) and bool(value) and isinstance(value[0], str)
 
         names: list[str] = self._get(("architectures",), None, is_names, 'a list such as ["LlamaForCausalLM"]')
-        return names[0]
+        return BORROWED_CLASSES.get((names[0], self.text("model_type", default="")), names[0])
 
     @property
     def dtype(self) -> str:
@@ -149,33 +149,29 @@ class Config(Section):
     @property
     def stored_layers(self) -> int:
         """How many layers the file declares, whatever the overrides say."""
-        stored = Config(self._stored or {})
-        return (stored if stored.has(*LAYER_KEYS) else self).size(*LAYER_KEYS, default=0, least=0)
+        if not self._stored.has(*LAYER_KEYS) and self._stored.has("layer_types"):
+            return self._stored.length("layer_types")
+        return (self._stored if self._stored.has(*LAYER_KEYS) else self).size(*LAYER_KEYS, default=0, least=0)
 
     def for_rope_of(self, kind: str) -> "Config":
-        """Where rope settings are nested by kind of layer, with only those of `kind`."""
-        nested = self.section("rope_parameters", "rope_scaling")
-        return self.replace(rope_scaling=nested.section(kind)._values) if nested.has(kind) else self
+        """With only those rope settings that hold for one kind of layer."""
+        return self.replace(**rope_settings.sections_of(self, kind))
 
     @property
     def rope(self) -> "Config":
-        """All rope settings in one section, from wherever a version of transformers put them. It has a `rope_type`."""
-        parameters, scaling = self.section("rope_parameters"), self.section("rope_scaling")
-        section = scaling if scaling._values else parameters
-        # A scaling replaces the parameters' own, but keeps their base.
-        values = {key: parameters._values.get(key, self._values.get(key)) for key in _ROPE_BASE} | section._values
-        if layered := [key for key, value in values.items() if isinstance(value, dict)]:
-            raise CheckpointError(
-                f"Seamline does not implement rope settings by kind of layer ({section._prefix}{layered[0]}). "
-                "Use a model with one rope for all layers."
-            )
-        values.setdefault("rope_type", values.pop("type", "default"))
-        # Unlike the others, this key wins at the top level.
-        original = "original_max_position_embeddings"
-        values[original] = self._values.get(original, values.get(original))
-        if values[original] is None and values["rope_type"] in ("llama3", "yarn", "longrope"):
-            values[original] = self._values.get("max_position_embeddings")
-        return Config(values, prefix=self._prefix)
+        """All rope settings in one section. It has a `rope_type`."""
+        return Config(rope_settings.gathered(self), prefix=self._prefix)
+
+    @property
+    def context_length(self) -> int:
+        """`max_position_embeddings`, or more where rope's scaling reaches further, unless an override sets that key."""
+        positions = self.size("max_position_embeddings")
+        rope = self.for_rope_of("full_attention").rope
+        kind = VALUE_SPELLINGS.get(rope.text("rope_type"), rope.text("rope_type"))
+        if kind not in ("yarn", "linear") or self._changes.has("max_position_embeddings"):
+            return positions
+        reach = rope.size(rope_settings.ORIGINAL) * rope.number("factor", default=1.0)
+        return int(max(positions, min(reach, MOST_SIZE)))
 
 
 def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
@@ -186,10 +182,12 @@ def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """An override of rope's base also holds where the file nests that key."""
-    base = {key: changes[key] for key in _ROPE_BASE if key in changes}
-    sections = {key: stored[key] for key in ("rope_parameters", "rope_scaling") if isinstance(stored.get(key), dict)}
-    return with_changes({**stored} | {key: section | base for key, section in sections.items() if section}, changes)
+    plain = {key: value for key, value in changes.items() if key not in rope_settings.STORED}
+    if not changes.keys().isdisjoint(LAYER_KEYS):  # which are no spellings, since LongCat counts halves by the first
+        plain = dict.fromkeys(LAYER_KEYS) | plain
+    if isinstance(changes.get("vision_config"), dict):  # like text_config, it changes key by key
+        plain["vision_config"] = Section(stored).section("vision_config").values | changes["vision_config"]
+    return with_changes(stored, plain) | rope_settings.overridden_sections(Section(stored), changes)
 
 
 def flattened(values: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ XXH3 keeps up with any disk. It tells two sets of weights apart, but is no defen
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 from xxhash import xxh3_128
 
@@ -22,6 +23,12 @@ def digest_of_weights(tensors: Mapping[str, Stored]) -> str:
         return xxh3_128(b"".join(digests[name].result() for name in sorted(digests))).hexdigest()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@lru_cache(maxsize=4)
+def are_equal(one: Stored, other: Stored) -> bool:
+    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    return alike and _digest_of_tensor(one) == _digest_of_tensor(other)
 
 
 def _digest_of_tensor(tensor: Stored) -> bytes:

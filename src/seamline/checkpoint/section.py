@@ -3,17 +3,19 @@
 import copy
 import math
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self, TypeVar
 
 from seamline.checkpoint.contents import CONFIG
 from seamline.checkpoint.files import brief
-from seamline.checkpoint.synonyms import SPELLINGS, VALUE_SPELLINGS
+from seamline.checkpoint.synonyms import NULL_IS_A_VALUE, SPELLINGS, VALUE_SPELLINGS
 from seamline.errors import CheckpointError
 
 T = TypeVar("T")
 
 MOST_SIZE = 2**31 - 1  # Kernels index with 32 bits.
+MOST_FLOAT32 = 3.4e38
 MOST_LAYERS = 4096
 MOST_SMALL = 1 << 16  # of the sizes that `_SMALL` finds: heads, their widths, latents, choices, experts and iterations
 
@@ -32,6 +34,7 @@ class Section:
     def __init__(self, values: Mapping[str, Any], *, prefix: str = "", remedy: str = REMEDY) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
         self._nulls = values.keys() - self._values.keys()
+        self._meant_nulls = self._nulls.intersection(_NULL_IS_A_VALUE)
         self._asked: set[str] = set()  # shared with every section derived from this one
         self._prefix, self._remedy = prefix, remedy
 
@@ -46,9 +49,14 @@ class Section:
         return changed
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """A family's own defaults, for the keys that are left out. A key that is null stays so."""
-        given = self._values.keys() | self._nulls
+        """A family's own defaults, for the keys that are left out. Null counts as left out, unless it has a meaning."""
+        given = self._values.keys() | self._meant_nulls
         return self.replace(**{key: value for key, value in defaults.items() if given.isdisjoint(spellings(key))})
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Those that are not null, unchecked."""
+        return self._values
 
     @property
     def keys(self) -> list[str]:
@@ -72,6 +80,8 @@ class Section:
         return float(self._get(keys, default, is_finite, "a finite number"))
 
     def flag(self, *keys: str, default: bool | None = None) -> bool:
+        if not self._meant_nulls.isdisjoint(spellings(*keys)):
+            default = False
         return bool(self._get(keys, default, lambda value: value in (False, True), "true or false"))
 
     def choice(self, key: str, options: Collection[str], default: str | None = None) -> str:
@@ -101,15 +111,15 @@ class Section:
         return tuple(map(float, self._get(keys, default, _list_of(is_finite), "a list of finite numbers")))
 
     def interval(self, key: str, default: tuple[float, float]) -> tuple[float, float]:
-        """A lower and an upper limit. The upper may be infinite."""
+        """A lower and an upper limit. The upper may be infinite, and is so if float32 cannot hold it."""
 
         def accepts(value: Any) -> bool:
             pair = isinstance(value, (list, tuple)) and len(value) == 2
             finite = pair and is_finite(value[0]) and (value[1] == math.inf or is_finite(value[1]))
-            return finite and value[0] <= value[1]
+            return finite and value[0] <= value[1] and abs(value[0]) <= MOST_FLOAT32
 
         low, high = self._get((key,), default, accepts, "a lower and an upper limit")
-        return float(low), float(high)
+        return float(low), float(high) if high <= MOST_FLOAT32 else math.inf
 
     def section(self, *keys: str) -> Self:
         """A nested object, empty if absent."""
@@ -148,6 +158,9 @@ def spellings(*keys: str) -> list[str]:
     return [spelling for key in keys for spelling in (key, *SPELLINGS.get(key, ()))]
 
 
+_NULL_IS_A_VALUE = spellings(*NULL_IS_A_VALUE)
+
+
 def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A change replaces every spelling of its key."""
     replaced = set(spellings(*changes))
@@ -156,7 +169,7 @@ def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
 
 def is_finite(value: Any) -> bool:
     # Python compares an int of any length with a float, where math.isfinite would overflow.
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) <= math.ldexp(1, 1023)
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 def is_size(value: Any, least: int, most: int) -> bool:

@@ -7,6 +7,8 @@ _SETTINGS = """
     rms_norm_eps layer_norm_epsilon
     hidden_act mlp_hidden_act
     layer_types layers_block_type
+    intermediate_size ffn_hidden_size
+    moe_intermediate_size expert_ffn_hidden_size
     sliding_window sliding_window_size
     attention_bias use_qkv_bias
     n_routed_experts num_experts num_local_experts moe_num_experts
@@ -21,6 +23,10 @@ _SETTINGS = """
     use_routing_bias use_moe_router_bias moe_router_enable_expert_bias moe_gate_bias
     swiglu_limits expert_swiglu_limit_list
     swiglu_limits_shared share_expert_swiglu_limit_list
+    n_groups mamba_n_groups
+    conv_kernel mamba_d_conv
+    use_conv_bias mamba_conv_bias
+    time_step_limit mamba_dt_limit
     mla_use_nope use_mla_nope mla_nope
 """
 
@@ -33,6 +39,19 @@ VALUE_SPELLINGS = {
     "minimax_m3_sparse": "indexed_attention",
     "deepseek_yarn": "yarn",
     "mrope": "default",  # for text, all of its axes have the same position
+}
+
+# Null turns these off, or derives them from other keys, whatever a family's default is.
+NULL_IS_A_VALUE = (
+    *("sliding_window", "q_lora_rank", "head_dim", "num_key_value_heads", "mamba_d_ssm", "rope_interleave"),
+    *("n_routed_experts", "n_shared_experts", "n_group", "first_k_dense_replace", "norm_topk_prob"),
+    *("linear_lower_bound", "swiglu_limit", "mamba_conv_bias", "mamba_norm_before_gate"),
+)
+
+# transformers runs some model types on another family's class, and `save_pretrained` then writes that class's name.
+BORROWED_CLASSES = {
+    ("Glm4MoeForCausalLM", "sarvam_moe"): "SarvamMoEForCausalLM",
+    ("DeepseekV3ForCausalLM", "sarvam_mla"): "SarvamMLAForCausalLM",
 }
 
 # A list under one of these keys has an entry for each layer.

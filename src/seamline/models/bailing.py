@@ -10,7 +10,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Fused, Spelling
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, ffn, ffn_with_limits, sparse
+from seamline.models.experts import V3_ROUTING, dense, expert_sizes, ffn, ffn_with_limits, is_sparse, sparse
 from seamline.models.layers import gqa, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
@@ -35,7 +35,8 @@ def bailing_v2(c: Config) -> Decoder:
 
 @family("SarvamMoEForCausalLM")
 def sarvam_moe(c: Config) -> Decoder:
-    return bailing_v2(c.with_defaults(**SIGMOID_ROUTING, use_routing_bias=True, use_qk_norm=True, n_shared_experts=1))
+    c = c.with_defaults(**V3_ROUTING, **expert_sizes(128, 1024), use_routing_bias=True, first_k_dense_replace=1)
+    return bailing_v2(c.with_defaults(rope_theta=8e6, head_dim=64, num_key_value_heads=4, use_qk_norm=True))
 
 
 @family("BailingMoeV2_5ForCausalLM")
@@ -73,7 +74,7 @@ def bailing_linear(c: Config) -> Decoder:
 
 @family("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
 def bailing_v3(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=1, routed_scaling_factor=2.5, n_group=8, topk_group=4)
+    c = c.with_defaults(**V3_ROUTING, **expert_sizes(512, 768), n_group=8, topk_group=4)
     c = c.with_defaults(rope_theta=6e6, first_k_dense_replace=2, layer_group_size=6)
     c = c.with_defaults(linear_num_heads=c.size("num_attention_heads"), linear_head_dim=c.size("head_dim", default=128))
     norm, full_rank = rms_norm(c), ("f", "g") if c.flag("no_kda_lora", default=True) else ()
@@ -85,7 +86,8 @@ def bailing_v3(c: Config) -> Decoder:
 
     def layer(i: int, at: Weights) -> list[Stage]:
         mixer = kda(c, at, norm, floor, full_rank) if _is_linear(c, i) else attention(at)
-        return pre_norm(at, norm, mixer, *ffn_with_limits(c, i, at / "mlp"))
+        terms = ffn_with_limits(c, i, at / "mlp") if is_sparse(c, i) else [dense(c, at / "mlp")]  # which never clips
+        return pre_norm(at, norm, mixer, *terms)
 
     spelling = Spelling(RENAMES, [KDA_CONVOLUTIONS])
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))

@@ -9,7 +9,7 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, dense, ffn
+from seamline.models.experts import SIGMOID_ROUTING, dense, expert_sizes, ffn
 from seamline.models.indexers import token_indexer
 from seamline.models.layers import layer_is, mla, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
@@ -22,6 +22,7 @@ def dots3(c: Config) -> Decoder:
     c = c.with_defaults(
         **SIGMOID_ROUTING, n_shared_experts=1, first_k_dense_replace=1, sliding_window=512, rope_theta=8e7
     )
+    c = c.with_defaults(**expert_sizes(256, 1536), shared_expert_intermediate_size=1536, q_lora_rank=1024)
     c.require("attention_gate_type", "headwise")
     c.require("swa_attention_gate_type", "headwise")
     hidden, norm, window = c.size("hidden_size"), rms_norm(c, eps=1e-5), window_of(c)
@@ -43,7 +44,9 @@ def dots3(c: Config) -> Decoder:
         return mla(own, at, norm=latent_norm, rotary_norm=rotary_norm, gate=gate, **options)
 
     def sliding(i: int, at: Weights) -> Block:
-        own = sliding_shape(i).replace(rope_theta=c.number("swa_rope_theta", default=5e4))
+        own = sliding_shape(i)
+        if not c.has("rope_parameters", "rope_scaling"):  # either then speaks for these layers too
+            own = own.replace(rope_theta=c.number("swa_rope_theta", default=5e4))
         return attention(own.for_rope_of("sliding_attention"), at, window=window)
 
     def slides(i: int) -> bool:

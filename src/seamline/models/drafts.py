@@ -55,7 +55,7 @@ def next_n(
             layers=1,
             embedding=NextNEntry(hidden, norm(root / "enorm"), norm(root / "hnorm")),
             spelling=spelling,
-            embedding_at=own_embedding or EMBEDDING,
+            embedding_at=own_embedding,
             head=Table(root / "shared_head.head", target.vocabulary, hidden) if own_head else None,
             borrowed=tuple(kind for kind, own in ((Embedding, own_embedding), (Head, own_head)) if not own),
         )

@@ -13,6 +13,12 @@ from seamline.kernels.operands import Activation, Routing
 
 # DeepSeek-V3's, which most later families follow: sigmoid scores, a bias that steers the choice, weights that sum to 1.
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
+V3_ROUTING = SIGMOID_ROUTING | {"n_shared_experts": 1, "routed_scaling_factor": 2.5}
+
+
+def expert_sizes(count: int, width: int) -> dict[str, int]:
+    """For a family's defaults."""
+    return {"n_routed_experts": count, "moe_intermediate_size": width}
 
 
 def ffn(c: Config, i: int, at: Weights, activation: Activation = SWIGLU) -> list[Block]:

@@ -18,6 +18,7 @@ from seamline.models.registry import family
 
 @family("FalconH1ForCausalLM")
 def falcon_h1(c: Config) -> Decoder:
+    c = c.with_defaults(num_key_value_heads=8, mamba_d_ssm=1024)
     c.require("attn_layer_indices")
     c.require("mamba_use_mlp", True)
     hidden, heads, eps = c.size("hidden_size"), Heads.read(c), c.number("rms_norm_eps", default=1e-5)

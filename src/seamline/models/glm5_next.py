@@ -9,7 +9,7 @@ from seamline.checkpoint.spelling import Spelling
 from seamline.kernels.operands import Selection
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, clipped, ffn, sparse
+from seamline.models.experts import V3_ROUTING, clipped, expert_sizes, ffn, sparse
 from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
@@ -19,7 +19,7 @@ SPELLING = Spelling([(r"\.hc_(attn|ffn)_", r".\1_hc.")], [KDA_CONVOLUTIONS])
 
 @family("Glm5NextForConditionalGeneration")
 def glm5_next(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=1, routed_scaling_factor=2.5, first_k_dense_replace=3)
+    c = c.with_defaults(**V3_ROUTING, **expert_sizes(288, 2048), q_lora_rank=1536, first_k_dense_replace=3)
     c = c.with_defaults(qk_rope_head_dim=0, swiglu_limit=10.0, linear_lower_bound=-5.0)
     c.require("mhc", True)
     c.require("qk_rope_head_dim", 0)

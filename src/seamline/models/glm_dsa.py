@@ -4,7 +4,7 @@ from seamline.blocks.block import Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, ffn, sparse
+from seamline.models.experts import V3_ROUTING, expert_sizes, ffn, sparse
 from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
@@ -12,7 +12,7 @@ from seamline.models.registry import family
 
 @family("GlmMoeDsaForCausalLM")
 def glm_moe_dsa(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=1, routed_scaling_factor=2.5, first_k_dense_replace=3)
+    c = c.with_defaults(**V3_ROUTING, **expert_sizes(256, 2048), q_lora_rank=2048, first_k_dense_replace=3)
     norm = rms_norm(c, eps=1e-5)
 
     def layer(i: int, at: Weights) -> list[Stage]:

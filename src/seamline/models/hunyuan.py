@@ -8,15 +8,16 @@ from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.models.drafts import MTP, next_n
-from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, is_sparse, routed, shared_expert
+from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, expert_sizes, is_sparse, routed, shared_expert
 from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
 SPELLING = Spelling(
     [
-        (r"\.hc_attn_layer\.hc_pre\.hc_", ".attn_hc."),
-        (r"\.hc_mlp_layer\.hc_pre\.hc_", ".ffn_hc."),
+        (r"\.hc_pre\.", "."),  # which `save_pretrained` writes in other places than the authors do
+        (r"\.hc_attn_layer\.hc_", ".attn_hc."),
+        (r"\.hc_mlp_layer\.hc_", ".ffn_hc."),
         (r"\.hc_head\.hc_(head_)?", ".hc_head."),
         (r"\.learnable_sink_param$", ".sinks"),
         (r"\.linear_gate\.", ".gate_proj."),
@@ -29,6 +30,7 @@ SPELLING = Spelling(
 def hunyuan_v4(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=1, routed_scaling_factor=2.827, first_k_dense_replace=1)
     c = c.with_defaults(rms_norm_eps=1e-5, swiglu_limit=10.0, index_topk_freq=4, index_skip_topk_offset=2)
+    c = c.with_defaults(**expert_sizes(256, 768), q_lora_rank=1536)
     c.require("enable_ihc", True)
     norm, eps, activation = rms_norm(c), c.number("hc_eps", default=1e-6), clipped(c, "swiglu_limit")
     hyper = Hyper(c.size("hc_mult", default=4), eps, c.number("hc_magnitude", default=2.0), output_eps=eps)

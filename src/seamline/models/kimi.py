@@ -16,7 +16,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Spelling
 from seamline.kernels.operands import Activation
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda, kda_heads
-from seamline.models.experts import SIGMOID_ROUTING, ffn, is_sparse, latent_stages, routed, shared_expert
+from seamline.models.experts import SIGMOID_ROUTING, expert_sizes, ffn, is_sparse, latent_stages, routed, shared_expert
 from seamline.models.layers import layer_is, mla, rms_norm
 from seamline.models.registry import family
 
@@ -24,6 +24,7 @@ from seamline.models.registry import family
 @family("KimiLinearForCausalLM")
 def kimi_linear(c: Config) -> Decoder:
     c = c.with_defaults(rms_norm_eps=1e-5, first_k_dense_replace=1, n_shared_experts=1, routed_scaling_factor=2.446)
+    c = c.with_defaults(**expert_sizes(256, 1024))
     return _kimi(c, latent_eps=LATENT_EPS, kda_eps=c.number("rms_norm_eps"))
 
 

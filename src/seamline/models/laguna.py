@@ -4,7 +4,7 @@ from seamline.blocks.block import Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.checkpoint.config import Config
-from seamline.models.experts import SIGMOID_ROUTING, ffn
+from seamline.models.experts import SIGMOID_ROUTING, expert_sizes, ffn
 from seamline.models.layers import gqa, layer_kind, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
 
@@ -17,6 +17,7 @@ ROPES = {
 @family("LagunaForCausalLM")
 def laguna(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, first_k_dense_replace=1, sliding_window=512, gating=True)
+    c = c.with_defaults(num_key_value_heads=8, **expert_sizes(256, 512), shared_expert_intermediate_size=512)
     c = c if c.has("rope_theta") else c.with_defaults(rope_parameters=ROPES)
     c.require("gating", True, "per-head", "per-element")
     norm, window = rms_norm(c), window_of(c)

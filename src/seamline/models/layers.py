@@ -47,7 +47,7 @@ def layer_is(c: Config, i: int, kind: str, *others: str, unlisted: bool) -> bool
 def window_of(c: Config) -> int | None:
     """None if every position is within it anyway."""
     window = c.size("sliding_window", default=0, least=0)
-    return window if 0 < window < c.size("max_position_embeddings") else None
+    return window if 0 < window < c.context_length else None
 
 
 def gqa(c: Config, at: Weights, **options: Any) -> Attention:

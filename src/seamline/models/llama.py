@@ -24,10 +24,12 @@ def mistral(c: Config) -> Decoder:
 
 @family("MixtralForCausalLM")
 def mixtral(c: Config) -> Decoder:
-    return _mistral(c.with_defaults(rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2, norm_topk_prob=True))
+    c = c.with_defaults(n_routed_experts=8, num_experts_per_tok=2, norm_topk_prob=True)
+    return _mistral(c.with_defaults(rms_norm_eps=1e-5, rope_theta=1e6))
 
 
 def _mistral(c: Config) -> Decoder:
+    c = c.with_defaults(num_key_value_heads=8)
     norm, window = rms_norm(c), window_of(c)
 
     def layer(i: int, at: Weights) -> list[Stage]:

@@ -25,11 +25,11 @@ DRAFT_RENAMES = [
 
 @family("LongcatFlashForCausalLM")
 def longcat_flash(c: Config) -> Decoder:
-    c = c.with_defaults(rope_theta=1e7)
+    c = c.with_defaults(rope_theta=1e7, q_lora_rank=1536, zero_expert_num=256)
     c.require("zero_expert_type", "identity")
     c.require("norm_topk_prob", False)
     hidden, norm = c.size("hidden_size"), rms_norm(c, eps=1e-5)
-    identities = c.size("zero_expert_num", default=0, least=0)
+    identities = c.size("zero_expert_num", least=0)
     routing = Routing(c.size("num_experts_per_tok"), scale=c.number("routed_scaling_factor", default=6.0))
 
     def latent_norm(at: Weights, width: int) -> Read:
@@ -44,17 +44,17 @@ def longcat_flash(c: Config) -> Decoder:
             return Stage(norm(at / "input_layernorm" / half), block)
 
         def dense(half: int, *beside: Late) -> Stage:
-            block = MLP(at / "mlps" / half, hidden, c.size("ffn_hidden_size", "intermediate_size"))
+            block = MLP(at / "mlps" / half, hidden, c.size("ffn_hidden_size"))
             return Stage(norm(at / "post_attention_layernorm" / half), block, *beside)
 
         experts, bias = c.size("n_routed_experts") + identities, at / "mlp.router.e_score_correction_bias"
         router = Router(at / "mlp.router.classifier", experts, routing, bias)
-        width = c.size("expert_ffn_hidden_size", "moe_intermediate_size")
+        width = c.size("expert_ffn_hidden_size")
         moe = MoE(at / "mlp", hidden, width, router, identity_experts=identities)
         return [attention(0), dense(0, Late(moe, stages=2)), attention(1), dense(1)]
 
     def draft(at: Weights) -> list[Stage]:
-        block = MLP(at / "mlp", hidden, c.size("ffn_hidden_size", "intermediate_size"))
+        block = MLP(at / "mlp", hidden, c.size("ffn_hidden_size"))
         return pre_norm(at, norm, mla(c, at, norm=latent_norm), block)
 
     # Where a config has num_hidden_layers, that counts attentions, and so it does in an override.

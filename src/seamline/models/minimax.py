@@ -18,14 +18,23 @@ from seamline.models.registry import family
 
 @family("MiniMaxM2ForCausalLM")
 def minimax_m2(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, rope_theta=5e6)
+    c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, rope_theta=5e6, num_key_value_heads=8, n_routed_experts=256)
     norm, attention = rms_norm(c), _qk_norm(c, rms_norm(c), "per_layer")
     return Decoder(c, lambda i, at: pre_norm(at, norm, gqa(c, at, **attention), *ffn(c, i, at / "mlp")), norm)
 
 
-@family("MiniMaxM3SparseForConditionalGeneration", "MiniMaxM3SparseForCausalLM", "MiniMaxM3ForCausalLM")
+@family(
+    *("MiniMaxM3SparseForConditionalGeneration", "MiniMaxM3SparseForCausalLM"),
+    *("MiniMaxM3ForCausalLM", "MiniMaxM3VLForCausalLM"),
+)
 def minimax_m3(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, rope_theta=5e6, routed_scaling_factor=2.0)
+    c = c.with_defaults(num_key_value_heads=4, n_routed_experts=128)
+    c = c.with_defaults(dense_intermediate_size=12288, shared_expert_intermediate_size=3072)
+    if c.has("rope_parameters"):  # transformers wrote it, and saves a rotary_dim that it never reads
+        c = c.replace(rotary_dim=None)
+    if c.section("text_config").flag("tie_word_embeddings", default=False):  # either level can tie this family
+        c = c.replace(tie_word_embeddings=True)
     c.require("hidden_act", "swigluoai", "silu")  # transformers saves the second, and means the first
     norm, sparse = rms_norm(c, offset=c.flag("use_gemma_norm", default=True)), c.section("sparse_attention_config")
     slope, limit = c.number("swiglu_alpha", default=1.702), c.number("swiglu_limit", default=7.0)

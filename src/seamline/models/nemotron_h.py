@@ -25,6 +25,7 @@ RELU2 = Activation("relu2", gated=False)
 @family("NemotronHForCausalLM")
 def nemotron_h(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, rms_norm_eps=1e-5, n_shared_experts=1)
+    c = c.with_defaults(num_key_value_heads=8, moe_intermediate_size=7688, shared_expert_intermediate_size=7688)
     if not c.has("layer_types"):
         c = c.replace(layer_types=_kinds(c, "hybrid_override_pattern"))
     c = c.with_defaults(num_hidden_layers=c.length("layer_types"))
@@ -34,18 +35,17 @@ def nemotron_h(c: Config) -> Decoder:
 
     def mamba(at: Weights) -> Block:
         bias = c.flag("use_bias", default=False)
-        limits = "mamba_dt_limit" if c.has("mamba_dt_limit") else "time_step_limit"
         return Mamba2(
             at,
             hidden,
-            Heads(c.size("mamba_num_heads"), c.size("mamba_n_groups", "n_groups", default=8), c.size("mamba_head_dim")),
+            Heads(c.size("mamba_num_heads"), c.size("mamba_n_groups", default=8), c.size("mamba_head_dim")),
             state_size=c.size("ssm_state_size"),
-            taps=c.size("mamba_d_conv", "conv_kernel", default=4),
+            taps=c.size("mamba_d_conv", default=4),
             norm_eps=c.number("rms_norm_eps"),
-            conv_bias=c.flag("mamba_conv_bias", "use_conv_bias", default=True),
+            conv_bias=c.flag("mamba_conv_bias", default=True),
             input_bias=bias,
             output_bias=bias,
-            dt_limits=c.interval(limits, default=(0.0, math.inf)),
+            dt_limits=c.interval("mamba_dt_limit", default=(0.0, math.inf)),
         )
 
     def stages(kind: str, at: Weights) -> list[Stage]:
@@ -66,7 +66,11 @@ def nemotron_h(c: Config) -> Decoder:
         return stages(layer_kind(c, i, *KINDS.values()), at)
 
     def draft(_: Weights) -> list[Stage]:
-        kinds = _kinds(c.with_defaults(mtp_hybrid_override_pattern="*E"), "mtp_hybrid_override_pattern")
+        listed = c.texts("mtp_layers_block_type")
+        if c.has("mtp_hybrid_override_pattern") or not listed:
+            listed = tuple(_kinds(c.with_defaults(mtp_hybrid_override_pattern="*E"), "mtp_hybrid_override_pattern"))
+        own = c.replace(layer_types=list(listed))
+        kinds = [layer_kind(own, i, *KINDS.values()) for i in range(len(listed))]
         return [stage for i, kind in enumerate(kinds) for stage in stages(kind, Weights("mtp.layers") / i)]
 
     own = next_n(c, norm, draft, at=MTP, renames=[(r"^mtp\.layers\.\d+\.shared_head\.", f"{MTP}.shared_head.")])

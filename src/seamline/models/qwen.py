@@ -11,7 +11,7 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
-from seamline.models.experts import dense, is_sparse, routed, shared_expert
+from seamline.models.experts import dense, expert_sizes, is_sparse, routed, shared_expert
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
 
@@ -19,11 +19,12 @@ from seamline.models.registry import family
 @family("Qwen2ForCausalLM")
 def qwen2(c: Config) -> Decoder:
     first = c.size("max_window_layers", default=28, least=0)
-    return _qwen(c, lambda i: i >= first, qkv_bias=True, output_bias=False)
+    return _qwen(c.with_defaults(num_key_value_heads=32), lambda i: i >= first, qkv_bias=True, output_bias=False)
 
 
 @family("Qwen2MoeForCausalLM")
 def qwen2_moe(c: Config) -> Decoder:
+    c = c.with_defaults(num_key_value_heads=16, **expert_sizes(60, 1408), shared_expert_intermediate_size=5632)
     stop, bias = c.size("max_window_layers", default=28, least=0), c.flag("qkv_bias", default=True)
     return _qwen(c, lambda i: i % 2 == 0 and i < stop, qkv_bias=bias, output_bias=False)
 
@@ -31,11 +32,12 @@ def qwen2_moe(c: Config) -> Decoder:
 @family("Qwen3ForCausalLM")
 def qwen3(c: Config) -> Decoder:
     first = c.size("max_window_layers", default=28, least=0)
-    return _qwen(c.with_defaults(head_dim=128), lambda i: i >= first, qk_norm=rms_norm(c))
+    return _qwen(c.with_defaults(head_dim=128, num_key_value_heads=32), lambda i: i >= first, qk_norm=rms_norm(c))
 
 
 @family("Qwen3MoeForCausalLM")
 def qwen3_moe(c: Config) -> Decoder:
+    c = c.with_defaults(num_key_value_heads=4, **expert_sizes(128, 768))
     return _qwen(c, lambda i: True, qk_norm=rms_norm(c))
 
 
@@ -46,7 +48,9 @@ def qwen3_vl(c: Config) -> Decoder:
 
 @family("Qwen3VLMoeForConditionalGeneration")
 def qwen3_vl_moe(c: Config) -> Decoder:
-    return qwen3_moe(c.with_defaults(rope_theta=5e5, norm_topk_prob=True))
+    return qwen3_moe(
+        c.with_defaults(rope_theta=5e5, num_key_value_heads=16, **expert_sizes(60, 1408), norm_topk_prob=True)
+    )
 
 
 def _qwen(c: Config, slides: Callable[[int], bool], **attention: Any) -> Decoder:

@@ -9,6 +9,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.spelling import Fused
 from seamline.models.delta_nets import gated_delta_net, gated_delta_spelling
 from seamline.models.drafts import MTP, next_n
+from seamline.models.experts import expert_sizes
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm
 from seamline.models.qwen import qwen_ffn, sight_of
 from seamline.models.registry import family
@@ -24,11 +25,14 @@ DRAFT_RENAMES = [
 ]
 
 
-@family(
-    *("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
-    *("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
-)
+@family("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM")
 def qwen3_5(c: Config) -> Decoder:
+    return _qwen3_5(c.with_defaults(num_key_value_heads=4), banks=None)
+
+
+@family("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM")
+def qwen3_5_moe(c: Config) -> Decoder:
+    c = c.with_defaults(num_key_value_heads=2, **expert_sizes(256, 512), shared_expert_intermediate_size=512)
     return _qwen3_5(c, banks=None)
 
 

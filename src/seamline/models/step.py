@@ -5,7 +5,7 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, LowRank, OutputGate
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, ffn, ffn_with_limits
+from seamline.models.experts import SIGMOID_ROUTING, expert_sizes, ffn, ffn_with_limits
 from seamline.models.layers import gqa, layer_kind, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
 
@@ -13,6 +13,7 @@ from seamline.models.registry import family
 @family("Step3p5ForCausalLM")
 def step3p5(c: Config) -> Decoder:
     c = c.with_defaults(**SIGMOID_ROUTING, head_dim=128, first_k_dense_replace=3, max_position_embeddings=128000)
+    c = c.with_defaults(num_key_value_heads=8, **expert_sizes(288, 1280), shared_expert_intermediate_size=1280)
     c.require("yarn_only_types", ["full_attention"])
     norm, window, other = rms_norm(c, eps=1e-5, offset=1.0), window_of(c), c.section("attention_other_setting")
     scale = c.size("query_pre_attn_scalar", "head_dim") ** -0.5

@@ -1,0 +1,162 @@
+"""Whatever Seamline reads of a model means what it means to transformers. `make sweep-configs` tries every key."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.section import spellings
+from seamline.errors import CheckpointError
+from seamline.models.registry import describe
+from tests.models.config_changes import changes_of
+from tests.models.reference_models import (
+    EAGER,
+    READ_BY_TRANSFORMERS,
+    distance,
+    empty_model,
+    forms_of,
+    random_model,
+    save,
+    scored_text,
+)
+from tests.support.oracle import TOLERANCE, assert_matches_expected
+
+MOST_PARAMETERS = 3_000_000
+
+# Keys that the models' own code or SGLang reads, and that Seamline follows even where transformers ignores them.
+_FOLLOWED = """
+    scoring_func topk_method use_routing_bias norm_topk_prob n_shared_experts shared_expert_intermediate_size
+    first_k_dense_replace moe_layer_freq layer_types partial_rotary_factor original_max_position_embeddings
+    rope_interleave indexer_rope_interleave apply_mla_qkv_lora_rescale mla_scale_q_lora mla_scale_kv_lora
+    use_gemma_norm use_qk_norm use_head_wise_attn_gate use_sparse_attention no_kda_lora
+"""
+FOLLOWED = set(spellings(*_FOLLOWED.split()))
+
+# Published keys whose change transformers heeds, while it ignores a neighbour that says otherwise and that we follow.
+CONTRADICTED = {
+    "bailing_v3": {"moe_intermediate_size": "moe_shared_expert_intermediate_size"},
+    "sarvam_moe": {"moe_intermediate_size": "moe_shared_expert_intermediate_size"},
+    "glm5_next": {"layer_types": "kda_layers", "mlp_layer_types": "first_k_dense_replace"},
+    "kimi_linear": {"full_attn_layers": "kda_layers"},
+    "minimax_m3": {"partial_rotary_factor": "rotary_dim", "head_dim": "rotary_dim"},
+    "step3p5": {
+        "head_dim": "attention_other_setting",
+        "num_attention_groups": "attention_other_setting",
+        **dict.fromkeys(("layer_types", "rope_theta", "partial_rotary_factors"), "the entries of later layers"),
+    },
+}
+
+
+class Judge:
+    """Of changes to one family's config. A change that leaves every shape alone meets the same weights."""
+
+    def __init__(self, name, root):
+        self.name, self.root = name, root
+        self.model = random_model(name, forms_of(name)["published"])
+        self.scored = scored_text(self.model)
+        save(name, self.model, root / "same")
+
+    def verdict(self, change):
+        config = forms_of(self.name)[change.form]
+        stored, overrides = (config, change.applied_to({})) if change.overrides else (change.applied_to(config), {})
+        try:
+            describe(Config(flattened(stored), changes=flattened(overrides)))
+        except CheckpointError as error:
+            if change.is_named_in(str(error)):
+                return "refused by name"
+        try:
+            folder, scored = self._reference(change.applied_to(config, spelled=not change.overrides))
+        except Exception:  # transformers refuses in many ways
+            return "transformers cannot run it"
+        if not scored or not scored[1].isfinite().all():
+            return "too large, or without a clear answer"
+        (folder / "config.json").write_text(json.dumps(stored))
+        try:
+            found = distance(folder, *scored, overrides)
+            if found < TOLERANCE:
+                return "equal"
+            fault = f"off by {found:.2g}"
+        except CheckpointError as error:
+            fault = f"refused without its name: {error}"
+        ignored = self.scored[0] == scored[0] and torch.equal(self.scored[1], scored[1])
+        if ignored and change.path[-1] in FOLLOWED:
+            return "followed where transformers ignores it"
+        if change.form == "published" and change.path[-1] in CONTRADICTED.get(self.name, ()):
+            return "contradicted by a key that transformers ignores"
+        return f"FAULT: {fault}{', and transformers ignores it' * ignored}"
+
+    def _reference(self, config):
+        """A folder of weights for that config, and what transformers makes of them."""
+        model = empty_model(self.name, config)
+        if model.num_parameters() > MOST_PARAMETERS:
+            return None, None
+        if _shapes(model) == _shapes(self.model):
+            model.load_state_dict(self.model.state_dict())
+            return self.root / "same", scored_text(model)
+        model = random_model(self.name, config)
+        scored = scored_text(model)
+        save(self.name, model, self.root / "other")
+        return self.root / "other", scored
+
+
+def _shapes(model):
+    """A tied head is no parameter of its own."""
+    return {name: tensor.shape for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def judged(name, changes, root):
+    """How often each verdict was given."""
+    judge = Judge(name, root)
+    verdicts = {str(change): judge.verdict(change) for change in changes}
+    assert {change: verdict for change, verdict in verdicts.items() if verdict.startswith("FAULT")} == {}
+    return Counter(verdicts.values())
+
+
+@pytest.mark.parametrize("name", READ_BY_TRANSFORMERS)
+def test_a_model_runs_as_save_pretrained_writes_it(name, tmp_path):
+    model = random_model(name, forms_of(name).get("saved", forms_of(name)["published"]))
+    save(name, model, tmp_path, None if "saved" in forms_of(name) else forms_of(name)["published"])
+    assert distance(tmp_path, *scored_text(model)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "minimax_m3"])
+def test_so_does_the_text_decoder_of_a_vision_model(name, tmp_path):
+    whole = random_model(name, forms_of(name)["saved"])
+    model = AutoModelForCausalLM.from_config(whole.config.text_config, **EAGER).eval()
+    model.model, model.lm_head = whole.model.language_model, whole.lm_head
+    model.save_pretrained(tmp_path)
+    assert distance(tmp_path, *scored_text(model)) < TOLERANCE
+
+
+def test_a_saved_model_that_only_lists_its_layers_can_be_cut_short(tmp_path):
+    config = forms_of("nemotron_h")["saved"]
+    model = random_model("nemotron_h", config)
+    save("nemotron_h", model, tmp_path)
+    del model.model.layers[2:]
+    assert distance(tmp_path, *scored_text(model), {"num_hidden_layers": 2}) < TOLERANCE
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("upper", ["1e308", "1e39", "Infinity", '{"__float__": "Infinity"}'])
+def test_a_time_step_without_an_upper_limit_loads_however_it_is_written(upper, kernels, tiny):
+    assert_matches_expected(
+        tiny("nemotron_h"), json_model_override_args=f'{{"time_step_limit": [0.0, {upper}]}}', kernels=kernels
+    )
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(READ_BY_TRANSFORMERS, 5))
+def test_a_key_that_is_changed_or_left_out_is_followed_or_refused_by_name(name, tmp_path):
+    verdicts = judged(name, random.Random(name).sample(list(changes_of(name)), 12), tmp_path)
+    assert verdicts["equal"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", READ_BY_TRANSFORMERS)
+def test_so_is_every_key_of_every_family(name, tmp_path, record_property):
+    verdicts = judged(name, changes_of(name), tmp_path)
+    assert verdicts["equal"] > verdicts.total() / 4
+    record_property("counts", verdicts)
