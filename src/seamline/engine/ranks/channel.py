@@ -1,7 +1,6 @@
 """The socket between the front process and a rank, the ranks' parent or another host, and what travels on it."""
 
 import math
-import os
 import select
 import socket
 import struct
@@ -164,16 +163,9 @@ class Channel:
             elif time.monotonic() >= deadline:
                 return None
 
-    def frames(self, awake_seconds: float = 0) -> Iterator[bytearray]:
-        """All frames until the other end closes. Before it sleeps for one, it keeps looking for `awake_seconds`."""
-        readable = select.poll()
-        readable.register(self.socket, select.POLLIN)
-        while True:
-            bedtime = time.monotonic() + awake_seconds
-            while not readable.poll(0) and time.monotonic() < bedtime:
-                os.sched_yield()
-            if (frames := self.read()) is None:
-                return
+    def frames(self) -> Iterator[bytearray]:
+        """All frames until the other end closes. The socket must be a blocking one."""
+        while (frames := self.read()) is not None:
             yield from frames
 
     def fail(self, error: Exception) -> None:

@@ -25,7 +25,6 @@ from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Wai
 Connect = Callable[[int, Seat, Stand], Transport]
 
 PROGRESS_STEP = 0.01
-AWAKE_SECONDS = 0.002  # the next step of a decode comes within this, and waking for it would cost as much again
 
 
 def connector(job: Job, replica: int, network: Network | None) -> Connect:
@@ -73,7 +72,7 @@ def serve(
         rank = Rank(job, within, open_backend(job, seat.threads, seat.cores), transport, report)
         channel.send(frame(Ready()))
         decode = msgspec.msgpack.Decoder(Descriptor).decode
-        for body in channel.frames(0 if seat.crowded else AWAKE_SECONDS):
+        for body in channel.frames():
             channel.send(frame(Answered(_run(rank, decode(body)))))
     except Exception as error:
         channel.fail(error)
