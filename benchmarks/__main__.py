@@ -7,6 +7,8 @@ parts:
   quantised  int8 and int4 beside llama.cpp's Q8_0 and Q4_0
   fp8        FP8 weights beside 16-bit ones
   large      ten times the size, beside llama.cpp
+  neighbour  decode beside one busy process, on the first core and on the last
+  overtaking a short request just after a long prompt, and after one with 256 samples
   all-reduce shared memory beside Gloo
   profile    where a step's time goes
   quality    KL divergence from float32
@@ -29,13 +31,25 @@ from benchmarks.profile import measure_profile
 from benchmarks.quality import measure_quality
 from benchmarks.report import report
 from benchmarks.results import Results
+from benchmarks.sharing import measure_busy_neighbour, measure_short_behind_long
 from benchmarks.speed import HEATS, run_heat
 from benchmarks.targets import targets
 from benchmarks.tune import tune
 from benchmarks.workloads import MODELS, USUAL, WORKLOADS, Model
 from seamline.errors import InputError
 
-PARTS = ("machine", *HEATS, "all-reduce", "profile", "quality", "start", "footprint", "report")
+PARTS = (
+    "machine",
+    *HEATS,
+    "neighbour",
+    "overtaking",
+    "all-reduce",
+    "profile",
+    "quality",
+    "start",
+    "footprint",
+    "report",
+)
 
 
 def main() -> int:
@@ -70,6 +84,10 @@ def main() -> int:
 def _measure(part: str, model: Model, args: argparse.Namespace, results: Results) -> None:
     if part in HEATS:
         run_heat(HEATS[part], model, args.engines, args.workloads or WORKLOADS, args.rounds, results)
+    elif part == "neighbour":
+        measure_busy_neighbour(model, args.engines, args.rounds or model.rounds, results)
+    elif part == "overtaking":
+        measure_short_behind_long(model, results)
     elif part == "profile":
         measure_profile(model, args.rounds or 3, results)
     elif part == "quality":

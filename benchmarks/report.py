@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from benchmarks import footprint, profile, quality
+from benchmarks import footprint, profile, quality, sharing
 from benchmarks.results import Results
 from benchmarks.speed import HEATS, Heat
 from benchmarks.targets import Target, targets
@@ -18,6 +18,12 @@ def report(results: Results) -> str:
             f"{heat.name.capitalize()}: tokens a second, as median (least to most)": _speeds(heat, results)
             for heat in HEATS.values()
         },
+        "Decode beside a busy process: tokens a second": _table(
+            ("Model", "Engine", *sharing.NEIGHBOURS), list(_beside_neighbours(results))
+        ),
+        "A short request behind a long one": _table(
+            ("Model", "Behind", "Steps", "Seconds", "Seconds of the long one"), list(_overtakings(results))
+        ),
         "Milliseconds of one step": _table(("Model", "Step", *profile.GROUPS, profile.REST), list(_steps(results))),
         "KL divergence from float32": _table(("Model", "Engine", "Tokens", "Nats a token"), list(_losses(results))),
         "Seconds from the start": _table(("Model", "First token", "`import torch`"), list(_starts(results))),
@@ -77,6 +83,21 @@ def _speeds(heat: Heat, results: Results) -> str:
     return _table(
         ("Model", "Engine", *(WORKLOADS[name].title for name in heat.workloads)), [r for r in rows if any(r[2:])]
     )
+
+
+def _beside_neighbours(results: Results) -> Iterator[tuple[str, ...]]:
+    for model in MODELS.values():
+        for engine in sharing.ENGINES:
+            records = [results.get("neighbour", model.name, neighbour, engine) for neighbour in sharing.NEIGHBOURS]
+            if all(records):
+                yield model.title, engine, *(format_rate(median(record["tokens_per_s"])) for record in records)
+
+
+def _overtakings(results: Results) -> Iterator[tuple[str, ...]]:
+    for model in MODELS.values():
+        for blocker in sharing.BLOCKERS:
+            if record := results.get("overtaking", model.name, blocker):
+                yield model.title, blocker, str(record["steps"]), f"{record['short_s']:.2f}", f"{record['long_s']:.1f}"
 
 
 def _steps(results: Results) -> Iterator[tuple[str, ...]]:

@@ -43,11 +43,11 @@ def run_heat(
     heat: Heat, model: Model, engines: Collection[str], workloads: Collection[str], rounds: int | None, results: Results
 ) -> None:
     with ExitStack() as stack:
-        lanes = [stack.enter_context(_Lane(CONTENDERS[name], model)) for name in heat.engines if name in engines]
+        lanes = [stack.enter_context(Lane(CONTENDERS[name], model)) for name in heat.engines if name in engines]
         measure = stack.enter_context(gauge()) if heat.gauged else None
         for workload in (WORKLOADS[name] for name in heat.workloads if name in workloads):
             bandwidths = []
-            timings: dict[_Lane, list[Timing]] = {}
+            timings: dict[Lane, list[Timing]] = {}
             for lane in lanes:
                 if workload.name in lane.contender.workloads:
                     timings[lane] = []
@@ -77,9 +77,7 @@ def run_heat(
 
 
 @contextmanager
-def _drop(
-    timings: dict["_Lane", list[Timing]], results: Results, key: tuple[str, ...], lane: "_Lane"
-) -> Iterator[None]:
+def _drop(timings: dict["Lane", list[Timing]], results: Results, key: tuple[str, ...], lane: "Lane") -> Iterator[None]:
     """An engine that fails leaves this workload, and the others go on."""
     try:
         yield
@@ -90,7 +88,7 @@ def _drop(
         del timings[lane]
 
 
-class _Lane(ExitStack):
+class Lane(ExitStack):
     """One contender's worker, which is started again only when a workload asks for other settings."""
 
     def __init__(self, contender: Contender, model: Model) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
 
-from benchmarks import footprint
+from benchmarks import footprint, sharing
 from benchmarks.results import Results
 from benchmarks.workloads import LARGE, USUAL, WORKLOADS, Model, Timing
 
@@ -76,6 +77,15 @@ def targets(model: Model, results: Results) -> Iterator[Target]:
         yield Target(f"{title}, over llama.cpp", speedup("large", name, "seamline", "llama.cpp"), 1)
         growth = _growth(model, name, results)
         yield Target(f"{title}, time for each multiply-add, over a tenth the size", growth, 1.2, at_most=True)
+
+    alone, *busy = sharing.NEIGHBOURS
+    for engine, core in product(sharing.ENGINES, busy):
+        kept = _ratio(*(figure("tokens_per_s", "neighbour", neighbour, engine) for neighbour in (core, alone)))
+        bound = 0.45 if engine.startswith("seamline") else None
+        yield Target(f"Decode of {engine} beside a busy process on {core}, over its idle speed", kept, bound)
+    for blocker in sharing.BLOCKERS:
+        steps = figure("steps", "overtaking", blocker)
+        yield Target(f"Steps for {sharing.SHORT.title} behind {blocker}", steps, 10, at_most=True)
 
     wait = _ratio(figure("first_token_s", "start"), figure("import_torch_s", "start"))
     yield Target("Start to first token, over `import torch`", wait, 3, at_most=True)

@@ -4,6 +4,7 @@ import gc
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import seamline
@@ -33,6 +34,25 @@ class Seamline:
             top_logprobs_num=top,
         )
         return [[entry[:2] for entry in row] for row in result["meta_info"]["input_top_logprobs"][1:]]
+
+    def short_behind_long(
+        self, long: list[int], long_sampling: dict[str, Any], short: list[int], new_tokens: int
+    ) -> dict[str, float]:
+        """Asks for a few tokens as soon as all of a long request runs, and then lets that end."""
+        engine, samples = self._engine, long_sampling["n"]
+        short_sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
+        with ThreadPoolExecutor(1) as client:
+            start = time.perf_counter()
+            running = client.submit(
+                engine.generate, input_ids=long, sampling_params=long_sampling | {"ignore_eos": True}
+            )
+            while (before := engine.stats()).running < samples and not running.done():
+                time.sleep(0.01)
+            asked = time.perf_counter()
+            engine.generate(input_ids=short, sampling_params=short_sampling)
+            answered, after = time.perf_counter(), engine.stats()
+            running.result()
+        return {"short_s": answered - asked, "steps": after.steps - before.steps, "long_s": time.perf_counter() - start}
 
     def profile(self, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
         """Seconds a step, by kind of op: of the decode steps if there are any, or else of the prefill."""
