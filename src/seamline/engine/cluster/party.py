@@ -24,7 +24,7 @@ class Party:
     command: Command | None = field(default_factory=current_command.get)  # None in a user's script
 
     def end(self, fault: BaseException | None) -> None:
-        """For host 0, when its engine ends. A command or an exiting script may yet fail, so a clean end is told last."""
+        """For host 0, when its engine ends. A clean end is told last, since a command or a script may yet fail."""
         if fault or not self.links:
             self.dismiss(fault)
         elif self.command:
