@@ -17,14 +17,14 @@ import torch
 
 from seamline.engine.preparation.cores import Machine
 from seamline.kernels.operands import Rows
-from seamline.transport.board import Board
-from seamline.transport.interface import Route, Wiring
-from seamline.transport.rendezvous import Rendezvous
-from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
+from seamline.transport.interface import Route, Topology
+from seamline.transport.process_groups import ProcessGroups
+from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting
+from seamline.transport.status_table import StatusTable
 
 SIZES = [kilobytes << 10 for kilobytes in (4, 8, 16, 32, 64)]
 RANKS = (0, 1)
-WIRING = Wiring(len(RANKS), (RANKS,), max(SIZES))
+WIRING = Topology(len(RANKS), (RANKS,), max(SIZES))
 
 Samples = dict[tuple[str, int], list[float]]  # microseconds a call in each round, by transport and bytes
 
@@ -39,14 +39,14 @@ def microseconds(call: Callable[[], object], calls: int) -> float:
 
 
 def time_rank(
-    rank: int, pinned: bool, meeting: tuple[Segment, Rendezvous], rounds: int, calls: int, results: SimpleQueue
+    rank: int, pinned: bool, meeting: tuple[SharedRegion, ProcessGroups], rounds: int, calls: int, results: SimpleQueue
 ) -> None:
     torch.set_num_threads(1)
     machine = Machine.detect()
     if pinned:
         os.sched_setaffinity(0, [machine.cores[rank * len(machine.cores) // len(RANKS)]])
     waiting = Waiting.SPIN if machine.usable >= len(RANKS) else Waiting.YIELD
-    ours = SharedMemoryTransport(meeting[0], rank, Board.create(1).stand(0), waiting)
+    ours = SharedMemoryTransport(meeting[0], rank, StatusTable.create(1).rank_status(0), waiting)
     gloo = meeting[1].groups(rank)[RANKS]
 
     samples: Samples = {}
@@ -70,7 +70,7 @@ def time_rank(
 
 def time_ranks(pinned: bool, rounds: int, calls: int) -> Samples:
     forks = multiprocessing.get_context("fork")
-    meeting, results = (Segment(WIRING), Rendezvous(WIRING)), forks.SimpleQueue()
+    meeting, results = (SharedRegion(WIRING), ProcessGroups(WIRING)), forks.SimpleQueue()
     ranks = [
         forks.Process(target=time_rank, args=(rank, pinned, meeting, rounds, calls, results), daemon=True)
         for rank in RANKS

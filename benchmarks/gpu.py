@@ -18,7 +18,7 @@ import torch
 import seamline
 from seamline.advice.hardware import Hardware, built_in, load_hardware
 from seamline.engine.preparation.memory import precision_of
-from seamline.loading.survey import Survey
+from seamline.loading.counting import CountingLoader
 
 _BOTH = {"dtype": "bfloat16", "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 8192}
 MODELS = {
@@ -83,14 +83,14 @@ def measure(folder: Path, load: Load, **flags: object) -> Speed:
 def _work(engine: seamline.Engine, load: Load) -> tuple[float, float]:
     """A token looks up one row of the embedding, and in a prefill only the last meets the head."""
     deployment = engine.deployment
-    survey = Survey(precision_of(deployment.job.settings, deployment.config))
-    for _ in deployment.decoder.load(deployment.plan, 0, survey):
+    counter = CountingLoader(precision_of(deployment.job.settings, deployment.config))
+    for _ in deployment.decoder.load(deployment.plan, 0, counter):
         pass
-    met = [(stack, stack.choice[0] / stack.choice[1] if stack.choice else 1) for stack in survey.stacks[1:]]
+    met = [(stack, stack.choice[0] / stack.choice[1] if stack.choice else 1) for stack in counter.stacks[1:]]
     weights = sum(stack.bytes * share for stack, share in met)
     products = sum(stack.members * stack.outputs * stack.inputs * share for stack, share in met[:-1])
-    for_each_key = sum(each.heads * (each.cache.key_width + each.cache.value_width) for each in survey.readings)
-    cache = survey.cache_bytes_per_token * (load.prompt + load.decoded / 2)
+    for_each_key = sum(each.heads * (each.cache.key_width + each.cache.value_width) for each in counter.readings)
+    cache = counter.cache_bytes_per_token * (load.prompt + load.decoded / 2)
     return weights + cache, 2 * (products + for_each_key * load.prefilled / 2)
 
 

@@ -9,9 +9,9 @@ from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.cores import Machine
-from seamline.vision.crew import Crew
+from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Patches
-from seamline.vision.spec import Spec
+from seamline.vision.thread_pool import SerialThreadPool
 from seamline.vision.tower import Tower
 
 WIDTHS = {"hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
@@ -28,9 +28,9 @@ def main() -> None:
     vision = WIDTHS | {"depth": args.depth, "deepstack_visual_indexes": [i for i in (5, 11, 17) if i < args.depth]}
     theirs = Qwen3VLVisionModel._from_config(Qwen3VLVisionConfig(**vision), attn_implementation="sdpa").eval()
     outer = {"architectures": ["Qwen3VLForConditionalGeneration"], "hidden_size": WIDTHS["out_hidden_size"]}
-    spec = Spec.of(Config(outer | {"vision_config": vision}))
+    spec = VisionConfig.of(Config(outer | {"vision_config": vision}))
     assert spec
-    ours = Tower(spec, theirs.state_dict().__getitem__, Crew(args.threads, lambda: None))
+    ours = Tower(spec, theirs.state_dict().__getitem__, SerialThreadPool(args.threads, lambda: None))
 
     for side in args.sides:
         pixels = np.random.default_rng(0).uniform(-1, 1, (4 * side**2, spec.patch_width)).astype(np.float32)

@@ -108,11 +108,11 @@ void pack(Backend& backend, const Packing& packing, nb::handle matrix, int64_t f
   for (const Pack& piece : pieces) backend.isa->pack(piece, *backend.pool);
 }
 
-Draw read_draw(const Binder& binder, nb::handle object, int64_t vocabulary) {
-  Draw draw;
+SampleRequest read_draw(const Binder& binder, nb::handle object, int64_t vocabulary) {
+  SampleRequest draw;
   const auto read = [&]<typename T>(const char* name, T& field) { field = nb::cast<T>(object.attr(name)); };
   read("position", draw.position);
-  read("given", draw.given);
+  read("scored_token", draw.scored_token);
   read("temperature", draw.temperature);
   read("top_k", draw.top_k);
   read("top_p", draw.top_p);
@@ -133,7 +133,7 @@ Draw read_draw(const Binder& binder, nb::handle object, int64_t vocabulary) {
     draw.allowed.emplace(mask.c_str(), mask.size());
   }
   const auto exists = [&](int64_t id) { return id >= 0 && id < vocabulary; };
-  binder.require(exists(draw.given.value_or(0)) && std::ranges::all_of(draw.repeated, exists) &&
+  binder.require(exists(draw.scored_token.value_or(0)) && std::ranges::all_of(draw.repeated, exists) &&
                      std::ranges::all_of(draw.bias, exists, &std::pair<int64_t, double>::first),
                  "ids within the vocabulary");
   binder.require(draw.temperature >= 0 && draw.top_p >= 0 && draw.min_p >= 0,
@@ -147,17 +147,17 @@ nb::list sample_rows(Backend& backend, nb::handle logits, nb::sequence objects) 
   binder.require(rows.dtype == Dtype::float32 && rows.shape.size() == 2 && rows.shape[1] > 0 &&
                      (rows.shape[0] == 0 || rows.shape[1] == 1 || rows.strides[1] == sizeof(float)),
                  "float32 logits [rows, vocabulary] with contiguous rows");
-  std::vector<Draw> draws;
+  std::vector<SampleRequest> draws;
   for (nb::handle object : objects) draws.push_back(read_draw(binder, object, rows.shape[1]));
   binder.require(std::ssize(draws) <= rows.shape[0], "a row of logits for each draw");
-  std::vector<Drawn> answers;
+  std::vector<SampleResult> answers;
   {
     nb::gil_scoped_release unlocked;
     answers = sample(*backend.isa, *backend.pool, reinterpret_cast<const float*>(rows.data),
                      rows.strides[0] / int64_t{sizeof(float)}, rows.shape[1], draws);
   }
   nb::list tuples;
-  for (const Drawn& drawn : answers) tuples.append(nb::make_tuple(drawn.token, drawn.logprob, drawn.top));
+  for (const SampleResult& drawn : answers) tuples.append(nb::make_tuple(drawn.token, drawn.logprob, drawn.top));
   return tuples;
 }
 

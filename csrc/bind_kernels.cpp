@@ -67,9 +67,9 @@ Terms terms_of(Reader& r, Object object, const Matrix& matrix, int64_t slots, Ob
   for (Object each : object.attr("terms")) {
     std::optional<Term>& term = terms.of_adapter.emplace_back();
     if (each.is_none()) continue;
-    term = {factor_of(r, each.attr("narrow"), slots, false), factor_of(r, each.attr("widen"), slots, matrix.gated)};
-    r.require(term->narrow.inputs == matrix.inputs && term->narrow.outputs == term->widen.inputs &&
-                  term->widen.outputs == matrix.outputs,
+    term = {factor_of(r, each.attr("lora_a"), slots, false), factor_of(r, each.attr("lora_b"), slots, matrix.gated)};
+    r.require(term->lora_a.inputs == matrix.inputs && term->lora_a.outputs == term->lora_b.inputs &&
+                  term->lora_b.outputs == matrix.outputs,
               "terms whose product has the shape of their matrix");
   }
   if (!terms.of_adapter.empty()) terms.adapters = r.indices(x.attr("adapters"));

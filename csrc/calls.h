@@ -89,7 +89,7 @@ struct Lookup {
 
 // Both factors are float32 or bfloat16, and have a matrix for each that the call uses of the adapted stack.
 struct Term {
-  Matrix narrow, widen;
+  Matrix lora_a, lora_b;
 };
 
 // A matrix's terms, and the adapter of each row that meets it, counted from 1.

@@ -32,7 +32,7 @@ struct Part {
 // One rank's end of a segment. Only one thread at a time may use it.
 class Mailbox {
  public:
-  static constexpr int64_t stand_bytes = 256;  // as in transport/board.py
+  static constexpr int64_t stand_bytes = 256;  // as in transport/status_table.py
   static constexpr int posts_per_message = 2;  // at most, to one receiver
 
   struct Shape {

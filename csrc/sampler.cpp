@@ -39,9 +39,9 @@ class Sampler {
         candidates_(memory.take<Candidate>(vocabulary)) {}
 
   // `drawn.top` comes with the size that it is to have.
-  void answer(const float* logits, const Draw& draw, Drawn& drawn) {
+  void answer(const float* logits, const SampleRequest& draw, SampleResult& drawn) {
     const Peak peak = isa_.peak(logits, size_);
-    drawn.token = !peak.finite ? Drawn::not_finite : draw.given ? *draw.given : choose(logits, peak, draw);
+    drawn.token = !peak.finite ? SampleResult::not_finite : draw.scored_token ? *draw.scored_token : choose(logits, peak, draw);
     if (drawn.token < 0) drawn.top.clear();
     if (drawn.token < 0 || (!draw.logprob && drawn.top.empty())) return;
     const double log_total = std::log(isa_.exponentials(logits, size_, peak.value, 1, nullptr));
@@ -52,11 +52,11 @@ class Sampler {
   }
 
  private:
-  int64_t choose(const float* logits, Peak peak, const Draw& draw) {
+  int64_t choose(const float* logits, Peak peak, const SampleRequest& draw) {
     if (!draw.repeated.empty() || !draw.bias.empty() || draw.allowed) {
       logits = edit(logits, draw);
       peak = isa_.peak(logits, size_);
-      if (peak.value == -infinity) return Drawn::nothing_allowed;
+      if (peak.value == -infinity) return SampleResult::nothing_allowed;
     }
     if (draw.temperature == 0) return peak.index;
 
@@ -70,7 +70,7 @@ class Sampler {
     return peak.index;
   }
 
-  const float* edit(const float* logits, const Draw& draw) {
+  const float* edit(const float* logits, const SampleRequest& draw) {
     const auto set = [&](int64_t id, double value) {
       edited_[id] = value > -infinity ? std::clamp<double>(value, -FLT_MAX, FLT_MAX) : -infinity;
     };
@@ -87,7 +87,7 @@ class Sampler {
   }
 
   // The tokens that top-k, top-p and min-p leave. Only as many are sorted as must be.
-  std::span<Candidate> keep(const float* logits, double total, const Draw& draw) {
+  std::span<Candidate> keep(const float* logits, double total, const SampleRequest& draw) {
     const float least = std::clamp<double>(draw.min_p, FLT_MIN, 1);
     if (draw.top_k > 0 && draw.top_k < size_) {
       const std::span<Candidate> ranked = best(logits, draw.top_k);
@@ -152,9 +152,9 @@ class Sampler {
 
 }  // namespace
 
-std::vector<Drawn> sample(const InstructionSet& isa, Pool& pool, const float* logits, int64_t row_stride,
-                          int64_t vocabulary, std::span<const Draw> draws) {
-  std::vector<Drawn> answers(draws.size());
+std::vector<SampleResult> sample(const InstructionSet& isa, Pool& pool, const float* logits, int64_t row_stride,
+                          int64_t vocabulary, std::span<const SampleRequest> draws) {
+  std::vector<SampleResult> answers(draws.size());
   for (size_t row = 0; row < draws.size(); ++row)
     answers[row].top.resize(std::clamp<int64_t>(draws[row].top_logprobs, 0, vocabulary));
   Carver measure;

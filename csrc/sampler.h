@@ -11,9 +11,9 @@
 
 namespace seamline {
 
-struct Draw {
+struct SampleRequest {
   int64_t position = 0;
-  std::optional<int64_t> given;
+  std::optional<int64_t> scored_token;
   double temperature = 0, top_p = 1, min_p = 0, repetition_penalty = 1;
   int64_t top_k = 0, top_logprobs = 0;
   uint64_t seed = 0;
@@ -23,7 +23,7 @@ struct Draw {
   bool logprob = false;
 };
 
-struct Drawn {
+struct SampleResult {
   static constexpr int64_t not_finite = -1, nothing_allowed = -2;
 
   int64_t token = not_finite;
@@ -32,7 +32,7 @@ struct Drawn {
 };
 
 // One answer for each of the first rows of `logits`. Every id in a draw must be within the vocabulary.
-std::vector<Drawn> sample(const InstructionSet& isa, Pool& pool, const float* logits, int64_t row_stride,
-                          int64_t vocabulary, std::span<const Draw> draws);
+std::vector<SampleResult> sample(const InstructionSet& isa, Pool& pool, const float* logits, int64_t row_stride,
+                          int64_t vocabulary, std::span<const SampleRequest> draws);
 
 }  // namespace seamline

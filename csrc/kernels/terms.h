@@ -9,7 +9,7 @@ struct RowTerm {
   float* latents = nullptr;
 
   bool like(const RowTerm& other) const { return term == other.term && slot == other.slot; }
-  float* of_grain(int64_t grain) const { return latents + grain * term->narrow.panels() * panel_columns; }
+  float* of_grain(int64_t grain) const { return latents + grain * term->lora_a.panels() * panel_columns; }
 };
 
 constexpr int term_rows = std::max(sum_registers / 2 / panel_vectors, 1);
@@ -66,7 +66,7 @@ void widen_terms(std::span<const Row> rows, int64_t panel, int64_t grain, TileSu
   for_like_rows(rows, [&](int64_t first, int64_t count) {
     const RowTerm& like = rows[first].adapted;
     const auto latents = [&](int r) { return rows[first + r].adapted.of_grain(grain); };
-    add_factor(like.term->widen, like.slot, panel, {0, like.term->widen.inputs}, count, latents, sums + first);
+    add_factor(like.term->lora_b, like.slot, panel, {0, like.term->lora_b.inputs}, count, latents, sums + first);
   });
 }
 
@@ -80,7 +80,7 @@ class Latents {
         grain_(matrix.grain),
         grains_(std::max<int64_t>(ceil_div(inputs_, grain_), 1)) {
     for (const std::optional<Term>& term : terms.of_adapter)
-      if (term) panels_ = std::max(panels_, term->narrow.panels());
+      if (term) panels_ = std::max(panels_, term->lora_a.panels());
     values_ = memory.take<float>(rows * grains_ * panels_ * panel_columns);
   }
 
@@ -96,7 +96,7 @@ class Latents {
     if (panels_ == 0 || std::ranges::none_of(rows, [](const Row& row) { return row.adapted.term; })) return;
     std::ranges::sort(rows, {}, [](const Row& row) { return std::tuple(row.adapted.slot, row.adapted.term, row.x); });
     int64_t bytes = 0;
-    for_like_rows<Row>(rows, [&](int64_t first, int64_t) { bytes += rows[first].adapted.term->narrow.bytes(); });
+    for_like_rows<Row>(rows, [&](int64_t first, int64_t) { bytes += rows[first].adapted.term->lora_a.bytes(); });
     const int64_t each = panels_ * grains_, tiles = ceil_div(rows.size(), term_rows);
     pool.for_each(tiles * each, bytes / bytes_per_nanosecond, [&](int64_t item, char*) {
       const std::span rest = rows.subspan(item / each * term_rows);
@@ -111,9 +111,9 @@ class Latents {
     const Range inputs{grain * grain_, std::min((grain + 1) * grain_, inputs_)};
     for_like_rows(rows, [&](int64_t first, int64_t count) {
       const RowTerm& like = rows[first].adapted;
-      if (panel >= like.term->narrow.panels()) return;
+      if (panel >= like.term->lora_a.panels()) return;
       alignas(cache_line) float sums[term_rows][panel_columns] = {};
-      add_factor(like.term->narrow, like.slot, panel, inputs, count, [&](int r) { return rows[first + r].x; }, sums);
+      add_factor(like.term->lora_a, like.slot, panel, inputs, count, [&](int r) { return rows[first + r].x; }, sums);
       for (int64_t r = 0; r < count; ++r)
         std::copy_n(sums[r], panel_columns, rows[first + r].adapted.of_grain(grain) + panel * panel_columns);
     });
@@ -122,7 +122,7 @@ class Latents {
   // Outside an exact sum, grains only let threads share one row's narrowing, and the first takes in the others.
   void join(const RowTerm& row) const {
     for (int64_t grain = 1; row.term && grain < grains_; ++grain)
-      add_scaled(row.of_grain(grain), row.term->narrow.outputs, 1, row.latents);
+      add_scaled(row.of_grain(grain), row.term->lora_a.outputs, 1, row.latents);
   }
 
   const Terms& terms_;

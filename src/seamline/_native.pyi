@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
-from seamline.kernels.sampling import Draw
+from seamline.kernels.sampling import SampleRequest
 from seamline.transport.interface import Route
 
 class Pool:
@@ -37,7 +37,7 @@ class Backend:
         self, packing: Packing, matrix: Tensor, first_output: int, rows: Tensor, scales: Tensor | None, /
     ) -> None: ...
     def sample(
-        self, logits: Tensor, draws: Sequence[Draw], /
+        self, logits: Tensor, draws: Sequence[SampleRequest], /
     ) -> list[tuple[int, float | None, list[tuple[float, int]]]]: ...
 
 def instruction_sets() -> list[str]: ...

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from seamline.advice.hardware import Hardware, load_hardware
-from seamline.advice.outline import Outline, outline
+from seamline.advice.plan_cost import PlanCost, cost_plan
 from seamline.advice.serving import Candidate, Limits, Workload
 from seamline.checkpoint.files import read_text
-from seamline.engine.preparation.advising import enquire
+from seamline.engine.preparation.advising import search_spec
 from seamline.planning.layout import Layout
 
 START = {  # round guesses, so that a fit owes nothing to the model that it leaves out
@@ -44,7 +44,7 @@ MOST_TPOT_ERROR = 0.25
 class Run:
     model: str
     setting: tuple[str, ...]  # all that two runs must share for their layouts to be compared
-    outline: Outline
+    cost_plan: PlanCost
     hardware: Hardware
     workload: Workload
     measured: tuple[float, float]  # milliseconds for each token, and to the first
@@ -54,8 +54,10 @@ def read_runs(folder):
     @functools.cache
     def drawn(model, weights, tp_size, ep_size):
         stored = "bfloat16" if weights == "bf16" else weights
-        inventory = enquire(folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored).question.inventory
-        return outline(inventory, inventory.decoder.plan(Layout(tp_size=int(tp_size), ep_size=int(ep_size))))
+        shard_sizes = search_spec(
+            folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored
+        ).question.shard_sizes
+        return cost_plan(shard_sizes, shard_sizes.decoder.plan(Layout(tp_size=int(tp_size), ep_size=int(ep_size))))
 
     lengths, hardware = ("input_len", "output_len", "concurrency"), functools.cache(load_hardware)
     return [
@@ -75,9 +77,9 @@ def predict(runs, constants):
     """[runs, 2], as `Run.measured`."""
     candidates, predicted = {}, []
     for run in runs:
-        key = id(run.outline), run.hardware.name
+        key = id(run.cost_plan), run.hardware.name
         if key not in candidates:
-            candidates[key] = Candidate(run.outline, replace(run.hardware, **constants), Limits(), other_engine=True)
+            candidates[key] = Candidate(run.cost_plan, replace(run.hardware, **constants), Limits(), other_engine=True)
         estimate = candidates[key].estimate(run.workload)
         predicted.append((estimate.tpot_ms, estimate.ttft_ms))
     return np.array(predicted)
@@ -106,7 +108,7 @@ def picks(runs, predicted, same_ranks):
     """For each pair of runs that differ only in layout, whether the one with less time per token is predicted so."""
     alike = defaultdict(list)
     for run, (tpot, _) in zip(runs, predicted, strict=True):
-        alike[run.setting].append((run.outline.layout, run.measured[0], tpot))
+        alike[run.setting].append((run.cost_plan.layout, run.measured[0], tpot))
     return [
         (ours[1] < theirs[1]) == (ours[2] < theirs[2])
         for group in alike.values()

@@ -4,9 +4,9 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from seamline.advice import outline
+from seamline.advice import plan_cost
 from seamline.blocks.moe import COMBINE, DISPATCH
-from seamline.stream.audit import Audit
+from seamline.executor.audit import Audit
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def ledger(routed=False):
 
     Routing decides the size of a dispatch and its combine, so they are left out of both unless `routed` is set.
     """
-    audits, make, chance = [], Audit.__init__, outline._chance_of_any
+    audits, make, chance = [], Audit.__init__, plan_cost._chance_of_any
 
     def keep(audit, *arguments):
         make(audit, *arguments)
@@ -29,6 +29,6 @@ def ledger(routed=False):
 
     with (
         patch.object(Audit, "__init__", keep),
-        patch.object(outline, "_chance_of_any", chance if routed else lambda _: 0),
+        patch.object(plan_cost, "_chance_of_any", chance if routed else lambda _: 0),
     ):
         yield both

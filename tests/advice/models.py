@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from seamline.advice.hardware import load_hardware
-from seamline.advice.inventory import Inventory
-from seamline.advice.outline import outline
+from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate, Limits
+from seamline.advice.shard_sizes import ShardSizes
 from seamline.checkpoint.config import Config, flattened
 from seamline.loading.precision import Precision
 from seamline.models.registry import describe
@@ -40,10 +40,10 @@ IDEAL = replace(
 )
 
 
-def outline_of(config, **flags):
+def plan_cost_of(config, **flags):
     decoder = describe(Config(flattened(config)))
-    return outline(Inventory(decoder, BFLOAT16), decoder.plan(Layout(**flags)))
+    return cost_plan(ShardSizes(decoder, BFLOAT16), decoder.plan(Layout(**flags)))
 
 
 def candidate_of(config, hardware=H100, limits=None, **flags):
-    return Candidate(outline_of(config, **flags), hardware, limits or Limits())
+    return Candidate(plan_cost_of(config, **flags), hardware, limits or Limits())

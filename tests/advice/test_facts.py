@@ -7,10 +7,10 @@ import pytest
 
 import seamline
 from seamline.advice.footprint import footprints
-from seamline.advice.inventory import Inventory
-from seamline.advice.outline import outline
+from seamline.advice.plan_cost import cost_plan
+from seamline.advice.shard_sizes import ShardSizes
 from seamline.kernels.cpu.kernels import CpuKernels
-from seamline.loading.survey import Survey
+from seamline.loading.counting import CountingLoader
 from seamline.planning.layout import Layout
 from tests.advice.ledger import ledger
 from tests.advice.models import BFLOAT16
@@ -64,15 +64,15 @@ def test_otherwise_a_dispatch_is_near_its_expected_size(tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_ranks_footprint_is_what_a_survey_of_that_rank_finds(name):
     decoder, rng = decoder_of(name), random.Random(name)
-    inventory = Inventory(decoder, BFLOAT16)  # one for all draws, so that what it remembers is tested too
+    shard_sizes = ShardSizes(decoder, BFLOAT16)  # one for all draws, so that what it remembers is tested too
     for _ in range(4):
         plan = decoder.plan(Layout(**draw_layout(rng, 8)))
-        for rank, found in enumerate(footprints(outline(inventory, plan))):
-            survey = Survey(BFLOAT16, rows=1)
-            for _ in decoder.load(plan, rank, survey):
+        for rank, found in enumerate(footprints(cost_plan(shard_sizes, plan))):
+            counter = CountingLoader(BFLOAT16, rows=1)
+            for _ in decoder.load(plan, rank, counter):
                 pass
-            request_bytes = 10_000 * survey.cache_bytes_per_token + survey.state_bytes_per_request
-            expected = survey.weight_bytes, request_bytes
+            request_bytes = 10_000 * counter.cache_bytes_per_token + counter.state_bytes_per_request
+            expected = counter.weight_bytes, request_bytes
             assert (found.weight_bytes, found.request_bytes(10_000, 0)) == expected, (plan.layout, rank)
 
 
@@ -93,10 +93,10 @@ def test_blocks_state_the_experts_and_the_attention_that_their_kernels_run(name,
     with seamline.Engine(folder_with(CONFIGS[name], tmp_path), **ON_ONE_THREAD) as engine:
         engine.generate(input_ids=[10], sampling_params=SAMPLING)
 
-    decoder, survey = decoder_of(name), Survey(BFLOAT16)
-    for _ in decoder.load(decoder.plan(Layout()), 0, survey):
+    decoder, counter = decoder_of(name), CountingLoader(BFLOAT16)
+    for _ in decoder.load(decoder.plan(Layout()), 0, counter):
         pass
-    stated = Counter(("experts", each.outputs, each.inputs, each.choice[0]) for each in survey.stacks if each.choice)
-    stated.update(("attention", each.heads, each.cache.key_width, each.cache.value_width) for each in survey.readings)
+    stated = Counter(("experts", each.outputs, each.inputs, each.choice[0]) for each in counter.stacks if each.choice)
+    stated.update(("attention", each.heads, each.cache.key_width, each.cache.value_width) for each in counter.readings)
     assert called
     assert not called - stated, "A block must give its experts' `Linear` a `choice`, and call `Loader.attends`."

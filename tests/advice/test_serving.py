@@ -31,22 +31,22 @@ def test_where_memory_is_short_fewer_requests_run_and_the_rest_queue():
     roomy = candidate_of(LLAMA_8B, with_room_for(1e6)).estimate(workload)
     tight = candidate_of(LLAMA_8B, with_room_for(95_000)).estimate(workload)
     eight = candidate_of(LLAMA_8B).estimate(replace(workload, concurrency=8))
-    assert (roomy.queued, tight.seating.running, tight.queued) == (0, 8, 56)
+    assert (roomy.queued, tight.capacity.running, tight.queued) == (0, 8, 56)
     assert (tight.tpot_ms, tight.tokens_per_second) == pytest.approx((eight.tpot_ms, eight.tokens_per_second))
     assert tight.ttft_ms == pytest.approx(eight.ttft_ms + 7 * (eight.ttft_ms + 999 * eight.tpot_ms))
 
 
 def test_a_layout_is_dropped_only_if_the_weights_and_one_request_do_not_fit():
     workload = Workload(9000, 1000, 64)
-    barely = candidate_of(LLAMA_8B, with_room_for(10_100)).seat(workload)
+    barely = candidate_of(LLAMA_8B, with_room_for(10_100)).capacity_for(workload)
     assert (barely.running, barely.group_rows < H100.prefill_rows) == (1, True)
-    assert candidate_of(LLAMA_8B, with_room_for(9_990)).seat(workload) is None
+    assert candidate_of(LLAMA_8B, with_room_for(9_990)).capacity_for(workload) is None
 
 
 @pytest.mark.parametrize("limits", [Limits(max_running_requests=3), Limits(max_total_tokens=4000)])
 def test_the_users_limits_hold_for_each_dp_group(limits):
     estimate = candidate_of(LLAMA_8B, limits=limits, tp_size=2, attn_dp_size=2).estimate(Workload(1024, 256, 16))
-    assert (estimate.seating.running, estimate.queued) == (6, 10)
+    assert (estimate.capacity.running, estimate.queued) == (6, 10)
 
 
 def test_replicas_share_the_clients():
@@ -89,4 +89,4 @@ def test_any_layout_and_workload_gives_positive_times_that_add_up(name):
             1e3 * workload.concurrency * workload.output_len
         )
         assert min(estimate.seconds.values()) >= 0
-        assert max(estimate.seating.bytes_per_rank) <= H100.memory_gb * 1e9
+        assert max(estimate.capacity.bytes_per_rank) <= H100.memory_gb * 1e9

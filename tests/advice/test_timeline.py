@@ -6,7 +6,7 @@ import pytest
 
 import seamline
 from seamline.cli.main import main
-from seamline.stream import timeline
+from seamline.executor import timeline
 from tests.planning.families import CONFIGS, folder_with
 
 SAMPLING = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 3}

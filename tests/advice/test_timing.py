@@ -10,7 +10,7 @@ from seamline.advice.timing import Bound, step_time
 from seamline.planning.declarations import Collective
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
-from tests.advice.models import IDEAL, LLAMA_8B, SHALLOW_DEEPSEEK, outline_of
+from tests.advice.models import IDEAL, LLAMA_8B, SHALLOW_DEEPSEEK, plan_cost_of
 
 BANDWIDTH, FLOPS, LINK, NETWORK = 3350e9, 989e12, 450e9, 50e9
 LAYER_WEIGHTS = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)  # of Llama-3.1-8B, in all layers
@@ -20,7 +20,7 @@ PROMPT = Load(prefill_rows=4096, prompt_tokens=4096)
 
 
 def seconds(config, load, name=None, bound=None, hardware=IDEAL, **flags):
-    spent = step_time(outline_of(config, **flags), load, hardware).seconds
+    spent = step_time(plan_cost_of(config, **flags), load, hardware).seconds
     return sum(value for key, value in spent.items() if name in (None, key[0]) and bound in (None, key[1]))
 
 

@@ -13,7 +13,7 @@ from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from seamline.checkpoint.digest import digest_of_weights
 from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.cluster.agreement import model_facts
+from seamline.engine.cluster.consistency import model_facts
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
 from seamline.errors import InputError

@@ -14,10 +14,10 @@ from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
 from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import CheckpointError
 from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.loading.counting import CountingLoader
 from seamline.loading.loader import Linear, rows_of
 from seamline.loading.packing import PackingLoader
 from seamline.loading.precision import Precision
-from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from tests.support.draws import draw_layout
@@ -148,8 +148,8 @@ def test_the_survey_counts_what_is_packed_and_projections_stay_a_byte_wide(schem
     folder = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES[scheme])[0] if scheme else tiny("qwen3_moe")
     config = Config.read(folder)
     decoder, precision = describe(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
-    plan, survey = decoder.plan(Layout(tp_size=3)), Survey(precision)
-    list(decoder.load(plan, 0, survey))
+    plan, counter = decoder.plan(Layout(tp_size=3)), CountingLoader(precision)
+    list(decoder.load(plan, 0, counter))
 
     class Noting(ReferenceBackend):
         def pack(self, weights, shape, format, grain, gated):
@@ -157,11 +157,11 @@ def test_the_survey_counts_what_is_packed_and_projections_stay_a_byte_wide(schem
             packed.append((format, data.numel()))
             return data
 
-    for tensors in (Tensors.open(folder, decoder.spelling), DummyTensors("float32")):
+    for tensors in (Tensors.open(folder, decoder.name_map), DummyTensors("float32")):
         packed = []
         list(decoder.load(plan, 0, PackingLoader(tensors, Noting(), precision, 1, 1, 1, 16)))
-        assert packed == [(stack.format, stack.bytes) for stack in survey.stacks]
-    projections = [stack for stack in survey.stacks if "_proj" in stack.source[0].name]
+        assert packed == [(stack.format, stack.bytes) for stack in counter.stacks]
+    projections = [stack for stack in counter.stacks if "_proj" in stack.source[0].name]
     assert 1 < sum(s.bytes for s in projections) / sum(s.members * s.outputs * s.inputs for s in projections) < 1.2
 
 

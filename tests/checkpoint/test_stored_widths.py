@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seamline.checkpoint.contents import CONFIG, QUANT_CONFIG, SINGLE
-from seamline.engine.preparation.advising import enquire
+from seamline.engine.preparation.advising import search_spec
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
@@ -22,7 +22,7 @@ def widths(folder, **flags):
     """The cache's type, and the bytes of weights by the engine's count and by the cost model's."""
     deployment = prepare(Settings.from_flags(folder, max_total_tokens=64, **flags))
     (memory,) = memory_per_rank(deployment.job.settings, deployment.config, deployment.decoder)
-    costed = enquire(folder, flags, "h100", {}).question.inventory
+    costed = search_spec(folder, flags, "h100", {}).question.shard_sizes
     assert costed.precision.cache == deployment.job.settings.kv_cache_dtype
     assert costed.weight_bytes == memory.weight_bytes
     return costed.precision.cache, memory.weight_bytes
@@ -79,7 +79,7 @@ def test_before_the_weights_are_there_modelopts_own_file_tells_their_size(fp8, t
     write_modelopt_config(folder, quant_algo="NVFP4")
     with pytest.raises(CheckpointError, match="NVFP4"):
         widths(folder)
-    assert enquire(folder, {}, "h100", {}).question.inventory.weight_bytes < widths(fp8)[1]
+    assert search_spec(folder, {}, "h100", {}).question.shard_sizes.weight_bytes < widths(fp8)[1]
 
 
 def test_a_checkpoint_in_which_modelopt_quantised_only_the_cache_is_a_plain_one(tiny, tmp_path):

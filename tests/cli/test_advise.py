@@ -11,7 +11,7 @@ from seamline.cli.main import main
 from seamline.cli.options import add_engine_arguments, settings_from
 from seamline.engine.preparation.devices import check_device
 from seamline.engine.preparation.hosts import check_hosts, ranks_on
-from seamline.engine.preparation.memory import fit, memory_per_rank, with_dtypes
+from seamline.engine.preparation.memory import memory_per_rank, size_caches, with_dtypes
 from seamline.models.registry import describe
 from tests.advice.models import DEEPSEEK_V3, LLAMA_8B, SHALLOW_DEEPSEEK
 from tests.planning.families import CONFIGS, folder_with
@@ -164,7 +164,7 @@ def launched(line):
     config = load_config(settings.model_path, "{}")
     settings, decoder = with_dtypes(settings, config), describe(config)
     memory = memory_per_rank(settings, config, decoder)
-    return settings, fit(settings, decoder, memory, *[84_800_000_000] * len(ranks_on(settings)))
+    return settings, size_caches(settings, decoder, memory, *[84_800_000_000] * len(ranks_on(settings)))
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ import pytest
 from seamline.cli.generate import WAITING_REQUESTS
 from seamline.cli.main import main
 from seamline.cli.prompts import requests_for
+from seamline.engine.requests.output_builder import OutputBuilder
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Transcript
 from tests.engine import byte_model
 from tests.support.families import SMOLLM2
 
@@ -141,7 +141,7 @@ def test_a_message_that_says_nothing_is_refused_and_the_other_lines_run(complete
 def test_a_long_file_is_read_as_it_is_answered_and_nothing_is_kept(generate, tmp_path, monkeypatch):
     def alive():
         gc.collect()
-        return sum(type(each) in (Request, Transcript) for each in gc.get_objects())
+        return sum(type(each) in (Request, OutputBuilder) for each in gc.get_objects())
 
     def counting(record, *arguments):
         if record["id"] % 200 == 0:

@@ -16,11 +16,11 @@ from seamline.kernels import cuda_graphs
 from seamline.kernels.operands import Rows
 from seamline.kernels.program import OneByOne
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.kernels.sampling import Draw
-from seamline.transport.board import Board
+from seamline.kernels.sampling import SampleRequest
 from seamline.transport.device_links import connect_device
-from seamline.transport.interface import Route, Wiring
-from seamline.transport.rendezvous import Rendezvous
+from seamline.transport.interface import Route, Topology
+from seamline.transport.process_groups import ProcessGroups
+from seamline.transport.status_table import StatusTable
 from tests.devices import rehearsal
 from tests.kernels.cases import CASES
 from tests.kernels.rig import REFERENCE, Rig
@@ -47,7 +47,9 @@ def reference(device):
     def sampler():
         logits = 3 * torch.randn(24, 5000, generator=torch.Generator().manual_seed(0))
         rules = {"top_k": 50, "top_p": 0.9, "bias": {7: 9.0}, "repeated": [1], "repetition_penalty": 1.5}
-        draws = [Draw(at, temperature=at % 3, allowed=b"\xf7" * 600, top_logprobs=3, **rules) for at in range(24)]
+        draws = [
+            SampleRequest(at, temperature=at % 3, allowed=b"\xf7" * 600, top_logprobs=3, **rules) for at in range(24)
+        ]
         together = ReferenceBackend(device).start_sampling(logits.to(device), draws)()
         assert [drawn.token for drawn in together] == [
             drawn.token for drawn in REFERENCE.start_sampling(logits, draws)()
@@ -105,7 +107,9 @@ def collectives(device):
     """One GPU allows NCCL only a group of one. That still shows that its calls can be captured and replayed."""
 
     def check():
-        transport = connect_device(Rendezvous(Wiring(1, ((0,),), 0)), 0, device, 0, Board.create(1).stand(0))
+        transport = connect_device(
+            ProcessGroups(Topology(1, ((0,),), 0)), 0, device, 0, StatusTable.create(1).rank_status(0)
+        )
         edges, arrived = torch.zeros(2, 2, dtype=torch.int32, device=device)
         x, *outs = (Rows(data, edges[1]) for data in torch.zeros(4, 8, 5, device=device))
         route = Route((0,), 0, "check")

@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from seamline.engine.preparation import devices
+from seamline.executor import workspace
+from seamline.executor.workspace import Workspace
 from seamline.kernels import cuda_graphs
 from seamline.kernels.program import OneByOne, Program
 from seamline.kernels.reference import attention as reference_attention
 from seamline.kernels.reference import rows as reference_rows
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.kernels.sampling import Drawn
-from seamline.stream import workspace
-from seamline.stream.workspace import Workspace
+from seamline.kernels.sampling import SampleResult
 from seamline.transport.interface import Transfer
 from seamline.transport.padded import PaddedTransport
 
@@ -103,7 +103,7 @@ def run_on_meta(patch):
     """Lets an engine have PyTorch's device without values, on which every draw gives token 0."""
     patch(devices, "_probe", lambda *arguments: [devices.Device(1 << 34)])
     patch(workspace, "_address", lambda view: view.untyped_storage()._cdata)
-    patch(ReferenceBackend, "start_sampling", lambda backend, logits, draws: lambda: [Drawn(0) for _ in draws])
+    patch(ReferenceBackend, "start_sampling", lambda backend, logits, draws: lambda: [SampleResult(0) for _ in draws])
     forbid_host_reads(patch)
 
 

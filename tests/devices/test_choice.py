@@ -142,7 +142,7 @@ def test_an_engine_needs_only_what_a_bare_gpu_machine_has_and_auto_asks_no_torch
 import seamline
 from seamline.engine.preparation import devices
 from seamline.engine import settings
-assert devices.place(settings.Settings("")).settings.device == "cpu" and "torch" not in sys.modules
+assert devices.choose_devices(settings.Settings("")).settings.device == "cpu" and "torch" not in sys.modules
 flags = dict(tp_size=2, transport="local", pad_steps=True, kernels="reference")
 with seamline.Engine({str(tiny("llama"))!r}, **flags) as engine:
     print(len(engine.generate(None, dict(max_new_tokens=3, ignore_eos=True), [5, 6])["output_ids"]))

@@ -5,7 +5,7 @@ import torch
 
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.reference.sampling import start_sampling
-from seamline.kernels.sampling import Draw
+from seamline.kernels.sampling import SampleRequest
 from tests.devices.rehearsal import HostReadError, fix_shapes, forbid_host_reads, without_the_host
 from tests.kernels.cases import CASES
 from tests.kernels.rig import REFERENCE, Rig
@@ -34,7 +34,11 @@ def test_a_kernel_runs_on_a_device_that_has_no_values(name):
 
 def test_sampling_reads_nothing_until_it_is_asked():
     edits = {"repeated": [1, 2], "repetition_penalty": 1.5, "bias": {3: 1.0}, "allowed": b"\x0f"}
-    draws = [Draw(0), Draw(1, given=2, logprob=True), Draw(2, temperature=1.0, top_p=0.9, top_logprobs=2, **edits)]
+    draws = [
+        SampleRequest(0),
+        SampleRequest(1, scored_token=2, logprob=True),
+        SampleRequest(2, temperature=1.0, top_p=0.9, top_logprobs=2, **edits),
+    ]
     read = start_sampling(torch.empty(4, 50, device="meta"), draws)
     with pytest.raises(NotImplementedError, match="meta"):
         read()

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import seamline
+from seamline.executor.buckets import padded_rows
+from seamline.executor.workspace import Workspace
 from seamline.planning.declarations import Collective
-from seamline.stream.buckets import padded_rows
-from seamline.stream.workspace import Workspace
-from seamline.transport.board import Board
 from seamline.transport.interface import Route
 from seamline.transport.local_links import LocalLinks
+from seamline.transport.status_table import StatusTable
 from tests.devices.rehearsal import (
     HostReadError,
     fix_shapes,
@@ -116,8 +116,8 @@ def test_buckets_share_the_buffers_of_the_largest(tiny, monkeypatch):
 
 
 def test_members_whose_buffers_differ_are_told_so():
-    posts, board, route = {}, Board.create(2), Route((0, 1), 0, "sum")
-    first, second = (LocalLinks(posts, rank, board.stand(rank)) for rank in route.ranks)
+    posts, status_table, route = {}, StatusTable.create(2), Route((0, 1), 0, "sum")
+    first, second = (LocalLinks(posts, rank, status_table.rank_status(rank)) for rank in route.ranks)
     assert first.start(Collective.ALL_REDUCE, route, torch.ones(4, 3))() is None
     with pytest.raises(seamline.EngineError, match=r'Rank 1 is at "sum" on \[2, 3\].* rank 0 at "sum" on \[4, 3\]'):
         second.start(Collective.ALL_REDUCE, route, torch.ones(2, 3))

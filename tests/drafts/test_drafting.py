@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.sampling_params import SamplingParams
-from seamline.engine.scheduling.drafters import LONGEST_PAUSE, Lookup, Pacing
+from seamline.engine.scheduling.drafters import LONGEST_PAUSE, DraftLength, NgramDrafter
 from tests.support import drafts
 from tests.support.oracle import GREEDY, random_texts, reference_logprobs
 
@@ -93,7 +93,7 @@ def test_a_draft_that_never_pays_backs_off(algorithm, tiny):
 
 
 def test_pacing_pauses_ever_longer_and_recovers():
-    pacing, lengths = Pacing(), []
+    pacing, lengths = DraftLength(), []
     for step in range(140):
         lengths.append(length := pacing.next_length(7))
         if length:
@@ -114,7 +114,7 @@ def test_pacing_pauses_ever_longer_and_recovers():
     ],
 )
 def test_lookup_guesses_what_followed_before(tokens, draft):
-    lookup = Lookup(Request(tokens, SamplingParams.parse(None, 10), 8))
+    lookup = NgramDrafter(Request(tokens, SamplingParams.parse(None, 10), 8))
     lookup.begin(3)
     assert lookup.tokens == draft
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from seamline.engine.preparation.cores import Machine, Seat
+from seamline.engine.preparation.cores import CpuAffinity, Machine
 
 ALL, LEFT, RIGHT = tuple(range(8)), (0, 1, 2, 3), (4, 5, 6, 7)
 EIGHT, TWO_NODES = Machine((ALL,), usable=8), Machine((LEFT, RIGHT), usable=8)
@@ -47,22 +47,24 @@ def test_a_rank_gets_whole_cores_of_one_numa_node(detect):
     for core in range(8):  # nodes alternate, and core c shares its hardware with c + 4
         files[f"sys/devices/system/cpu/cpu{core}/node{core % 2}/cpulist"] = ""
         files[f"sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"] = f"{core % 4},{core % 4 + 4}"
-    assert [seat.cores for seat in detect(files).seats(4, None)] == [(0, 4), (2, 6), (1, 5), (3, 7)]
+    assert [affinity.cores for affinity in detect(files).affinities(4, None)] == [(0, 4), (2, 6), (1, 5), (3, 7)]
 
 
 def test_threads_are_a_total_over_the_ranks():
     shares = [(0, 1, 2), (3, 4, 5), (6, 7)]
-    assert EIGHT.seats(3, None) == [Seat(len(cores), cores, False, place) for place, cores in enumerate(shares)]
+    assert EIGHT.affinities(3, None) == [
+        CpuAffinity(len(cores), cores, False, place) for place, cores in enumerate(shares)
+    ]
 
 
 def test_an_engine_on_part_of_the_machine_is_not_pinned():
-    unpinned = [Seat(2, ALL, False, place) for place in range(2)]
-    assert EIGHT.seats(2, 4) == Machine((ALL,), usable=4).seats(2, None) == unpinned
-    assert EIGHT.seats(2, 4)[0].cores is None
+    unpinned = [CpuAffinity(2, ALL, False, place) for place in range(2)]
+    assert EIGHT.affinities(2, 4) == Machine((ALL,), usable=4).affinities(2, None) == unpinned
+    assert EIGHT.affinities(2, 4)[0].cores is None
 
 
 def test_ranks_that_outnumber_the_cores_get_a_thread_each_and_know_it():
-    assert EIGHT.seats(9, 2) == [Seat(1, ALL, True, place) for place in range(9)]
+    assert EIGHT.affinities(9, 2) == [CpuAffinity(1, ALL, True, place) for place in range(9)]
 
 
 @pytest.mark.parametrize(
@@ -76,5 +78,5 @@ def test_ranks_that_outnumber_the_cores_get_a_thread_each_and_know_it():
     ],
 )
 def test_ranks_that_are_not_pinned_still_keep_to_their_nodes(ranks, threads, allowed):
-    seats = TWO_NODES.seats(ranks, threads)
-    assert [(seat.allowed, seat.cores) for seat in seats] == [(cores, None) for cores in allowed]
+    affinities = TWO_NODES.affinities(ranks, threads)
+    assert [(affinity.allowed, affinity.cores) for affinity in affinities] == [(cores, None) for cores in allowed]

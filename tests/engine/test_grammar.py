@@ -13,7 +13,7 @@ import pytest
 
 import seamline
 from seamline.engine.requests import grammar_trial
-from seamline.engine.requests.grammar import Guide
+from seamline.engine.requests.grammar import GrammarMatcher
 from seamline.engine.requests.sampling_params import MOST_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
 from tests.support.drafts import steered
@@ -138,9 +138,11 @@ def test_a_request_that_exhausts_a_grammar_spoils_it_for_no_other(byte_engine):
 
 
 def test_a_slow_mask_holds_up_only_its_own_request(byte_engine, monkeypatch):
-    others_are_done, compute = threading.Event(), Guide._masks_after
-    monkeypatch.setattr(Guide, "_masks_after", lambda *arguments: others_are_done.wait(30) and compute(*arguments))
-    results = byte_engine.run(byte_engine.intake.requests(["x", "x"], [{"regex": PATTERN}, FREE]))
+    others_are_done, compute = threading.Event(), GrammarMatcher._masks_after
+    monkeypatch.setattr(
+        GrammarMatcher, "_masks_after", lambda *arguments: others_are_done.wait(30) and compute(*arguments)
+    )
+    results = byte_engine.run(byte_engine.parser.requests(["x", "x"], [{"regex": PATTERN}, FREE]))
     assert next(results)["index"] == 1
     others_are_done.set()
     assert re.fullmatch(PATTERN, next(results)["text"])

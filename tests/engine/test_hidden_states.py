@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import seamline
-from seamline.stream.taps import Taps
+from seamline.executor.taps import Taps
 from tests.support import drafts
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.oracle import GREEDY, TOLERANCE, _model, texts_without_near_ties

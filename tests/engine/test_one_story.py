@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
 def run(model, cases, **how):
     """The results of each case, which is its sampling and whether it is a chat's answer."""
     requests = [
-        model.engine.intake.requests("Say", sampling, None, TextRules(starts_text=is_chat), **LOGPROBS)[0]
+        model.engine.parser.requests("Say", sampling, None, TextRules(starts_text=is_chat), **LOGPROBS)[0]
         for sampling, is_chat in cases
     ]
     results = [[] for _ in cases]

@@ -11,9 +11,9 @@ from seamline.cache.snapshots import Snapshots
 from seamline.engine.requests.request import Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.scheduling.dp_group import DPGroup
-from seamline.engine.scheduling.scheduler import OVERLOAD_REQUESTS, Pace, Scheduler, route
+from seamline.engine.scheduling.scheduler import OVERLOAD_REQUESTS, Scheduler, StepLimits, route
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.kernels.sampling import NOT_FINITE, Drawn
+from seamline.kernels.sampling import NOT_FINITE, SampleResult
 
 LAYER_RUNS = [(0, 1), (1, 2), (2, 3)]
 POISON = 999  # every logit after this token is NaN
@@ -41,7 +41,7 @@ class Replica:
             return DPGroup(PagePool(pages, reuse_prefixes=reuse, snapshots=kept), slots, exact=False)
 
         self.groups = [group() for _ in range(groups)]
-        self.scheduler = Scheduler(self.groups, Pace(rows, microbatches, LAYER_RUNS if split else ()))
+        self.scheduler = Scheduler(self.groups, StepLimits(rows, microbatches, LAYER_RUNS if split else ()))
         self.steps = []
         self._rows, self._recurrent = rows, snapshots is not None
         self._caches, self._states = [{} for _ in range(groups)], [{} for _ in range(groups)]
@@ -96,8 +96,8 @@ class Replica:
             cache |= {slots[at]: text[: at + 1] for at in places[segment.start :]}
             for draw in segment.draws:
                 seen = text[: draw.position + 1]
-                token = successor(seen) if draw.given is None else draw.given
-                yield Drawn(NOT_FINITE if POISON in seen else token, -float(draw.position))
+                token = successor(seen) if draw.scored_token is None else draw.scored_token
+                yield SampleResult(NOT_FINITE if POISON in seen else token, -float(draw.position))
         states |= {segment.save: states[segment.state] for segment in segments if segment.save is not None}
 
 
@@ -140,7 +140,7 @@ def test_any_traffic_gets_the_results_of_a_fresh_engine_and_gives_everything_bac
             assert request.completion_tokens == request.max_new_tokens
             if request.logprobs:
                 scored = range(request.logprobs.start, len(prompt) - 1)
-                assert request.scored == [Drawn(prompt[at + 1], -at) for at in scored]
+                assert request.scored == [SampleResult(prompt[at + 1], -at) for at in scored]
 
 
 @pytest.mark.parametrize("snapshots", [None, 8], ids=["attention", "recurrent"])

@@ -7,8 +7,8 @@ import pytest
 import seamline
 from seamline.advice.budget import PROCESS_BYTES, RankMemory
 from seamline.engine.preparation import advising
-from seamline.engine.preparation.companions import memory_with_companions
 from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.draft_and_adapter_memory import memory_with_companions
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import settings_for

@@ -20,16 +20,16 @@ from seamline.engine.settings import Settings
 from seamline.engine.supervision import process_workers
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import CheckpointError, EngineError
-from seamline.kernels.sampling import Draw
-from seamline.stream.descriptor import Descriptor, Segment
+from seamline.executor.descriptor import Segment, StepDescriptor
+from seamline.kernels.sampling import SampleRequest
 
 PATIENCE = 60  # seconds; it only keeps a broken build from hanging the suite
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
 
 def step(tokens=(1, 2, 3), **draw):
-    draws = [Draw(position, logprob=True, **draw) for position in range(len(tokens))]
-    return Descriptor([[Segment(list(tokens), 0, list(range(-(-len(tokens) // 16))), 0, draws)]])
+    draws = [SampleRequest(position, logprob=True, **draw) for position in range(len(tokens))]
+    return StepDescriptor([[Segment(list(tokens), 0, list(range(-(-len(tokens) // 16))), 0, draws)]])
 
 
 def ranks_of(parent=None):
@@ -128,13 +128,13 @@ def test_steps_and_answers_larger_than_a_socket_holds_do_not_deadlock(start):
 def test_steps_and_answers_of_megabytes_pass_each_other(start, prelude):
     """Each rank answers with its descriptor's tokens, while the front still has later steps to write to it."""
     prelude("""
-        from seamline.engine.ranks import rank_process
+        from seamline.engine.ranks import rank_main
 
-        rank_process._run = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
+        rank_main._run = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
     """)
     workers, tokens = start(pp_size=2), list(range(256)) * 4096
     for _ in range(3):
-        workers.submit(0, Descriptor([[Segment(tokens, 0, [], 0, [])]]))
+        workers.submit(0, StepDescriptor([[Segment(tokens, 0, [], 0, [])]]))
     for _ in range(3):
         assert workers.collect(PATIENCE) == (0, [bytes(tokens) * 4] * 2)
 

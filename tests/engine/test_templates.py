@@ -14,7 +14,7 @@ import pytest
 from seamline.engine.requests import template_worker
 from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.errors import EngineError, InputError
-from seamline.vision.abandon import abandoned_on_exit
+from seamline.vision.cancellation import abandoned_on_exit
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ECHO = "{{ messages[0].content }}"

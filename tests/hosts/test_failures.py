@@ -148,10 +148,10 @@ def test_the_watchdog_says_where_the_ranks_of_every_host_stand(cluster, tiny):
     fronts[0].ask("busy")
     fronts[0].wait(PATIENCE)
     silent.resume()
-    stands = [
+    statuses = [
         "2 is in step 0, waiting at",
         "3 is in step 0, before its first",
         "4 is in step 0, on a host that does not",
     ]
     for front in fronts:
-        assert_ends_with(front, ".*rank ".join(["--watchdog-timeout", *stands]))
+        assert_ends_with(front, ".*rank ".join(["--watchdog-timeout", *statuses]))

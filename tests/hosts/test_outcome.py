@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from seamline.engine.cluster.outcome import Script, as_command
-from seamline.engine.ranks.channel import Ended, frame
+from seamline.engine.cluster.exit_status import Script, as_command
+from seamline.engine.ranks.channel import HostExit, frame
 from seamline.errors import EngineError, InputError
 from tests.hosts.cluster import PATIENCE
 
@@ -38,15 +38,15 @@ def test_an_exception_that_passes_the_shutdown_is_a_failure_unless_it_is_a_clean
 
 EXITING = """
 import atexit, socket, sys
-from seamline.engine.cluster.links import Link
-from seamline.engine.cluster.party import Party
+from seamline.engine.cluster.host_link import HostLink
+from seamline.engine.cluster.host_group import HostGroup
 from seamline.engine.ranks.channel import Channel
 
-atexit.register(Party([Link(1, Channel(socket.socket(fileno=0)))]).end, None)
+atexit.register(HostGroup([HostLink(1, Channel(socket.socket(fileno=0)))]).end, None)
 """
 
 
-@pytest.mark.parametrize(("last_line", "told"), [("sys.exit(0)", frame(Ended())), ("raise SystemExit('why')", b"")])
+@pytest.mark.parametrize(("last_line", "told"), [("sys.exit(0)", frame(HostExit())), ("raise SystemExit('why')", b"")])
 def test_a_script_that_exits_with_its_engine_open_tells_of_a_clean_end_only_with_status_0(last_line, told):
     ours, theirs = socket.socketpair()
     with ours, theirs, subprocess.Popen([sys.executable, "-c", EXITING + last_line], stdin=theirs):
@@ -68,6 +68,6 @@ def test_an_error_from_before_the_engine_is_no_failure(monkeypatch):
 def test_a_command_tells_the_other_hosts_its_status(status, told):
     outcomes = []
     with as_command() as command:
-        command.farewells.append(outcomes.append)
+        command.on_exit.append(outcomes.append)
         command.status = status
     assert list(map(repr, outcomes)) == [told]

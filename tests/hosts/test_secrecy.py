@@ -9,18 +9,18 @@ import pytest
 from torch.distributed import HashStore
 
 from seamline.engine.ranks.channel import Channel, raw_frame
-from seamline.engine.ranks.records import Records, Session
+from seamline.engine.ranks.encryption import CipherState, EncryptedRecords
 from seamline.errors import EngineError
-from seamline.transport.interface import Wiring
+from seamline.transport.interface import Topology
 from seamline.transport.membership import SealedStore, prove_membership
-from seamline.transport.rendezvous import Rendezvous
+from seamline.transport.process_groups import ProcessGroups
 
 PATIENCE = 60
 ONE, OTHER = b"1" * 32, b"2" * 32
 
 
 def ends():
-    return Records(Session(ONE, OTHER)), Records(Session(OTHER, ONE))
+    return EncryptedRecords(CipherState(ONE, OTHER)), EncryptedRecords(CipherState(OTHER, ONE))
 
 
 def test_records_give_back_what_was_sent_however_the_network_cuts_them():
@@ -56,7 +56,7 @@ def test_receiving_one_frame_leaves_the_next_for_whoever_takes_the_connection_ov
             sender.send(raw_frame(body))
         assert receiver.receive(PATIENCE) == b"a" * 70_000
         heir = Channel(receiver.socket)
-        heir.records = Records(receiver.records.session)
+        heir.records = EncryptedRecords(receiver.records.session)
         assert heir.receive(PATIENCE) == b"next"
 
 
@@ -78,7 +78,7 @@ def test_the_store_shows_a_stranger_nothing_and_notices_a_forgery():
 
 @pytest.mark.parametrize(("secrets", "refusals"), [((ONE, ONE), 0), ((ONE, OTHER), 2)])
 def test_a_gloo_group_is_refused_if_a_member_lacks_the_secret(secrets, refusals):
-    rendezvous = Rendezvous(Wiring(2, ((0, 1),), 1024))
+    rendezvous = ProcessGroups(Topology(2, ((0, 1),), 1024))
     with ThreadPoolExecutor(2) as ranks:
         groups = [each[0, 1] for each in ranks.map(rendezvous.groups, range(2))]
         proofs = [

@@ -21,14 +21,14 @@ from seamline.checkpoint.synonyms import SPELLINGS
 from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.preparation import devices
-from seamline.engine.preparation.advising import enquire
+from seamline.engine.preparation.advising import search_spec
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
+from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
-from seamline.vision.spec import Spec
 from tests.engine import byte_model
 from tests.input.mutations import NUMBERS, as_file, damaged, mutated
 from tests.input.request_targets import SAMPLING, byte_engine
@@ -60,7 +60,7 @@ def config(rng, folder):
     """From the file to a proved plan, each rank's memory, and the cost model's inventory."""
     (folder / CONFIG).write_bytes(as_file(_family(rng), rng, config_keys()))
     if rng.random() < 0.3:
-        enquire(folder, {}, "h100", {})
+        search_spec(folder, {}, "h100", {})
     else:
         prepare(Settings.from_flags(folder, **SMALL, **_layout(rng), speculative_algorithm=_draft(rng)))
 
@@ -182,7 +182,7 @@ def fp8_scheme(rng, folder):
     scheme = mutated(scheme, rng, ["quant_method", "quant_algo", "weight_block_size", "group_size", "bits", "fmt"])
     (folder / CONFIG).write_text(json.dumps(FAMILIES["mixtral"].config | {"quantization_config": scheme}))
     (folder / SINGLE).write_bytes(save(_weights()))
-    enquire(folder, {}, "h100", {})
+    search_spec(folder, {}, "h100", {})
     _read_all(Tensors.open(folder))
     Fp8Scheme.parse(Config.read(folder).section("quantization_config"))
 
@@ -202,7 +202,7 @@ def adapter(rng, folder):
     opened = Adapter(folder, None, shapes)
     for name, shape in shapes.items():
         if terms := opened.read(Piece.whole(name, *shape)):
-            assert (terms.widen @ terms.narrow.float()).shape == shape
+            assert (terms.lora_b @ terms.lora_a.float()).shape == shape
 
 
 RENDERER = TemplateRenderer()  # for all cases, since its worker takes a second to start
@@ -230,7 +230,7 @@ def processor(rng, folder):
     keys = ["min_pixels", "max_pixels", "resample", "rescale_factor", "do_rescale", "do_normalize"]
     (folder / CONFIG).write_text(json.dumps(values))
     (folder / "preprocessor_config.json").write_bytes(b"{}" if in_config else as_file(PROCESSOR, rng, keys))
-    if (spec := Spec.of(Config.read(folder))) and spec.shapes:
+    if (spec := VisionConfig.of(Config.read(folder))) and spec.shapes:
         assert Processor(folder, spec, 64).patches(noise(45, 30)).values.shape[1] == spec.patch_width
 
 

@@ -12,19 +12,19 @@ import msgspec
 
 import seamline
 from seamline.checkpoint.config import Config
-from seamline.engine.cluster.links import Link
-from seamline.engine.cluster.meeting import Hello, Knock, Offer, _hear
-from seamline.engine.preparation.memory import Sizes
-from seamline.engine.ranks.channel import Answered, Channel, Failed, Report, frame
+from seamline.engine.cluster.host_link import HostLink
+from seamline.engine.cluster.rendezvous import HostCapacity, HostHello, RankHello, _receive
+from seamline.engine.preparation.memory import CacheConfig
+from seamline.engine.ranks.channel import Channel, Failed, Report, StepOutput, frame
 from seamline.errors import EngineError, InputError
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.executor.descriptor import Segment, StepDescriptor
+from seamline.kernels.sampling import SampleRequest, SampleResult
 from seamline.server.reasoning import CLOSE, OPEN, ReasoningReader
 from seamline.server.tool_calls import FORMS, CallReader
-from seamline.stream.descriptor import Descriptor, Segment
+from seamline.vision.config import VisionConfig
 from seamline.vision.files import FORMATS
 from seamline.vision.processor import Processor
 from seamline.vision.sources import Sources
-from seamline.vision.spec import Spec
 from tests.engine import byte_model
 from tests.input.mutations import TEXTS, damaged, mutated
 from tests.support.images import noise, saved
@@ -57,7 +57,7 @@ def request(rng, folder):
 
 
 def image(rng, folder):
-    spec = Spec.of(Config(FAMILIES["qwen3_vl"].config | {"hidden_size": 64}))
+    spec = VisionConfig.of(Config(FAMILIES["qwen3_vl"].config | {"hidden_size": 64}))
     data = saved(noise(9, 7).convert(rng.choice(["RGB", "L"])), rng.choice(FORMATS))
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
     if (way := rng.random()) < 0.7:
@@ -109,13 +109,15 @@ def _damaged_on_its_way(message, rng, refusals):
 
 
 def channel(rng, folder):
-    segment = Segment([1, 2], 0, [3], 0, [Draw(1, bias={2: 1.0}, allowed=b"\xff")], given=b"abcd", axes=[[0]] * 3)
+    segment = Segment(
+        [1, 2], 0, [3], 0, [SampleRequest(1, bias={2: 1.0}, allowed=b"\xff")], input_embeds=b"abcd", axes=[[0]] * 3
+    )
     message, kind = rng.choice(
         [
-            (Descriptor([[segment], []], (0, 1)), Descriptor),
-            (Answered([(0, Drawn(1, -0.5, [(-0.5, 1)])), (1, b"abcd")]), Report),
+            (StepDescriptor([[segment], []], (0, 1)), StepDescriptor),
+            (StepOutput([(0, SampleResult(1, -0.5, [(-0.5, 1)])), (1, b"abcd")]), Report),
             (Failed("ValueError", "é", "trace"), Report),
-            (Hello(1, 2, {"version": "1"}), Hello | Knock),
+            (HostHello(1, 2, {"version": "1"}), HostHello | RankHello),
         ]
     )
     with _damaged_on_its_way(message, rng, refusals=_DROPPED) as near:
@@ -123,8 +125,9 @@ def channel(rng, folder):
 
 
 def meeting(rng, folder):
-    with _damaged_on_its_way(Offer({"version": "1"}, Sizes(64, 4, 16, 2)), rng, refusals=EngineError) as near:
-        _hear(Link(1, near), Offer)
+    capacity = HostCapacity({"version": "1"}, CacheConfig(64, 4, 16, 2), ["float32-fma"])
+    with _damaged_on_its_way(capacity, rng, refusals=EngineError) as near:
+        _receive(HostLink(1, near), HostCapacity)
 
 
 TARGETS = (request, image, tool_calls, reasoning, channel, meeting)

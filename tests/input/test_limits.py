@@ -15,9 +15,9 @@ from seamline.cli.prompts import read_lines
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
 from seamline.models.registry import describe
+from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
 from seamline.vision.sources import Sources
-from seamline.vision.spec import Spec
 from tests.engine import byte_model
 from tests.support.tiny_families import FAMILIES
 
@@ -56,11 +56,11 @@ def test_a_count_that_costs_time_and_little_memory_is_limited(family, key, tmp_p
 @pytest.mark.parametrize("key", ["patch_size", "spatial_merge_size", "temporal_patch_size"])
 def test_a_tower_cannot_make_one_token_of_gigabytes(key):
     with pytest.raises(InputError, match=f"{key}.* is over"):
-        Spec.of(Config(VISION | {"vision_config": VISION["vision_config"] | {key: 4096}}))
+        VisionConfig.of(Config(VISION | {"vision_config": VISION["vision_config"] | {key: 4096}}))
 
 
 def test_a_pixel_beyond_any_float_is_refused(tmp_path):
-    spec = Spec.of(Config(VISION))
+    spec = VisionConfig.of(Config(VISION))
     sources = Sources(spec, Processor(tmp_path, spec, None), most_pixels=1000)
     with pytest.raises(InputError, match="values cannot be read"):
         sources.of({"pixel_values": [[10**400]], "image_grid_thw": [1, 2, 2]})

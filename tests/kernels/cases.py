@@ -13,12 +13,12 @@ from seamline.kernels.operands import (
     Connections,
     Context,
     DeltaGates,
+    LoraWeights,
     MambaHeads,
     Recurrence,
     Routing,
     Rows,
     Selection,
-    Term,
     Unfinalized,
     rounded_bytes,
 )
@@ -297,7 +297,7 @@ def adapted(rig, matrix):
 
     def term(rank, format, narrows):
         widen = rig.matrix(rig.weights(stack, outputs, rank), format, activation=matrix.activation)
-        return Term(rig.matrix(rig.weights(narrows, rank, inputs), format), widen)
+        return LoraWeights(rig.matrix(rig.weights(narrows, rank, inputs), format), widen)
 
     return replace(matrix, terms=(term(5, "bfloat16", stack), None, term(35, "float32", 1)))
 

@@ -12,7 +12,7 @@ import torch
 from seamline import _native
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn, pack_ids
+from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, SampleRequest, SampleResult, pack_ids
 
 VOCABULARY = 37
 LOGITS = 1.5 * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
@@ -61,7 +61,7 @@ def chances_by_transformers(draw):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_tokens_come_with_the_chances_that_transformers_gives_them(name, backend):
     """Neighbouring seeds and positions must be independent too, so the draws are a grid of both."""
-    draw = Draw(0, **{"temperature": 1.0} | OPTIONS[name])
+    draw = SampleRequest(0, **{"temperature": 1.0} | OPTIONS[name])
     count = 20_000 if isinstance(backend, CpuBackend) else 1000
     draws = [replace(draw, seed=at % 50, position=at // 50) for at in range(count)]
     seen = Counter(drawn.token for drawn in backend.start_sampling(LOGITS.repeat(count, 1), draws)())
@@ -79,9 +79,9 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
         logits = torch.randint(-12, 12, (20, size), generator=torch.Generator().manual_seed(size)) / 2  # many ties
         some = [rng.sample(range(size), rng.randint(0, min(size, 9))) for _ in range(60)]
         draws = [
-            Draw(
+            SampleRequest(
                 position,
-                given=rng.choice([None, None, rng.randrange(size)]),
+                scored_token=rng.choice([None, None, rng.randrange(size)]),
                 repetition_penalty=rng.choice([0.5, 2.0]),
                 repeated=some.pop(),
                 prompt_ids=pack_ids(some.pop()),
@@ -102,7 +102,7 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
 
 
 def test_a_draw_does_not_depend_on_its_batch(backend):
-    draws = [Draw(at, temperature=1.0, seed=2**64 - 1 - at) for at in range(40)]
+    draws = [SampleRequest(at, temperature=1.0, seed=2**64 - 1 - at) for at in range(40)]
     alone = [backend.start_sampling(LOGITS[None], [draw])()[0] for draw in draws]
     assert backend.start_sampling(LOGITS.repeat(40, 1), draws[::-1])() == alone[::-1]
 
@@ -111,7 +111,7 @@ def test_a_draw_does_not_depend_on_its_batch(backend):
     "extreme", [{"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-6}]
 )
 def test_the_narrowest_settings_keep_the_best_token(extreme, backend):
-    draws = [Draw(at, **{"temperature": 1.0} | extreme) for at in range(20)]
+    draws = [SampleRequest(at, **{"temperature": 1.0} | extreme) for at in range(20)]
     assert {drawn.token for drawn in backend.start_sampling(LOGITS.repeat(20, 1), draws)()} == {int(LOGITS.argmax())}
 
 
@@ -119,10 +119,12 @@ def test_the_narrowest_settings_keep_the_best_token(extreme, backend):
 def test_a_row_that_is_not_finite_fails_alone(bad, backend):
     logits = LOGITS.repeat(3, 1)
     logits[:2, -1] = bad
-    answers = backend.start_sampling(logits, [Draw(0, top_logprobs=2), Draw(0, given=3), Draw(0)])()
-    assert answers == [Drawn(NOT_FINITE), Drawn(NOT_FINITE), Drawn(int(LOGITS.argmax()))]
+    answers = backend.start_sampling(
+        logits, [SampleRequest(0, top_logprobs=2), SampleRequest(0, scored_token=3), SampleRequest(0)]
+    )()
+    assert answers == [SampleResult(NOT_FINITE), SampleResult(NOT_FINITE), SampleResult(int(LOGITS.argmax()))]
 
 
 def test_edits_that_leave_no_token_say_so(backend):
-    draws = [Draw(0, allowed=b""), Draw(0, temperature=1.0, allowed=b"\x01", bias={0: -math.inf})]
-    assert backend.start_sampling(LOGITS.repeat(2, 1), draws)() == [Drawn(NOTHING_ALLOWED)] * 2
+    draws = [SampleRequest(0, allowed=b""), SampleRequest(0, temperature=1.0, allowed=b"\x01", bias={0: -math.inf})]
+    assert backend.start_sampling(LOGITS.repeat(2, 1), draws)() == [SampleResult(NOTHING_ALLOWED)] * 2

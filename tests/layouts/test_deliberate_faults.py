@@ -15,12 +15,12 @@ from seamline.blocks.moe import MoE
 from seamline.engine.comparison import compare
 from seamline.engine.settings import Settings
 from seamline.errors import EngineError, ProofError
+from seamline.executor.residual import ResidualStream
+from seamline.executor.tables import AllRows
+from seamline.executor.tracer import Tracer
 from seamline.planning.declarations import Wire
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import Add, Finalize, Reorder, Update
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.residual import ResidualStream
-from seamline.stream.tables import AllRows
 
 CP = {"tp_size": 4, "attn_cp_size": 2, "enable_prefill_cp": True}
 
@@ -53,7 +53,7 @@ def misrecord(monkeypatch):
         record = ResidualStream._record
 
         def faulty(self, step):
-            for _ in range(times if isinstance(step, kind) and self._step.layout.tp_size > 1 else 1):
+            for _ in range(times if isinstance(step, kind) and self._tracer.layout.tp_size > 1 else 1):
                 record(self, step)
 
         monkeypatch.setattr(ResidualStream, "_record", faulty)
@@ -142,14 +142,14 @@ def test_the_stream_catches_a_reduce_before_the_finalize(run, misrecord):
 
 
 def test_the_audit_catches_a_sum_that_runs_twice(run, monkeypatch):
-    all_reduce = Microbatch.all_reduce
-    monkeypatch.setattr(Microbatch, "all_reduce", lambda *args: (all_reduce(*args), all_reduce(*args)))
+    all_reduce = Tracer.all_reduce
+    monkeypatch.setattr(Tracer, "all_reduce", lambda *args: (all_reduce(*args), all_reduce(*args)))
     with pytest.raises(ProofError, match=r"Audit: rank \d started the all-reduce .* at layers\.0\.self_attn, where"):
         run("llama", tp_size=2, audit=True)
 
 
 def test_the_audit_catches_a_sum_that_never_runs(run, monkeypatch):
-    monkeypatch.setattr(Microbatch, "all_reduce", lambda *args: None)
+    monkeypatch.setattr(Tracer, "all_reduce", lambda *args: None)
     with pytest.raises(ProofError, match="Audit: rank 0 ended its step without the all-reduce"):
         run("llama", tp_size=2, audit=True)
 
@@ -161,21 +161,21 @@ def test_the_audit_catches_an_exchange_that_a_block_does_not_declare(run, monkey
 
 
 def test_the_audit_catches_a_norm_over_the_wrong_group(run, monkeypatch):
-    all_reduce = Microbatch.all_reduce
+    all_reduce = Tracer.all_reduce
     narrowed = {norm.SQUARES: Group(2)}
-    monkeypatch.setattr(Microbatch, "all_reduce", lambda s, name, g, x: all_reduce(s, name, narrowed.get(name, g), x))
+    monkeypatch.setattr(Tracer, "all_reduce", lambda s, name, g, x: all_reduce(s, name, narrowed.get(name, g), x))
     with pytest.raises(ProofError, match=r"over ranks \[\d, \d\] at .* the plan has .* over ranks \[0, 1, 2, 3\]"):
         run("falcon_h1", tp_size=4, audit=True)
 
 
 def test_the_transport_catches_a_rank_that_skips_an_exchange(run, monkeypatch):
-    all_gather = Microbatch.all_gather
+    all_gather = Tracer.all_gather
 
     def skipping(step, name, *args):
         if (step.rank, name) != (0, context_parallel.KEYS):
             all_gather(step, name, *args)
 
-    monkeypatch.setattr(Microbatch, "all_gather", skipping)
+    monkeypatch.setattr(Tracer, "all_gather", skipping)
     with pytest.raises(EngineError, match=context_parallel.KEYS):
         run("llama", **CP)
 

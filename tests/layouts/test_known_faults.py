@@ -11,10 +11,10 @@ import seamline
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.moe import COMBINE
 from seamline.checkpoint.config import Config
+from seamline.executor.workspace import Workspace
 from seamline.models.registry import describe
 from seamline.planning.declarations import Collective
 from seamline.planning.layout import Batch
-from seamline.stream.workspace import Workspace
 from tests.models.test_spellings import copy_of
 from tests.promises.inside import inside_of, watching
 from tests.promises.scores import TEXT, scores, start, transformers_model, transformers_scores

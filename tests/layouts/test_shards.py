@@ -8,6 +8,11 @@ import torch
 
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import Tensors
+from seamline.executor.descriptor import Segment
+from seamline.executor.homes import batch_of, find_homes
+from seamline.executor.tables import AllRows, SelectedRows
+from seamline.executor.tracer import Lane, Tracer
+from seamline.executor.workspace import Workspace
 from seamline.kernels.operands import Unfinalized
 from seamline.kernels.program import OneByOne
 from seamline.kernels.reference.backend import ReferenceBackend
@@ -17,15 +22,9 @@ from seamline.loading.precision import Precision
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
-from seamline.stream.descriptor import Segment
-from seamline.stream.homes import batch_of, find_homes
-from seamline.stream.microbatch import Lane, Microbatch
-from seamline.stream.tables import AllRows, SelectedRows
-from seamline.stream.workspace import Workspace
-from seamline.transport.board import Board
-from seamline.transport.interface import Wiring
-from seamline.transport.shared_memory import Segment as SharedSegment
-from seamline.transport.shared_memory import SharedMemoryTransport, Waiting
+from seamline.transport.interface import Topology
+from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting
+from seamline.transport.status_table import StatusTable
 from tests.support.families import RUNNABLE
 from tests.support.sweeps import one_in
 
@@ -43,7 +42,7 @@ def reassembled(folder, block, x, layout):
     (homes,), batch = find_homes([segments], layout), batch_of(segments, layout)
     branch, backend = block.declare(layout, batch), ReferenceBackend()
     ranks = range(layout.tp_size)
-    memory, board = SharedSegment(Wiring(len(ranks), (), 1 << 20)), Board.create(len(ranks))
+    memory, status_table = SharedRegion(Topology(len(ranks), (), 1 << 20)), StatusTable.create(len(ranks))
     programs, outputs = [], []
 
     def rows_of(rank, span):
@@ -52,12 +51,12 @@ def reassembled(folder, block, x, layout):
         return sorted(rows) if branch.ordered else rows
 
     for rank in ranks:
-        tensors, precision = Tensors.open(folder, decoder_in(folder).spelling), Precision(*["float32"] * 3, None)
+        tensors, precision = Tensors.open(folder, decoder_in(folder).name_map), Precision(*["float32"] * 3, None)
         loader = PackingLoader(tensors, backend, precision, pages=2, states=1, rows=32, context=32)
         shard = block.load(layout, rank, loader)
         lane = Lane(0, AllRows(layout, rank, 32, 2), SelectedRows(rank, 1), Workspace(), None)
-        transport = SharedMemoryTransport(memory, rank, board.stand(rank), Waiting.GIVE_UP)
-        step = Microbatch(layout, rank, batch, lane, backend, transport, 1)
+        transport = SharedMemoryTransport(memory, rank, status_table.rank_status(rank), Waiting.GIVE_UP)
+        step = Tracer(layout, rank, batch, lane, backend, transport, 1)
         span = branch.takes or branch.leaves.span
         given = step.buffer(span, x.shape[1] if branch.takes else 0)
         given.data[: len(rows_of(rank, span))] = x[rows_of(rank, span), : given.width]

@@ -5,8 +5,8 @@ import pytest
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
-from seamline.kernels.sampling import Draw
-from seamline.stream.descriptor import Descriptor, Segment
+from seamline.executor.descriptor import Segment, StepDescriptor
+from seamline.kernels.sampling import SampleRequest
 from tests.support.oracle import random_texts
 
 LAYOUTS = (
@@ -17,8 +17,10 @@ LAYOUTS = (
 
 
 def scoring(text, start, stop, slot, layers=None):
-    draws = [Draw(at, given=text[at + 1], logprob=True) for at in range(start, stop)]
-    return Descriptor([[Segment(text[start:stop], start, list(range(4 * slot, 4 * slot + 4)), slot, draws)]], layers)
+    draws = [SampleRequest(at, scored_token=text[at + 1], logprob=True) for at in range(start, stop)]
+    return StepDescriptor(
+        [[Segment(text[start:stop], start, list(range(4 * slot, 4 * slot + 4)), slot, draws)]], layers
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "longcat_flash", "falcon_h1", "hunyuan_v4", "dots3"])

@@ -50,7 +50,7 @@ def commands_of(block):
     if block.language == "sh":
         return commands(block.text)
     if block.language == "console":
-        return [command for command, _ in transcript(block)]
+        return [command for command, _ in output(block)]
     if block.language == "python" and (block.page, block.language) not in READ_BY:
         return ["python block.python"]
     return READERS.get((block.page, block.language), [])
@@ -60,7 +60,7 @@ def file_of(block):
     return PREAMBLES.get(block.page, "") * (block.language == "python") + block.text
 
 
-def transcript(block):
+def output(block):
     """Each command after a `$`, with the output that is shown for it."""
     parts = re.split(r"^\$ ((?:.*\\\n)*.*)\n", block.text, flags=re.M)
     assert not parts[0], f"{block} must begin with `$ `."

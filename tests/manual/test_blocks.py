@@ -62,7 +62,7 @@ def follow(tiny, tmp_path_factory):
     def follow(block, published):
         folder = folder_for(published)
         (folder / f"block.{block.language}").write_text(recipes.file_of(block))
-        shown = dict(recipes.transcript(block)) if block.language == "console" else {}
+        shown = dict(recipes.output(block)) if block.language == "console" else {}
         with Shell(folder, Path(sys.prefix), **({} if published else {"HF_HUB_OFFLINE": "1"})) as shell:
             for command in run_here(block):
                 printed = shell.run(recipes.shortened(command))

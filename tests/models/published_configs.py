@@ -8,8 +8,8 @@ from pathlib import Path
 
 from seamline.checkpoint.config import Config
 from seamline.cli.main import main as seamline
+from seamline.loading.counting import CountingLoader
 from seamline.loading.precision import Precision
-from seamline.loading.survey import Survey
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 
@@ -34,10 +34,10 @@ LAYOUT = "--tp-size 16 --attn-dp-size 2 --attn-cp-size 2 --enable-prefill-cp --e
 
 
 def parameters(folder):
-    decoder, survey = describe(Config.read(folder)), Survey(Precision(*["float32"] * 3, None), names=True)
-    for _ in decoder.load(decoder.plan(Layout()), 0, survey):
+    decoder, counter = describe(Config.read(folder)), CountingLoader(Precision(*["float32"] * 3, None), names=True)
+    for _ in decoder.load(decoder.plan(Layout()), 0, counter):
         pass
-    return sum(map(math.prod, survey.shapes.values()))
+    return sum(map(math.prod, counter.shapes.values()))
 
 
 def main(root):

@@ -28,8 +28,8 @@ class Wild {
     return row;
   }
 
-  Draw draw(int64_t size) {
-    Draw draw;
+  SampleRequest draw(int64_t size) {
+    SampleRequest draw;
     draw.position = among<int64_t>({INT64_MIN, -1, 0, INT64_MAX});
     draw.seed = random_();
     draw.temperature = among({0.0, 1e-320, 1e-6, 1.0, 1.0, 1e300, endless});
@@ -39,7 +39,7 @@ class Wild {
     draw.top_logprobs = among<int64_t>({INT64_MIN, 0, 1, size, size + 1, INT64_MAX});
     draw.repetition_penalty = among<double>({0, -1, 1e-320, 1.3, endless, NAN});
     draw.logprob = below(2);
-    if (below(8) == 0) draw.given = below(size);
+    if (below(8) == 0) draw.scored_token = below(size);
     for (int64_t left = below(3); left > 0; --left) draw.repeated.push_back(among<int64_t>({0, size - 1}));
     for (int64_t left = below(3); left > 0; --left)
       draw.bias.emplace_back(below(size), among<double>({-endless, -1e300, 1, 1e300, endless, NAN}));
@@ -57,15 +57,15 @@ class Wild {
   std::mt19937 random_;
 };
 
-void check_answer(const std::vector<float>& logits, const Draw& draw, const Drawn& drawn) {
+void check_answer(const std::vector<float>& logits, const SampleRequest& draw, const SampleResult& drawn) {
   const int64_t size = logits.size();
   const bool finite = std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
-  CHECK(finite == (drawn.token != Drawn::not_finite));
-  CHECK(drawn.token >= Drawn::nothing_allowed && drawn.token < size);
+  CHECK(finite == (drawn.token != SampleResult::not_finite));
+  CHECK(drawn.token >= SampleResult::nothing_allowed && drawn.token < size);
   for (auto [logprob, id] : drawn.top) CHECK(id >= 0 && id < size);
   if (drawn.token < 0) return;
   CHECK(std::ssize(drawn.top) == std::clamp<int64_t>(draw.top_logprobs, 0, size));
-  if (draw.allowed && !draw.given) CHECK(draw.allowed->at(drawn.token / 8) >> drawn.token % 8 & 1);
+  if (draw.allowed && !draw.scored_token) CHECK(draw.allowed->at(drawn.token / 8) >> drawn.token % 8 & 1);
 }
 
 }  // namespace
@@ -78,7 +78,7 @@ void test_sampler() {
       for (int trial = 0; trial < 2000; ++trial) {
         const std::vector<float> logits = wild.logits(size);
         const std::vector<char> mask = wild.mask(size);
-        Draw draw = wild.draw(size);
+        SampleRequest draw = wild.draw(size);
         if (wild.below(3) == 0) draw.allowed.emplace(mask.data(), mask.size());
         check_answer(logits, draw, sample(*set, pool, logits.data(), size, size, {&draw, 1}).front());
       }

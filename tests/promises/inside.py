@@ -15,10 +15,10 @@ from unittest.mock import patch
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.tensors import Tensors
 from seamline.cli.main import main
-from seamline.loading.survey import Survey
-from seamline.stream.audit import Audit
-from seamline.stream.runner import Runner
-from seamline.stream.tables import AllRows
+from seamline.executor.audit import Audit
+from seamline.executor.runner import ModelRunner
+from seamline.executor.tables import AllRows
+from seamline.loading.counting import CountingLoader
 
 SMALL = "--transport local --threads 1 --max-total-tokens 1024"
 PROMPT = list(range(20, 28))
@@ -83,7 +83,7 @@ def watching():
     inside, loading = Inside(), []
 
     def load(decoder, plan, rank, loader, lender=None):
-        if not isinstance(loader, Survey):
+        if not isinstance(loader, CountingLoader):
             loading.append(rank)
 
     def read(tensors, piece):
@@ -102,7 +102,7 @@ def watching():
 
     spies = [(Decoder, "load", load), (Tensors, "read", read), (Audit, "saw", saw), (AllRows, "fill", fill)]
     with ExitStack() as stack:
-        for spy in [*spies, (Runner, "step", lambda runner, step: inside.steps[runner].append(step))]:
+        for spy in [*spies, (ModelRunner, "step", lambda runner, step: inside.steps[runner].append(step))]:
             stack.enter_context(spied(*spy))
         yield inside
 

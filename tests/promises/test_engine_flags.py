@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from seamline.engine.preparation import arithmetic
+from seamline.executor.residual import ResidualStream
+from seamline.executor.tables import AllRows
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.stream.residual import ResidualStream
-from seamline.stream.tables import AllRows
 from tests.engine.test_supervision import ranks_of
 from tests.models.test_spellings import copy_of
 from tests.promises.inside import inside_of, spied, watching

@@ -12,7 +12,7 @@ from seamline.engine.preparation.deployment import prepare
 from seamline.engine.preparation.memory import precision_of, rank_memory
 from seamline.engine.settings import SYNONYMS, Settings, engine_flags
 from seamline.flags import shown_flags, spelled
-from seamline.loading.survey import Survey
+from seamline.loading.counting import CountingLoader
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
 from tests.planning.families import CONFIGS, folder_with
@@ -104,7 +104,7 @@ def shape_of(folder, flags):
     """All that is settled before the ranks start, without the flags themselves. And the notes."""
     deployed = prepare(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
     job, plan, layout = deployed.job, deployed.plan, deployed.plan.layout
-    surveys = [Survey(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
+    surveys = [CountingLoader(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
     memory = [rank_memory(survey, deployed.decoder, plan, rank) for rank, survey in enumerate(surveys)]
     matrices = [survey.stacks for survey in surveys]
     dealing = layout.cp_strategy if len(layout.batches) > 1 else None  # this and the lanes act as a step is made

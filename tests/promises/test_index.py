@@ -14,7 +14,7 @@ from starlette.routing import Route
 import seamline
 from seamline.cli.main import COMMANDS
 from seamline.cli.options import add_engine_arguments
-from seamline.engine.requests.intake import OPTIONS
+from seamline.engine.requests.parser import OPTIONS
 from seamline.engine.requests.sampling_params import _checks
 from tests.planning.families import CONFIGS, folder_with
 from tests.promises.scores import start

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seamline.checkpoint.config import Config
-from seamline.engine.scheduling.drafters import Lookup, ModelDrafter
-from seamline.kernels.sampling import Drawn
+from seamline.engine.scheduling.drafters import ModelDrafter, NgramDrafter
+from seamline.kernels.sampling import SampleResult
 from seamline.models.registry import describe
 from tests.support.tiny_checkpoints import draw
 from tests.support.tiny_configs import HIDDEN, VOCABULARY
@@ -179,7 +179,7 @@ def steered(texts, rng, chance=0.75):
 
     Yields a list of what each draft model's draw had seen, and the best tokens and logprobs that it found.
     """
-    draws, take, begin, make_draw = [], ModelDrafter.take, Lookup.begin, ModelDrafter._draw
+    draws, take, begin, make_draw = [], ModelDrafter.take, NgramDrafter.begin, ModelDrafter._draw
 
     def following(tokens):
         return next((text[len(tokens) :] for text in texts if text[: len(tokens)] == tokens), [])
@@ -187,7 +187,7 @@ def steered(texts, rng, chance=0.75):
     def take_steered(drafter, replies):
         settled, guesses = drafter.request.tokens[:], drafter.tokens[:]
         take(drafter, replies)
-        if replies and isinstance(replies[0], Drawn):
+        if replies and isinstance(replies[0], SampleResult):
             draws.append((settled, guesses, drafter.tokens[len(guesses) :], replies[0].top))
             if rng.random() < chance and (right := following(settled + guesses)):
                 drafter.tokens[len(guesses) :] = right[:1]
@@ -205,6 +205,6 @@ def steered(texts, rng, chance=0.75):
     with (
         patch.object(ModelDrafter, "take", take_steered),
         patch.object(ModelDrafter, "_draw", draw_with_logprobs),
-        patch.object(Lookup, "begin", begin_steered),
+        patch.object(NgramDrafter, "begin", begin_steered),
     ):
         yield draws

@@ -132,7 +132,7 @@ def test_a_rank_that_skips_an_exchange_leaves_the_others_standing_at_it():
     with pytest.raises(StuckError):
         world.run(script)
     waiting, skipped = 'waiting at "second" (all-reduce)', 'last seen at "first" (all-reduce)'
-    assert [str(world.board.stand(rank)) for rank in range(3)] == [waiting, skipped, waiting]
+    assert [str(world.status_table.rank_status(rank)) for rank in range(3)] == [waiting, skipped, waiting]
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from itertools import combinations
 import torch
 
 from seamline.kernels.operands import Rows
-from seamline.transport.board import Board
 from seamline.transport.distributed import DistributedTransport
-from seamline.transport.interface import Route, Wiring
-from seamline.transport.rendezvous import Rendezvous
-from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
+from seamline.transport.interface import Route, Topology
+from seamline.transport.process_groups import ProcessGroups
+from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting
+from seamline.transport.status_table import StatusTable
 
 MAILBOXES = ["local", "shm", "shm-crowded"]
 TRANSPORTS = [*MAILBOXES, "gloo"]
@@ -26,9 +26,9 @@ class World:
     def __init__(self, kind, ranks, message_bytes=1 << 20, groups=()):
         self.kind, self.ranks = kind, ranks
         self.everyone = tuple(range(ranks))
-        self.wiring = Wiring(ranks, (self.everyone, *groups), message_bytes)
-        self.board = Board.create(ranks)
-        self.meeting = Rendezvous(self.wiring) if kind == "gloo" else Segment(self.wiring)
+        self.topology = Topology(ranks, (self.everyone, *groups), message_bytes)
+        self.status_table = StatusTable.create(ranks)
+        self.meeting = ProcessGroups(self.topology) if kind == "gloo" else SharedRegion(self.topology)
 
     @classmethod
     def with_pairs(cls, kind, ranks, message_bytes=1 << 20):
@@ -39,8 +39,8 @@ class World:
 
     def connect(self, rank):
         if self.kind == "gloo":
-            return DistributedTransport(self.meeting, rank, self.board.stand(rank))
-        return SharedMemoryTransport(self.meeting, rank, self.board.stand(rank), WAITING[self.kind])
+            return DistributedTransport(self.meeting, rank, self.status_table.rank_status(rank))
+        return SharedMemoryTransport(self.meeting, rank, self.status_table.rank_status(rank), WAITING[self.kind])
 
     def run(self, script):
         self._in_turns(script) if self.kind == "local" else self._on_threads(script)

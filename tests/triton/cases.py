@@ -10,10 +10,10 @@ from seamline.kernels.operands import (
     Activation,
     AddNorm,
     Context,
+    LoraWeights,
     Matrix,
     Routing,
     Rows,
-    Term,
     Unfinalized,
 )
 from tests.kernels.cases import CASES, F32, F64, case, each
@@ -79,7 +79,7 @@ def experts_and_matmul_with_adapters(rig, format, dtype):
     def adapted(outputs, inputs, activation=None):
         def term(stack, rank):
             narrow, widen = rig.weights(stack, rank, inputs), rig.weights(stack, outputs, rank)
-            return Term(rig.matrix(narrow / 2, format, 32), rig.matrix(widen, format, activation=activation))
+            return LoraWeights(rig.matrix(narrow / 2, format, 32), rig.matrix(widen, format, activation=activation))
 
         base = rig.matrix(rig.weights(2, outputs, inputs) / 2, format, 32, activation)
         return replace(base, terms=(term(2, 40), None, term(1, 3)))

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 import seamline
 from seamline.kernels.program import OneByOne
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.kernels.sampling import Drawn
+from seamline.kernels.sampling import SampleResult
 from seamline.kernels.triton.backend import TritonBackend
 from seamline.kernels.triton.launch import Launch
 from tests.advice.models import DEEPSEEK_V3, LLAMA_8B
@@ -81,7 +81,7 @@ class Tracing(TritonBackend):
         return OneByOne([])
 
     def start_sampling(self, logits, draws):
-        return lambda: [Drawn(0) for _ in draws]
+        return lambda: [SampleResult(0) for _ in draws]
 
 
 def compile_all(launches, exact):

@@ -16,9 +16,9 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError, InputError
+from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
 from seamline.vision.sources import Sources
-from seamline.vision.spec import Spec
 from tests.support.images import PROCESSOR, data_url, noise, processed, saved
 from tests.support.tiny_configs import without
 
@@ -29,7 +29,7 @@ PATCHES = dict(processed([IMAGE]))
 
 @pytest.fixture
 def spec(seeing):
-    return Spec.of(Config.read(seeing()))
+    return VisionConfig.of(Config.read(seeing()))
 
 
 @pytest.fixture

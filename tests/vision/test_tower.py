@@ -12,15 +12,15 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.vision import encoder as encoder_module
+from seamline.vision.config import VisionConfig
 from seamline.vision.encoder import Encoder
 from seamline.vision.processor import Processor
 from seamline.vision.sources import Sources
-from seamline.vision.spec import Spec
 from tests.support.images import noise, processed, reference
 
 
 def parts(folder, threads=2, check=lambda: None, **sizes):
-    spec = replace(Spec.of(Config.read(folder)), **sizes)
+    spec = replace(VisionConfig.of(Config.read(folder)), **sizes)
     tensors = DummyTensors("bfloat16") if sizes else Tensors.open(folder)
     return Sources(spec, Processor(folder, spec, None), 10**6), Encoder(spec, tensors, threads, check)
 

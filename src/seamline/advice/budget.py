@@ -6,9 +6,9 @@ The start sizes its caches by this, and advice keeps within it, so that a launch
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
-from seamline.loading.survey import Stack
+from seamline.executor.buckets import padded_rows
+from seamline.loading.counting import Stack
 from seamline.planning.layout import Layout
-from seamline.stream.buckets import padded_rows
 
 PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
 DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and the logits

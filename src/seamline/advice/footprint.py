@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from seamline.advice.budget import RankMemory, step_bytes_per_row
-from seamline.advice.inventory import Holding
 from seamline.advice.load import Load, RowCounts
-from seamline.advice.outline import Outline, Sketch
+from seamline.advice.plan_cost import PlanCost, StageCost
+from seamline.advice.shard_sizes import Holding
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.loading.survey import Ring, Stack
+from seamline.loading.counting import Ring, Stack
 from seamline.planning.layout import Batch
 
 
@@ -32,34 +32,36 @@ class Footprint:
         return tokens * self.cache_bytes_per_token + self.state_bytes_per_request + windows
 
 
-def footprints(outline: Outline) -> list[Footprint]:
+def footprints(plan_cost: PlanCost) -> list[Footprint]:
     """For the ranks of one replica."""
-    layout, sketches = outline.layout, outline.sketches[Batch.WHOLE]
-    patterns = [shards.pattern for sketch in sketches for shards in sketch.shards if len(shards.distinct) > 1]
+    layout, stage_costs = plan_cost.layout, plan_cost.stage_costs[Batch.WHOLE]
+    patterns = [
+        shards.pattern for stage_cost in stage_costs for shards in stage_cost.shards if len(shards.distinct) > 1
+    ]
     first_alike: dict[tuple[int, ...], int] = {}
     alike = [
         first_alike.setdefault(tuple(pattern[rank % len(pattern)] for pattern in patterns), rank)
         for rank in range(layout.tp_size)
     ]
-    counts = [Counter(outline.parts[stage] for stage in sketch.stages) for sketch in sketches]
+    counts = [Counter(plan_cost.parts[stage] for stage in stage_cost.stages) for stage_cost in stage_costs]
     ranks = []
     for part in range(layout.pp_size):
-        held = [(sketch, count[part]) for sketch, count in zip(sketches, counts, strict=True) if count[part]]
-        distinct = {rank: _footprint(held, rank, outline) for rank in first_alike.values()}
+        held = [(stage_cost, count[part]) for stage_cost, count in zip(stage_costs, counts, strict=True) if count[part]]
+        distinct = {rank: _footprint(held, rank, plan_cost) for rank in first_alike.values()}
         ranks += [distinct[rank] for rank in alike]
     return ranks
 
 
-def _footprint(held: list[tuple[Sketch, int]], rank: int, outline: Outline) -> Footprint:
+def _footprint(held: list[tuple[StageCost, int]], rank: int, plan_cost: PlanCost) -> Footprint:
     weights = cache = state = 0
     windows: Counter[int] = Counter()
     tied: dict[int, int] = {}
     layer_stacks: list[Stack] = []
-    for sketch, count in held:
-        holdings = (sketch.kind.rules, *(shards.of(rank) for shards in sketch.shards))
-        if 0 < sketch.stages[0] < len(outline.parts) - 1:
+    for stage_cost, count in held:
+        holdings = (stage_cost.kind.rules, *(shards.of(rank) for shards in stage_cost.shards))
+        if 0 < stage_cost.stages[0] < len(plan_cost.parts) - 1:
             layer_stacks += [stack for holding in holdings for stack in holding.stacks]
-        for holding, ties in zip(holdings, sketch.kind.ties, strict=True):
+        for holding, ties in zip(holdings, stage_cost.kind.ties, strict=True):
             weights += count * holding.vector_bytes
             for stack, tie in zip(holding.stacks, ties, strict=True):
                 if tie is None:
@@ -71,26 +73,26 @@ def _footprint(held: list[tuple[Sketch, int]], rank: int, outline: Outline) -> F
             for ring in holding.rings:
                 windows[ring.tokens] += count * ring.bytes_per_token
     rings = tuple(Ring(*window) for window in windows.items())
-    step = step_bytes_per_row(layer_stacks, outline.layout)
+    step = step_bytes_per_row(layer_stacks, plan_cost.layout)
     return Footprint(weights + sum(tied.values()), cache, state, rings, step)
 
 
-def buffer_bytes(outline: Outline, load: Load, activation_bytes: int) -> int:
+def buffer_bytes(plan_cost: PlanCost, load: Load, activation_bytes: int) -> int:
     """An estimate for the fullest rank. Stages reuse one another's buffers, so the widest stage decides."""
-    layout = outline.layout
+    layout = plan_cost.layout
     rows, batch = RowCounts(layout, load), load.batch(layout)
     widest = 0.0
-    for sketch in outline.sketches[batch]:
-        stream = filter(None, (sketch.declaration.residual, sketch.declaration.reads))
+    for stage_cost in plan_cost.stage_costs[batch]:
+        stream = filter(None, (stage_cost.declaration.residual, stage_cost.declaration.reads))
         values = rows.on(layout.residual_span(batch)) * sum(wire.width for wire in stream)
         fetched = 0
-        for branch, shards in zip(sketch.declaration.branches, sketch.shards, strict=True):
-            seen = rows.on(branch.takes or branch.leaves.span, sketch.declaration.selects)
+        for branch, shards in zip(stage_cost.declaration.branches, stage_cost.shards, strict=True):
+            seen = rows.on(branch.takes or branch.leaves.span, stage_cost.declaration.selects)
             values += seen * (branch.wire.width + (_widths(shards.of(0)) if branch.takes else 0))
             if branch.fetch:
                 fetched += layout.lanes * branch.fetch.group.size * sum(each.bytes for each in shards.of(0).experts)
         values += sum(
-            rows.on(move.span, move.selected) * move.copies * move.exchange.wire.width for move in sketch.moves
+            rows.on(move.span, move.selected) * move.copies * move.exchange.wire.width for move in stage_cost.moves
         )
         widest = max(widest, values * activation_bytes + fetched)
     return round(widest)

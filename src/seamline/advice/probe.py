@@ -13,9 +13,9 @@ import torch
 from seamline.kernels.cpu.backend import CpuBackend
 from seamline.kernels.operands import Matrix, Rows
 from seamline.kernels.program import Op, Program
-from seamline.transport.board import Board
-from seamline.transport.interface import Route, Wiring
-from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting
+from seamline.transport.interface import Route, Topology
+from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting
+from seamline.transport.status_table import StatusTable
 
 WIDTH = 1024
 STREAMED_BYTES = 384 << 20  # well beyond a last-level cache
@@ -55,11 +55,11 @@ def measure(threads: int, cores: Sequence[int] | None, dtype: str) -> dict[str, 
 
 def _links() -> dict[str, float]:
     """All-reduces between two ranks, which are threads here: of one row, and of a prefill's."""
-    segment, board = Segment(Wiring(2, ((0, 1),), 4 * PREFILL_ROWS * WIDTH)), Board.create(2)
+    segment, status_table = SharedRegion(Topology(2, ((0, 1),), 4 * PREFILL_ROWS * WIDTH)), StatusTable.create(2)
 
     def rank(number: int) -> list[float]:
         backend = CpuBackend(1, None, "float32")
-        transport = SharedMemoryTransport(segment, number, board.stand(number), Waiting.SPIN)
+        transport = SharedMemoryTransport(segment, number, status_table.rank_status(number), Waiting.SPIN)
         seconds = []
         for rows, repeats in ((1, REPEATS), (PREFILL_ROWS, 4)):
             transfer = transport.all_reduce(Route((0, 1), 0, "probe"), _rows(rows, WIDTH))

@@ -7,9 +7,9 @@ from math import lcm
 from typing import Any
 
 from seamline.advice.hardware import MOST_ADVISED_RANKS, Hardware
-from seamline.advice.inventory import Inventory
-from seamline.advice.outline import outline
+from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate, Estimate, Limits, Workload
+from seamline.advice.shard_sizes import ShardSizes
 from seamline.errors import InputError, LayoutError
 from seamline.flags import spelled
 from seamline.planning.layout import LISTED, MOST_RANKS, Layout
@@ -25,7 +25,7 @@ LEAST_GAIN = 1.02  # a flag that gains less is within the model's error, and not
 
 @dataclass(frozen=True)
 class Question:
-    inventory: Inventory
+    shard_sizes: ShardSizes
     hardware: Hardware
     workload: Workload
     limits: Limits
@@ -69,7 +69,7 @@ class Search:
     def candidate(self, layout: Layout) -> Candidate:
         if layout not in self._candidates:
             asked = self._question
-            drawn = outline(asked.inventory, asked.inventory.decoder.plan(layout))
+            drawn = cost_plan(asked.shard_sizes, asked.shard_sizes.decoder.plan(layout))
             self._candidates[layout] = Candidate(drawn, asked.hardware, asked.limits)
         return self._candidates[layout]
 
@@ -82,11 +82,11 @@ class Search:
         """A replica holds each weight at least once, which rules many layouts out before they are planned."""
         hardware = self._question.hardware
         devices = 1 if hardware.shared else layout.ranks
-        return self._question.inventory.weight_bytes * layout.dp_size <= devices * hardware.memory_gb * 1e9
+        return self._question.shard_sizes.weight_bytes * layout.dp_size <= devices * hardware.memory_gb * 1e9
 
     def _coarse(self, ranks: int) -> list[Layout]:
         """Replicas, pipeline parts and attention DP in full, and three ways to hold the experts."""
-        pins, most_parts = self._question.pins, min(MOST_PARTS, self._question.inventory.decoder.layers)
+        pins, most_parts = self._question.pins, min(MOST_PARTS, self._question.shard_sizes.decoder.layers)
         choices: list[Flags] = []
         for replicas in divisors(ranks):
             for parts in divisors(ranks // replicas):
@@ -102,7 +102,7 @@ class Search:
 
     def _refined(self, best: Estimate) -> Estimate:
         """Try each finer choice in turn, and keep what gains, until none does. None may leave a pin without effect."""
-        idle_flags = self._question.inventory.decoder.idle_flags
+        idle_flags = self._question.shard_sizes.decoder.idle_flags
         while True:
             start = best
             for options in _finer_choices(best.layout, self._question.hardware.devices_per_host):
@@ -115,7 +115,7 @@ class Search:
 
     def _layouts(self, choices: Iterable[Flags]) -> list[Layout]:
         """Those that are valid under the pins, and set no flag in vain that the user has not."""
-        pins, decoder = self._question.pins, self._question.inventory.decoder
+        pins, decoder = self._question.pins, self._question.shard_sizes.decoder
         pinned = tuple(f"{spelled(name)} " for name in pins)
         layouts: dict[Layout, None] = {}
         for choice in choices:
@@ -128,8 +128,8 @@ class Search:
         hardware, workload = asked.hardware, asked.workload
         tokens = workload.input_len + workload.output_len
         needs = (
-            f"{asked.inventory.weight_bytes / 1e9:,.1f} GB of weights and one request of {tokens:,} tokens "
-            f"({tokens * asked.inventory.cache_bytes_per_token / 1e9:,.1f} GB of cache)"
+            f"{asked.shard_sizes.weight_bytes / 1e9:,.1f} GB of weights and one request of {tokens:,} tokens "
+            f"({tokens * asked.shard_sizes.cache_bytes_per_token / 1e9:,.1f} GB of cache)"
         )
         smaller = "use --quantization, or a shorter --input-len"
         if hardware.shared:
@@ -137,10 +137,10 @@ class Search:
         host = hardware.devices_per_host
         counts = sorted({*range(1, host), *range(host, 16 * host, host), *(host << power for power in range(4, 13))})
         # Once the weights are a small part of each device, whatever is still too large does not divide.
-        most = min(MOST_ADVISED_RANKS, max(8 * host, 8 * asked.inventory.weight_bytes / 1e9 / hardware.memory_gb))
+        most = min(MOST_ADVISED_RANKS, max(8 * host, 8 * asked.shard_sizes.weight_bytes / 1e9 / hardware.memory_gb))
         for more in (count for count in counts if ranks < count <= most):
             fitting = (layout for layout in self._coarse(more) if layout.dp_size == asked.pins.get("dp_size", 1))
-            if any(self._could_fit(layout) and self.candidate(layout).seat(workload) for layout in fitting):
+            if any(self._could_fit(layout) and self.candidate(layout).capacity_for(workload) for layout in fitting):
                 return f"No layout fits {needs} on {ranks} x {hardware.name}. {more} ranks would: use --ranks {more}."
         return f"No layout fits {needs} on {ranks} x {hardware.name}, nor on more. Pin fewer flags, {smaller}."
 

@@ -13,7 +13,7 @@ from seamline.advice.budget import Budget
 from seamline.advice.footprint import Footprint, buffer_bytes, footprints
 from seamline.advice.hardware import Hardware
 from seamline.advice.load import Load
-from seamline.advice.outline import Outline
+from seamline.advice.plan_cost import PlanCost
 from seamline.advice.timing import Bound, Seconds, StepTime, step_time
 from seamline.errors import InputError
 from seamline.flags import check_flags, flag, spelled
@@ -57,7 +57,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Seating:
+class Capacity:
     """How a layout takes a workload in."""
 
     running: int  # requests in one replica
@@ -71,7 +71,7 @@ class Seating:
 @dataclass(frozen=True)
 class Estimate:
     layout: Layout
-    seating: Seating
+    capacity: Capacity
     queued: int  # requests of one replica that wait for memory
     ttft_ms: float
     tpot_ms: float
@@ -90,13 +90,13 @@ class Estimate:
 class Candidate:
     """One layout on one kind of hardware, ready for any workload."""
 
-    def __init__(self, outline: Outline, hardware: Hardware, limits: Limits, *, other_engine: bool = False) -> None:
+    def __init__(self, plan_cost: PlanCost, hardware: Hardware, limits: Limits, *, other_engine: bool = False) -> None:
         """An `other_engine`, whose published runs calibrate the model, is not held to Seamline's memory budget."""
         self._other_engine = other_engine
-        self.layout, self.footprints = outline.layout, footprints(outline)
-        self._outline, self._hardware, self._limits = outline, hardware, limits
+        self.layout, self.footprints = plan_cost.layout, footprints(plan_cost)
+        self._plan_cost, self._hardware, self._limits = plan_cost, hardware, limits
 
-    def seat(self, workload: Workload) -> Seating | None:
+    def capacity_for(self, workload: Workload) -> Capacity | None:
         """None only if the weights and one request do not fit, even in steps of a single page."""
         layout, hardware, limits = self.layout, self._hardware, self._limits
         tokens, reserved = workload.cached_tokens, hardware.reserved_bytes(layout.ranks)
@@ -120,13 +120,13 @@ class Candidate:
                 prompt_tokens=workload.input_len,
                 prefilling_groups=min(layout.attn_dp_size, open_requests),
             )
-            buffers = buffer_bytes(self._outline, fullest, hardware.activation_bytes)
+            buffers = buffer_bytes(self._plan_cost, fullest, hardware.activation_bytes)
             most_running = min(room(device, buffers) for device in devices)
             if running := min(wanted, most_running):
                 peaks = [each.weight_bytes + running * each.request_bytes(tokens, rows) for each in self.footprints]
                 replica_running = min(open_requests, running * layout.attn_dp_size)
                 totals = [reserved + buffers + peak for peak in peaks]
-                return Seating(replica_running, running, rows, buffers, totals, most_running)
+                return Capacity(replica_running, running, rows, buffers, totals, most_running)
             if rows <= PAGE_TOKENS:
                 return None
             rows = max(PAGE_TOKENS, rows // 4)
@@ -139,29 +139,31 @@ class Candidate:
 
     def sample_steps(self, workload: Workload) -> dict[str, StepTime]:
         """A step of each pure kind, by its description, whether or not the layout fits."""
-        seating = self.seat(workload)
-        decoding = _decoding(workload, self.layout, *((seating.running, seating.group_running) if seating else (1, 1)))
+        capacity = self.capacity_for(workload)
+        decoding = _decoding(
+            workload, self.layout, *((capacity.running, capacity.group_running) if capacity else (1, 1))
+        )
         prefilling = Load(prefill_rows=workload.input_len, prompt_tokens=workload.input_len)
         loads = {"A decode step": decoding, "One prompt's prefill": prefilling}
-        return {name: step_time(self._outline, load, self._hardware) for name, load in loads.items()}
+        return {name: step_time(self._plan_cost, load, self._hardware) for name, load in loads.items()}
 
     def estimate(self, workload: Workload) -> Estimate | None:
-        if not (seating := self.seat(workload)):
+        if not (capacity := self.capacity_for(workload)):
             return None
-        layout, running = self.layout, seating.running
+        layout, running = self.layout, capacity.running
         tokens = max(1, workload.output_len - 1)  # the first comes with the prefill
 
         # A burst is dealt over the replicas.
         # Where bursts would take more rounds than there are, requests pile up, and so the bursts grow.
         arriving = (running * layout.dp_size) ** self._hardware.burst / layout.dp_size
-        burst = _Burst(max(1, arriving), workload, layout, seating)
+        burst = _Burst(max(1, arriving), workload, layout, capacity)
         while burst.requests < running and burst.rounds * (running / burst.requests - 1) > tokens:
-            burst = _Burst(min(running, 2 * burst.requests), workload, layout, seating)
+            burst = _Burst(min(running, 2 * burst.requests), workload, layout, capacity)
         mixed_rounds = burst.rounds * running / burst.requests
         shared_rounds = min(tokens, mixed_rounds - burst.rounds)  # in which one request decodes beside a prefill
 
-        microbatches = min(layout.pp_size, seating.group_running)
-        decoding = _decoding(workload, layout, running, seating.group_running)
+        microbatches = min(layout.pp_size, capacity.group_running)
+        decoding = _decoding(workload, layout, running, capacity.group_running)
         mixing = replace(
             decoding,
             decodes=decoding.decodes * shared_rounds / mixed_rounds,
@@ -169,7 +171,7 @@ class Candidate:
             prompt_tokens=workload.input_len,
             prefilling_groups=burst.groups,
         )
-        decode, mixed = (step_time(self._outline, load, self._hardware) for load in (decoding, mixing))
+        decode, mixed = (step_time(self._plan_cost, load, self._hardware) for load in (decoding, mixing))
         chunks = burst.chunks / burst.rounds  # in flight together, one behind another
         decode_round = max(decode.total, microbatches * decode.slowest_part)
         mixed_round = max(
@@ -185,7 +187,7 @@ class Candidate:
         ttft = latency - tpot * (workload.output_len - 1)
         seconds = _spent([(decode, decode_rounds, microbatches), (mixed, mixed_rounds, chunks)], layout, life)
         throughput = workload.concurrency * workload.output_len / latency
-        return Estimate(layout, seating, open_requests - running, 1e3 * ttft, 1e3 * tpot, throughput, seconds)
+        return Estimate(layout, capacity, open_requests - running, 1e3 * ttft, 1e3 * tpot, throughput, seconds)
 
 
 def _decoding(workload: Workload, layout: Layout, running: int, group_running: int) -> Load:
@@ -197,10 +199,10 @@ def _decoding(workload: Workload, layout: Layout, running: int, group_running: i
 class _Burst:
     """Requests that arrive together, dealt over the DP groups."""
 
-    def __init__(self, requests: float, workload: Workload, layout: Layout, seating: Seating) -> None:
+    def __init__(self, requests: float, workload: Workload, layout: Layout, capacity: Capacity) -> None:
         self.requests, self.groups = requests, min(requests, layout.attn_dp_size)
         self.group_rows = requests / self.groups * workload.input_len
-        self.chunks = ceil(self.group_rows / seating.group_rows)
+        self.chunks = ceil(self.group_rows / capacity.group_rows)
         self.rounds = ceil(self.chunks / layout.pp_size)
 
 

@@ -25,7 +25,7 @@ def as_stored(precision: Precision, config: Config, bulk: str | None = None) -> 
     """The precision to cost, and a note if that is not simply the one given. `bulk` overrides the config."""
     scheme = config.quantization
     if not bulk:
-        precision = precision.with_files(config, describe(config).spelling)
+        precision = precision.with_files(config, describe(config).name_map)
     if precision.quantization or not (scheme or bulk):
         return precision, []
     if precision.scheme and not bulk:

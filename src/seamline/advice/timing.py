@@ -11,11 +11,11 @@ from enum import StrEnum
 from math import hypot, log, sqrt
 
 from seamline.advice.hardware import Hardware
-from seamline.advice.inventory import Holding
 from seamline.advice.links import collective_seconds
 from seamline.advice.load import Load, RowCounts
-from seamline.advice.outline import Move, Outline, Sketch
-from seamline.loading.survey import Reading, Stack
+from seamline.advice.plan_cost import Move, PlanCost, StageCost
+from seamline.advice.shard_sizes import Holding
+from seamline.loading.counting import Reading, Stack
 from seamline.planning.declarations import Branch, Collective
 
 STATE_FLOPS_PER_BYTE = 1.5  # a recurrence decays, updates and reads each float32 of its state
@@ -45,16 +45,16 @@ class StepTime:
         return sum(self.seconds.values())
 
 
-def step_time(outline: Outline, load: Load, hardware: Hardware) -> StepTime:
-    step, layout = _Step(outline, load, hardware), outline.layout
+def step_time(plan_cost: PlanCost, load: Load, hardware: Hardware) -> StepTime:
+    step, layout = _Step(plan_cost, load, hardware), plan_cost.layout
     seconds: Seconds = defaultdict(float)
     parts, fetching = [0.0] * layout.pp_size, [0.0] * layout.pp_size
-    for sketch in outline.sketches[load.batch(layout)]:
-        own = step.stage(sketch)
+    for stage_cost in plan_cost.stage_costs[load.batch(layout)]:
+        own = step.stage(stage_cost)
         for key, value in own.items():
-            seconds[key] += value * len(sketch.stages)
-        total, fetch = sum(own.values()), step.fetches(sketch)
-        for part, count in Counter(map(outline.parts.__getitem__, sketch.stages)).items():
+            seconds[key] += value * len(stage_cost.stages)
+        total, fetch = sum(own.values()), step.fetches(stage_cost)
+        for part, count in Counter(map(plan_cost.parts.__getitem__, stage_cost.stages)).items():
             parts[part] += count * total
             fetching[part] += count * fetch
 
@@ -68,15 +68,15 @@ def step_time(outline: Outline, load: Load, hardware: Hardware) -> StepTime:
 
 
 class _Step:
-    def __init__(self, outline: Outline, load: Load, hardware: Hardware) -> None:
-        self._layout = layout = outline.layout
+    def __init__(self, plan_cost: PlanCost, load: Load, hardware: Hardware) -> None:
+        self._layout = layout = plan_cost.layout
         self._load, self._hardware = load, hardware
         self._rows = RowCounts(layout, load, layout.lanes)
         self._bandwidth = hardware.bytes_per_second(layout.ranks)
 
-    def stage(self, sketch: Sketch) -> Seconds:
+    def stage(self, stage_cost: StageCost) -> Seconds:
         """Over all lanes."""
-        stage, layout = sketch.declaration, self._layout
+        stage, layout = stage_cost.declaration, self._layout
         seconds: Seconds = defaultdict(float)
         if stage.reads:
             rows = self._rows.on(layout.residual_span(self._load.batch(layout)))
@@ -85,14 +85,14 @@ class _Step:
                 2 * rows * ((stage.residual or stage.reads).width + stage.reads.width) * self._hardware.activation_bytes
             )
             self._kernel(seconds, "residual", 0, moved, Bound.ACTIVATIONS)
-            for stack in sketch.kind.rules.stacks:
+            for stack in stage_cost.kind.rules.stacks:
                 self._multiply(seconds, "residual", stack, rows)
-        for branch, shards in zip(stage.branches, sketch.shards, strict=True):
+        for branch, shards in zip(stage.branches, stage_cost.shards, strict=True):
             rows = self._rows.on(branch.takes or branch.leaves.span, stage.selects)
             each = (self._branch(branch, holding, rows, stage.selects) for holding in shards.distinct)
             seconds.update(max(each, key=lambda shard: sum(shard.values())))
 
-        exchanges = [(move.exchange.collective.value, self._move(move)) for move in sketch.moves]
+        exchanges = [(move.exchange.collective.value, self._move(move)) for move in stage_cost.moves]
         exchanging, computing = sum(spent for _, spent in exchanges), sum(seconds.values())
         overlaps = layout.lanes > 1 and exchanging and not self._hardware.shared
         exposed = max(0.0, 1 - computing / exchanging) if overlaps else 1
@@ -102,9 +102,9 @@ class _Step:
             seconds[key] *= layout.lanes
         return seconds
 
-    def fetches(self, sketch: Sketch) -> float:
+    def fetches(self, stage_cost: StageCost) -> float:
         total = 0.0
-        for fetch in sketch.fetches:
+        for fetch in stage_cost.fetches:
             exchange = fetch.exchange
             size = exchange.group.size * sum(stack.bytes for stack in fetch.shards.of(0).experts)
             total += collective_seconds(exchange.collective, exchange.group, size, self._layout, self._hardware)

@@ -7,15 +7,15 @@ its home is. A step then takes a few multiplications, however many ranks and lay
 from collections import Counter
 from dataclasses import dataclass, field
 
-from seamline.advice.inventory import Holding, Inventory
-from seamline.advice.outline import Move, Outline, outline
+from seamline.advice.plan_cost import Move, PlanCost, cost_plan
+from seamline.advice.shard_sizes import Holding, ShardSizes
 from seamline.blocks.decoder import Decoder
+from seamline.executor.descriptor import StepDescriptor
+from seamline.executor.homes import batch_of
 from seamline.loading.precision import Precision
 from seamline.planning.declarations import ITEM_BYTES, Collective
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
-from seamline.stream.descriptor import Descriptor
-from seamline.stream.homes import batch_of
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Traffic:
     """Exact, except that routing decides the size of an expert dispatch and its combine: those count as expected."""
 
     def __init__(self, decoder: Decoder, plan: Plan, precision: Precision) -> None:
-        self._plan, self._outline = plan, outline(Inventory(decoder, precision), plan)
+        self._plan, self._plan_cost = plan, cost_plan(ShardSizes(decoder, precision), plan)
         self._rates: dict[tuple[Batch, tuple[int, int] | None], _Rates] = {}
 
-    def of(self, descriptor: Descriptor) -> Counter[Collective]:
+    def of(self, descriptor: StepDescriptor) -> Counter[Collective]:
         total = self._rates_of(Batch.WHOLE, descriptor.layers).per_step.copy()
         for segments in filter(None, descriptor.groups):
-            rates = self._rates_of(batch_of(segments, self._outline.layout), descriptor.layers)
+            rates = self._rates_of(batch_of(segments, self._plan_cost.layout), descriptor.layers)
             rows, draws = sum(len(each.tokens) for each in segments), sum(len(each.draws) for each in segments)
             for count, sizes in ((rows, rates.per_row), (draws, rates.per_draw)):
                 for collective, size in sizes.items():
@@ -46,18 +46,18 @@ class Traffic:
         if (batch, layers) not in self._rates:
             running, planned = self._plan.running(layers), self._plan.stages[batch]
             stages = {index for index, stage in enumerate(planned) if stage.declaration.layer in running}
-            self._rates[batch, layers] = _rates(self._outline, batch, stages)
+            self._rates[batch, layers] = _rates(self._plan_cost, batch, stages)
         return self._rates[batch, layers]
 
 
-def _rates(outline: Outline, batch: Batch, stages: set[int]) -> _Rates:
-    rates, layout = _Rates(), outline.layout
-    for sketch in outline.sketches[batch]:
-        count = len(stages.intersection(sketch.stages))
-        for move in sketch.moves:
+def _rates(cost_plan: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
+    rates, layout = _Rates(), cost_plan.layout
+    for stage_cost in cost_plan.stage_costs[batch]:
+        count = len(stages.intersection(stage_cost.stages))
+        for move in stage_cost.moves:
             sizes = rates.per_draw if move.selected else rates.per_row
             sizes[move.exchange.collective] += count * _bytes_per_row(move)
-        for fetch in sketch.fetches:
+        for fetch in stage_cost.fetches:
             offered = sum(_packed_bytes(fetch.shards.of(rank)) for rank in range(layout.tp_size))
             rates.per_step[fetch.exchange.collective] += count * layout.lanes * offered
     return rates

@@ -13,13 +13,13 @@ from seamline.blocks.key_cache import KeyCache
 from seamline.blocks.norm import NormAcross, NormAt, norm_across_ranks, squares_exchanges
 from seamline.blocks.projections import OutputGate, Projection
 from seamline.blocks.rope import Rope
+from seamline.executor.stage import Reader, Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import Parts, scaled
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Reader, Shard
 
 
 @dataclass(frozen=True)
@@ -79,27 +79,27 @@ class Attention(Block):
         index_width = self.indexer.width if self.indexer else 0
         scale = width**-0.5 if self.scale is None else self.scale
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            kernels, span = step.kernels, layout.attention_span(step.batch)
-            row = step.like(x, query_width + 2 * key_width + index_width)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            kernels, span = tracer.kernels, layout.attention_span(tracer.batch)
+            row = tracer.like(x, query_width + 2 * key_width + index_width)
             projected, index_key = row.split(row.width - index_width, index_width)
-            project(x, projected, step)
+            project(x, projected, tracer)
             turned = row.columns(0, query_width + key_width)
             queries, keys = (part.heads(part.width // width, width) for part in turned.split(query_width, key_width))
-            normalize(queries, keys, step)
-            rotate(turned.heads(len(heads) + len(groups), width), span, step)
+            normalize(queries, keys, tracer)
+            rotate(turned.heads(len(heads) + len(groups), width), span, tracer)
             if indexer:
-                indexer.prepare(x, index_key, span, step)
+                indexer.prepare(x, index_key, span, tracer)
 
-            gathered = for_whole_group(row.columns(query_width, row.width), step)
+            gathered = for_whole_group(row.columns(query_width, row.width), tracer)
             entries, index_keys = gathered.split(2 * key_width, index_width)
-            cache.store(entries, step)
-            context = cache.context(span, step, indexer.choose(x, index_keys, span, step) if indexer else None)
+            cache.store(entries, tracer)
+            context = cache.context(span, tracer, indexer.choose(x, index_keys, span, tracer) if indexer else None)
 
-            attended, out = step.like(x, query_width), step.sum(x, self.hidden)
+            attended, out = tracer.like(x, query_width), tracer.sum(x, self.hidden)
             kernels.attend(queries, cache.pages, group_of, context, scale, attended.heads(len(heads), width))
             if gate:
-                gate(x, attended.heads(len(heads), width), step)
+                gate(x, attended.heads(len(heads), width), tracer)
             kernels.matmul(attended, mix, out)
             return out
 
@@ -117,14 +117,14 @@ class Attention(Block):
         to_queries = self.queries.load(self.hidden, *query, loader) if self.queries else None
         to_values = self.values.load(self.hidden, *key, loader) if self.values else None
 
-        def project(x: Rows, out: Rows, step: Microbatch) -> None:
+        def project(x: Rows, out: Rows, tracer: Tracer) -> None:
             queries, rest, values = out.split(
                 len(query[1]) * bool(to_queries), matrix.outputs, len(key[1]) * bool(to_values)
             )
-            step.kernels.matmul(x, matrix, rest)
+            tracer.kernels.matmul(x, matrix, rest)
             for special, columns in ((to_queries, queries), (to_values, values)):
                 if special:
-                    special(x, columns, step)
+                    special(x, columns, tracer)
 
         return project
 
@@ -140,14 +140,14 @@ class Attention(Block):
                 )
                 for norm, (total, held, counted) in zip(norms, shares, strict=True)
             ]
-            return lambda queries, keys, step: norm_across_ranks(
-                ranks, step, *zip(across, (queries, keys), strict=True)
+            return lambda queries, keys, tracer: norm_across_ranks(
+                ranks, tracer, *zip(across, (queries, keys), strict=True)
             )
         loaded = [norm.load(h.width, loader) for norm in norms]
 
-        def normalize(queries: Rows, keys: Rows, step: Microbatch) -> None:
+        def normalize(queries: Rows, keys: Rows, tracer: Tracer) -> None:
             for norm, rows in zip(loaded, (queries, keys), strict=False):
-                norm(rows, rows, step)
+                norm(rows, rows, tracer)
 
         return normalize
 

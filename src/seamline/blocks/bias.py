@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from seamline.blocks.block import Block, Weights, summed
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Placement
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Bias(Block):
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         bias = loader.vector(self.at.bias(self.hidden), then=lambda bias: bias * self.scale)
 
-        def run(home: Rows, step: Microbatch) -> Rows:
-            out = step.sum(home, self.hidden)
-            step.kernels.fill(out, bias)
+        def run(home: Rows, tracer: Tracer) -> Rows:
+            out = tracer.sum(home, self.hidden)
+            tracer.kernels.fill(out, bias)
             return out
 
         return Shard(run)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seamline.checkpoint.tensors import Piece
+from seamline.executor.stage import Shard
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch, Wire
 from seamline.planning.layout import Batch, Layout
-from seamline.stream.stage import Shard
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """What every kind of cached attention shares: its placement, and getting new keys into each CP rank's cache."""
 
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
-from seamline.stream.microbatch import Microbatch
 
 KEYS = "new keys"
 
@@ -20,14 +20,14 @@ def key_exchanges(layout: Layout, batch: Batch, *widths: int) -> tuple[Exchange,
     return (exchange,) if batch is Batch.CP_PREFILL else ()
 
 
-def for_whole_group(entries: Rows, step: Microbatch) -> Rows:
+def for_whole_group(entries: Rows, tracer: Tracer) -> Rows:
     """The cache entries of all the DP group's rows, home-major, given those of the rows that this rank attends for."""
-    if step.batch is Batch.WHOLE:
+    if tracer.batch is Batch.WHOLE:
         return entries
-    ranks = step.layout.dp_group_ranks
-    gathered = step.buffer(ranks, entries.width)
-    edges = step.tables.edges(ranks)[:: step.layout.attention_tp]
-    step.all_gather(KEYS, _same_heads(step.layout), entries, edges, gathered)
+    ranks = tracer.layout.dp_group_ranks
+    gathered = tracer.buffer(ranks, entries.width)
+    edges = tracer.tables.edges(ranks)[:: tracer.layout.attention_tp]
+    tracer.all_gather(KEYS, _same_heads(tracer.layout), entries, edges, gathered)
     return gathered
 
 

@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from seamline.blocks.block import Block, Weights
-from seamline.blocks.given import AddFeatures
 from seamline.blocks.idle_flags import idle_flags
+from seamline.blocks.input_embeds import AddFeatures
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rules import Add, Read, Update
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.digest import are_equal
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
+from seamline.executor.descriptor import FINAL
+from seamline.executor.stage import LoadedStage
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Declaration, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.plan import Plan
 from seamline.planning.planner import make_plan
-from seamline.stream.descriptor import FINAL
-from seamline.stream.stage import LoadedStage
 
 __all__ = ["EMBEDDING", "FINAL", "Decoder", "Draft", "Late", "Stage"]
 
@@ -66,7 +66,7 @@ class Decoder:
         layers: int | None = None,
         embedding: Update | None = None,
         logit_scale: float = 1.0,
-        spelling: Spelling | None = None,
+        name_map: WeightNameMap | None = None,
         embedding_at: Weights | None = None,
         head: Table | None = None,
         borrowed: tuple[type[Block], ...] = (),
@@ -82,9 +82,9 @@ class Decoder:
         self.hidden, self.vocabulary = c.size("hidden_size"), c.size("vocab_size")
         self.context_length = c.context_length
         self.layers = layers or c.size("num_hidden_layers")
-        input_at, output_at = _ends(c, spelling)
+        input_at, output_at = _ends(c, name_map)
         self.tied = input_at == output_at
-        self.spelling, self.features, self._borrowed = spelling, features, borrowed
+        self.name_map, self.features, self._borrowed = name_map, features, borrowed
         self.next_n = partial(next_n, self) if next_n else None
         self.embedding = Embedding(Table(embedding_at or input_at, self.vocabulary, self.hidden))
         self.head = Head(head or Table(output_at, self.vocabulary, self.hidden), logit_scale)
@@ -169,11 +169,11 @@ class Decoder:
                 yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader), stage.update.after_tap)
 
 
-def _ends(c: Config, spelling: Spelling | None) -> tuple[Weights, Weights]:
+def _ends(c: Config, name_map: WeightNameMap | None) -> tuple[Weights, Weights]:
     """Where the embedding and the head lie. As in transformers, a tie holds unless the files have two that differ."""
     if not c.flag("tie_word_embeddings", default=False):
         return EMBEDDING, HEAD
-    views = c.views(spelling or Spelling())
+    views = c.views(name_map or WeightNameMap())
     embedding, head = views.get(f"{EMBEDDING}.weight"), views.get(f"{HEAD}.weight")
     if head and not embedding:
         return HEAD, HEAD

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import Direct, OutputGate, Projection
 from seamline.blocks.recurrent import Recurrent
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import DeltaGates, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 
 @dataclass(frozen=True)
@@ -56,23 +56,23 @@ class DeltaNet(Recurrent):
         )
         windows, memory = loader.state(self.taps - 1, sum(widths)), loader.state(len(heads), size, h.width)
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            kernels, order = step.kernels, step.tables.recurrence()
-            unmixed, mixed = step.like(x, sum(widths)), step.like(x, sum(widths))
-            beta, forget = step.like(x, len(heads)), step.like(x, len(heads) * gates)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            kernels, order = tracer.kernels, tracer.tables.recurrence()
+            unmixed, mixed = tracer.like(x, sum(widths)), tracer.like(x, sum(widths))
+            beta, forget = tracer.like(x, len(heads)), tracer.like(x, len(heads) * gates)
             kernels.matmul(x, project, unmixed)
-            to_beta(x, beta, step)
-            to_forget(x, forget, step)
+            to_beta(x, beta, tracer)
+            to_forget(x, forget, tracer)
             kernels.conv(unmixed, taps, no_bias, order, windows, mixed)
 
             q, k, v = mixed.split(*widths)
-            y, out = step.like(x, widths[2]), step.sum(x, self.hidden)
+            y, out = tracer.like(x, widths[2]), tracer.sum(x, self.hidden)
             q, k = q.heads(len(groups), size), k.heads(len(groups), size)
             v, per_head = v.heads(len(heads), h.width), y.heads(len(heads), h.width)
             rule = DeltaGates(group_of, beta, forget.heads(len(heads), gates), bias, rate, self.floor)
             kernels.delta_scan(q, k, v, rule, order, memory, per_head)
-            normalize(per_head, per_head, step)
-            gate(x, per_head, step)
+            normalize(per_head, per_head, tracer)
+            gate(x, per_head, tracer)
             kernels.matmul(y, mix, out)
             return out
 

@@ -8,11 +8,11 @@ from seamline.blocks.key_cache import KeyCache
 from seamline.blocks.norm import NormAt
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows, Selection
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Passed, Wire
 from seamline.planning.shards import scaled
-from seamline.stream.microbatch import Microbatch
 
 INDICES = "sparse indices"
 MOST_SELECTED = 1 << 16
@@ -20,8 +20,8 @@ MOST_SELECTED = 1 << 16
 
 @dataclass(frozen=True)
 class LoadedIndexer:
-    prepare: Callable[[Rows, Rows, int, Microbatch], None]  # row-local: from x to what the indexer needs of a row
-    choose: Callable[[Rows, Rows, int, Microbatch], Rows]  # from its queries' input and all the group's new entries
+    prepare: Callable[[Rows, Rows, int, Tracer], None]  # row-local: from x to what the indexer needs of a row
+    choose: Callable[[Rows, Rows, int, Tracer], Rows]  # from its queries' input and all the group's new entries
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class Indexer:
                 f"{self.rope.width}. Correct config.json."
             )
 
-    def _load_search(self, heads: int, loader: Loader) -> Callable[[Rows, Rows | None, Rows, int, Microbatch], Rows]:
+    def _load_search(self, heads: int, loader: Loader) -> Callable[[Rows, Rows | None, Rows, int, Tracer], Rows]:
         cache = KeyCache(loader, 1, (self.width, self.width), in_keys=True)
         loader.attends(cache.pages, heads)
 
-        def search(queries: Rows, weights: Rows | None, keys: Rows, span: int, step: Microbatch) -> Rows:
+        def search(queries: Rows, weights: Rows | None, keys: Rows, span: int, tracer: Tracer) -> Rows:
             lists, most = 1 if weights else heads, self.selection.most
-            out = step.like(queries, lists * most, "int32")
-            cache.store(keys, step)
-            context = cache.context(span, step)
-            step.kernels.select(queries, weights, cache.pages, context, self.selection, out.heads(lists, most))
+            out = tracer.like(queries, lists * most, "int32")
+            cache.store(keys, tracer)
+            context = cache.context(span, tracer)
+            tracer.kernels.select(queries, weights, cache.pages, context, self.selection, out.heads(lists, most))
             return out
 
         return search
@@ -92,23 +92,23 @@ class TokenIndexer(Indexer):
             latest = KeyCache(loader, 1, (2 * width, width), window=block, in_keys=True)
             places = loader.vector((at / "index_kpool_compress_ape").itself(block, width))
 
-        def prepare(x: Rows, out: Rows, span: int, step: Microbatch) -> None:
-            step.kernels.matmul(x, from_input, out)
+        def prepare(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
+            tracer.kernels.matmul(x, from_input, out)
             key = out.columns(self.heads, self.heads + width)
-            step.kernels.layer_norm(key, weight, bias, self.eps)
-            rotate(key.heads(1, width).columns(turned, width), span, step)
+            tracer.kernels.layer_norm(key, weight, bias, self.eps)
+            rotate(key.heads(1, width).columns(turned, width), span, tracer)
 
-        def choose(source: Rows, entries: Rows, span: int, step: Microbatch) -> Rows:
+        def choose(source: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
             # The positive factors that the paper puts on all scores change no choice, and are left out.
             (query_latent, weights), keys = source.split(latent, self.heads), entries
-            queries = step.like(source, self.heads * width)
-            step.kernels.matmul(query_latent, from_latent, queries)
-            rotate(queries.heads(self.heads, width).columns(turned, width), span, step)
+            queries = tracer.like(source, self.heads * width)
+            tracer.kernels.matmul(query_latent, from_latent, queries)
+            rotate(queries.heads(self.heads, width).columns(turned, width), span, tracer)
             if self.pooled:
-                keys = step.like(entries, width)
-                latest.store(entries, step)
-                step.kernels.pool(latest.pages, latest.context(step.layout.dp_group_ranks, step), places, keys)
-            return search(queries.heads(self.heads, width), weights, keys, span, step)
+                keys = tracer.like(entries, width)
+                latest.store(entries, tracer)
+                tracer.kernels.pool(latest.pages, latest.context(tracer.layout.dp_group_ranks, tracer), places, keys)
+            return search(queries.heads(self.heads, width), weights, keys, span, tracer)
 
         return LoadedIndexer(prepare, choose)
 
@@ -127,17 +127,17 @@ class BlockIndexer(Indexer):
         query_norm, key_norm = (self.norm(at / name).load(width, loader) for name in ("q_norm", "k_norm"))
         rotate, search = self.rope.load(loader), self._load_search(len(own), loader)
 
-        def prepare(x: Rows, out: Rows, span: int, step: Microbatch) -> None:
-            step.kernels.matmul(x, to_key, out)
-            key_norm(out, out, step)
-            rotate(out.heads(1, width), span, step)
+        def prepare(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
+            tracer.kernels.matmul(x, to_key, out)
+            key_norm(out, out, tracer)
+            rotate(out.heads(1, width), span, tracer)
 
-        def choose(x: Rows, entries: Rows, span: int, step: Microbatch) -> Rows:
-            flat = step.like(x, len(own) * width)
+        def choose(x: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
+            flat = tracer.like(x, len(own) * width)
             queries = flat.heads(len(own), width)
-            step.kernels.matmul(x, to_queries, flat)
-            query_norm(queries, queries, step)
-            rotate(queries, span, step)
-            return search(queries, None, entries, span, step).heads(len(own), self.selection.most)
+            tracer.kernels.matmul(x, to_queries, flat)
+            query_norm(queries, queries, tracer)
+            rotate(queries, span, tracer)
+            return search(queries, None, entries, span, tracer).heads(len(own), self.selection.most)
 
         return LoadedIndexer(prepare, choose)

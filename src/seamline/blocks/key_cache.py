@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from seamline.errors import CheckpointError
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Context, Rows
 from seamline.loading.loader import Loader
-from seamline.stream.microbatch import Microbatch
 
 
 class KeyCache:
@@ -19,12 +19,14 @@ class KeyCache:
         self._window, self._ring = window, loader.ring(window)
         self.pages = loader.pages(heads, widths[0], widths[1], in_keys, self._ring)
 
-    def store(self, entries: Rows, step: Microbatch) -> None:
+    def store(self, entries: Rows, tracer: Tracer) -> None:
         """`entries` has all the DP group's rows: each head's key, and then each head's value."""
         pages = self.pages
         keys, values = entries.split(pages.heads * pages.key_width, entries.width - pages.heads * pages.key_width)
         own_values = None if pages.values_in_keys else values.heads(pages.heads, pages.value_width)
-        step.kernels.store(keys.heads(pages.heads, pages.key_width), own_values, step.tables.slots(self._ring), pages)
+        tracer.kernels.store(
+            keys.heads(pages.heads, pages.key_width), own_values, tracer.tables.slots(self._ring), pages
+        )
 
-    def context(self, span: int, step: Microbatch, selected: Rows | None = None) -> Context:
-        return replace(step.tables.context(span, self._ring), window=self._window, selected=selected)
+    def context(self, span: int, tracer: Tracer, selected: Rows | None = None) -> Context:
+        return replace(tracer.tables.context(span, self._ring), window=self._window, selected=selected)

@@ -10,12 +10,12 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import MambaHeads, Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Lightning(Recurrent):
     rope: Rope
     norm: NormAt
     norm_groups: int  # of heads, in the output's norm
-    pace: float  # multiplies each head's ALiBi slope
+    limits: float  # multiplies each head's ALiBi slope
 
     def __post_init__(self) -> None:
         if self.heads.count % self.norm_groups:
@@ -43,7 +43,7 @@ class Lightning(Recurrent):
         project = loader.matrix(Linear(rows_of(*weights)))
         query_norm = replace(self.norm(at / "q_norm"), scale=width**-0.5).load(width, loader)
         key_norm, rotate = self.norm(at / "k_norm").load(width, loader), self.rope.load(loader, ordered=True)
-        zeros, rates = loader.constant([0.0] * held), loader.constant([-self.pace * _slope(h, count) for h in heads])
+        zeros, rates = loader.constant([0.0] * held), loader.constant([-self.limits * _slope(h, count) for h in heads])
         dynamics = MambaHeads(range(held), rates, zeros, zeros, dt_limits=(1.0, 1.0))
         last = self.norm(at / "g_norm")
         norm = NormAcross(
@@ -55,19 +55,19 @@ class Lightning(Recurrent):
         )
         memory = loader.state(held, width, width)
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            projected, dt, y = (step.like(x, size) for size in (3 * len(own), held, len(own)))
-            step.kernels.matmul(x, project, projected)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            projected, dt, y = (tracer.like(x, size) for size in (3 * len(own), held, len(own)))
+            tracer.kernels.matmul(x, project, projected)
             q, k, v = (part.heads(held, width) for part in projected.split(*[len(own)] * 3))
-            query_norm(q, q, step)
-            key_norm(k, k, step)
-            rotate(projected.columns(0, 2 * len(own)).heads(2 * held, width), layout.dp_group_ranks, step)
-            step.kernels.fill(dt)
-            per_head, out = y.heads(held, width), step.sum(x, self.hidden)
-            step.kernels.mamba_scan(v, k, q, dt, dynamics, step.tables.recurrence(), memory, per_head)
-            norm_across_ranks(layout.dp_group_ranks, step, (norm, per_head))
-            gate(x, per_head, step)
-            step.kernels.matmul(y, mix, out)
+            query_norm(q, q, tracer)
+            key_norm(k, k, tracer)
+            rotate(projected.columns(0, 2 * len(own)).heads(2 * held, width), layout.dp_group_ranks, tracer)
+            tracer.kernels.fill(dt)
+            per_head, out = y.heads(held, width), tracer.sum(x, self.hidden)
+            tracer.kernels.mamba_scan(v, k, q, dt, dynamics, tracer.tables.recurrence(), memory, per_head)
+            norm_across_ranks(layout.dp_group_ranks, tracer, (norm, per_head))
+            gate(x, per_head, tracer)
+            tracer.kernels.matmul(y, mix, out)
             return out
 
         return Shard(run)

@@ -7,12 +7,12 @@ from seamline.blocks.bias import Bias
 from seamline.blocks.block import Block
 from seamline.blocks.norm import NormAcross, norm_across_ranks
 from seamline.blocks.recurrent import Recurrent
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import MambaHeads, Matrix, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.layout import Layout
 from seamline.planning.shards import scaled
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 
 @dataclass(frozen=True)
@@ -75,23 +75,23 @@ class Mamba2(Recurrent):
         mix = loader.matrix(Linear(rows_of(output), grain=h.width, scales=[self.output_scale]))
         windows, memory = loader.state(self.taps - 1, own_channels), loader.state(len(heads), size, h.width)
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            kernels, order = step.kernels, step.tables.recurrence()
-            parts, mixed, dt = (step.like(x, width) for width in (project.outputs, own_channels, len(heads)))
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            kernels, order = tracer.kernels, tracer.tables.recurrence()
+            parts, mixed, dt = (tracer.like(x, width) for width in (project.outputs, own_channels, len(heads)))
             kernels.matmul(x, project, parts)
             kernels.matmul(x, to_dt, dt)
             z, unmixed = parts.split(len(columns), own_channels)
             kernels.conv(unmixed, taps, conv_bias, order, windows, mixed)
 
             inputs, b, c = mixed.split(*map(len, convolved))
-            y, out = step.like(x, len(columns)), step.sum(x, self.hidden)
+            y, out = tracer.like(x, len(columns)), tracer.sum(x, self.hidden)
             per_head = y.heads(len(heads), h.width)
             b, c = b.heads(len(groups), size), c.heads(len(groups), size)
             kernels.mamba_scan(inputs.heads(len(heads), h.width), b, c, dt, dynamics, order, memory, per_head)
             if not self.norm_before_gate:
                 kernels.gate(y, z, "silu")
             if norm:
-                norm_across_ranks(layout.dp_group_ranks, step, (norm, per_head))
+                norm_across_ranks(layout.dp_group_ranks, tracer, (norm, per_head))
             if self.norm_before_gate:
                 kernels.gate(y, z, "silu")
             kernels.matmul(y, mix, out)

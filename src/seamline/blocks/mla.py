@@ -19,13 +19,13 @@ from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import Piece
 from seamline.errors import CheckpointError
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Matrix, Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch, Prologue, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import scaled, share
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 LATENT_EPS = 1e-6  # in most families the latent norms do not follow the config's rms_norm_eps
 
@@ -141,33 +141,33 @@ class LatentAttention(Block):
         scale = (h.plain + h.rotary) ** -0.5 * self.rope.score_scale
         for_queries, for_cache = sum(self._latents[:2]), self._latents[2:]
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            kernels, span = step.kernels, layout.attention_span(step.batch)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            kernels, span = tracer.kernels, layout.attention_span(tracer.batch)
 
             def per_head(width: int) -> tuple[Rows, Rows]:
-                flat = step.like(x, len(heads) * width)
+                flat = tracer.like(x, len(heads) * width)
                 return flat, flat.heads(len(heads), width)
 
-            latents = x if self._compresses_first(layout) else compress(x, span, step)
-            index_entries, keys = for_whole_group(latents.columns(for_queries, latents.width), step).split(*for_cache)
-            cache.store(keys, step)
+            latents = x if self._compresses_first(layout) else compress(x, span, tracer)
+            index_entries, keys = for_whole_group(latents.columns(for_queries, latents.width), tracer).split(*for_cache)
+            cache.store(keys, tracer)
             if indexer:
-                step.kept[INDICES] = indexer.choose(latents.columns(0, for_queries), index_entries, span, step)
-            selected = step.kept[INDICES].heads(1, self.indexer.selection.most) if self.indexer else None
+                tracer.kept[INDICES] = indexer.choose(latents.columns(0, for_queries), index_entries, span, tracer)
+            selected = tracer.kept[INDICES].heads(1, self.indexer.selection.most) if self.indexer else None
 
             (flat_queries, queries), (_, absorbed) = per_head(h.plain + h.rotary), per_head(h.key)
             kernels.matmul(latents.columns(0, h.query_latent) if h.query_latent else x, to_queries, flat_queries)
             kernels.matmul(queries.columns(0, h.plain), absorb, absorbed.columns(0, h.latent))
             kernels.take(queries.columns(h.plain, queries.width), absorbed.columns(h.latent, h.key))
-            rotate(absorbed.columns(h.latent, h.key), span, step)
+            rotate(absorbed.columns(h.latent, h.key), span, tracer)
 
             (_, attended), (flat_values, values) = per_head(h.latent), per_head(h.value)
-            context = cache.context(span, step, selected)
+            context = cache.context(span, tracer, selected)
             kernels.attend(absorbed, cache.pages, [0] * len(heads), context, scale, attended, sinks)
             kernels.matmul(attended, to_values, values)
             if gate:
-                gate(x, values, step)
-            out = step.sum(x, self.hidden)
+                gate(x, values, tracer)
+            out = tracer.sum(x, self.hidden)
             kernels.matmul(flat_values, mix, out)
             return out
 
@@ -175,7 +175,7 @@ class LatentAttention(Block):
 
     def _load_compression(
         self, loader: Loader, rotate: Rotate, indexer: LoadedIndexer | None
-    ) -> Callable[[Rows, int, Microbatch], Rows]:
+    ) -> Callable[[Rows, int, Tracer], Rows]:
         """The row-local part, which every rank holds whole: from the input to the latents."""
         at, h, widths = self.at, self.heads, self._latents
 
@@ -189,18 +189,18 @@ class LatentAttention(Block):
         sizes = ((query_norm, h.query_latent), (key_norm, h.latent), (self.rotary_norm, h.rotary))
         norms = [norm.load(width, loader) if norm else None for norm, width in sizes]
 
-        def compress(x: Rows, span: int, step: Microbatch) -> Rows:
-            out = step.like(x, sum(widths))
+        def compress(x: Rows, span: int, tracer: Tracer) -> Rows:
+            out = tracer.like(x, sum(widths))
             query, index, key = out.split(h.query_latent, sum(widths[1:3]), h.key)
             if to_query:
-                step.kernels.matmul(x, to_query, query)
-            step.kernels.matmul(x, to_key, key)
+                tracer.kernels.matmul(x, to_query, query)
+            tracer.kernels.matmul(x, to_key, key)
             for norm, rows in zip(norms, (query, *key.split(h.latent, h.rotary)), strict=True):
                 if norm:
-                    norm(rows, rows, step)
-            rotate(key.heads(1, h.key).columns(h.latent, h.key), span, step)
+                    norm(rows, rows, tracer)
+            rotate(key.heads(1, h.key).columns(h.latent, h.key), span, tracer)
             if indexer:
-                indexer.prepare(x, index, span, step)
+                indexer.prepare(x, index, span, tracer)
             return out
 
         return compress

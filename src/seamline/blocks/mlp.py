@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from seamline.blocks.bias import Bias
 from seamline.blocks.block import Block, Weights, summed
 from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Placement
 from seamline.planning.shards import column_share, grain_of, grains_in
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 SWIGLU = Activation()
 
@@ -60,14 +60,14 @@ class MLP(Block):
         if self.output_gate:
             gate = loader.matrix(Linear(rows_of(self.output_gate.weight(1, self.hidden)), role=Role.DECISIVE))
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            inside, out = step.like(x, len(own)), step.sum(x, self.hidden)
-            step.kernels.matmul(x, up, inside)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            inside, out = tracer.like(x, len(own)), tracer.sum(x, self.hidden)
+            tracer.kernels.matmul(x, up, inside)
             if gate:  # before the last projection, so that each grain is final
-                gates = step.like(x, 1)
-                step.kernels.matmul(x, gate, gates)
-                step.kernels.gate(inside, gates, "sigmoid")
-            step.kernels.matmul(inside, down, out)
+                gates = tracer.like(x, 1)
+                tracer.kernels.matmul(x, gate, gates)
+                tracer.kernels.gate(inside, gates, "sigmoid")
+            tracer.kernels.matmul(inside, down, out)
             return out
 
         return Shard(run)
@@ -103,9 +103,9 @@ class Widening(Block):
         weights = rows_of(self.at.weight(self.hidden, self.latent).along(1, own))
         matrix = loader.matrix(Linear(weights, grain=grain_of(self.latent)))
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            out = step.sum(x, self.hidden)
-            step.kernels.matmul(x.columns(own.start, own.stop), matrix, out)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            out = tracer.sum(x, self.hidden)
+            tracer.kernels.matmul(x.columns(own.start, own.stop), matrix, out)
             return out
 
         return Shard(run)

@@ -9,6 +9,8 @@ from seamline.blocks.projections import Direct
 from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
 from seamline.blocks.router import Router
 from seamline.checkpoint.tensors import Piece
+from seamline.executor.stage import FetchSource, Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Matrix, Rows, Unfinalized
 from seamline.loading.loader import Linear, Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
@@ -16,12 +18,10 @@ from seamline.planning.expert_shards import expert_shards
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import grain_of, grains_in, shares
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Offer, Shard
 
 DISPATCH, COMBINE, FETCH = "rows for experts", "experts' outputs", "experts' weights"
 
-Prepare = Callable[[Rows, Microbatch], tuple[Rows, Rows, Rows]]
+Prepare = Callable[[Rows, Tracer], tuple[Rows, Rows, Rows]]
 """From x to the experts' input, ids and weights."""
 
 
@@ -79,11 +79,11 @@ class MoE(Block):
             Direct(self.latent[0]).load(self.hidden, self.outer, range(self.outer), loader) if self.latent else None
         )
 
-        def route(x: Rows, step: Microbatch) -> tuple[Rows, Rows, Rows]:
-            inputs = step.like(x, self.outer) if narrow else x
+        def route(x: Rows, tracer: Tracer) -> tuple[Rows, Rows, Rows]:
+            inputs = tracer.like(x, self.outer) if narrow else x
             if narrow:
-                narrow(x, inputs, step)
-            return inputs, *choose(x, step)
+                narrow(x, inputs, tracer)
+            return inputs, *choose(x, tracer)
 
         load = self._load_fetching if layout.dwdp_size > 1 else self._load_resident
         return on_rounded_input(load(layout, rank, loader, route), self.hidden, layout)
@@ -99,32 +99,32 @@ class MoE(Block):
         up, down = map(loader.matrix, self._linears(held, own.columns))
         k = self.router.routing.k
 
-        def gathered(x: Rows, step: Microbatch) -> Unfinalized:
-            return self._apply(*route(x, step), up, down, held, step)
+        def gathered(x: Rows, tracer: Tracer) -> Unfinalized:
+            return self._apply(*route(x, tracer), up, down, held, tracer)
 
         def fields(parcels: Rows) -> tuple[Rows, Rows, Rows]:
             rows, ids, weights, adapters = parcels.split(*self._parcel(layout))
             rows = replace(rows, adapters=adapters.as_integers().data[:, 0]) if layout.adapted else rows
             return rows, ids.as_integers(), weights
 
-        def dispatched(x: Rows, step: Microbatch) -> Rows:
+        def dispatched(x: Rows, tracer: Tracer) -> Rows:
             """A row travels once to each rank that has any of its experts, and comes back as one partial sum."""
-            kernels, (x, ids, weights) = step.kernels, route(x, step)
-            index = step.integers(len(x.data) * min(k, group.size))
-            out_edges, in_edges, back_edges = (step.integers(group.size + 1) for _ in range(3))
+            kernels, (x, ids, weights) = tracer.kernels, route(x, tracer)
+            index = tracer.integers(len(x.data) * min(k, group.size))
+            out_edges, in_edges, back_edges = (tracer.integers(group.size + 1) for _ in range(3))
             kernels.dispatch(ids, owners, index, out_edges)
-            sent = step.counted(len(index), out_edges[-1], sum(self._parcel(layout)))
+            sent = tracer.counted(len(index), out_edges[-1], sum(self._parcel(layout)))
             for source, columns in zip((x, ids, weights), fields(sent), strict=True):
                 kernels.take(source, columns, index=index)
             if x.adapters is not None:
                 last = sent.columns(sent.width - 1, sent.width).as_integers()
                 kernels.take(Rows(x.adapters[:, None], x.count), last, index=index)
 
-            arrived = step.counted(step.rows.capacity(group.size * group.stride), in_edges[-1], sent.width)
-            step.all_to_all(DISPATCH, group, sent, out_edges, arrived, in_edges)
-            results, returned, out = (step.sum(like, self.outer) for like in (arrived, sent, x))
-            kernels.finalize(self._apply(*fields(arrived), up, down, held, step), None, results)
-            step.all_to_all(COMBINE, group, results, in_edges, returned, back_edges)
+            arrived = tracer.counted(tracer.rows.capacity(group.size * group.stride), in_edges[-1], sent.width)
+            tracer.all_to_all(DISPATCH, group, sent, out_edges, arrived, in_edges)
+            results, returned, out = (tracer.sum(like, self.outer) for like in (arrived, sent, x))
+            kernels.finalize(self._apply(*fields(arrived), up, down, held, tracer), None, results)
+            tracer.all_to_all(COMBINE, group, results, in_edges, returned, back_edges)
             kernels.fill(out)
             kernels.add(returned, out, index=index)
             return out
@@ -136,19 +136,19 @@ class MoE(Block):
         own, matrices = loader.side_by_side(*self._linears(owners[rank % layout.dwdp_size], range(self.width)))
         edges = loader.constant([0, *(each.stop for each in owners)], "int32")
 
-        def run(x: Rows, step: Microbatch) -> Unfinalized:
-            assert step.fetched is not None
-            banks = step.fetched.split([matrix.data.shape[1] for matrix in matrices], 1)
+        def run(x: Rows, tracer: Tracer) -> Unfinalized:
+            assert tracer.fetched is not None
+            banks = tracer.fetched.split([matrix.data.shape[1] for matrix in matrices], 1)
             up, down = (replace(matrix, data=bank) for matrix, bank in zip(matrices, banks, strict=True))
-            return self._apply(*route(x, step), up, down, range(self.experts), step)
+            return self._apply(*route(x, tracer), up, down, range(self.experts), tracer)
 
-        return Shard(run, offered=Offer(own, edges, self.experts))
+        return Shard(run, fetch_source=FetchSource(own, edges, self.experts))
 
     def _apply(
-        self, x: Rows, ids: Rows, weights: Rows, up: Matrix, down: Matrix, held: range, step: Microbatch
+        self, x: Rows, ids: Rows, weights: Rows, up: Matrix, down: Matrix, held: range, tracer: Tracer
     ) -> Unfinalized:
-        out = Unfinalized(step.sum(x, ids.width * self.outer).heads(ids.width, self.outer), ids, held)
-        step.kernels.experts(x, weights, up, down, out)
+        out = Unfinalized(tracer.sum(x, ids.width * self.outer).heads(ids.width, self.outer), ids, held)
+        tracer.kernels.experts(x, weights, up, down, out)
         return out
 
     def _linears(self, held: range, columns: range) -> tuple[Linear, Linear]:
@@ -179,9 +179,9 @@ class IdentityExperts(Block):
         moe = self.moe
         route = moe.router.load(moe.hidden, loader)
 
-        def run(x: Rows, step: Microbatch) -> Rows:
-            out = step.sum(x, moe.hidden)
-            step.kernels.identity_experts(x, *route(x, step), moe.experts, out)
+        def run(x: Rows, tracer: Tracer) -> Rows:
+            out = tracer.sum(x, moe.hidden)
+            tracer.kernels.identity_experts(x, *route(x, tracer), moe.experts, out)
             return out
 
         return on_rounded_input(Shard(run), moe.hidden, layout)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from seamline.blocks.block import Weights
 from seamline.blocks.rules import Read
 from seamline.errors import CheckpointError
+from seamline.executor.stage import NormRead, Reader
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.placement import Group
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import NormRead, Reader
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,11 +56,11 @@ class GroupedNorm(Read):
             raise CheckpointError(f"A norm cannot cut {width} columns into {self.groups} groups. Correct config.json.")
         weight = self.norm.weight(width, loader)
 
-        def normalize(x: Rows, out: Rows, step: Microbatch) -> None:
-            squares, slices = step.like(x, self.groups), out.heads(self.groups, width // self.groups)
-            step.kernels.take(x.columns(0, width), out)
-            step.kernels.squares(slices, squares)
-            step.kernels.norm_across(slices, squares, 0, 1, weight, self.norm.eps)
+        def normalize(x: Rows, out: Rows, tracer: Tracer) -> None:
+            squares, slices = tracer.like(x, self.groups), out.heads(self.groups, width // self.groups)
+            tracer.kernels.take(x.columns(0, width), out)
+            tracer.kernels.squares(slices, squares)
+            tracer.kernels.norm_across(slices, squares, 0, 1, weight, self.norm.eps)
 
         return normalize
 
@@ -81,12 +81,12 @@ class GatedNorm(Read):
         narrow = loader.matrix(Linear(up, scales=unscaled, activation=silu, role=Role.DECISIVE))
         widen = loader.matrix(Linear(down, role=Role.DECISIVE))
 
-        def gated(x: Rows, out: Rows, step: Microbatch) -> None:
-            inside, gates = step.like(x, self.bottleneck), step.like(x, width)
-            normalize(x, out, step)
-            step.kernels.matmul(out, narrow, inside)
-            step.kernels.matmul(inside, widen, gates)
-            step.kernels.gate(out, gates, "sigmoid")
+        def gated(x: Rows, out: Rows, tracer: Tracer) -> None:
+            inside, gates = tracer.like(x, self.bottleneck), tracer.like(x, width)
+            normalize(x, out, tracer)
+            tracer.kernels.matmul(out, narrow, inside)
+            tracer.kernels.matmul(inside, widen, gates)
+            tracer.kernels.gate(out, gates, "sigmoid")
 
         return gated
 
@@ -107,16 +107,16 @@ def squares_exchanges(ranks: int, heads: int) -> tuple[Exchange, ...]:
     return (Exchange(SQUARES, Collective.ALL_REDUCE, Group(ranks), Wire(heads)),) if ranks > 1 else ()
 
 
-def norm_across_ranks(ranks: int, step: Microbatch, *parts: tuple[NormAcross, Rows]) -> None:
+def norm_across_ranks(ranks: int, tracer: Tracer, *parts: tuple[NormAcross, Rows]) -> None:
     """In place. Each head's squares have one addend that is not zero, so their all-reduce is an exact gather."""
     totals = [norm.total for norm, _ in parts]
-    squares = step.like(parts[0][1], sum(totals))
-    step.kernels.fill(squares)
+    squares = tracer.like(parts[0][1], sum(totals))
+    tracer.kernels.fill(squares)
     for (norm, x), own in zip(parts, squares.split(*totals), strict=True):
         first = norm.counted.start - norm.held.start
         counted = Rows(x.data[:, first : first + len(norm.counted)], x.count)
-        step.kernels.squares(counted, own.columns(norm.counted.start, norm.counted.stop))
+        tracer.kernels.squares(counted, own.columns(norm.counted.start, norm.counted.stop))
     if ranks > 1:
-        step.all_reduce(SQUARES, Group(ranks), squares)
+        tracer.all_reduce(SQUARES, Group(ranks), squares)
     for (norm, x), own in zip(parts, squares.split(*totals), strict=True):
-        step.kernels.norm_across(x, own, norm.held.start, norm.group, norm.weight, norm.eps)
+        tracer.kernels.norm_across(x, own, norm.held.start, norm.group, norm.weight, norm.eps)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from seamline.blocks.block import Weights
 from seamline.blocks.router import Router
 from seamline.blocks.rules import Read
+from seamline.executor.stage import Reader
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows, Unfinalized
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.shards import scaled
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Reader
 
 
 class Projection(ABC):
@@ -29,7 +29,7 @@ class Direct(Projection):
         matrix = loader.matrix(
             Linear(rows_of(self.at.weight(total, hidden).along(0, own)), scales=[self.scale], role=self.role)
         )
-        return lambda x, out, step: step.kernels.matmul(x, matrix, out)
+        return lambda x, out, tracer: tracer.kernels.matmul(x, matrix, out)
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class LowRank(Projection):
         normalize = self.norm.load(self.latent, loader) if self.norm else None
         widen = Direct(self.up, role=self.role).load(self.latent, total, own, loader)
 
-        def project(x: Rows, out: Rows, step: Microbatch) -> None:
-            latent = step.like(x, self.latent)
-            narrow(x, latent, step)
+        def project(x: Rows, out: Rows, tracer: Tracer) -> None:
+            latent = tracer.like(x, self.latent)
+            narrow(x, latent, tracer)
             if normalize:
-                normalize(latent, latent, step)
-            widen(latent, out, step)
+                normalize(latent, latent, tracer)
+            widen(latent, out, tracer)
 
         return project
 
@@ -75,11 +75,11 @@ class Routed(Projection):
             )
         )
 
-        def project(x: Rows, out: Rows, step: Microbatch) -> None:
-            ids, weights = route(x, step)
-            parts = Unfinalized(step.like(x, k * len(own)).heads(k, len(own)), ids, held)
-            step.kernels.experts(x, weights, stack, None, parts)
-            step.kernels.finalize(parts, None, out)
+        def project(x: Rows, out: Rows, tracer: Tracer) -> None:
+            ids, weights = route(x, tracer)
+            parts = Unfinalized(tracer.like(x, k * len(own)).heads(k, len(own)), ids, held)
+            tracer.kernels.experts(x, weights, stack, None, parts)
+            tracer.kernels.finalize(parts, None, out)
 
         return project
 
@@ -96,9 +96,9 @@ class OutputGate:
         each = 1 if self.per_head else width
         project = self.projection.load(hidden, count * each, scaled(heads, each), loader)
 
-        def gate(x: Rows, mixed: Rows, step: Microbatch) -> None:
-            gates = step.like(x, len(heads) * each)
-            project(x, gates, step)
-            step.kernels.gate(mixed, gates.heads(len(heads), each), self.function)
+        def gate(x: Rows, mixed: Rows, tracer: Tracer) -> None:
+            gates = tracer.like(x, len(heads) * each)
+            project(x, gates, tracer)
+            tracer.kernels.gate(mixed, gates.heads(len(heads), each), self.function)
 
         return gate

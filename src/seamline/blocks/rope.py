@@ -11,13 +11,13 @@ import numpy as np
 
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
-from seamline.stream.microbatch import Microbatch
 
 LARGEST_SETTING = 1e30
 
-Rotate = Callable[[Rows, int, Microbatch], None]
+Rotate = Callable[[Rows, int, Tracer], None]
 """Turns [rows, heads, width], the rows of a span, in place."""
 
 
@@ -92,32 +92,32 @@ class Rope:
             for axis in range(3 * bool(self.axes))
         ]
 
-        def on_axes(span: int, turning: Rows, step: Microbatch) -> None:
+        def on_axes(span: int, turning: Rows, tracer: Tracer) -> None:
             """Each axis leaves the others' pairs at angle zero, so turning one table by the rest rounds nothing."""
-            step.kernels.angles(step.tables.axis(0, span), by_axis[0], self.scale, turning)
-            more = step.like(turning, turning.width)
+            tracer.kernels.angles(tracer.tables.axis(0, span), by_axis[0], self.scale, turning)
+            more = tracer.like(turning, turning.width)
             for axis in (1, 2):
-                step.kernels.angles(step.tables.axis(axis, span), by_axis[axis], 1.0, more)
-                step.kernels.rope(turning.heads(1, turning.width), more, interleaved=False)
+                tracer.kernels.angles(tracer.tables.axis(axis, span), by_axis[axis], 1.0, more)
+                tracer.kernels.rope(turning.heads(1, turning.width), more, interleaved=False)
 
-        def angles(span: int, step: Microbatch) -> Rows:
-            turning = step.buffer(span, 2 * pairs)
+        def angles(span: int, tracer: Tracer) -> Rows:
+            turning = tracer.buffer(span, 2 * pairs)
             if self.axes:
-                on_axes(span, turning, step)
+                on_axes(span, turning, tracer)
             else:
-                positions = step.tables.recurrence().positions if ordered else step.tables.column("positions", span)
-                step.kernels.angles(positions, frequencies, self.scale, turning)
+                positions = tracer.tables.recurrence().positions if ordered else tracer.tables.column("positions", span)
+                tracer.kernels.angles(positions, frequencies, self.scale, turning)
             if not self.resting:
                 return turning
-            out = step.buffer(span, self.width)
-            step.kernels.fill(out, at_rest)
-            step.kernels.take(turning.heads(2, pairs), out.heads(2, self.width // 2).columns(0, pairs))
+            out = tracer.buffer(span, self.width)
+            tracer.kernels.fill(out, at_rest)
+            tracer.kernels.take(turning.heads(2, pairs), out.heads(2, self.width // 2).columns(0, pairs))
             return out
 
-        def rotate(x: Rows, span: int, step: Microbatch) -> None:
+        def rotate(x: Rows, span: int, tracer: Tracer) -> None:
             if pairs:
-                table = step.once((self, span, ordered), lambda: angles(span, step))
-                step.kernels.rope(x.columns(0, self.width), table, self.interleaved)
+                table = tracer.once((self, span, ordered), lambda: angles(span, tracer))
+                tracer.kernels.rope(x.columns(0, self.width), table, self.interleaved)
 
         return rotate
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows, Unfinalized, rounded_bytes
 from seamline.planning.declarations import Prologue, Wire
 from seamline.planning.layout import Layout
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 
 def rounding_prologue(hidden: int, layout: Layout) -> Prologue | None:
@@ -18,14 +18,14 @@ def on_rounded_input(shard: Shard, hidden: int, layout: Layout) -> Shard:
     """The shard of a branch that declares `rounding_prologue`."""
     format = layout.gather_dtype
 
-    def prologue(x: Rows, span: int, step: Microbatch) -> Rows:
-        out = step.like(x, rounded_bytes(hidden, format), "uint8")
-        step.kernels.quantize(x, format, out)
+    def prologue(x: Rows, span: int, tracer: Tracer) -> Rows:
+        out = tracer.like(x, rounded_bytes(hidden, format), "uint8")
+        tracer.kernels.quantize(x, format, out)
         return out
 
-    def run(x: Rows, step: Microbatch) -> Rows | Unfinalized:
-        widened = step.like(x, hidden)
-        step.kernels.dequantize(x, format, widened)
-        return shard.run(widened, step)
+    def run(x: Rows, tracer: Tracer) -> Rows | Unfinalized:
+        widened = tracer.like(x, hidden)
+        tracer.kernels.dequantize(x, format, widened)
+        return shard.run(widened, tracer)
 
     return shard if format == "auto" else replace(shard, run=run, prologue=prologue)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Weights
 from seamline.errors import CheckpointError
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Routing, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
-from seamline.stream.microbatch import Microbatch
 
-Route = Callable[[Rows, Microbatch], tuple[Rows, Rows]]
+Route = Callable[[Rows, Tracer], tuple[Rows, Rows]]
 """From x to the ids and weights of its experts, each [rows, k]."""
 
 
@@ -36,11 +36,11 @@ class Router:
         classify = loader.matrix(Linear(weights, activation=capped, role=Role.DECISIVE))
         routing = replace(self.routing, bias=loader.vector(self.bias.itself(self.experts)) if self.bias else None)
 
-        def route(x: Rows, step: Microbatch) -> tuple[Rows, Rows]:
-            logits = step.like(x, self.experts)
-            ids, weights = step.like(x, routing.k, "int32"), step.like(x, routing.k)
-            step.kernels.matmul(x, classify, logits)
-            step.kernels.route(logits, routing, ids, weights)
+        def route(x: Rows, tracer: Tracer) -> tuple[Rows, Rows]:
+            logits = tracer.like(x, self.experts)
+            ids, weights = tracer.like(x, routing.k, "int32"), tracer.like(x, routing.k)
+            tracer.kernels.matmul(x, classify, logits)
+            tracer.kernels.route(logits, routing, ids, weights)
             return ids, weights
 
         return route

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from seamline.executor.stage import Reader, ScaledAdd, Updater
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Reader, ScaledAdd, Updater
 
 
 class Rule:
@@ -39,7 +39,7 @@ class Update(Rule, ABC):
         return 1, 0
 
     @property
-    def after_tap(self) -> Callable[[Rows, Microbatch], None] | None:
+    def after_tap(self) -> Callable[[Rows, Tracer], None] | None:
         """A last change to the residual, which does not count as the layer's output."""
         return None
 
@@ -52,9 +52,9 @@ def side_of(residual: Rows, width: int) -> Rows:
     return residual.columns(residual.width - width, residual.width)
 
 
-def as_float32(output: Rows, out: Rows, step: Microbatch) -> None:
-    step.kernels.fill(out)
-    step.kernels.add(output, out)
+def as_float32(output: Rows, out: Rows, tracer: Tracer) -> None:
+    tracer.kernels.fill(out)
+    tracer.kernels.add(output, out)
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class Add(Update):
         return self.into.stop, 0
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        def update(residual: Rows, output: Rows, step: Microbatch) -> None:
+        def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
             for stream in self.into:
-                step.kernels.add(output, residual.columns(stream * hidden, (stream + 1) * hidden), self.scale)
+                tracer.kernels.add(output, residual.columns(stream * hidden, (stream + 1) * hidden), self.scale)
 
         return ScaledAdd(self.scale) if self.plain else update
 
@@ -85,11 +85,11 @@ class NormThenAdd(Update):
     def load(self, hidden: int, loader: Loader) -> Updater:
         normalize = self.norm.load(hidden, loader)
 
-        def update(residual: Rows, output: Rows, step: Microbatch) -> None:
-            normed = step.like(output, hidden)
-            as_float32(output, normed, step)
-            normalize(normed, normed, step)
-            step.kernels.add(normed, residual.columns(0, hidden))
+        def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
+            normed = tracer.like(output, hidden)
+            as_float32(output, normed, tracer)
+            normalize(normed, normed, tracer)
+            tracer.kernels.add(normed, residual.columns(0, hidden))
 
         return update
 
@@ -105,7 +105,7 @@ class SetAside(Update):
         return 1, self.columns
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        return lambda residual, output, step: as_float32(output, side_of(residual, self.columns), step)
+        return lambda residual, output, tracer: as_float32(output, side_of(residual, self.columns), tracer)
 
 
 @dataclass(frozen=True)
@@ -117,5 +117,5 @@ class ReadAside(Read):
         return self.columns
 
     def load(self, width: int, loader: Loader) -> Reader:
-        normalize = self.norm.load(width, loader) if self.norm else lambda x, out, step: step.kernels.take(x, out)
-        return lambda residual, out, step: normalize(side_of(residual, width), out, step)
+        normalize = self.norm.load(width, loader) if self.norm else lambda x, out, tracer: tracer.kernels.take(x, out)
+        return lambda residual, out, tracer: normalize(side_of(residual, width), out, tracer)

@@ -6,10 +6,10 @@ from seamline.blocks.block import Weights
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.rules import Read, Update, side_of, streams_of
 from seamline.errors import CheckpointError
+from seamline.executor.stage import Reader, Updater
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Connections, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Reader, Updater
 
 MOST_STREAMS, MOST_ITERATIONS = 16, 1000
 
@@ -38,9 +38,9 @@ class Hyper(Update):
         return side_of(residual, self.room[1]).heads(self.streams, self.streams + 1)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        def update(residual: Rows, output: Rows, step: Microbatch) -> None:
+        def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
             streams = streams_of(residual, self.streams, hidden)
-            step.kernels.blend(streams, output, self.weights_in(residual), streams)
+            tracer.kernels.blend(streams, output, self.weights_in(residual), streams)
 
         return update
 
@@ -62,12 +62,12 @@ class HyperRead(Read):
         rule = Connections(scales, bias, h.eps, h.output_scale, h.output_eps, h.iterations)
         ones, normalize = loader.constant([1.0] * (n * width)), self.norm.load(width, loader)
 
-        def read(residual: Rows, out: Rows, step: Microbatch) -> None:
-            normed, mixes, reading = (step.like(residual, size) for size in (n * width, sum(parts), n))
-            step.kernels.rms_norm(residual.columns(0, n * width), ones, self.norm.eps, normed)
-            step.kernels.matmul(normed, mix, mixes)
-            step.kernels.connect(mixes, rule, reading, None if self.last else h.weights_in(residual))
-            _blend(residual, reading, normalize, out, step)
+        def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
+            normed, mixes, reading = (tracer.like(residual, size) for size in (n * width, sum(parts), n))
+            tracer.kernels.rms_norm(residual.columns(0, n * width), ones, self.norm.eps, normed)
+            tracer.kernels.matmul(normed, mix, mixes)
+            tracer.kernels.connect(mixes, rule, reading, None if self.last else h.weights_in(residual))
+            _blend(residual, reading, normalize, out, tracer)
 
         return read
 
@@ -80,10 +80,10 @@ class MeanRead(Read):
     def load(self, width: int, loader: Loader) -> Reader:
         equal, normalize = loader.constant([1 / self.streams] * self.streams), self.norm.load(width, loader)
 
-        def read(residual: Rows, out: Rows, step: Microbatch) -> None:
-            weights = step.like(residual, self.streams)
-            step.kernels.fill(weights, equal)
-            _blend(residual, weights, normalize, out, step)
+        def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
+            weights = tracer.like(residual, self.streams)
+            tracer.kernels.fill(weights, equal)
+            _blend(residual, weights, normalize, out, tracer)
 
         return read
 
@@ -101,18 +101,18 @@ class SnapshotRead(Read):
         n, score_norm, normalize = self.streams, self.score_norm.load(width, loader), self.norm.load(width, loader)
         score = loader.matrix(Linear(rows_of(self.score.weight(1, width)), role=Role.DECISIVE))
 
-        def read(residual: Rows, out: Rows, step: Microbatch) -> None:
+        def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
             # As wide as the residual, so that stages with any number of snapshots share one buffer.
-            normed, weights = streams_of(step.like(residual, residual.width), n, width), step.like(residual, n)
-            score_norm(streams_of(residual, n, width), normed, step)
-            step.kernels.matmul(normed, replace(score, data=score.data.expand(n, -1)), weights.heads(n, 1))
-            step.kernels.softmax(weights)
-            _blend(residual, weights, normalize, out, step)
+            normed, weights = streams_of(tracer.like(residual, residual.width), n, width), tracer.like(residual, n)
+            score_norm(streams_of(residual, n, width), normed, tracer)
+            tracer.kernels.matmul(normed, replace(score, data=score.data.expand(n, -1)), weights.heads(n, 1))
+            tracer.kernels.softmax(weights)
+            _blend(residual, weights, normalize, out, tracer)
 
         return read
 
 
-def _blend(residual: Rows, weights: Rows, normalize: Reader, out: Rows, step: Microbatch) -> None:
+def _blend(residual: Rows, weights: Rows, normalize: Reader, out: Rows, tracer: Tracer) -> None:
     streams = streams_of(residual, weights.width, out.width)
-    step.kernels.blend(streams, None, weights.heads(1, weights.width), out.heads(1, out.width))
-    normalize(out, out, step)
+    tracer.kernels.blend(streams, None, weights.heads(1, weights.width), out.heads(1, out.width))
+    normalize(out, out, tracer)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Block, Weights
+from seamline.executor.stage import Shard
+from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import column_share
-from seamline.stream.microbatch import Microbatch
-from seamline.stream.stage import Shard
 
 LOGITS = "logits"
 
@@ -42,9 +42,9 @@ class Embedding(Block):
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         table, first_id = loader.matrix(self.table.linear(layout, rank)), self.table.share(layout, rank).start
 
-        def run(rows: Rows, step: Microbatch) -> Rows:
-            out = step.like(rows, self.table.hidden)
-            step.kernels.lookup(table, step.tables.column("tokens", layout.tp_size), first_id, out)
+        def run(rows: Rows, tracer: Tracer) -> Rows:
+            out = tracer.like(rows, self.table.hidden)
+            tracer.kernels.lookup(table, tracer.tables.column("tokens", layout.tp_size), first_id, out)
             return out
 
         return Shard(run)
@@ -66,14 +66,14 @@ class Head(Block):
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         matrix = loader.matrix(replace(self.table.linear(layout, rank), scales=[self.scale]))
 
-        def run(x: Rows, step: Microbatch) -> Rows:
+        def run(x: Rows, tracer: Tracer) -> Rows:
             columns = [self.table.share(layout, member) for member in range(layout.tp_size)]
-            own = step.like(x, len(columns[rank]))
-            step.kernels.matmul(x, matrix, own)
+            own = tracer.like(x, len(columns[rank]))
+            tracer.kernels.matmul(x, matrix, own)
             if layout.tp_size == 1:
                 return own
-            out = step.buffer(1, self.table.vocabulary)
-            step.columns_to_homes(LOGITS, own, columns, out)
+            out = tracer.buffer(1, self.table.vocabulary)
+            tracer.columns_to_homes(LOGITS, own, columns, out)
             return out
 
         return Shard(run)

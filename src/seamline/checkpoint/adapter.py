@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.header import FLOAT_BYTES, Stored, read_header
-from seamline.checkpoint.spelling import MOST_STACKED, Spelling, View
 from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.weight_names import MOST_STACKED, View, WeightNameMap
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -42,24 +42,24 @@ class Pair:
 
 @dataclass(frozen=True)
 class Factors:
-    """What an adapter adds to a piece of a weight: `widen @ narrow`."""
+    """What an adapter adds to a piece of a weight: `lora_b @ lora_a`."""
 
-    pair: Pair  # the parts of a fused module share it, and so their `narrow`
-    narrow: Tensor  # [rank, inputs]
-    widen: Tensor  # float32 [outputs, rank], times the scale
+    pair: Pair  # the parts of a fused module share it, and so their `lora_a`
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # float32 [outputs, rank], times the scale
 
 
 class Adapter:
     """Opening one reads only its config and its header, and checks them against the `shapes` of a model's matrices."""
 
-    def __init__(self, folder: Path, spelling: Spelling | None, shapes: Shapes) -> None:
+    def __init__(self, folder: Path, name_map: WeightNameMap | None, shapes: Shapes) -> None:
         self.folder = folder
         self.config = AdapterConfig(folder)
         self._stored = read_header(folder / ADAPTER_WEIGHTS)
         tensors = Tensors(folder, {name: View(name, stored) for name, stored in self._stored.items()})
         # All of a stack's experts are cut from the same few tensors.
         self._whole = lru_cache(8)(lambda name: tensors.read(Piece.whole(name, *self._stored[name].shape)))
-        self._weights = self._fit(spelling or Spelling(), shapes)
+        self._weights = self._fit(name_map or WeightNameMap(), shapes)
 
     def places(self, pieces: Iterable[Piece]) -> dict[Pair, slice]:
         """Where each module's latents lie among those of a matrix that joins these pieces."""
@@ -75,12 +75,12 @@ class Adapter:
         (pair, view), (rows, columns) = self._weights[piece.name], piece.ranges
         a = self._whole(pair.a)[pair.expert * pair.rank :][: pair.rank]
         b = self._whole(pair.b)[:, pair.expert :: pair.experts]
-        narrow, widen = (b.T, a.T) if pair.swapped else (a, b)
-        widen = torch.cat([widen[run.start : run.stop] for run in view.runs]) if view.runs else widen
-        own = widen[rows.start : rows.stop].float() * pair.scale
-        return Factors(pair, narrow[:, columns.start : columns.stop], own)
+        lora_a, lora_b = (b.T, a.T) if pair.swapped else (a, b)
+        lora_b = torch.cat([lora_b[run.start : run.stop] for run in view.runs]) if view.runs else lora_b
+        own = lora_b[rows.start : rows.stop].float() * pair.scale
+        return Factors(pair, lora_a[:, columns.start : columns.stop], own)
 
-    def _fit(self, spelling: Spelling, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
+    def _fit(self, name_map: WeightNameMap, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
         """Where the saving version leaves open which way round a stack's factors are, their shapes must tell."""
         pairs, fits, errors = list(islice(self._pairs(), MOST_STACKED + 1)), [], []
         if len(pairs) > MOST_STACKED:
@@ -90,7 +90,7 @@ class Adapter:
             ways.append([(name, replace(pair, swapped=pair.experts > 1)) for name, pair in pairs])
         for way in ways:
             try:
-                fits.append(self._spelled(dict(way), spelling, shapes))
+                fits.append(self._spelled(dict(way), name_map, shapes))
             except CheckpointError as error:
                 errors.append(error)
         if not fits:
@@ -102,14 +102,14 @@ class Adapter:
             )
         return fits[0]
 
-    def _spelled(self, pairs: dict[str, Pair], spelling: Spelling, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
+    def _spelled(self, pairs: dict[str, Pair], name_map: WeightNameMap, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
         """Each pair goes through the spelling as if it were the weight that it changes."""
 
         def as_weight(pair: Pair) -> Stored:
             a, b = self._stored[pair.a], self._stored[pair.b]
             return replace(b, shape=(b.shape[0], a.shape[1])[:: -1 if pair.swapped else 1])
 
-        views = spelling.views({name: as_weight(pair) for name, pair in pairs.items()})
+        views = name_map.views({name: as_weight(pair) for name, pair in pairs.items()})
         strays = pairs.keys() - {view.stored_name for view in views.values()}
         if strays := strays | {view.stored_name for name, view in views.items() if name not in shapes}:
             raise CheckpointError(

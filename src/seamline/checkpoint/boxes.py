@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seamline.checkpoint.header import EXPONENTS, FP8, Stored
-from seamline.checkpoint.spelling import View
+from seamline.checkpoint.weight_names import View
 
 if TYPE_CHECKING:
     import torch

@@ -16,8 +16,8 @@ from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.scales import paired
 from seamline.checkpoint.section import LAYER_KEYS, MOST_SIZE, OVERRIDES, REMEDY, Section, spellings, with_changes
-from seamline.checkpoint.spelling import Spelling, View
 from seamline.checkpoint.synonyms import BORROWED_CLASSES, NEUTRAL, PER_LAYER, VALUE_SPELLINGS
+from seamline.checkpoint.weight_names import View, WeightNameMap
 from seamline.errors import CheckpointError
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -44,7 +44,7 @@ class Config(Section):
         self._stored, self._changes = Section(values), Section(changes or {})
         self.generation = dict(generation or {})
         self.folder = folder
-        self._views: list[tuple[Spelling, dict[str, View]]] = []
+        self._views: list[tuple[WeightNameMap, dict[str, View]]] = []
 
     @classmethod
     def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
@@ -94,7 +94,7 @@ class Config(Section):
             return max(found, key=size_bytes.__getitem__)
         return "bfloat16" if self.quantization or self.has("dtype") else "float32"
 
-    def views(self, spelling: Spelling) -> dict[str, View]:
+    def views(self, spelling: WeightNameMap) -> dict[str, View]:
         """The folder's tensors under that spelling. Empty if they cannot be read, which `Tensors.open` explains."""
         for known, views in self._views:
             if known == spelling:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from seamline.checkpoint.files import brief
 from seamline.checkpoint.patterns import Pattern
 from seamline.checkpoint.section import Section
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 
 WHOLE = 0  # as a tile's side. Every number divides it
@@ -38,7 +38,7 @@ class Modules:
     def __init__(self, entries: Iterable[str]) -> None:
         self._names: set[str] = set()
         self._patterns: list[Pattern] = []
-        renamed = Spelling().renamed
+        renamed = WeightNameMap().renamed
         for entry in entries:
             if entry.startswith("re:"):
                 self._add_pattern(entry[3:])

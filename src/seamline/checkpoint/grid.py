@@ -10,7 +10,7 @@ from seamline.checkpoint.boxes import stored_rows, values_in
 from seamline.checkpoint.contents import MISMATCH
 from seamline.checkpoint.fp8_scheme import CHANNEL, TENSOR, WHOLE, Tile
 from seamline.checkpoint.header import EXPONENTS, FLOAT_BYTES
-from seamline.checkpoint.spelling import View
+from seamline.checkpoint.weight_names import View
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:

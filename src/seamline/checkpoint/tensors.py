@@ -15,7 +15,7 @@ from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
 from seamline.checkpoint.grid import grid_of
 from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.spelling import OPTIONAL, Spelling, View
+from seamline.checkpoint.weight_names import OPTIONAL, View, WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.kernels.fp8 import Fp8Rows
 
@@ -66,9 +66,9 @@ class Tensors:
         self._declared = tuple(tile for tile in tiles if tile.columns != WHOLE) or (BLOCK,)
 
     @classmethod
-    def open(cls, folder: Path, spelling: Spelling | None = None, config: Config | None = None) -> Tensors:
+    def open(cls, folder: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
         """The `config` gives the size of FP8 blocks. By default it is the folder's own, if there is one."""
-        views = (spelling or Spelling()).views(stored_in(folder))
+        views = (name_map or WeightNameMap()).views(stored_in(folder))
         if config is None and (folder / CONFIG).exists():
             config = Config.read(folder)
         return cls(folder, views, config.fp8 if config else None)

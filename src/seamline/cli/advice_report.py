@@ -10,7 +10,7 @@ from seamline.advice.command_line import flags_of
 from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate, Workload
 from seamline.cli.wording import duration, plural, size
-from seamline.engine.preparation.advising import Enquiry
+from seamline.engine.preparation.advising import SearchSpec
 from seamline.engine.settings import Settings
 
 SHOWN = 5
@@ -46,59 +46,59 @@ class Advice:
     notes: list[str]
 
 
-def advice_on(enquiry: Enquiry, ranked: Sequence[Estimate], trade_off: Mapping[int, Estimate]) -> Advice:
-    question = enquiry.question
+def advice_on(spec: SearchSpec, ranked: Sequence[Estimate], trade_off: Mapping[int, Estimate]) -> Advice:
+    question = spec.question
     return Advice(
-        enquiry.settings.model_path,
+        spec.settings.model_path,
         question.hardware,
         question.workload,
-        question.inventory.cache_bytes_per_token,
-        question.inventory.weight_bytes,
-        [_choice(estimate, question.workload.concurrency, enquiry) for estimate in ranked],
-        [_choice(estimate, concurrency, enquiry) for concurrency, estimate in trade_off.items()],
-        [*question.inventory.decoder.idle_flags(ranked[0].layout), *enquiry.notes, *_host_notes(enquiry, ranked[0])],
+        question.shard_sizes.cache_bytes_per_token,
+        question.shard_sizes.weight_bytes,
+        [_choice(estimate, question.workload.concurrency, spec) for estimate in ranked],
+        [_choice(estimate, concurrency, spec) for concurrency, estimate in trade_off.items()],
+        [*question.shard_sizes.decoder.idle_flags(ranked[0].layout), *spec.notes, *_host_notes(spec, ranked[0])],
     )
 
 
-def _choice(estimate: Estimate, concurrency: int, enquiry: Enquiry) -> Choice:
-    layout, seating = estimate.layout, estimate.seating
+def _choice(estimate: Estimate, concurrency: int, spec: SearchSpec) -> Choice:
+    layout, capacity = estimate.layout, estimate.capacity
     flags = flags_of(layout) if layout.tp_size > 1 else ["--tp-size", "1", *flags_of(layout)]
-    command = ["seamline", "serve", enquiry.settings.model_path, *flags, *flags_of(_as_costed(estimate, enquiry))]
+    command = ["seamline", "serve", spec.settings.model_path, *flags, *flags_of(_as_costed(estimate, spec))]
     shares = {bound.value: share for bound, share in estimate.shares}
     return Choice(
         flags,
-        shlex.join(command) if enquiry.runnable else None,
+        shlex.join(command) if spec.runnable else None,
         layout.ranks,
         concurrency,
         estimate.ttft_ms,
         estimate.tpot_ms,
         estimate.tokens_per_second,
-        max(seating.bytes_per_rank),
-        seating.running,
+        max(capacity.bytes_per_rank),
+        capacity.running,
         estimate.queued,
         "memory for the cache" if estimate.queued else next(iter(shares)),
         shares,
     )
 
 
-def _as_costed(estimate: Estimate, enquiry: Enquiry) -> Settings:
+def _as_costed(estimate: Estimate, spec: SearchSpec) -> Settings:
     """The given flags, and all else that the estimate assumes."""
-    given, seating = enquiry.settings, estimate.seating
-    running = max(given.max_running_requests, seating.group_running)
-    assumed = replace(given, chunked_prefill_size=seating.group_rows, max_running_requests=running, auto_layout=False)
-    if seating.group_running > CACHE_SHARE * seating.most_running and not given.max_total_tokens:
-        assumed = replace(assumed, max_total_tokens=seating.group_running * enquiry.question.workload.cached_tokens)
-    if (hosts := _hosts(enquiry, estimate)) > 1:
+    given, capacity = spec.settings, estimate.capacity
+    running = max(given.max_running_requests, capacity.group_running)
+    assumed = replace(given, chunked_prefill_size=capacity.group_rows, max_running_requests=running, auto_layout=False)
+    if capacity.group_running > CACHE_SHARE * capacity.most_running and not given.max_total_tokens:
+        assumed = replace(assumed, max_total_tokens=capacity.group_running * spec.question.workload.cached_tokens)
+    if (hosts := _hosts(spec, estimate)) > 1:
         assumed = replace(assumed, nnodes=hosts, dist_init_addr=given.dist_init_addr or FIRST_HOST)
     return assumed
 
 
-def _hosts(enquiry: Enquiry, estimate: Estimate) -> int:
-    return ceil(estimate.layout.ranks / enquiry.question.hardware.devices_per_host)
+def _hosts(spec: SearchSpec, estimate: Estimate) -> int:
+    return ceil(estimate.layout.ranks / spec.question.hardware.devices_per_host)
 
 
-def _host_notes(enquiry: Enquiry, estimate: Estimate) -> list[str]:
-    if not enquiry.runnable or (hosts := _hosts(enquiry, estimate)) == 1:
+def _host_notes(spec: SearchSpec, estimate: Estimate) -> list[str]:
+    if not spec.runnable or (hosts := _hosts(spec, estimate)) == 1:
         return []
     return [
         f"Run the command on each of the {hosts} hosts, with the first one's address in --dist-init-addr, "

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from seamline.advice.hardware import MOST_ADVISED_RANKS
 from seamline.advice.search import Search
 from seamline.cli.advice_report import advice_on, as_text
-from seamline.cli.costing import STORED_ONLY, add_costing_arguments, enquiry_from, write_page
+from seamline.cli.costing import STORED_ONLY, add_costing_arguments, search_spec_from, write_page
 from seamline.cli.options import add_engine_arguments
 from seamline.cli.pages.advice import advice_page
 from seamline.engine.preparation.advising import on_its_device
@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.ranks is not None and not 1 <= args.ranks <= MOST_ADVISED_RANKS:
         raise InputError(f"--ranks cannot be {args.ranks}. Use a whole number from 1 to {MOST_ADVISED_RANKS}.")
-    enquiry = on_its_device(enquiry_from(args))
-    search = Search(enquiry.question)
-    ranked = search.ranked([args.ranks] if args.ranks else enquiry.rank_counts)
-    advice = advice_on(enquiry, ranked, search.trade_off([estimate.layout for estimate in ranked]))
+    spec = on_its_device(search_spec_from(args))
+    search = Search(spec.question)
+    ranked = search.ranked([args.ranks] if args.ranks else spec.rank_counts)
+    advice = advice_on(spec, ranked, search.trade_off([estimate.layout for estimate in ranked]))
     if args.html:
         write_page(args.html, advice_page(advice))
     print(json.dumps(asdict(advice)) if args.json else as_text(advice))

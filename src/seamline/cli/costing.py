@@ -7,7 +7,7 @@ from pathlib import Path
 from seamline.advice.hardware import built_in
 from seamline.advice.serving import Workload
 from seamline.cli.options import add_fields, flags_from, model_from, settings_from
-from seamline.engine.preparation.advising import Enquiry, enquire
+from seamline.engine.preparation.advising import SearchSpec, search_spec
 from seamline.errors import InputError
 from seamline.flags import one_of
 from seamline.planning.layout import Layout
@@ -33,11 +33,11 @@ def layout_from(args: argparse.Namespace) -> Layout:
     return settings.layout
 
 
-def enquiry_from(args: argparse.Namespace) -> Enquiry:
+def search_spec_from(args: argparse.Namespace) -> SearchSpec:
     lengths = {entry.name: getattr(args, entry.name) for entry in fields(Workload) if hasattr(args, entry.name)}
     flags = flags_from(args)
     stored = flags.pop("quantization") if flags.get("quantization") in STORED_ONLY else None
-    return enquire(model_from(args), flags, args.hardware, lengths, stored)
+    return search_spec(model_from(args), flags, args.hardware, lengths, stored)
 
 
 def write_page(path: Path, page: str) -> None:

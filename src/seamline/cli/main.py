@@ -12,7 +12,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from seamline.cli.options import settle_lists, shown_in_help
-from seamline.engine.cluster.outcome import as_command
+from seamline.engine.cluster.exit_status import as_command
 from seamline.errors import EngineError, InputError
 from seamline.flag_hints import refusal
 

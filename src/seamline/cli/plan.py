@@ -4,9 +4,9 @@ import argparse
 import json
 from dataclasses import asdict
 
-from seamline.advice.outline import outline
+from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate
-from seamline.cli.costing import add_costing_arguments, enquiry_from, layout_from, write_page
+from seamline.cli.costing import add_costing_arguments, layout_from, search_spec_from, write_page
 from seamline.cli.options import add_engine_arguments, hide_flags
 from seamline.cli.pages.plan import plan_page
 from seamline.cli.plan_report import as_text, report_on
@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     layout = layout_from(args)
-    enquiry = enquiry_from(args)
-    question = enquiry.question
-    decoder = question.inventory.decoder
+    spec = search_spec_from(args)
+    question = spec.question
+    decoder = question.shard_sizes.decoder
     plan = decoder.plan(layout)
     check(plan)
-    candidate = Candidate(outline(question.inventory, plan), question.hardware, question.limits)
-    report = report_on(plan, candidate.footprints, [*decoder.idle_flags(layout), *enquiry.notes])
+    candidate = Candidate(cost_plan(question.shard_sizes, plan), question.hardware, question.limits)
+    report = report_on(plan, candidate.footprints, [*decoder.idle_flags(layout), *spec.notes])
     if args.html:
-        write_page(args.html, plan_page(enquiry.settings.model_path, report, candidate, question))
+        write_page(args.html, plan_page(spec.settings.model_path, report, candidate, question))
     print(json.dumps(asdict(report)) if args.json else as_text(report))
     return 0

@@ -13,7 +13,7 @@ from seamline.checkpoint.files import nests_beyond, opened
 from seamline.engine.engine import Engine
 from seamline.engine.requests import values
 from seamline.engine.requests.detokenizer import TextRules
-from seamline.engine.requests.intake import OPTIONS, is_batch
+from seamline.engine.requests.parser import OPTIONS, is_batch
 from seamline.engine.requests.request import Request
 from seamline.errors import InputError
 from seamline.flags import one_of
@@ -83,7 +83,7 @@ def requests_for(record: Record, defaults: Defaults, engine: Engine) -> list[Req
         prompt = values.text(key, record[key])
     if is_batch(prompt, ids):
         raise values.refusal("input_ids", ids, "one list of token ids")
-    return engine.intake.requests(prompt, sampling, ids, rules, **options)
+    return engine.parser.requests(prompt, sampling, ids, rules, **options)
 
 
 def _stripped_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -128,14 +128,14 @@ def _record(line: str) -> Record | InputError:
 def _rendered(given: object, system: str | None, engine: Engine) -> str:
     """Messages are checked and rendered as the server's are. Their own system message wins over the flag."""
     # Only a chat needs these, and pydantic is slow to import.
-    from seamline.server.dialect import Dialect
+    from seamline.server.chat_format import ChatFormat
     from seamline.server.messages import checked_messages
     from seamline.server.options import Options
 
     messages = checked_messages(given)
     if any(message.images for message in messages):
         raise InputError("A message's content cannot hold an image here. Give a prompt with image_data.")
-    turns = list(map(Dialect(engine.tokenizer, Options()).for_template, messages))
+    turns = list(map(ChatFormat(engine.tokenizer, Options()).for_template, messages))
     if system is not None and messages[0].role not in ("system", "developer"):
         turns.insert(0, {"role": "system", "content": system})
     return engine.tokenizer.render_chat(turns, None, {})

@@ -8,7 +8,7 @@ from seamline.cli.follower import follow_unless_first
 from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.plan_report import report_on
 from seamline.cli.sglang_flags import add_sglang_flags
-from seamline.engine.cluster.outcome import Command, current_command
+from seamline.engine.cluster.exit_status import Command, current_command
 from seamline.engine.engine import Engine
 from seamline.server.options import Options
 

@@ -15,11 +15,11 @@ from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import InputError
+from seamline.executor.descriptor import Segment, StepDescriptor, after_stage
+from seamline.executor.homes import batch_of
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.kernels.sampling import Draw
+from seamline.kernels.sampling import SampleRequest
 from seamline.planning.layout import Batch, Layout
-from seamline.stream.descriptor import Descriptor, Segment, after_stage
-from seamline.stream.homes import batch_of
 
 PROMPT_TOKENS = (29, 1, 13, 6)  # ragged, so that slices are uneven and some are empty
 DECODED_TOKENS = 2
@@ -113,19 +113,19 @@ def _read_trace(segment: Segment, holders: int, replies: Iterator[Any]) -> _Trac
     return _Trace(np.array(logprobs), [np.frombuffer(rows, np.float32).reshape(tokens, holders, -1) for rows in copies])
 
 
-def _steps(texts: list[list[int]], settings: Settings, taps: tuple[int, ...]) -> Iterator[Descriptor]:
+def _steps(texts: list[list[int]], settings: Settings, taps: tuple[int, ...]) -> Iterator[StepDescriptor]:
     """Each text starts one step after the last, so that groups meet prefills, decodes and idleness in one step.
 
     The texts take the base model and the adapters in turn.
     """
     groups, models = settings.layout.attn_dp_size, 1 + len(settings.lora_paths)
     for step in range(len(texts) + DECODED_TOKENS):
-        descriptor = Descriptor([[] for _ in range(groups)])
+        descriptor = StepDescriptor([[] for _ in range(groups)])
         for index, text in enumerate(texts):
             if 0 <= step - index <= DECODED_TOKENS:
                 stop = len(text) - 1 - DECODED_TOKENS + step - index
                 start = 0 if step == index else stop - 1
-                draws = [Draw(at, given=text[at + 1], logprob=True) for at in range(start, stop)]
+                draws = [SampleRequest(at, scored_token=text[at + 1], logprob=True) for at in range(start, stop)]
                 pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
                 segment = Segment(text[start:stop], start, pages, index, draws, adapter=index % models, taps=taps)
                 descriptor.groups[index % groups].append(segment)

@@ -15,17 +15,17 @@ from typing import Any, Self
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.progress import progress_bar
 from seamline.engine.requests import values
-from seamline.engine.requests.intake import Intake, is_batch
+from seamline.engine.requests.image_inputs import ImageInputs
+from seamline.engine.requests.output_builder import OutputBuilder, Result
+from seamline.engine.requests.parser import RequestParser, is_batch
 from seamline.engine.requests.request import FinishReason, Request
-from seamline.engine.requests.results import Result, Transcript
-from seamline.engine.requests.sight import Sight
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.assembly import loop_for
-from seamline.engine.scheduling.loop import Loop, Stats
+from seamline.engine.scheduling.loop import EngineLoop, Stats
 from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
 from seamline.threads import DaemonPool
-from seamline.vision.abandon import abandoned_on_exit
+from seamline.vision.cancellation import abandoned_on_exit
 
 logger = logging.getLogger("seamline")
 
@@ -50,7 +50,7 @@ class Engine:
     def starting(cls, model_path: str | os.PathLike[str], **flags: Any) -> Iterator[Self]:
         """An engine whose weights load when the block ends, so that whatever the block refuses costs no wait.
 
-        Until then it has its `deployment`, `tokenizer` and `intake`, and can run nothing.
+        Until then it has its `deployment`, `tokenizer` and `parser`, and can run nothing.
         """
         engine = cls.__new__(cls)
         with engine._starting(model_path, flags):
@@ -60,19 +60,19 @@ class Engine:
     def _starting(self, model_path: str | os.PathLike[str], flags: dict[str, Any]) -> Iterator[None]:
         settings = settings_for(model_path, with_torchrun(flags, os.environ))
         with progress_bar("Downloading", in_bytes=True) as report:
-            deployment, party = deploy(settings, report)
+            deployment, host_group = deploy(settings, report)
         for note in deployment.notes:
             logger.warning("%s", note)
-        with on_host_0(deployment.job, party):
+        with on_host_0(deployment.job, host_group):
             self.deployment = deployment
             self._loop = loop_for(deployment)
             self.tokenizer = Tokenizer(deployment.folder)
-            self.sight = Sight(deployment, self._loop.check)
-            self.intake = Intake(deployment, self.tokenizer, self.sight, self._loop.check)
+            self.image_inputs = ImageInputs(deployment, self._loop.check)
+            self.parser = RequestParser(deployment, self.tokenizer, self.image_inputs, self._loop.check)
             self._preparers = DaemonPool(PREPARING_THREADS, "seamline-prepare")
             yield
             with progress_bar("Loading") as report:
-                self._loop.start(start_workers(deployment.job, report, party))
+                self._loop.start(start_workers(deployment.job, report, host_group))
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
 
     def generate(
@@ -96,7 +96,7 @@ class Engine:
         It holds everything so far, or with `incremental_streaming_output` only what is new. Its requests start with
         the iteration, and are aborted if it is abandoned.
         """
-        requests = self.intake.requests(prompt, sampling_params, input_ids, **options)
+        requests = self.parser.requests(prompt, sampling_params, input_ids, **options)
         incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
         results = self.run(requests, stream=values.boolean("stream", stream), incremental=incremental)
         return results if stream else _in_order(results, is_batch(prompt, input_ids))
@@ -113,7 +113,7 @@ class Engine:
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator. Cancelling it aborts its requests."""
         self.check()  # in a forked child, the pool's threads are gone
-        prepare = partial(self.intake.requests, prompt, sampling_params, input_ids, **options)
+        prepare = partial(self.parser.requests, prompt, sampling_params, input_ids, **options)
         with abandoned_on_exit():
             requests = await asyncio.wrap_future(self._preparers.submit(copy_context().run, prepare))
         incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
@@ -128,7 +128,7 @@ class Engine:
         incremental: bool = False,
         most_open: int | None = None,
     ) -> Generator[Result, None, None]:
-        """Run requests from `intake`, and yield each result with its `index` as soon as it is there.
+        """Run requests from `parser`, and yield each result with its `index` as soon as it is there.
 
         With `most_open`, a request is taken from the iterable only while fewer than that await their last result.
         """
@@ -161,8 +161,8 @@ class Engine:
         with suppress(InputError):  # a model that cannot do them says so when it is asked to
             self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         with suppress(InputError):
-            self.intake.grammars.tokens()
-        self.sight.warm_up()
+            self.parser.grammars.tokens()
+        self.image_inputs.warm_up()
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests go on."""
@@ -192,9 +192,9 @@ class _Call:
     """The requests of one call, seen from the caller's side. Leaving it aborts those that have not finished."""
 
     def __init__(
-        self, loop: Loop, tokenizer: Tokenizer, deliver: Callable[[Update], None], stream: bool, incremental: bool
+        self, loop: EngineLoop, tokenizer: Tokenizer, deliver: Callable[[Update], None], stream: bool, incremental: bool
     ) -> None:
-        self.unfinished: dict[int, Transcript] = {}
+        self.unfinished: dict[int, OutputBuilder] = {}
         self._loop = loop
         self._tokenizer = tokenizer
         self._deliver = deliver
@@ -208,7 +208,7 @@ class _Call:
             deliver((index, request.completion_tokens, request.finish))
 
         for index, request in enumerate(requests, self._started):
-            self.unfinished[index] = Transcript(request, self._tokenizer, incremental=self._incremental)
+            self.unfinished[index] = OutputBuilder(request, self._tokenizer, incremental=self._incremental)
             request.streams, request.listener = self._stream, partial(listen, index)
         self._started += len(requests)
         self._loop.submit(requests)
@@ -217,15 +217,15 @@ class _Call:
         index, tokens, finish = update
         if finish and finish["type"] == "abort":
             self._loop.check()
-        transcript = self.unfinished.pop(index) if finish else self.unfinished[index]
-        return transcript.result(tokens, finish) | {"index": index}
+        output = self.unfinished.pop(index) if finish else self.unfinished[index]
+        return output.result(tokens, finish) | {"index": index}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self.unfinished:
-            self._loop.abort([transcript.request for transcript in self.unfinished.values()])
+            self._loop.abort([output.request for output in self.unfinished.values()])
 
 
 def _in_order(results: Iterable[Result], batch: bool) -> Result | list[Result]:

@@ -10,7 +10,7 @@ from seamline.kernels.fp8 import Fp8Rows
 from seamline.kernels.interface import Kernels
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op, Program
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.sampling import SampleRequest, SampleResult
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,7 +42,7 @@ class Backend(ABC):
     def program(self, ops: Sequence[Op]) -> Program: ...
 
     @abstractmethod
-    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
         """Answer one draw for each of the first rows of float32 [capacity, vocabulary], which it may edit.
 
         The buffer is free again for the next op, but the host waits for a device only when it asks for the answers.

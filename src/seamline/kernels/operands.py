@@ -81,7 +81,7 @@ class Matrix:
     scale: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None  # float32 [outputs]
     activation: Activation | None = None
-    terms: tuple[Term | None, ...] = ()  # one for each adapter, or none at all
+    terms: tuple[LoraWeights | None, ...] = ()  # one for each adapter, or none at all
 
     @property
     def width(self) -> int:
@@ -89,15 +89,15 @@ class Matrix:
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """An adapter's low-rank addition to a stack: `x @ narrow.T @ widen.T`. Each grain of x brings its own part.
+class LoraWeights:
+    """An adapter's low-rank addition to a stack: `x @ lora_a.T @ lora_b.T`. Each grain of x brings its own part.
 
-    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `widen` is packed as gated if the
+    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `lora_b` is packed as gated if the
     stack is, and carries the stack's activation only to say so.
     """
 
-    narrow: Matrix
-    widen: Matrix
+    lora_a: Matrix
+    lora_b: Matrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Draw:
-    """Choose the token that follows `position`, or score a `given` one.
+class SampleRequest:
+    """Choose the token that follows `position`, or score `scored_token`.
 
     A choice edits the logits (repetition, then bias, then the mask), divides by the temperature, keeps the `top_k`
     best, of those the fewest whose renormalised mass reaches `top_p`, and of those the ones at least `min_p` times
@@ -16,7 +16,7 @@ class Draw:
     """
 
     position: int
-    given: int | None = None
+    scored_token: int | None = None
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
@@ -33,7 +33,7 @@ class Draw:
 
 
 @dataclass(slots=True)
-class Drawn:
+class SampleResult:
     token: int  # NOT_FINITE or NOTHING_ALLOWED where no token could be chosen or scored
     logprob: float | None = None
     top: list[tuple[float, int]] = field(default_factory=list)  # (logprob, id), best first

@@ -8,8 +8,8 @@ from typing import Self
 
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
-from seamline.checkpoint.spelling import Spelling
 from seamline.checkpoint.tensors import Tensors
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.kernels.fp8 import LEAST_BLOCK, MOST_BLOCK, fp8_format
 from seamline.loading.loader import Linear, Role
@@ -26,11 +26,11 @@ class Precision:
     scheme: Fp8Scheme | None = field(default=None, kw_only=True)
     files: Tensors | None = field(default=None, kw_only=True)
 
-    def with_files(self, config: Config, spelling: Spelling | None) -> Self:
+    def with_files(self, config: Config, name_map: WeightNameMap | None) -> Self:
         """If the config's folder has weights that can be loaded, they tell what to expect, whatever the config says."""
         if not config.folder or config.unloadable:
             return self
-        return replace(self, files=Tensors(config.folder, config.views(spelling or Spelling()), self.scheme))
+        return replace(self, files=Tensors(config.folder, config.views(name_map or WeightNameMap()), self.scheme))
 
     def expected_format(self, linear: Linear) -> str:
         if self.files:

@@ -7,7 +7,7 @@ from seamline.blocks.lightning import Lightning
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Fused, Spelling
+from seamline.checkpoint.weight_names import Fused, WeightNameMap
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
 from seamline.models.experts import V3_ROUTING, dense, expert_sizes, ffn, ffn_with_limits, is_sparse, sparse
@@ -28,9 +28,9 @@ def bailing_v2(c: Config) -> Decoder:
     def layer(i: int, at: Weights) -> list[Stage]:
         return pre_norm(at, norm, gqa(c, at, **options), *ffn(c, i, at / "mlp"))
 
-    spelling = Spelling(RENAMES, [fused])
+    name_map = WeightNameMap(RENAMES, [fused])
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, gqa(c, at, **options), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
+    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
 
 
 @family("SarvamMoEForCausalLM")
@@ -59,17 +59,17 @@ def bailing_linear(c: Config) -> Decoder:
 
     def layer(i: int, at: Weights) -> list[Stage]:
         depth = i / max(c.stored_layers - 1, 1)  # deeper layers forget more slowly
-        pace = 1 - depth + 1e-5 if c.flag("lightning_layerwise_decay", default=True) else 1.0
+        limits = 1 - depth + 1e-5 if c.flag("lightning_layerwise_decay", default=True) else 1.0
         mixer = (
-            Lightning(at / "self_attn", c.size("hidden_size"), Heads(count, count, width), rope, norm, groups, pace)
+            Lightning(at / "self_attn", c.size("hidden_size"), Heads(count, count, width), rope, norm, groups, limits)
             if _is_linear(c.with_defaults(layer_group_size=1), i)
             else attention(at)
         )
         return pre_norm(at, norm, mixer, *ffn(c, i, at / "mlp"))
 
-    spelling = Spelling(RENAMES, [Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})])
+    name_map = WeightNameMap(RENAMES, [Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})])
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
+    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
 
 
 @family("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
@@ -89,9 +89,9 @@ def bailing_v3(c: Config) -> Decoder:
         terms = ffn_with_limits(c, i, at / "mlp") if is_sparse(c, i) else [dense(c, at / "mlp")]  # which never clips
         return pre_norm(at, norm, mixer, *terms)
 
-    spelling = Spelling(RENAMES, [KDA_CONVOLUTIONS])
+    name_map = WeightNameMap(RENAMES, [KDA_CONVOLUTIONS])
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, spelling=spelling, next_n=draft)
+    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
 
 
 def _is_linear(c: Config, i: int) -> bool:

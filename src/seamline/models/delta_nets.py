@@ -6,7 +6,7 @@ from seamline.blocks.heads import Heads
 from seamline.blocks.norm import NormAt
 from seamline.blocks.projections import Direct, LowRank, OutputGate, Projection
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Fused, Spelling
+from seamline.checkpoint.weight_names import Fused, WeightNameMap
 from seamline.loading.loader import Role
 
 KDA_CONVOLUTIONS = Fused("conv1d", {"q_conv1d": 1, "k_conv1d": 1, "v_conv1d": 1})
@@ -20,7 +20,7 @@ def gated_delta_net(c: Config, at: Weights, norm: NormAt, gate: str) -> DeltaNet
     return DeltaNet(at, hidden, heads, key_width, taps, forget, norm(at / "o_norm"), output_gate)
 
 
-def gated_delta_spelling(c: Config) -> Spelling:
+def gated_delta_spelling(c: Config) -> WeightNameMap:
     """Qwen3.5 stores q, k and v one after another. Qwen3-Next's layout has z too, and goes by key head."""
     groups = c.size("linear_num_key_heads")
     keys, values = (
@@ -35,7 +35,7 @@ def gated_delta_spelling(c: Config) -> Spelling:
         "norm": "o_norm",
         "out_proj": "o_proj",
     }
-    return Spelling(
+    return WeightNameMap(
         [(rf"self_attn\.{old}\.", f"self_attn.{new}.") for old, new in names.items()],
         [
             Fused("in_proj_qkv", projections),

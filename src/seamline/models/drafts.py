@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from seamline.blocks.block import Weights
 from seamline.blocks.decoder import EMBEDDING, FINAL, Decoder, Draft, Stage
-from seamline.blocks.given import EagleEntry, EagleRead, NextNEntry
+from seamline.blocks.input_embeds import EagleEntry, EagleRead, NextNEntry
 from seamline.blocks.mlp import Widening
 from seamline.blocks.rules import Read, ReadAside
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.models.experts import dense
 from seamline.models.layers import gqa, rms_norm, window_of
 
 MTP = Weights("mtp.layers.0")  # where a draft layer lies that is not counted among the others
-EAGLE3_SPELLING = Spelling(
+EAGLE3_SPELLING = WeightNameMap(
     [(r"^(model\.)?midlayer\.", "layers.0."), (r"^(?=(layers|fc|norm|embed_tokens)\.)", "model.")]
 )
 
@@ -41,8 +41,8 @@ def next_n(
 
     def describe(target: Decoder) -> Draft:
         root, hidden = at or Weights(f"model.layers.{c.stored_layers}"), target.hidden
-        family = target.spelling or Spelling()
-        spelling = replace(
+        family = target.name_map or WeightNameMap()
+        name_map = replace(
             family,
             renames=[*family.renames, (r"\.final_layernorm\.", ".shared_head.norm."), *renames],
             stand_ins={f"{own_embedding}.weight": f"{EMBEDDING}.weight"} if own_embedding else {},
@@ -54,7 +54,7 @@ def next_n(
             lambda _: norm(root / "shared_head.norm"),
             layers=1,
             embedding=NextNEntry(hidden, norm(root / "enorm"), norm(root / "hnorm")),
-            spelling=spelling,
+            name_map=name_map,
             embedding_at=own_embedding,
             head=Table(root / "shared_head.head", target.vocabulary, hidden) if own_head else None,
             borrowed=tuple(kind for kind, own in ((Embedding, own_embedding), (Head, own_head)) if not own),
@@ -96,7 +96,7 @@ def eagle3(c: Config, target: Decoder, own_embedding: bool) -> Draft:
     entry = EagleEntry(hidden, width, norm(Weights("model.layers.0.input_layernorm")))
     head = Table(Weights("lm_head"), c.size("draft_vocab_size", "vocab_size"), hidden)
     borrowed = (Embedding,) if hidden == target.hidden and not own_embedding else ()
-    decoder = Decoder(c, layer, norm, layers=1, embedding=entry, spelling=EAGLE3_SPELLING, head=head, borrowed=borrowed)
+    decoder = Decoder(c, layer, norm, layers=1, embedding=entry, name_map=EAGLE3_SPELLING, head=head, borrowed=borrowed)
     c.refuse_ignored_keys()
     own_tap = FINAL if c.flag("norm_output", default=False) else 1
     return Draft(decoder, taps, own_tap, width + hidden)

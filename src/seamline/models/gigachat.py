@@ -64,5 +64,5 @@ def gigachat35(c: Config) -> Decoder:
             return stages(at, attention(at), *sparse(c, at / "mlp", activation))
         return stages(at, attention(at), dense(c, at / "mlp", activation))
 
-    spelling = gated_delta_spelling(c)
-    return Decoder(c, layer, norm, spelling=spelling, next_n=next_n(c, norm, draft))
+    name_map = gated_delta_spelling(c)
+    return Decoder(c, layer, norm, name_map=name_map, next_n=next_n(c, norm, draft))

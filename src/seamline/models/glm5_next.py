@@ -5,7 +5,7 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import Hyper, MeanRead
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.kernels.operands import Selection
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
 from seamline.models.drafts import next_n
@@ -14,7 +14,7 @@ from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_is, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
-SPELLING = Spelling([(r"\.hc_(attn|ffn)_", r".\1_hc.")], [KDA_CONVOLUTIONS])
+SPELLING = WeightNameMap([(r"\.hc_(attn|ffn)_", r".\1_hc.")], [KDA_CONVOLUTIONS])
 
 
 @family("Glm5NextForConditionalGeneration")
@@ -48,4 +48,4 @@ def glm5_next(c: Config) -> Decoder:
         return MeanRead(hyper.streams, norm(at))
 
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp", activation)))
-    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)
+    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), name_map=SPELLING, next_n=draft)

@@ -4,13 +4,13 @@ from seamline.blocks.block import Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.rules import Add
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.models.experts import routed
 from seamline.models.layers import gqa, rms_norm
 from seamline.models.registry import family
 
-SPELLING = Spelling(
+SPELLING = WeightNameMap(
     [
         (r"\.input_linear\.", ".gate_up_proj."),
         (r"\.output_linear\.", ".down_proj."),
@@ -36,4 +36,4 @@ def granite_moe(c: Config) -> Decoder:
 
     if (divisor := c.number("logits_scaling", default=1.0)) == 0:
         raise CheckpointError("The config's logits_scaling is 0, and logits are divided by it. Correct config.json.")
-    return Decoder(c, layer, norm, embedding=Add(embedding), logit_scale=1 / divisor, spelling=SPELLING)
+    return Decoder(c, layer, norm, embedding=Add(embedding), logit_scale=1 / divisor, name_map=SPELLING)

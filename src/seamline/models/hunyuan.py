@@ -6,14 +6,14 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, expert_sizes, is_sparse, routed, shared_expert
 from seamline.models.indexers import reuses_indices, token_indexer
 from seamline.models.layers import hyper_layer, layer_kind, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
-SPELLING = Spelling(
+SPELLING = WeightNameMap(
     [
         (r"\.hc_pre\.", "."),  # which `save_pretrained` writes in other places than the authors do
         (r"\.hc_attn_layer\.hc_", ".attn_hc."),
@@ -59,4 +59,4 @@ def hunyuan_v4(c: Config) -> Decoder:
         return HyperRead(Weights("model.hc_head"), hyper, norm(at), last=True)
 
     draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *experts(at)), at=MTP)
-    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), spelling=SPELLING, next_n=draft)
+    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), name_map=SPELLING, next_n=draft)

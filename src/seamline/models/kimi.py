@@ -13,7 +13,7 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Add, Read
 from seamline.blocks.streams import SnapshotRead
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.kernels.operands import Activation
 from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda, kda_heads
 from seamline.models.experts import SIGMOID_ROUTING, expert_sizes, ffn, is_sparse, latent_stages, routed, shared_expert
@@ -75,7 +75,7 @@ def _kimi(c: Config, latent_eps: float, kda_eps: float) -> Decoder:
         layer,
         partial(read, Weights("model"), "output_attn", snapshots(c.size("num_hidden_layers"))),
         logit_scale=c.number("logit_scale", default=1.0),
-        spelling=Spelling(fused=[KDA_CONVOLUTIONS], padded={"A_log": kda_heads(c).count}),
+        name_map=WeightNameMap(fused=[KDA_CONVOLUTIONS], padded={"A_log": kda_heads(c).count}),
     )
 
 

@@ -9,7 +9,7 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.indexer import BlockIndexer
 from seamline.blocks.norm import NormAt
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.kernels.operands import Activation, Selection
 from seamline.models.experts import SIGMOID_ROUTING, ffn
 from seamline.models.layers import gqa, layer_is, pre_norm, rms_norm
@@ -66,7 +66,7 @@ def minimax_m3(c: Config) -> Decoder:
         attention = gqa(c, at, **_qk_norm(c, norm, "per_head"))
         return pre_norm(at, norm, replace(attention, indexer=indexer(i, attention)), *ffn(c, i, at / "mlp", activation))
 
-    return Decoder(c, layer, norm, spelling=Spelling([(r"\.index_(?=[qk]_)", ".indexer.")]))
+    return Decoder(c, layer, norm, name_map=WeightNameMap([(r"\.index_(?=[qk]_)", ".indexer.")]))
 
 
 def _qk_norm(c: Config, norm: NormAt, usual: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from seamline.blocks.heads import Heads
 from seamline.blocks.mamba import Mamba2
 from seamline.blocks.rope import NO_ROPE
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.kernels.operands import Activation
 from seamline.models.drafts import MTP, next_n
@@ -74,7 +74,7 @@ def nemotron_h(c: Config) -> Decoder:
         return [stage for i, kind in enumerate(kinds) for stage in stages(kind, Weights("mtp.layers") / i)]
 
     own = next_n(c, norm, draft, at=MTP, renames=[(r"^mtp\.layers\.\d+\.shared_head\.", f"{MTP}.shared_head.")])
-    return Decoder(c, layer, norm, spelling=Spelling([(r"^model\.norm_f\.", "model.norm.")]), next_n=own)
+    return Decoder(c, layer, norm, name_map=WeightNameMap([(r"^model\.norm_f\.", "model.norm.")]), next_n=own)
 
 
 def _kinds(c: Config, key: str) -> list[str]:

@@ -6,7 +6,7 @@ from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Fused
+from seamline.checkpoint.weight_names import Fused
 from seamline.models.delta_nets import gated_delta_net, gated_delta_spelling
 from seamline.models.drafts import MTP, next_n
 from seamline.models.experts import expert_sizes
@@ -63,12 +63,12 @@ def _qwen3_5(c: Config, banks: int | None) -> Decoder:
     # Attention's q_proj holds each head's query and then its gate. It is split before the delta nets' own appear.
     c.require("attention_bias", False)
     gated_queries = Fused("q_proj", {"q_proj": 1, "g_proj": 1}, turns=c.size("num_attention_heads"))
-    spelling = gated_delta_spelling(c)
-    spelling = replace(spelling, fused=[gated_queries, *spelling.fused])
+    name_map = gated_delta_spelling(c)
+    name_map = replace(name_map, fused=[gated_queries, *name_map.fused])
 
     def draft(at: Weights) -> list[Stage]:
         sizes = {key: c.size(f"mtp_{key}") for key in ("num_experts", "num_experts_per_tok") if banks}
         return pre_norm(at, norm, attention(at), *qwen_ffn(c.replace(**sizes), 0, at / "mlp"))
 
     own = next_n(c, norm, draft, at=MTP, renames=DRAFT_RENAMES)
-    return Decoder(c, layer, norm, spelling=spelling, features=0 if banks else features, next_n=own)
+    return Decoder(c, layer, norm, name_map=name_map, features=0 if banks else features, next_n=own)

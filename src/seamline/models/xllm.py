@@ -11,12 +11,12 @@ from seamline.blocks.projections import Direct, OutputGate, Projection, Routed
 from seamline.blocks.rope import Rope
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.spelling import Spelling
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.models.experts import ffn, router_of
 from seamline.models.layers import gqa, pre_norm, rms_norm
 from seamline.models.registry import family
 
-SPELLING = Spelling([(r"\.mlp\.gate\.bias$", ".mlp.gate.e_score_correction_bias")])
+SPELLING = WeightNameMap([(r"\.mlp\.gate\.bias$", ".mlp.gate.e_score_correction_bias")])
 
 
 @family("XllmForCausalLM", "K2HorizonForCausalLM")
@@ -51,4 +51,4 @@ def xllm(c: Config) -> Decoder:
         attention = gqa(c, at, rope=rope, gate=gate, values=mixed, output_scale=1 / unit)
         return pre_norm(at, norm, attention, *ffn(c, i, at / "mlp"))
 
-    return Decoder(c, layer, norm, spelling=SPELLING)
+    return Decoder(c, layer, norm, name_map=SPELLING)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from seamline.engine.requests.detokenizer import Share, TextRules
+from seamline.engine.requests.output_builder import Result
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Result
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import ContextLengthError, InputError
+from seamline.server.chat_format import ChatFormat
 from seamline.server.chat_grammar import TurnGrammar
-from seamline.server.dialect import Dialect
 from seamline.server.fields import Json
 from seamline.server.logprobs import OutputLogprobs, Scored, spelling
 from seamline.server.openai_format import OpenAIFormat, ending, limit_length, requests_for, sampling_params
@@ -24,25 +24,25 @@ from seamline.server.tool_calls import CallReader, ToolCall
 class Chats:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self.dialect = Dialect(service.engine.tokenizer, service.options)
+        self.chat_format = ChatFormat(service.engine.tokenizer, service.options)
 
     def call(self, body: ChatRequest) -> Call:
-        service, dialect = self._service, self.dialect
+        service, chat_format = self._service, self.chat_format
         name, adapter = service.names.choose(body.model, body.lora_path)
         service.check_images(len(body.images))
         functions = _callable(body)
-        text = dialect.prompt(body, _offered(body, functions))
+        text = chat_format.prompt(body, _offered(body, functions))
         service.check_size(body.n or 1, len(text))
-        prompt = dialect.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
-        thinking = dialect.thinking_after(text, body)
+        prompt = chat_format.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+        thinking = chat_format.thinking_after(text, body)
 
         most_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         params = sampling_params(body, most_tokens, service.sampling_defaults)
-        if thinking is None and body.wants_thinking is False and (opening := dialect.token(OPEN)) is not None:
+        if thinking is None and body.wants_thinking is False and (opening := chat_format.token(OPEN)) is not None:
             params["logit_bias"] = params.get("logit_bias", {}) | {str(opening): -math.inf}
-        tags = [*(dialect.form.tags if functions else ()), *(() if thinking is False else (OPEN, CLOSE))]
+        tags = [*(chat_format.form.tags if functions else ()), *(() if thinking is False else (OPEN, CLOSE))]
         rules = TextRules(
-            unskipped=frozenset(token for tag in tags if (token := dialect.token(tag)) is not None),
+            unskipped=frozenset(token for tag in tags if (token := chat_format.token(tag)) is not None),
             starts_text=not body.continue_final_message and body.regex is None,  # a regex may demand a first space
         )
         submit = partial(
@@ -68,11 +68,11 @@ class Chats:
         splits = thinking is not False and body.separate_reasoning is not False
         choices = [
             _Choice(
-                dialect.tokenizer,
+                chat_format.tokenizer,
                 request,
                 body,
                 ReasoningReader(opened=bool(thinking)) if splits else None,
-                CallReader(dialect.form, {function.name for function in functions}) if functions else None,
+                CallReader(chat_format.form, {function.name for function in functions}) if functions else None,
             )
             for request in requests
         ]
@@ -91,7 +91,7 @@ class Chats:
         if not (body.forces_call or has_strict or (structured and (functions or thinking is not False))):
             return params
 
-        grammar = TurnGrammar(self.dialect, all_strict=all_strict)
+        grammar = TurnGrammar(self.chat_format, all_strict=all_strict)
         if body.forces_call:
             grammar.demand_calls(functions, several=body.allows_several_calls)
         else:

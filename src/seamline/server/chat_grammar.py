@@ -7,7 +7,7 @@ from typing import Any
 
 from seamline.engine.requests.grammar_source import JSON_SPACING
 from seamline.errors import InputError
-from seamline.server.dialect import Dialect
+from seamline.server.chat_format import ChatFormat
 from seamline.server.fields import Json
 from seamline.server.reasoning import CLOSE, OPEN
 from seamline.server.schemas import Function
@@ -22,8 +22,8 @@ _COLON, _COMMA, _SPACE = "/: ?/", f"/,{_BLANK}{{0,2}}/", f"/{_BLANK}{{1,2}}/?"
 class TurnGrammar:
     """A function's arguments must fit its parameters if it is `strict`, or if `all_strict`."""
 
-    def __init__(self, dialect: Dialect, *, all_strict: bool) -> None:
-        self._dialect = dialect
+    def __init__(self, chat_format: ChatFormat, *, all_strict: bool) -> None:
+        self._chat_format = chat_format
         self._all_strict = all_strict
         self._rules: list[str] = []
         self._answers: list[str] = []
@@ -42,7 +42,7 @@ class TurnGrammar:
 
     def demand_calls(self, functions: Sequence[Function], *, several: bool) -> None:
         """In the form that the model's template shows, since it must be led there."""
-        form, calls = self._dialect.form, []
+        form, calls = self._chat_format.form, []
         for function in functions:
             head = f'{{"name": {_quoted(function.name)}, "{form.arguments_key}": '
             calls.append(f'{_quoted(head)} {self._arguments(function)} "}}"')
@@ -57,7 +57,7 @@ class TurnGrammar:
         A model decides on a call with its first token. If that token were masked, it would make up an answer instead.
         Granite 3.1, for one, writes `<tool_call>` where its template asks for `<|tool_call|>`.
         """
-        form = self._dialect.form
+        form = self._chat_format.form
         key = self._rule(" | ".join(_json_text(key) for key in ("arguments", "parameters")))
         arguments = {function.name: f"{key} {_COLON} {self._arguments(function)}" for function in functions}
         members = []
@@ -83,16 +83,18 @@ class TurnGrammar:
                 heads.append(f'{self._rule(head, "[lazy]")} {_COMMA} {own} "}}" {rest_of_list if bracket else ""}')
             # A lazy lexeme ends the free text as soon as that spells a marker.
             spelled = [self._rule(f"/(?s:.*)/ {_quoted(one)}", "[lazy]") for one in form.markers]
-            tokens = [f"{text}? <[{token}]>" for one in form.markers if (token := self._dialect.token(one)) is not None]
+            tokens = [
+                f"{text}? <[{token}]>" for one in form.markers if (token := self._chat_format.token(one)) is not None
+            ]
             openings = [*(f"{start} {body}" for start in (*spelled, *tokens)), *heads]
             self._answers.append(f"{text}?")
         self._answers.append(f"({' | '.join(openings)}) {closing} {further}")
 
     def lark(self, thinking: bool | None) -> str:
-        """`thinking` is what `Dialect.thinking_after` says."""
+        """`thinking` is what `ChatFormat.thinking_after` says."""
         reasoning = ""
         if thinking is not False:
-            close = self._dialect.token(CLOSE)
+            close = self._chat_format.token(CLOSE)
             block = self._rule(f"/(?s:.*)/ {self._text(CLOSE)}", "[lazy]" if close is None else "")
             reasoning = f"{block} {_SPACE}" if thinking else f"({self._text(OPEN)} {block} {_SPACE})?"
         return "\n".join([f"start: {reasoning} ({' | '.join(self._answers)})", *self._rules])
@@ -107,7 +109,7 @@ class TurnGrammar:
 
     def _text(self, text: str) -> str:
         """llguidance matches a tag that is a token only by its id."""
-        parts = [(part, self._dialect.token(part) if TAG.fullmatch(part) else None) for part in TAG.split(text)]
+        parts = [(part, self._chat_format.token(part) if TAG.fullmatch(part) else None) for part in TAG.split(text)]
         return " ".join(_quoted(part) if token is None else f"<[{token}]>" for part, token in parts if part)
 
     def _rule(self, body: str, attributes: str = "") -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import cast
 
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
+from seamline.engine.requests.output_builder import Result
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Result
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.server.fields import Json
 from seamline.server.logprobs import OutputLogprobs, Scored, scored, spelling

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from seamline.engine.requests.intake import OPTIONS, is_batch
+from seamline.engine.requests.output_builder import Result
+from seamline.engine.requests.parser import OPTIONS, is_batch
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Result
 from seamline.engine.requests.sampling_params import GRAMMARS
 from seamline.errors import InputError
 from seamline.server.logprobs import with_finite_logprobs
@@ -37,7 +37,7 @@ def generate_call(service: Service, body: GenerateRequest) -> Call:
     images = sum(len(_listed(entry)) for entry in _listed(body.image_data) if entry is not None)
     service.check_images(images * prompts if isinstance(body.image_data, str) else images)
     options = {name: getattr(body, name) for name in OPTIONS}
-    requests = service.engine.intake.requests(body.text, body.sampling_params, body.input_ids, **options)
+    requests = service.engine.parser.requests(body.text, body.sampling_params, body.input_ids, **options)
     return Call(requests, _Format(requests, batched=batched, incremental=bool(body.incremental_streaming_output)))
 
 

@@ -23,7 +23,7 @@ logger = logging.getLogger("seamline")
 
 TICK_SECONDS = 0.1
 PREPARING_THREADS = 64  # asyncio has only a few, which as many slow grammars would take from everyone else
-PARTING_SECONDS = 1.0  # for clients to read their errors, once the engine has stopped
+HANG_UP_SECONDS = 1.0  # for clients to read their errors, once the engine has stopped
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 
 
@@ -128,6 +128,6 @@ class Server(uvicorn.Server):
             self._failure = error
         self.should_exit = True
         await asyncio.to_thread(self._engine.shutdown)
-        await asyncio.sleep(PARTING_SECONDS)
+        await asyncio.sleep(HANG_UP_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from seamline.engine.requests.detokenizer import Detokenizer, Share
+from seamline.engine.requests.output_builder import Entry, Result
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Entry, Result
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.server.fields import Json
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from seamline.engine.engine import Engine
 from seamline.engine.requests.detokenizer import TextRules
+from seamline.engine.requests.output_builder import Result
 from seamline.engine.requests.request import Request
-from seamline.engine.requests.results import Result
 from seamline.errors import InputError
 from seamline.server.fields import Json
 from seamline.server.refusals import Refusal
@@ -61,7 +61,7 @@ def requests_for(
     given = prompts if len(prompts) > 1 else prompts[0]
     text, ids = (given, None) if isinstance(prompts[0], str) else (None, given)
     try:
-        return engine.intake.requests(text, params, ids, text_rules, **options)
+        return engine.parser.requests(text, params, ids, text_rules, **options)
     except InputError as error:
         theirs = {ours: name for name, ours in _RENAMED.items()} | {"input_ids": "prompt"}
         theirs["lark"] = "The grammar for this answer"

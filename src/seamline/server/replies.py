@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from seamline.engine.requests.results import Result
+from seamline.engine.requests.output_builder import Result
 from seamline.server.refusals import FAILURES, refusal_for
 
 # A stream with a backlog never has to wait, so it gives way to the others after so much.

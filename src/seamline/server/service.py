@@ -25,7 +25,7 @@ from seamline.server.names import Names
 from seamline.server.options import Options
 from seamline.server.refusals import Refusal
 from seamline.server.replies import Format, Reply, send_events, whole_reply
-from seamline.vision.abandon import abandoned_on_exit
+from seamline.vision.cancellation import abandoned_on_exit
 
 MOST_COMPLETIONS = 1024  # in one request: its prompts times `n`
 MOST_LOGPROBS = 1 << 22  # that one request could be owed; they take about a gigabyte
@@ -50,8 +50,10 @@ class Service:
         settings = engine.deployment.job.settings
         self.model_name = options.served_model_name or settings.model_path
         self.names = Names(self.model_name, list(adapter_paths(settings)), settings.enable_lora, settings.model_path)
-        self.most_body_bytes = options.max_body_bytes or (IMAGE_BODY_BYTES if engine.sight.usable else BODY_BYTES)
-        self.context = engine.intake.context
+        self.most_body_bytes = options.max_body_bytes or (
+            IMAGE_BODY_BYTES if engine.image_inputs.usable else BODY_BYTES
+        )
+        self.context = engine.parser.context
         self.sampling_defaults: Json = {}
         if options.sampling_defaults == "model":
             config, vocabulary = engine.deployment.config, engine.deployment.decoder.vocabulary
@@ -67,7 +69,7 @@ class Service:
 
     def check_images(self, images: int) -> None:
         if images:
-            self.engine.sight.require()
+            self.engine.image_inputs.require()
         if images > MOST_IMAGES:
             raise InputError(f"The request has {images} images. Send at most {MOST_IMAGES}.")
 

@@ -12,33 +12,35 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seamline.planning.declarations import Collective
-from seamline.transport.board import Stand
-from seamline.transport.cards import keep_to
 from seamline.transport.interface import Route
+from seamline.transport.network_interfaces import keep_to
 from seamline.transport.padded import Arrival, Links, PaddedTransport
-from seamline.transport.rendezvous import Rendezvous
+from seamline.transport.process_groups import ProcessGroups
+from seamline.transport.status_table import RankStatus
 
 PATIENCE = timedelta(days=20)  # it is for the engine's watchdog to say when a step is stuck
 
 _functional = torch.ops._c10d_functional
 
 
-def connect_device(rendezvous: Rendezvous, rank: int, device: str, index: int, stand: Stand) -> PaddedTransport:
+def connect_device(
+    rendezvous: ProcessGroups, rank: int, device: str, index: int, rank_status: RankStatus
+) -> PaddedTransport:
     """Make the `index`th device of its kind this process's own, and join the replica's other ranks."""
     if device != "cpu":
         torch.accelerator.set_device_index(index)
     keep_to(rendezvous.address)
-    return PaddedTransport(DeviceLinks(rendezvous, rank, device, stand))
+    return PaddedTransport(DeviceLinks(rendezvous, rank, device, rank_status))
 
 
 class DeviceLinks(Links):
     """It takes the process's default group, so it is for ranks in processes of their own."""
 
-    def __init__(self, rendezvous: Rendezvous, rank: int, device: str, stand: Stand) -> None:
-        self._rank, self._stand = rank, stand
-        backend, store, wiring = dist.get_default_backend_for_device(device), rendezvous.store(), rendezvous.wiring
-        dist.init_process_group(backend, store=store, rank=rank, world_size=wiring.ranks, timeout=PATIENCE)
-        groups = {ranks: dist.new_group(list(ranks), PATIENCE) for ranks in sorted(set(wiring.groups))}
+    def __init__(self, rendezvous: ProcessGroups, rank: int, device: str, rank_status: RankStatus) -> None:
+        self._rank, self._rank_status = rank, rank_status
+        backend, store, topology = dist.get_default_backend_for_device(device), rendezvous.store(), rendezvous.topology
+        dist.init_process_group(backend, store=store, rank=rank, world_size=topology.ranks, timeout=PATIENCE)
+        groups = {ranks: dist.new_group(list(ranks), PATIENCE) for ranks in sorted(set(topology.groups))}
         self._groups = {ranks: group for ranks, group in groups.items() if rank in ranks}
         if backend == "gloo":  # NCCL's peers know each other by a random id from the store
             for ranks, group in self._groups.items():
@@ -51,9 +53,9 @@ class DeviceLinks(Links):
             return wait
 
         def arrival() -> Tensor | None:
-            self._stand.wait_at(f'"{route.label}"')
+            self._rank_status.wait_at(f'"{route.label}"')
             result = wait()
-            self._stand.go_on()
+            self._rank_status.go_on()
             return result
 
         return arrival

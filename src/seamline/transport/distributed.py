@@ -15,9 +15,9 @@ from torch._C._distributed_c10d import Work
 
 from seamline.errors import EngineError
 from seamline.kernels.operands import Rows
-from seamline.transport.board import Stand
 from seamline.transport.interface import Route, Transfer, Transport
-from seamline.transport.rendezvous import Group, Rendezvous
+from seamline.transport.process_groups import Group, ProcessGroups
+from seamline.transport.status_table import RankStatus
 
 MOST_UNFINISHED_SENDS = 16
 
@@ -27,9 +27,9 @@ Finish = Callable[[], object]
 class DistributedTransport(Transport):
     """An op starts its collective and returns, and the backend's own threads carry it on."""
 
-    def __init__(self, rendezvous: Rendezvous, rank: int, stand: Stand) -> None:
+    def __init__(self, rendezvous: ProcessGroups, rank: int, rank_status: RankStatus) -> None:
         self._rank = rank
-        self._stand = stand
+        self._rank_status = rank_status
         self._groups = rendezvous.groups(rank)
         self._sends: deque[Work] = deque()
 
@@ -133,12 +133,12 @@ class DistributedTransport(Transport):
         in_flight: list[Finish] = []
 
         def standing(action: Finish) -> None:
-            self._stand.wait_at(f'"{route.label}"')
+            self._rank_status.wait_at(f'"{route.label}"')
             try:
                 action()
             except RuntimeError as error:
                 raise EngineError(f'Rank {self._rank} is at "{route.label}", and its backend says: {error}') from error
-            self._stand.go_on()
+            self._rank_status.go_on()
 
         return Transfer(
             start=lambda: standing(lambda: in_flight.append(begin(self._groups[route.ranks]))),

@@ -38,7 +38,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Topology:
     """What a replica's transports must be ready for. All of it follows from the plan."""
 
     ranks: int

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from seamline.errors import EngineError
 from seamline.planning.declarations import Collective
-from seamline.transport.board import Stand
 from seamline.transport.interface import Route
 from seamline.transport.padded import Arrival, Links
+from seamline.transport.status_table import RankStatus
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ Posts = dict[tuple[tuple[int, ...], int], dict[int, _Post]]
 
 
 class LocalLinks(Links):
-    def __init__(self, posts: Posts, rank: int, stand: Stand) -> None:
-        self._posts, self._rank, self._stand = posts, rank, stand
+    def __init__(self, posts: Posts, rank: int, rank_status: RankStatus) -> None:
+        self._posts, self._rank, self._rank_status = posts, rank, rank_status
         self._started: Counter[tuple[int, ...]] = Counter()
 
     @property
@@ -53,9 +53,9 @@ class LocalLinks(Links):
 
         def arrival() -> Tensor | None:
             if len(posts) < len(route.ranks):
-                self._stand.wait_at(f'"{route.label}"')
+                self._rank_status.wait_at(f'"{route.label}"')
                 return None
-            self._stand.go_on()
+            self._rank_status.go_on()
             return _result(collective, [posts[rank].x for rank in route.ranks], route.ranks.index(self._rank))
 
         return arrival

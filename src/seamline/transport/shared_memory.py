@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING
 from seamline._native import Mailbox, Waiting
 from seamline.errors import EngineError
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
-from seamline.transport.board import Stand
-from seamline.transport.interface import LANES, Route, Transfer, Transport, Wiring
+from seamline.transport.interface import LANES, Route, Topology, Transfer, Transport
+from seamline.transport.status_table import RankStatus
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Segment", "SharedMemoryTransport", "Waiting"]
+__all__ = ["SharedMemoryTransport", "SharedRegion", "Waiting"]
 
 
-class Segment:
+class SharedRegion:
     """A replica's memory, shared with forked processes. It has no name, so it goes when the last of them does."""
 
-    def __init__(self, wiring: Wiring) -> None:
-        self.shape = wiring.ranks, LANES, wiring.message_bytes
+    def __init__(self, topology: Topology) -> None:
+        self.shape = topology.ranks, LANES, topology.message_bytes
         size = Mailbox.segment_bytes(*self.shape)
         try:
             # Unlike an anonymous mapping, a file is not charged for the pages that are never touched.
@@ -42,8 +42,8 @@ class Segment:
 
 
 class SharedMemoryTransport(Transport):
-    def __init__(self, segment: Segment, rank: int, stand: Stand, waiting: Waiting) -> None:
-        self._mailbox = Mailbox.open(*segment.shape, memoryview(segment.memory), rank, stand.memory, waiting)
+    def __init__(self, segment: SharedRegion, rank: int, rank_status: RankStatus, waiting: Waiting) -> None:
+        self._mailbox = Mailbox.open(*segment.shape, memoryview(segment.memory), rank, rank_status.memory, waiting)
 
     @property
     def moves(self) -> int:

@@ -10,10 +10,10 @@ import numpy as np
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.errors import InputError
-from seamline.vision.crew import Crew
+from seamline.vision.config import PREFIX, VisionConfig
 from seamline.vision.processor import Floats
 from seamline.vision.sources import Source
-from seamline.vision.spec import PREFIX, Spec
+from seamline.vision.thread_pool import SerialThreadPool
 from seamline.vision.tower import Tower
 
 KEPT_BYTES = 512 << 20  # a chat sends its images again with every turn
@@ -27,10 +27,12 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, spec: Spec, tensors: Tensors | DummyTensors, threads: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self, spec: VisionConfig, tensors: Tensors | DummyTensors, threads: int, check: Callable[[], None]
+    ) -> None:
         shapes = spec.shapes
         self._tower = Tower(
-            spec, lambda name: tensors.read(Piece.whole(PREFIX + name, *shapes[name])), Crew(threads, check)
+            spec, lambda name: tensors.read(Piece.whole(PREFIX + name, *shapes[name])), SerialThreadPool(threads, check)
         )
         self._check = check
         self._working = threading.Lock()  # images take turns, so that many at once need the memory of one

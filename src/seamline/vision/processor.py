@@ -12,7 +12,7 @@ from seamline.checkpoint.contents import IMAGE_PROCESSOR, PROCESSOR
 from seamline.checkpoint.files import read_json
 from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError, InputError
-from seamline.vision.spec import CHANNELS, Spec
+from seamline.vision.config import CHANNELS, VisionConfig
 
 MOST_ASPECT = 200
 
@@ -33,7 +33,7 @@ class Patches:
 
 
 class Processor:
-    def __init__(self, folder: Path, spec: Spec, most_tokens: int | None) -> None:
+    def __init__(self, folder: Path, spec: VisionConfig, most_tokens: int | None) -> None:
         """An image that would take more than `most_tokens` is scaled down further than the model asks."""
         self._spec = spec
         self._side = spec.patch * spec.merge  # of a token, in pixels

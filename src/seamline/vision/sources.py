@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from seamline.errors import InputError
+from seamline.vision.config import VisionConfig
 from seamline.vision.files import bytes_in, opened, upright_rgb
 from seamline.vision.processor import Patches, Processor
-from seamline.vision.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Source:
 
 
 class Sources:
-    def __init__(self, spec: Spec, processor: Processor, most_pixels: int) -> None:
+    def __init__(self, spec: VisionConfig, processor: Processor, most_pixels: int) -> None:
         self._spec = spec
         self._processor = processor
         self._most_pixels = most_pixels

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seamline.vision.crew import Crew
+from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Floats, Patches
-from seamline.vision.spec import Spec
+from seamline.vision.thread_pool import SerialThreadPool
 
 TILE_TOKENS = 64
 EPSILON = 1e-6
@@ -22,11 +22,11 @@ Weights = Mapping[str, Tensor]
 
 
 class Tower:
-    def __init__(self, spec: Spec, read: Callable[[str], Tensor], crew: Crew) -> None:
+    def __init__(self, spec: VisionConfig, read: Callable[[str], Tensor], thread_pool: SerialThreadPool) -> None:
         """Weights stay as narrow as they are stored, and each module's are widened while it runs."""
         self._spec = spec
-        self._crew = crew
-        self._stored = dict(zip(spec.shapes, crew.map(read, spec.shapes), strict=True))
+        self._thread_pool = thread_pool
+        self._stored = dict(zip(spec.shapes, thread_pool.map(read, spec.shapes), strict=True))
 
     def features(self, patches: Patches) -> Floats:
         """`[tokens, out_width * (1 + deepstack blocks)]`: the last block's output, and then each deepstack block's."""
@@ -43,7 +43,7 @@ class Tower:
         return image.features.flatten(1).numpy()
 
     def _run(self, image: "_Image", step: Callable[[Weights, slice], None], weights: Weights) -> None:
-        self._crew.map(partial(step, weights), image.tiles)
+        self._thread_pool.map(partial(step, weights), image.tiles)
 
     def _weights(self, *owners: str) -> Weights:
         found = {
@@ -52,13 +52,13 @@ class Tower:
             for name, tensor in self._stored.items()
             if name.startswith(f"{owner}.")
         }
-        return dict(zip(found, self._crew.map(Tensor.float, found.values()), strict=True))
+        return dict(zip(found, self._thread_pool.map(Tensor.float, found.values()), strict=True))
 
 
 class _Image:
     """One image on its way through. Each step writes only its own tile of patches."""
 
-    def __init__(self, spec: Spec, patches: Patches) -> None:
+    def __init__(self, spec: VisionConfig, patches: Patches) -> None:
         self._spec = spec
         self._patches = patches
         count, head, tile = len(patches.values), spec.width // spec.heads, TILE_TOKENS * spec.merge**2

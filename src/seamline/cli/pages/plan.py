@@ -79,8 +79,10 @@ def _links(line: Line, width: int, drawn: int) -> list[tuple[list[int], bool]]:
 
 def _memory(candidate: Candidate, question: Question) -> list[Bar]:
     """Neighbours that hold the same share a bar. A layout that does not fit is shown with one request."""
-    seating = candidate.seat(question.workload)
-    running, rows, buffers = (seating.group_running, seating.group_rows, seating.buffer_bytes) if seating else (1, 1, 0)
+    capacity = candidate.capacity_for(question.workload)
+    running, rows, buffers = (
+        (capacity.group_running, capacity.group_rows, capacity.buffer_bytes) if capacity else (1, 1, 0)
+    )
     bars = []
     for held, pairs in groupby(enumerate(candidate.footprints), lambda pair: pair[1]):
         parts = {

@@ -12,12 +12,21 @@ from typing import NoReturn
 
 import msgspec
 
-from seamline.engine.cluster.links import Link
-from seamline.engine.cluster.party import Party
-from seamline.engine.preparation.deployment import Job
+from seamline.engine.cluster.host_group import HostGroup
+from seamline.engine.cluster.host_link import HostLink
+from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.hosts import ranks_on
-from seamline.engine.ranks.brood import Brood
-from seamline.engine.ranks.channel import Ended, Exited, RollCall, Signalled, Stands, frame, raw_frame, wait
+from seamline.engine.ranks.channel import (
+    Exited,
+    HostExit,
+    Signalled,
+    StatusReply,
+    StatusRequest,
+    frame,
+    raw_frame,
+    wait,
+)
+from seamline.engine.ranks.rank_processes import RankProcesses
 from seamline.errors import EngineError
 from seamline.processes import REPEAT_SECONDS, STOP_SIGNALS
 
@@ -26,22 +35,22 @@ logger = logging.getLogger("seamline")
 SCRIPT_GRACE_SECONDS = 30.0  # how long a signalled host stays for a program on host 0 that is not known to drain
 LOOK_SECONDS = 0.25  # how often it looks for a signal
 
-_decode = msgspec.msgpack.Decoder(RollCall | Ended).decode
+_decode = msgspec.msgpack.Decoder(StatusRequest | HostExit).decode
 
 
-def follow(job: Job, party: Party) -> NoReturn:
+def follow(job: RankConfig, host_group: HostGroup) -> NoReturn:
     """Run this host's ranks until host 0 ends. Then raise its error, or end this process if it had none."""
-    (link,), here = party.links, ranks_on(job.settings)
-    grace = math.inf if party.command and party.command.drains else SCRIPT_GRACE_SECONDS
-    with closing(party), _Signals(link, grace).caught() as signals:
-        brood = Brood(job, [party.ranks[rank] for rank in here], party.network)
+    (link,), here = host_group.links, ranks_on(job.settings)
+    grace = math.inf if host_group.command and host_group.command.drains else SCRIPT_GRACE_SECONDS
+    with closing(host_group), _Signals(link, grace).caught() as signals:
+        processes = RankProcesses(job, [host_group.ranks[rank] for rank in here], host_group.network)
         try:
             ranks = f"ranks {here[0]} to {here[-1]}" if len(here) > 1 else f"rank {here[0]}"
             logger.warning("Host %d runs %s until %s ends.", job.settings.node_rank, ranks, link)
-            ended = _guard(brood, link, here, signals)
+            ended = _guard(processes, link, here, signals)
         finally:
-            brood.stop()
-            brood.parent.socket.close()
+            processes.stop()
+            processes.parent.socket.close()
     if ended.failure:
         raise ended.error(link)
     raise SystemExit(0)
@@ -53,7 +62,7 @@ class _Signals:
     So a first SIGTERM or SIGINT is only passed on to host 0. A second one ends this host, as does the end of its grace.
     """
 
-    def __init__(self, link: Link, grace: float) -> None:
+    def __init__(self, link: HostLink, grace: float) -> None:
         self._link, self._grace = link, grace
         self._arrivals: list[tuple[float, str]] = []  # each signal's time and name
         self._passed_on = False
@@ -86,24 +95,24 @@ class _Signals:
             raise EngineError(f"The engine stopped: this host got {name}, and has left before {self._link} ended.")
 
 
-def _guard(brood: Brood, link: Link, here: range, signals: _Signals) -> Ended:
+def _guard(processes: RankProcesses, link: HostLink, here: range, signals: _Signals) -> HostExit:
     """A death goes to host 0, which hears of all hosts, and so can tell the cause from its echoes."""
     poll = select.poll()
-    for channel in (brood.parent, link.channel):
+    for channel in (processes.parent, link.channel):
         poll.register(channel.socket, select.POLLIN)
     while True:
         signals.act()
         for file, _ in wait(poll, LOOK_SECONDS):
-            if file == brood.parent.socket.fileno():
-                if (reports := brood.parent.read()) is None:
+            if file == processes.parent.socket.fileno():
+                if (reports := processes.parent.read()) is None:
                     poll.unregister(file)
-                    link.channel.send(frame(Exited(None, brood.status())))
+                    link.channel.send(frame(Exited(None, processes.status())))
                 for body in reports or ():
                     link.channel.send(raw_frame(body))
                 continue
             if (orders := link.channel.read()) is None:
                 raise EngineError(link.loss())
             for order in map(_decode, orders):
-                if isinstance(order, Ended):
+                if isinstance(order, HostExit):
                     return order
-                link.channel.send(frame(Stands(bytes(brood.board.part(here)))))
+                link.channel.send(frame(StatusReply(bytes(processes.status_table.part(here)))))

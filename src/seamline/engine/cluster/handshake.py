@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from seamline.engine.ranks.records import Session
+from seamline.engine.ranks.encryption import CipherState
 
 GREETING = b"seamline 1"  # the number is the handshake's. Seamline's own version is compared after it
 MOST_HANDSHAKE_BYTES = 64  # in one message
@@ -36,7 +36,7 @@ def stretch(cluster_key: str) -> bytes:
 class Proofs:
     ours: bytes = field(repr=False)
     theirs: bytes = field(repr=False)
-    session: Session
+    session: CipherState
 
     def accept(self, proof: bytes) -> bool:
         return hmac.compare_digest(proof, self.theirs)
@@ -53,11 +53,11 @@ class Handshake:
         if not their_greeting.startswith(GREETING):
             raise ValueError("no greeting")
         shared = self._private.exchange(X25519PublicKey.from_public_bytes(their_greeting.removeprefix(GREETING)))
-        transcript = self.greeting + their_greeting if self._calling else their_greeting + self.greeting
-        derived = HKDF(SHA256(), 4 * _KEY_BYTES, salt=self._key, info=transcript).derive(shared)
+        output = self.greeting + their_greeting if self._calling else their_greeting + self.greeting
+        derived = HKDF(SHA256(), 4 * _KEY_BYTES, salt=self._key, info=output).derive(shared)
         caller_proof, host_proof, caller_key, host_key = (
             derived[start : start + _KEY_BYTES] for start in range(0, len(derived), _KEY_BYTES)
         )
         if self._calling:
-            return Proofs(caller_proof, host_proof, Session(send_key=caller_key, receive_key=host_key))
-        return Proofs(host_proof, caller_proof, Session(send_key=host_key, receive_key=caller_key))
+            return Proofs(caller_proof, host_proof, CipherState(send_key=caller_key, receive_key=host_key))
+        return Proofs(host_proof, caller_proof, CipherState(send_key=host_key, receive_key=caller_key))

@@ -50,7 +50,7 @@ def _ranks(flags: Mapping[str, Any]) -> int:
     return prod(size for size in sizes if isinstance(size, int))
 
 
-class Agent:
+class TorchrunAgent:
     """torchrun's agent holds MASTER_PORT. Host 0 therefore takes a free port, and leaves its number with the agent."""
 
     def __init__(self, address: Address, patience: float) -> None:

@@ -13,8 +13,8 @@ from seamline.checkpoint.stamps import Stamps
 from seamline.engine.preparation.memory import Shapes, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.errors import CheckpointError
+from seamline.loading.counting import BITS, CountingLoader
 from seamline.loading.precision import Precision
-from seamline.loading.survey import BITS, Survey
 from seamline.planning.plan import Plan
 
 _ANY_PRECISION = Precision("float32", "float32", "float32", None)
@@ -30,7 +30,7 @@ def open_adapters(settings: Settings, config: Config, decoder: Decoder, stamps: 
             folder = locate_adapter(path)
             if stamps:
                 stamps.add(folder, (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
-            adapters.append(Adapter(folder, decoder.spelling, shapes))
+            adapters.append(Adapter(folder, decoder.name_map, shapes))
             check_base(adapters[-1].config.base, settings.model_path, config)
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load the adapter {name} ({path}). {error}") from None
@@ -40,16 +40,16 @@ def open_adapters(settings: Settings, config: Config, decoder: Decoder, stamps: 
 def reopen_adapters(folders: Sequence[str], decoder: Decoder) -> list[Adapter]:
     """For a rank, which takes the folders that the front process found, and never asks the hub itself."""
     shapes = _projections(decoder) if folders else {}
-    return [Adapter(Path(folder), decoder.spelling, shapes) for folder in folders]
+    return [Adapter(Path(folder), decoder.name_map, shapes) for folder in folders]
 
 
 def adapter_bytes(adapters: Sequence[Adapter], decoder: Decoder, plan: Plan, rank: int, precision: Precision) -> int:
     """What the terms take on one rank, if each stack's experts are adapted like its first."""
     if not adapters:
         return 0
-    survey, elements = Survey(precision), 0
-    rank_memory(survey, decoder, plan, rank)
-    for stack in survey.stacks:
+    counter, elements = CountingLoader(precision), 0
+    rank_memory(counter, decoder, plan, rank)
+    for stack in counter.stacks:
         latents = sum(pair.rank for adapter in adapters for pair in adapter.places(stack.source))
         members = stack.choice[1] if stack.choice and plan.layout.dwdp_size > 1 else stack.members
         elements += members * latents * (stack.inputs + stack.outputs)
@@ -57,5 +57,5 @@ def adapter_bytes(adapters: Sequence[Adapter], decoder: Decoder, plan: Plan, ran
 
 
 def _projections(decoder: Decoder) -> Shapes:
-    shapes = tensor_shapes(Survey(_ANY_PRECISION, names=True), decoder)
+    shapes = tensor_shapes(CountingLoader(_ANY_PRECISION, names=True), decoder)
     return {name: shape for name, shape in shapes.items() if len(shape) == 2 and name != _LOOKED_UP}

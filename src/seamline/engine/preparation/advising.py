@@ -5,16 +5,16 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from seamline.advice.hardware import Hardware, load_hardware
-from seamline.advice.inventory import Inventory
 from seamline.advice.local import measure_local
 from seamline.advice.search import Question, least_ranks, with_listed_sizes
 from seamline.advice.serving import Limits, Workload
+from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.stored import as_stored
 from seamline.checkpoint.config import Config, load_config
 from seamline.engine.preparation.cgroups import available_bytes
-from seamline.engine.preparation.companions import left_out
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
+from seamline.engine.preparation.draft_and_adapter_memory import left_out
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.settings import Settings, resolve_synonyms
 from seamline.errors import InputError
@@ -25,7 +25,7 @@ from seamline.planning.shards import divisors
 
 
 @dataclass(frozen=True)
-class Enquiry:
+class SearchSpec:
     settings: Settings  # with the default layout
     config: Config
     question: Question
@@ -34,13 +34,13 @@ class Enquiry:
     runnable: bool  # whether the engine can run what is costed
 
 
-def enquire(
+def search_spec(
     model: str | os.PathLike[str],
     flags: dict[str, Any],
     hardware: str,
     lengths: dict[str, int],
     stored: str | None = None,
-) -> Enquiry:
+) -> SearchSpec:
     """`flags` and the workload's `lengths` hold only what was given. The layout flags among them are pinned.
 
     With `stored`, it is about a checkpoint of this model that was quantised to that format.
@@ -67,14 +67,14 @@ def enquire(
     counts = [count for count in usual if count % least == 0 and "tp_size" not in pins] or [least]
     limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
     profile = profile or _this_machine(settings, precision.dtype)
-    question = Question(Inventory(decoder, precision), profile, workload, limits, pins)
+    question = Question(ShardSizes(decoder, precision), profile, workload, limits, pins)
     obstacles = _obstacles(settings, config, profile, stored)
-    return Enquiry(settings, config, question, counts, [*obstacles, *notes, *left_out(settings)], not obstacles)
+    return SearchSpec(settings, config, question, counts, [*obstacles, *notes, *left_out(settings)], not obstacles)
 
 
-def on_its_device(enquiry: Enquiry) -> Enquiry:
+def on_its_device(spec: SearchSpec) -> SearchSpec:
     """The same, with the `--device` of its hardware. Refuses flags that cannot run there."""
-    settings, hardware = enquiry.settings, enquiry.question.hardware
+    settings, hardware = spec.settings, spec.question.hardware
     if settings.device not in ("auto", hardware.device):
         raise InputError(
             f"--device {settings.device} is not the device of {hardware.name}, which is {hardware.device}. "
@@ -85,7 +85,7 @@ def on_its_device(enquiry: Enquiry) -> Enquiry:
     except InputError as error:
         raise InputError(f"{error} For this machine's CPU, give --hardware local.") from None
     device = settings.device if hardware.device == "cpu" else hardware.device
-    return replace(enquiry, settings=replace(settings, device=device))
+    return replace(spec, settings=replace(settings, device=device))
 
 
 def _obstacles(settings: Settings, config: Config, hardware: Hardware, stored: str | None) -> list[str]:
@@ -104,5 +104,5 @@ def _obstacles(settings: Settings, config: Config, hardware: Hardware, stored: s
 
 
 def _this_machine(settings: Settings, dtype: str) -> Hardware:
-    (seat,) = Machine.detect().seats(1, settings.threads)
-    return measure_local(seat.threads, seat.cores, dtype, available_bytes(), Settings.chunked_prefill_size)
+    (affinity,) = Machine.detect().affinities(1, settings.threads)
+    return measure_local(affinity.threads, affinity.cores, dtype, available_bytes(), Settings.chunked_prefill_size)

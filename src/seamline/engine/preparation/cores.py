@@ -12,7 +12,7 @@ from seamline.planning.shards import share
 
 
 @dataclass(frozen=True)
-class Seat:
+class CpuAffinity:
     """One rank's share of the machine."""
 
     threads: int
@@ -41,7 +41,7 @@ class Machine:
     def cores(self) -> tuple[int, ...]:
         return tuple(chain(*self.nodes))
 
-    def seats(self, ranks: int, threads: int | None) -> list[Seat]:
+    def affinities(self, ranks: int, threads: int | None) -> list[CpuAffinity]:
         """Deal `threads`, or all usable cores, to the ranks in order, so that neighbours share a NUMA node.
 
         Only an engine that fills the machine gets cores of its own: two that each took a part would choose the same
@@ -50,7 +50,7 @@ class Machine:
         total, cores = max(ranks, threads or self.usable), self.cores
         fills, crowded = total == len(cores), total > self.usable
         return [
-            Seat(len(own), cores[own.start : own.stop] if fills else self._near(rank, ranks), crowded, rank)
+            CpuAffinity(len(own), cores[own.start : own.stop] if fills else self._near(rank, ranks), crowded, rank)
             for rank, own in enumerate(share(total, ranks, rank) for rank in range(ranks))
         ]
 

@@ -14,8 +14,8 @@ from seamline.checkpoint.locate import locate
 from seamline.checkpoint.stamps import Stamps
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import open_adapters
-from seamline.engine.preparation.companions import memory_with_companions, rolls_back
-from seamline.engine.preparation.devices import place
+from seamline.engine.preparation.devices import choose_devices
+from seamline.engine.preparation.draft_and_adapter_memory import memory_with_companions, rolls_back
 from seamline.engine.preparation.draft_model import (
     DraftModel,
     PlannedDraft,
@@ -24,27 +24,27 @@ from seamline.engine.preparation.draft_model import (
     plan_draft,
 )
 from seamline.engine.preparation.idle_flags import idle_flags
-from seamline.engine.preparation.memory import Sizes, fit, precision_of, tensor_shapes, with_dtypes
+from seamline.engine.preparation.memory import CacheConfig, precision_of, size_caches, tensor_shapes, with_dtypes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
-from seamline.loading.survey import Survey
+from seamline.loading.counting import CountingLoader
 from seamline.models.registry import describe
 from seamline.planning.checker import check
 from seamline.planning.declarations import Collective
 from seamline.planning.plan import Fetch, Plan
-from seamline.transport.interface import Wiring
+from seamline.transport.interface import Topology
 
 LEAST_MESSAGE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Job:
+class RankConfig:
     """What a rank is told. It is plain data, from which the rank derives the same plan again."""
 
     settings: Settings  # with its dtypes, device and kernels resolved
     folder: str
-    sizes: Sizes
-    wiring: Wiring
+    sizes: CacheConfig
+    topology: Topology
     arithmetic: str  # the same on all hosts
     draft_folder: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
@@ -60,7 +60,7 @@ class Deployment:
     decoder: Decoder
     plan: Plan
     notes: list[str]
-    job: Job
+    job: RankConfig
     arithmetics: list[str]  # those that this host can do, the fastest first
     draft: PlannedDraft | None = None
     draft_model: DraftModel | None = None
@@ -102,14 +102,14 @@ def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
         notes = [*notes, "No cached prefix is reused, since the draft layer is recurrent."]
     adapters = open_adapters(settings, config, decoder, stamps)
     memory = memory_with_companions(settings, config, decoder, draft, adapters)
-    placed = place(settings)
+    placed = choose_devices(settings)
     settings = placed.settings
-    sizes = fit(settings, decoder, memory, *placed.free_bytes)
-    job = Job(
+    sizes = size_caches(settings, decoder, memory, *placed.free_bytes)
+    job = RankConfig(
         settings,
         str(folder),
         sizes,
-        _wiring(plans, sizes, max(rank.weight_bytes for rank in memory)),
+        _topology(plans, sizes, max(rank.weight_bytes for rank in memory)),
         placed.arithmetics[0],
         draft_folder=str(draft_folder) if draft_folder else None,
         spare_slots=rolls_back(settings, decoder, draft),
@@ -129,8 +129,8 @@ def _stamp(folder: Path, names: Sequence[str], weights: bool, stamps: Stamps) ->
 def _with_checked_tensors(deployment: Deployment) -> Deployment:
     config, decoder, job = deployment.config, deployment.decoder, deployment.job
     if job.settings.load_format != "dummy":
-        needed = tensor_shapes(Survey(precision_of(job.settings, config), names=True), decoder)
-        tensors = Tensors.open(deployment.folder, decoder.spelling, config)
+        needed = tensor_shapes(CountingLoader(precision_of(job.settings, config), names=True), decoder)
+        tensors = Tensors.open(deployment.folder, decoder.name_map, config)
         tensors.verify(needed, _spare_tensors(config, decoder))
     if not deployment.draft:
         return deployment
@@ -152,7 +152,7 @@ def _spare_tensors(config: Config, decoder: Decoder) -> Callable[[str], bool]:
     return spare
 
 
-def _wiring(plans: Sequence[Plan], sizes: Sizes, weight_bytes: int) -> Wiring:
+def _topology(plans: Sequence[Plan], sizes: CacheConfig, weight_bytes: int) -> Topology:
     layout = plans[0].layout
     size, groups, largest = layout.tp_size, set(), LEAST_MESSAGE_BYTES
     seen = set()
@@ -166,4 +166,4 @@ def _wiring(plans: Sequence[Plan], sizes: Sizes, weight_bytes: int) -> Wiring:
                 seen.add(((part, part + 1) if exchange.collective is Collective.SEND else (part,), exchange.group))
     for parts, group in seen:
         groups |= {tuple(part * size + member for part in parts for member in group.of(rank)) for rank in range(size)}
-    return Wiring(layout.replica_ranks, tuple(sorted(groups)), largest)
+    return Topology(layout.replica_ranks, tuple(sorted(groups)), largest)

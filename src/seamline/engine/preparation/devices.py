@@ -31,14 +31,14 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceChoice:
     settings: Settings  # without `auto` for the device or the kernels
     free_bytes: list[int]  # of the host, or else of each rank's device
     device_index: int | None  # of ranks that run in this process
     arithmetics: list[str]  # those that all these devices can do, the fastest first
 
 
-def place(settings: Settings) -> Place:
+def choose_devices(settings: Settings) -> DeviceChoice:
     device = _implied_device(settings) if settings.device == "auto" else settings.device
     has_triton = find_spec("triton") is not None
     kernels = _kernels(device, settings, has_triton)
@@ -51,7 +51,7 @@ def place(settings: Settings) -> Place:
     if device != "cpu" and kernels == "reference" and settings.layout.exact:
         raise InputError(f"--exact on {device} needs the Triton kernels: `pip install triton`, on cuda.")
     settings = replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu")
-    return Place(
+    return DeviceChoice(
         settings,
         [available_bytes() if each.free_bytes is None else each.free_bytes for each in found],
         found[0].index if settings.in_process else None,

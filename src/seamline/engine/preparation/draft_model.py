@@ -12,7 +12,7 @@ from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.memory import precision_to_count, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
-from seamline.loading.survey import Survey
+from seamline.loading.counting import CountingLoader
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
@@ -35,7 +35,7 @@ class DraftModel:
     scans: bool = False
     taps: tuple[int, ...] = ()  # of the target. If any, the row at a position has these, and the next position's token
     own_tap: int = 0  # which stands in for them after the first drafted token
-    given_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
+    input_embed_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
     target_ids: Sequence[int] | None = None  # of a reduced vocabulary
 
 
@@ -83,7 +83,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
     """Check its files, and say what the scheduler needs to know."""
     draft, ids = planned.draft, None
     if settings.load_format != "dummy":
-        tensors = Tensors.open(folder, draft.decoder.spelling, planned.config)
+        tensors = Tensors.open(folder, draft.decoder.name_map, planned.config)
         own, lender = _surveys(settings, planned)
         needed = tensor_shapes(own, draft.decoder, lender)
         in_layer = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
@@ -108,7 +108,7 @@ def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | 
     return ids
 
 
-def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[Survey, Survey]:
+def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[CountingLoader, CountingLoader]:
     """One for the draft's own weights. What it borrows from the model goes to another, and is not counted."""
     precision = precision_to_count(settings, planned.config, planned.draft.decoder)
-    return Survey(precision, names=True, keeps_rings=False), Survey(precision)
+    return CountingLoader(precision, names=True, keeps_rings=False), CountingLoader(precision)

@@ -10,8 +10,8 @@ from seamline.engine.preparation.hosts import ranks_on
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from seamline.kernels.operands import PAGE_TOKENS
+from seamline.loading.counting import CountingLoader, Stack
 from seamline.loading.precision import Precision
-from seamline.loading.survey import Stack, Survey
 from seamline.planning.layout import Layout
 from seamline.planning.plan import Plan
 
@@ -22,7 +22,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Sizes:
+class CacheConfig:
     """Each is for one DP group."""
 
     context: int  # the most tokens of one request
@@ -48,7 +48,7 @@ def precision_of(settings: Settings, config: Config) -> Precision:
 def precision_to_count(settings: Settings, config: Config, decoder: Decoder) -> Precision:
     """For a survey, which then counts each weight as its file holds it."""
     precision = precision_of(settings, config)
-    return precision if settings.load_format == "dummy" else precision.with_files(config, decoder.spelling)
+    return precision if settings.load_format == "dummy" else precision.with_files(config, decoder.name_map)
 
 
 def with_dtypes(settings: Settings, config: Config) -> Settings:
@@ -62,37 +62,39 @@ def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> lis
     plan, precision = decoder.plan(settings.layout), precision_to_count(settings, config, decoder)
     rows, context = _most_rows(settings, decoder), settings.context_length or decoder.context_length
     return [
-        rank_memory(Survey(precision, rows=rows, context=context), decoder, plan, rank)
+        rank_memory(CountingLoader(precision, rows=rows, context=context), decoder, plan, rank)
         for rank in range(settings.layout.replica_ranks)
     ]
 
 
-def rank_memory(survey: Survey, decoder: Decoder, plan: Plan, rank: int, lender: Survey | None = None) -> RankMemory:
-    """Loads the rank's stages into `survey`, and sums up what they hold."""
+def rank_memory(
+    counter: CountingLoader, decoder: Decoder, plan: Plan, rank: int, lender: CountingLoader | None = None
+) -> RankMemory:
+    """Loads the rank's stages into `counter`, and sums up what they hold."""
     body, seen = set[Stack](), 0
-    for index, _ in decoder.load(plan, rank, survey, lender):
+    for index, _ in decoder.load(plan, rank, counter, lender):
         if 0 < index < len(plan.parts) - 1:
-            body.update(survey.stacks[seen:])
-        seen = len(survey.stacks)
-    held = survey.weight_bytes, survey.cache_bytes_per_token, survey.state_bytes_per_request
+            body.update(counter.stacks[seen:])
+        seen = len(counter.stacks)
+    held = counter.weight_bytes, counter.cache_bytes_per_token, counter.state_bytes_per_request
     return RankMemory(*held, step_bytes_per_row(body, plan.layout))
 
 
-def tensor_shapes(survey: Survey, decoder: Decoder, lender: Survey | None = None) -> Shapes:
-    """The tensors that a checkpoint must hold, by a `survey` that notes names."""
-    rank_memory(survey, decoder, decoder.plan(Layout()), 0, lender)
-    return survey.shapes
+def tensor_shapes(counter: CountingLoader, decoder: Decoder, lender: CountingLoader | None = None) -> Shapes:
+    """The tensors that a checkpoint must hold, by a `counter` that notes names."""
+    rank_memory(counter, decoder, decoder.plan(Layout()), 0, lender)
+    return counter.shapes
 
 
-def fit(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> Sizes:
+def size_caches(settings: Settings, decoder: Decoder, memory: list[RankMemory], *available_bytes: int) -> CacheConfig:
     """Size the caches, or say why the model cannot run here. This host's ranks share one memory, or have one each."""
     own = [memory[rank % len(memory)] for rank in ranks_on(settings)]
     sharers = [own] if len(available_bytes) == 1 else [[rank] for rank in own]
     each = [_fit(settings, decoder, *pair) for pair in zip(sharers, available_bytes, strict=True)]
-    return Sizes(*map(min, zip(*map(astuple, each), strict=True)))
+    return CacheConfig(*map(min, zip(*map(astuple, each), strict=True)))
 
 
-def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], available_bytes: int) -> Sizes:
+def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], available_bytes: int) -> CacheConfig:
     context = settings.context_length or decoder.context_length
     if context > decoder.context_length:
         raise InputError(
@@ -135,7 +137,7 @@ def _fit(settings: Settings, decoder: Decoder, memory: Sequence[RankMemory], ava
     wanted = settings.max_state_snapshots if decoder.recurrent and not settings.disable_radix_cache else 0
     left = free - pages * page - (running - 1) * budget.state_bytes_per_request
     snapshots = min(wanted, pages, int(min(free * SNAPSHOT_SHARE, left)) // max(budget.state_bytes_per_request, 1))
-    return Sizes(context, pages, rows, running, max(snapshots, 0))
+    return CacheConfig(context, pages, rows, running, max(snapshots, 0))
 
 
 def _most_rows(settings: Settings, decoder: Decoder) -> int:

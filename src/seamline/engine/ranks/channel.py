@@ -10,16 +10,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from seamline.engine.ranks.records import Records
+from seamline.engine.ranks.encryption import EncryptedRecords
 from seamline.errors import EngineError, InputError
-from seamline.stream.descriptor import Reply
+from seamline.executor.descriptor import Reply
 
 _LENGTH = struct.Struct("<Q")  # a step with hidden states or images can pass 4 GiB
 _CHUNK_BYTES = 1 << 16  # small enough that the allocator serves it without a system call
 LONGEST_POLL_SECONDS = 3600.0
 
 
-class Loading(msgspec.Struct, array_like=True, tag=0):
+class LoadProgress(msgspec.Struct, array_like=True, tag=0):
     fraction: float
 
 
@@ -27,7 +27,7 @@ class Ready(msgspec.Struct, array_like=True, tag=1):
     pass
 
 
-class Answered(msgspec.Struct, array_like=True, tag=2):
+class StepOutput(msgspec.Struct, array_like=True, tag=2):
     answer: list[tuple[int, Reply]]  # each with its index among the step's replies
 
 
@@ -44,8 +44,8 @@ class Exited(msgspec.Struct, array_like=True, tag=4):
     status: int  # negative for a signal
 
 
-class Stands(msgspec.Struct, array_like=True, tag=5):
-    """A host's part of the board, in answer to a `RollCall`."""
+class StatusReply(msgspec.Struct, array_like=True, tag=5):
+    """A host's part of the board, in answer to a `StatusRequest`."""
 
     memory: bytes
 
@@ -56,21 +56,21 @@ class Signalled(msgspec.Struct, array_like=True, tag=6):
     name: str
 
 
-Report = Loading | Ready | Answered | Failed | Exited | Stands | Signalled
+Report = LoadProgress | Ready | StepOutput | Failed | Exited | StatusReply | Signalled
 
 
-class RollCall(msgspec.Struct, tag=True):
+class StatusRequest(msgspec.Struct, tag=True):
     pass
 
 
-class Ended(msgspec.Struct, tag=True):
+class HostExit(msgspec.Struct, tag=True):
     """A host's last word to another."""
 
     failure: str | None = None
     bad_input: bool = False
 
     @classmethod
-    def by(cls, error: BaseException) -> "Ended":
+    def by(cls, error: BaseException) -> "HostExit":
         own = isinstance(error, (InputError, EngineError))
         return cls(str(error) if own else f"It was ended by {error!r}.", isinstance(error, InputError))
 
@@ -98,7 +98,7 @@ class Channel:
         self.socket = end
         self.peer = peer  # its address, if the other end is on a network
         self.fault: OSError | None = None  # what broke the connection, unless it was simply closed
-        self.records: Records | None = None  # between hosts, once both ends have proved the cluster's key
+        self.records: EncryptedRecords | None = None  # between hosts, once both ends have proved the cluster's key
         self._incoming = bytearray()
         self._outgoing = bytearray()
 

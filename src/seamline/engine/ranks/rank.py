@@ -11,33 +11,33 @@ from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import reopen_adapters
 from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
-from seamline.engine.preparation.deployment import Job
+from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.memory import precision_of
+from seamline.executor.audit import Audit
+from seamline.executor.buckets import fullest_bucket
+from seamline.executor.descriptor import StepDescriptor
+from seamline.executor.recorder import Recorder
+from seamline.executor.runner import Answers, ModelRunner, RunStep
+from seamline.executor.stage import LoadedStage
+from seamline.executor.tables import AllRows, SelectedRows
+from seamline.executor.timeline import Timeline
+from seamline.executor.tracer import Lane
+from seamline.executor.workspace import Workspace
 from seamline.kernels import cuda_graphs
 from seamline.kernels.backend import Backend
 from seamline.kernels.reference.backend import ReferenceBackend
-from seamline.loading.adapting import AdaptingLoader
+from seamline.loading.lora import LoraLoader
 from seamline.loading.packing import PackingLoader
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
-from seamline.stream.audit import Audit
-from seamline.stream.buckets import fullest_bucket
-from seamline.stream.descriptor import Descriptor
-from seamline.stream.microbatch import Lane
-from seamline.stream.recorder import Recorder
-from seamline.stream.runner import Answers, Runner, RunStep
-from seamline.stream.stage import LoadedStage
-from seamline.stream.tables import AllRows, SelectedRows
-from seamline.stream.timeline import Timeline
-from seamline.stream.workspace import Workspace
 from seamline.transport.interface import Transport
 
 LOGIT_BYTES = 32 << 20  # the head runs on as many rows at once as keep their logits within this
 PADDED_LOGIT_BYTES = 256 << 20  # on a device, where each run of the head costs a launch and a read
 
 
-def open_backend(job: Job, threads: int, cores: Sequence[int] | None) -> Backend:
+def open_backend(job: RankConfig, threads: int, cores: Sequence[int] | None) -> Backend:
     settings = job.settings
     if settings.kernels == "reference":
         return ReferenceBackend(settings.device)
@@ -50,7 +50,7 @@ def open_backend(job: Job, threads: int, cores: Sequence[int] | None) -> Backend
     return CpuBackend(threads, cores, "bfloat16" if job.arithmetic == BFLOAT16_DOT else "float32")
 
 
-def _replays_graphs(job: Job) -> bool:
+def _replays_graphs(job: RankConfig) -> bool:
     """A graph leaves out what ops do on the host: auditing, timing, and taking turns with other ranks."""
     settings = job.settings
     takes_turns = settings.in_process and settings.layout.replica_ranks > 1
@@ -60,14 +60,24 @@ def _replays_graphs(job: Job) -> bool:
 
 class Rank:
     def __init__(
-        self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
+        self,
+        job: RankConfig,
+        rank: int,
+        backend: Backend,
+        transport: Transport,
+        progress: Callable[[float], None] | None,
     ) -> None:
         """`rank` counts within the replica."""
         with job.stamps.checked():
             self._load(job, rank, backend, transport, progress)
 
     def _load(
-        self, job: Job, rank: int, backend: Backend, transport: Transport, progress: Callable[[float], None] | None
+        self,
+        job: RankConfig,
+        rank: int,
+        backend: Backend,
+        transport: Transport,
+        progress: Callable[[float], None] | None,
     ) -> None:
         settings, sizes = job.settings, job.sizes
         config = Config.read(Path(job.folder), settings.json_model_override_args)
@@ -78,12 +88,12 @@ class Rank:
 
         def open_loader(folder: str, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
             dummy = settings.load_format == "dummy"
-            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.spelling, config)
+            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.name_map, config)
             room = sizes.pages, slots, sizes.rows, sizes.context
             return PackingLoader(tensors, backend, precision_of(settings, config), *room, keeps_rings)
 
         loader, loaded = open_loader(job.folder, config, decoder, keeps_rings=True), {}
-        adapting = AdaptingLoader(loader, reopen_adapters(job.adapter_folders, decoder), backend, settings.dtype)
+        adapting = LoraLoader(loader, reopen_adapters(job.adapter_folders, decoder), backend, settings.dtype)
         job.stamps.check()  # now too, so that a change is not found only after minutes of loading
         for index, stage in decoder.load(plan, rank, adapting):
             loaded[index] = stage
@@ -97,13 +107,13 @@ class Rank:
             loaded = dict(decoder.load(draft.plan, rank, loader, lender))
             self._models.append(_runner_of(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
 
-    def step(self, descriptor: Descriptor) -> Generator[None, None, Answers]:
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
         """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
         return self._models[descriptor.draft](descriptor)
 
 
 def _runner_of(
-    job: Job,
+    job: RankConfig,
     rank: int,
     decoder: Decoder,
     plan: Plan,
@@ -130,5 +140,5 @@ def _runner_of(
     graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
     fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
     recorder = Recorder(plan, rank, loaded, backend, transport, new_lane, not settings.disable_replay, fullest, graph)
-    run = Runner(recorder, states).step
+    run = ModelRunner(recorder, states).step
     return timeline.around_steps(run) if timeline else run

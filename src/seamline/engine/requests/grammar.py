@@ -24,7 +24,7 @@ from seamline.threads import DaemonPool
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-__all__ = ["JSON_SPACING", "Grammars", "Guide"]
+__all__ = ["JSON_SPACING", "GrammarCache", "GrammarMatcher"]
 
 PATIENCE_SECONDS = 0.002  # a request whose mask takes longer sits out the step, and holds up no other
 MASK_THREADS = 8
@@ -34,7 +34,7 @@ KEPT_CHARACTERS = 1 << 22  # of all those together: a compiled grammar is some f
 KEPT_LEXERS = 64  # a lexer grows with use, to megabytes. One that was dropped is built again in milliseconds
 
 
-class Grammars:
+class GrammarCache:
     """Compiles each grammar once, however many callers bring it at the same time."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
@@ -43,11 +43,13 @@ class Grammars:
         self._tokens_lock, self._cache_lock = threading.Lock(), threading.Lock()
         self._compilers = DaemonPool(MOST_COMPILING, "seamline-grammar")
         self._pool = DaemonPool(MASK_THREADS, "seamline-mask")
-        self._cache: OrderedDict[Grammar, Future[Compiled | str]] = OrderedDict()  # the least recently used first
+        self._cache: OrderedDict[Grammar, Future[CompiledGrammar | str]] = (
+            OrderedDict()
+        )  # the least recently used first
         self._cached_characters = 0
-        self._with_lexers: OrderedDict[Compiled, None] = OrderedDict()  # likewise
+        self._with_lexers: OrderedDict[CompiledGrammar, None] = OrderedDict()  # likewise
 
-    def guide(self, grammar: Grammar) -> Guide:
+    def grammar_matcher(self, grammar: Grammar) -> GrammarMatcher:
         compiling = self._compiling(grammar)
         try:
             compiled = compiling.result()
@@ -58,13 +60,13 @@ class Grammars:
         if isinstance(compiled, str):
             raise InputError(compiled)
         self._keep_lexer(compiled)
-        return Guide(compiled, self._pool)
+        return GrammarMatcher(compiled, self._pool)
 
     def tokens(self) -> LLTokenizer:
         """llguidance's index of the vocabulary. Building it, once, holds the interpreter's lock."""
         from llguidance import LLTokenizer
 
-        backend = self._tokenizer.require("Grammars")
+        backend = self._tokenizer.require("GrammarCache")
         eos_ids = sorted(token for token in self._eos_ids if backend.id_to_token(token) is not None)
         if not eos_ids:
             raise InputError("Grammars need a token to end on. Set eos_token_id in the model's config.")
@@ -77,7 +79,7 @@ class Grammars:
                     raise InputError(f"Grammars do not work with this tokenizer: {brief(str(error))}") from None
             return self._tokens
 
-    def _compiling(self, grammar: Grammar) -> Future[Compiled | str]:
+    def _compiling(self, grammar: Grammar) -> Future[CompiledGrammar | str]:
         with self._cache_lock:
             if grammar not in self._cache:
                 self._cache[grammar] = self._compilers.submit(self._compile, grammar)
@@ -91,14 +93,14 @@ class Grammars:
         if self._cache.pop(grammar, None):
             self._cached_characters -= len(grammar.text)
 
-    def _keep_lexer(self, compiled: Compiled) -> None:
+    def _keep_lexer(self, compiled: CompiledGrammar) -> None:
         with self._cache_lock:
             self._with_lexers[compiled] = None
             self._with_lexers.move_to_end(compiled)
             if len(self._with_lexers) > KEPT_LEXERS:
                 self._with_lexers.popitem(last=False)[0].shared = None
 
-    def _compile(self, grammar: Grammar) -> Compiled | str:
+    def _compile(self, grammar: Grammar) -> CompiledGrammar | str:
         """Or why it cannot be compiled. That is kept as text, since an exception would keep its callers' frames."""
         from llguidance import LLMatcher
 
@@ -112,11 +114,11 @@ class Grammars:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             return str(refusal(grammar, matcher.get_error()))
-        return Compiled(build, mask, matcher)
+        return CompiledGrammar(build, mask, matcher)
 
 
 @dataclass(eq=False)
-class Compiled:
+class CompiledGrammar:
     """Copies of a matcher share its lexer, so each request's masks speed up the others'.
 
     They also share the limit on that lexer's size, and once one of them has passed it, all fail.
@@ -131,10 +133,10 @@ class Compiled:
         return shared.deep_copy()
 
 
-class Guide:
+class GrammarMatcher:
     """One request's place in its grammar. A grammar that is complete allows only the end-of-text tokens."""
 
-    def __init__(self, compiled: Compiled, pool: Executor) -> None:
+    def __init__(self, compiled: CompiledGrammar, pool: Executor) -> None:
         self._compiled, self._pool = compiled, pool
         self._matcher: LLMatcher | None = None  # waiting requests do without
         self._shares_lexer = True

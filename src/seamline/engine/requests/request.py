@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seamline.engine.requests.detokenizer import TextRules
-from seamline.engine.requests.grammar import Guide
-from seamline.engine.requests.pictures import Pictures
+from seamline.engine.requests.grammar import GrammarMatcher
+from seamline.engine.requests.prompt_images import PromptImages
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.requests.token_bans import banned_tokens
-from seamline.kernels.sampling import Draw, Drawn, pack_ids
-from seamline.stream.descriptor import Segment
+from seamline.executor.descriptor import Segment
+from seamline.kernels.sampling import SampleRequest, SampleResult, pack_ids
 
 FinishReason = dict[str, Any]  # "type" is stop (with "matched"), length (with "length") or abort (with "message")
 
@@ -57,18 +57,18 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     find_stop: Callable[[int], str | None] | None = None  # is fed each token, and answers a stop string once one ends
     text_rules: TextRules = field(default_factory=TextRules)
-    guide: Guide | None = None
+    grammar_matcher: GrammarMatcher | None = None
     logprobs: Logprobs | None = None
     hidden_states: HiddenStates | None = None
     adapter: int = 0
-    pictures: Pictures | None = None
+    pictures: PromptImages | None = None
     streams: bool = False  # whether the listener hears of each token, or only of the end
     listener: Callable[[Request], None] = lambda request: None
 
     prompt_tokens: int = field(init=False)
     cached_tokens: int | None = None  # None until it is first admitted
-    scored: list[Drawn] = field(default_factory=list)  # for the prompt's tokens after `logprobs.start`
-    chosen: list[Drawn] = field(default_factory=list)  # for the output, if logprobs are wanted
+    scored: list[SampleResult] = field(default_factory=list)  # for the prompt's tokens after `logprobs.start`
+    chosen: list[SampleResult] = field(default_factory=list)  # for the output, if logprobs are wanted
     acceptance: Acceptance | None = None  # if the engine drafts
     finish: FinishReason | None = None
     first_token_at: float | None = None  # by time.monotonic
@@ -114,11 +114,11 @@ class Request:
             return unscored
         return len(self.tokens) - 1
 
-    def draws(self, start: int, end: int) -> list[Draw]:
+    def draws(self, start: int, end: int) -> list[SampleRequest]:
         """For the rows from `start` to `end`. A row that was scored before a preemption is not scored again."""
         last, top = len(self.tokens) - 1, self.logprobs.top if self.logprobs else 0
         draws = [
-            Draw(position, self.tokens[position + 1], logprob=True, top_logprobs=top)
+            SampleRequest(position, self.tokens[position + 1], logprob=True, top_logprobs=top)
             for position in range(max(start, self.first_drawn), min(end, self.prompt_tokens - 1))
         ]
         if end > last:
@@ -133,7 +133,7 @@ class Request:
         if self.pictures:
             self.pictures.fill(segment)
 
-    def next_draw(self, drafted: Sequence[int] = ()) -> Draw:
+    def next_draw(self, drafted: Sequence[int] = ()) -> SampleRequest:
         """Choose the next token, supposing that `drafted` came first.
 
         Even with `max_new_tokens` 0 one is drawn, to show that the prompt is sound.
@@ -151,7 +151,7 @@ class Request:
         if params.bans_tokens:
             banned = banned_tokens(params, [*self.tokens, *drafted], self.prompt_tokens)
             bias = bias | dict.fromkeys(banned, -math.inf)
-        return Draw(
+        return SampleRequest(
             position=length - 1,
             temperature=params.temperature,
             top_k=max(params.top_k, 0),
@@ -162,12 +162,12 @@ class Request:
             repeated=list(counts) if counts and params.repetition_penalty != 1 else [],
             prompt_ids=self._prompt_ids,
             bias=bias,
-            allowed=self.guide.mask(len(drafted)) if self.guide else None,
+            allowed=self.grammar_matcher.mask(len(drafted)) if self.grammar_matcher else None,
             logprob=logprobs is not None,
             top_logprobs=logprobs.top if logprobs else 0,
         )
 
-    def accept(self, drawn: Drawn) -> None:
+    def accept(self, drawn: SampleResult) -> None:
         """Take the answer to `next_draw`, and finish if that ends the completion."""
         token = drawn.token
         if self.first_token_at is None:
@@ -184,8 +184,8 @@ class Request:
                 return self.end({"type": "stop", "matched": stop})
         if len(self.tokens) - self.prompt_tokens == self.max_new_tokens:
             return self.end({"type": "length", "length": self.max_new_tokens})
-        if self.guide:
-            self.guide.advance(token)
+        if self.grammar_matcher:
+            self.grammar_matcher.advance(token)
         if self.streams:
             self.listener(self)
 
@@ -195,5 +195,5 @@ class Request:
 
     def end(self, reason: FinishReason) -> None:
         self.finished_at, self.finish = time.monotonic(), reason
-        self.guide = None  # it can be megabytes, and a batch keeps its requests until the last has finished
+        self.grammar_matcher = None  # it can be megabytes, and a batch keeps its requests until the last has finished
         self.listener(self)

@@ -17,7 +17,7 @@ from typing import Any
 
 from seamline.engine.requests import template_worker
 from seamline.errors import EngineError, InputError
-from seamline.vision.abandon import abandoned
+from seamline.vision.cancellation import abandoned
 
 MOST_WORKERS = 8
 CROWDED_SECONDS = 0.5  # a real template takes milliseconds, so a longer wait for a worker starts another

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from seamline.cache.page_pool import PagePool, pages_for
 from seamline.engine.requests.request import Request
-from seamline.engine.scheduling.run import Run
+from seamline.engine.scheduling.running_request import RunningRequest
 from seamline.engine.scheduling.waiting import Call, Ticket, WaitingQueue
 from seamline.kernels.operands import PAGE_TOKENS
 
@@ -17,9 +17,9 @@ class Admission:
     """Every request ends: a run that needs a page may preempt only younger ones, and no call loses its last run to a
     newcomer."""
 
-    def __init__(self, pool: PagePool, slots: int, on_preempt: Callable[[Run], None]) -> None:
+    def __init__(self, pool: PagePool, slots: int, on_preempt: Callable[[RunningRequest], None]) -> None:
         self.waiting = WaitingQueue()
-        self.running: dict[Request, Run] = {}  # oldest first
+        self.running: dict[Request, RunningRequest] = {}  # oldest first
         self.preemptions = 0
         self.short_of_pages = False  # a running request lacks one in this step, so no new one may start
         self._pool = pool
@@ -38,7 +38,7 @@ class Admission:
             return None
         return min(self.waiting.heads(), key=lambda ticket: ticket.uncached_tokens, default=None)
 
-    def admit(self, ticket: Ticket) -> Run | None:
+    def admit(self, ticket: Ticket) -> RunningRequest | None:
         """Give it pages and a slot, unless they lack or it had better wait."""
         request = ticket.request
         if not self._free_slots or self.short_of_pages or self._prefix_is_coming(request):
@@ -56,12 +56,14 @@ class Admission:
         if request.cached_tokens is None:
             request.cached_tokens = lease.cached_tokens
         slot = self._free_slots.pop()
-        run = Run(request, lease, slot, lease.cached_tokens, slot=slot, call=ticket.call, out_of_turn=out_of_turn)
+        run = RunningRequest(
+            request, lease, slot, lease.cached_tokens, slot=slot, call=ticket.call, out_of_turn=out_of_turn
+        )
         self.running[request] = run
         self._running_per_call[ticket.call] += 1
         return run
 
-    def admit_by_displacing(self, most_running: int) -> Run | None:
+    def admit_by_displacing(self, most_running: int) -> RunningRequest | None:
         """If the group is full, a call with nothing running takes the place of a request of the largest call."""
         if not self.waiting or len(self._running_per_call) == len(self.running):
             return None  # no call has a request to spare
@@ -78,7 +80,7 @@ class Admission:
             self._preempt(victim)
         return self.admit(ticket) if victims else None
 
-    def grow(self, run: Run) -> bool:
+    def grow(self, run: RunningRequest) -> bool:
         """Find it a page, at the cost of younger runs. If they are all in flight, or it is the youngest, it waits."""
         while not self._pool.grow(run.lease):
             self.short_of_pages = True
@@ -88,11 +90,11 @@ class Admission:
             self._preempt(victim)
         return True
 
-    def share_prefix(self, run: Run) -> None:
+    def share_prefix(self, run: RunningRequest) -> None:
         self._pool.share(run.lease, run.request.keys, run.shareable)
-        run.offered = True
+        run.prefix_published = True
 
-    def release(self, run: Run) -> None:
+    def release(self, run: RunningRequest) -> None:
         self.share_prefix(run)
         self._pool.release(run.lease)
         self._free_slots.append(run.slot)
@@ -105,7 +107,7 @@ class Admission:
         cached = self._pool.cached(request.keys, request.first_needed)
         return Ticket(request, call, len(request.tokens) - cached)
 
-    def _preempt(self, run: Run) -> None:
+    def _preempt(self, run: RunningRequest) -> None:
         self._on_preempt(run)
         self.release(run)
         if not run.request.finish:  # or else only its draft model was still catching up
@@ -117,14 +119,14 @@ class Admission:
         needed = self._pool.pages_needed(ticket.request.keys, ticket.request.first_needed)
         return needed + len(self.running) - self._pool.available
 
-    def _victims(self, missing_pages: int) -> list[Run]:
+    def _victims(self, missing_pages: int) -> list[RunningRequest]:
         """The youngest runs of the largest calls, which free a slot and so many pages. Empty if none would."""
         counts = self._running_per_call.copy()
-        idle: dict[Call, list[Run]] = {}
+        idle: dict[Call, list[RunningRequest]] = {}
         for run in self.running.values():
             if not run.in_flight:
                 idle.setdefault(run.call, []).append(run)
-        victims: list[Run] = []
+        victims: list[RunningRequest] = []
         while missing_pages > 0 or not victims:
             spare = [call for call, runs in idle.items() if runs and counts[call] > 1]
             if not spare:
@@ -153,9 +155,9 @@ class Admission:
             return False
         cached = self._pool.cached(request.keys, request.first_needed)
         for leader in self.running.values():
-            if leader.offered:
+            if leader.prefix_published:
                 continue
-            end = cached + max(WORTH_WAITING_TOKENS, leader.unsent // 2)
+            end = cached + max(WORTH_WAITING_TOKENS, leader.num_unscheduled // 2)
             if end <= request.first_needed and request.keys[:end] == leader.request.keys[:end]:
                 return True
         return False

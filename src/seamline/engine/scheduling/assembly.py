@@ -6,15 +6,15 @@ from seamline.cache.snapshots import Snapshots
 from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.scheduling.dp_group import DPGroup
-from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, Drafting
-from seamline.engine.scheduling.loop import Loop, Meter
-from seamline.engine.scheduling.scheduler import Pace, Scheduler
+from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
+from seamline.engine.scheduling.loop import EngineLoop, Meter
+from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 
 
-def loop_for(deployment: Deployment) -> Loop:
+def loop_for(deployment: Deployment) -> EngineLoop:
     layout = deployment.plan.layout
     schedulers = [_scheduler(deployment) for _ in range(layout.dp_size)]
-    return Loop(schedulers, _meter(deployment) if layout.replica_ranks > 1 else None)
+    return EngineLoop(schedulers, _meter(deployment) if layout.replica_ranks > 1 else None)
 
 
 def _meter(deployment: Deployment) -> Meter:
@@ -25,12 +25,12 @@ def _meter(deployment: Deployment) -> Meter:
     return lambda descriptor: traffic[descriptor.draft].of(descriptor)
 
 
-def _drafting(deployment: Deployment) -> Drafting | None:
+def _drafting(deployment: Deployment) -> DraftConfig | None:
     settings, sizes, model = deployment.job.settings, deployment.job.sizes, deployment.draft_model
     if not settings.speculative_algorithm:
         return None
     steps = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
-    return Drafting(steps, sizes.rows, model, deployment.decoder.scans, sizes.running + sizes.snapshots)
+    return DraftConfig(steps, sizes.rows, model, deployment.decoder.scans, sizes.running + sizes.snapshots)
 
 
 def _scheduler(deployment: Deployment) -> Scheduler:
@@ -45,4 +45,4 @@ def _scheduler(deployment: Deployment) -> Scheduler:
     groups = [group() for _ in range(settings.layout.attn_dp_size)]
     stride = settings.split_prefill_layers
     runs = [(first, min(first + stride, layers)) for first in range(0, layers, stride)] if stride else []
-    return Scheduler(groups, Pace(sizes.rows, settings.layout.pp_size, runs))
+    return Scheduler(groups, StepLimits(sizes.rows, settings.layout.pp_size, runs))

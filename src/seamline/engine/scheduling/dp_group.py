@@ -7,29 +7,29 @@ from typing import cast
 from seamline.cache.page_pool import PagePool
 from seamline.engine.requests.request import Acceptance, Request
 from seamline.engine.scheduling.admission import Admission
-from seamline.engine.scheduling.drafters import Drafter, Drafting, Lookup, ModelDrafter
-from seamline.engine.scheduling.run import Run
+from seamline.engine.scheduling.drafters import DraftConfig, Drafter, ModelDrafter, NgramDrafter
+from seamline.engine.scheduling.running_request import RunningRequest
 from seamline.engine.scheduling.waiting import Call, Ticket
+from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.kernels.sampling import NOT_FINITE, Drawn
-from seamline.stream.descriptor import Reply, Segment
+from seamline.kernels.sampling import NOT_FINITE, SampleResult
 
 SHORT_PROMPT_RATIO = 4  # a prompt is short beside one that is this many times as long
 PREFILL_SHARE = 1 / 4  # of a step's rows, which decodes and drafts leave to a prompt that needs them
 
-Work = list[tuple[Run, Segment]]
+Work = list[tuple[RunningRequest, Segment]]
 
 
 class DPGroup:
-    def __init__(self, pool: PagePool, slots: int, *, exact: bool, drafting: Drafting | None = None) -> None:
+    def __init__(self, pool: PagePool, slots: int, *, exact: bool, drafting: DraftConfig | None = None) -> None:
         self.pool = pool
         self.acceptance = Acceptance()
         self._admission = Admission(pool, slots, on_preempt=self._unschedule)
         self.waiting, self.running = self._admission.waiting, self._admission.running
         self._exact, self._drafts = exact, drafting
-        self._prefilling: deque[Run] = deque()  # runs with tokens that no step has taken yet, oldest first
-        self._ready: deque[Run] = deque()  # runs that await a decode, longest waiting first
-        self._drafting: deque[Run] = deque()  # runs that await a step of the draft model
+        self._prefilling: deque[RunningRequest] = deque()  # runs with tokens that no step has taken yet, oldest first
+        self._ready: deque[RunningRequest] = deque()  # runs that await a decode, longest waiting first
+        self._drafting: deque[RunningRequest] = deque()  # runs that await a step of the draft model
 
     @property
     def load(self) -> int:
@@ -71,19 +71,19 @@ class DPGroup:
         self._admission.short_of_pages = False
         self._seat_newcomers(rows, most_running=rows * microbatches)
         if self._prefilling:
-            rows -= min(int(rows * PREFILL_SHARE), sum(run.unsent for run in self._prefilling))
+            rows -= min(int(rows * PREFILL_SHARE), sum(run.num_unscheduled for run in self._prefilling))
         stalled, ready, most = [], self._ready, -(-len(self.running) // microbatches)
         while ready and rows and len(work) < most:
             run = ready.popleft()
-            length, guide = len(run.request.tokens), run.request.guide
-            room = rows - (length - run.sent)
-            waits = room < 0 or (guide and not guide.is_ready())
+            length, grammar_matcher = len(run.request.tokens), run.request.grammar_matcher
+            room = rows - (length - run.num_scheduled)
+            waits = room < 0 or (grammar_matcher and not grammar_matcher.is_ready())
             if waits or (length > len(run.lease.pages) * PAGE_TOKENS and not self._admission.grow(run)):
                 stalled.append(run)
                 continue
             draft = run.drafter.tokens[:room] if run.drafter else []
             segment = run.decode(draft)
-            segment.save = None if draft else self.pool.snapshot(run.lease, run.sent)
+            segment.save = None if draft else self.pool.snapshot(run.lease, run.num_scheduled)
             work.append((run, segment))
             rows -= len(segment.tokens)
         if stalled:  # an older run may have preempted some of them since
@@ -105,11 +105,11 @@ class DPGroup:
         while first and rows and (run := self._next_prefill()):
             work.append((run, self._chunk(run, rows)))
             rows -= len(work[-1][1].tokens)
-        self._prefilling.extendleft(run for run, _ in reversed(work[short:]) if run.unsent)
-        self._prefilling.extend(run for run, _ in work[:short] if run.unsent)
+        self._prefilling.extendleft(run for run, _ in reversed(work[short:]) if run.num_unscheduled)
+        self._prefilling.extend(run for run, _ in work[:short] if run.num_unscheduled)
         return work
 
-    def complete(self, run: Run, segment: Segment, replies: Sequence[Reply]) -> None:
+    def complete(self, run: RunningRequest, segment: Segment, replies: Sequence[Reply]) -> None:
         request, stop = run.request, segment.start + len(segment.tokens)
         run.in_flight -= 1
         drafted, tapped = max(stop - len(request.tokens), 0), run.tapped(segment, replies)
@@ -124,17 +124,19 @@ class DPGroup:
                 run.drafter.begin(self._draft_length(run, run.drafter))
         self._advance(run)
 
-    def complete_draft(self, run: Run, segment: Segment, replies: Sequence[Reply]) -> None:
+    def complete_draft(self, run: RunningRequest, segment: Segment, replies: Sequence[Reply]) -> None:
         assert run.draft_model
         run.in_flight -= 1
         run.draft_model.take(replies)
         self._advance(run)
 
-    def _take(self, run: Run, segment: Segment, replies: Sequence[Reply], tapped: list[tuple[bytes, ...]]) -> int:
+    def _take(
+        self, run: RunningRequest, segment: Segment, replies: Sequence[Reply], tapped: list[tuple[bytes, ...]]
+    ) -> int:
         """Give the request its answers, up to the first that differs from the draft. Returns the positions settled."""
         request = run.request
         draft = segment.tokens[len(request.tokens) - segment.start :]
-        answers = cast(Sequence[Drawn], replies[: len(segment.draws)])
+        answers = cast(Sequence[SampleResult], replies[: len(segment.draws)])
         accepted = next((at for at, token in enumerate(draft) if answers[at].token != token), len(draft))
         settled = segment.start + len(segment.tokens) - len(draft) + accepted
         # A finished request is read at once by another thread, so all else is noted before its tokens are.
@@ -151,22 +153,22 @@ class DPGroup:
             if drawn.token < 0:
                 self._fail(run, draw.position, drawn.token)
                 break
-            run.sound = draw.position + 1
-            if draw.given is not None:
+            run.num_verified = draw.position + 1
+            if draw.scored_token is not None:
                 request.scored.append(drawn)
                 continue
-            if not (run.offered or run.draft_model):
+            if not (run.prefix_published or run.draft_model):
                 self._admission.share_prefix(run)  # others can use the prompt now, without waiting for its completion
             request.accept(drawn)
             run.awaits_decode = not request.finish
         return settled
 
-    def _draft_length(self, run: Run, drafter: Drafter) -> int:
+    def _draft_length(self, run: RunningRequest, drafter: Drafter) -> int:
         """A draft takes only rows and pages that nobody else needs."""
         request, drafting, pages = run.request, self._drafts, run.lease.pages
         assert drafting
         length = len(request.tokens)
-        if request.finish or length - run.sent > drafting.steps + 1:
+        if request.finish or length - run.num_scheduled > drafting.steps + 1:
             return 0  # in the last case, a plain step lets a recurrence catch up
         left = request.max_new_tokens - request.completion_tokens
         rows = drafting.rows - int(drafting.rows * PREFILL_SHARE) if self.waiting else drafting.rows
@@ -175,7 +177,7 @@ class DPGroup:
             self.pool.grow(run.lease)
         return max(min(most, len(pages) * PAGE_TOKENS - length), 0)
 
-    def _advance(self, run: Run) -> None:
+    def _advance(self, run: RunningRequest) -> None:
         """After one of its steps, put a run in line for the next, or let it go."""
         request, follower = run.request, run.draft_model
         aborted = request.finish and request.finish["type"] == "abort"
@@ -187,19 +189,19 @@ class DPGroup:
         elif request.finish:
             self._admission.release(run)
         elif run.awaits_decode:
-            if not run.offered:
+            if not run.prefix_published:
                 self._admission.share_prefix(run)
-            if request.guide:
-                request.guide.look_ahead(run.drafter.tokens if run.drafter else ())
+            if request.grammar_matcher:
+                request.grammar_matcher.look_ahead(run.drafter.tokens if run.drafter else ())
             self._ready.append(run)
 
     def _seat_newcomers(self, rows: int, most_running: int) -> None:
         """Let calls with nothing running into a full group, until their prompts would fill a step."""
         while rows > 0 and (run := self._admission.admit_by_displacing(most_running)):
             self._prefilling.append(self._with_drafter(run))
-            rows -= run.unsent
+            rows -= run.num_unscheduled
 
-    def _next_prefill(self) -> Run | None:
+    def _next_prefill(self) -> RunningRequest | None:
         """Takes the oldest prompt that has begun out of its line, or else admits the next in turn."""
         if self._prefilling:
             return self._prefilling.popleft()
@@ -214,22 +216,22 @@ class DPGroup:
             rows -= len(work[-1][1].tokens)
         return work
 
-    def _shortest_prefill(self, most_tokens: int) -> Run | None:
+    def _shortest_prefill(self, most_tokens: int) -> RunningRequest | None:
         """Takes the prompt with the least to compute out of its line, if that is at most `most_tokens`."""
-        begun = min(self._prefilling, key=lambda run: run.unsent, default=None)
-        if begun and begun.unsent > most_tokens:
+        begun = min(self._prefilling, key=lambda run: run.num_unscheduled, default=None)
+        if begun and begun.num_unscheduled > most_tokens:
             begun = None
         ticket = self._admission.shortest_waiting()
-        bound = begun.unsent - 1 if begun else most_tokens
+        bound = begun.num_unscheduled - 1 if begun else most_tokens
         if ticket and ticket.uncached_tokens <= bound and (admitted := self._admit(ticket)):
             return admitted
         if begun:
             self._prefilling.remove(begun)
         return begun
 
-    def _chunk(self, run: Run, rows: int) -> Segment:
+    def _chunk(self, run: RunningRequest, rows: int) -> Segment:
         """The next tokens of a prompt. A chunk ends where its recurrent state is to be saved."""
-        request, lease, start = run.request, run.lease, run.sent
+        request, lease, start = run.request, run.lease, run.num_scheduled
         next_mark = next((mark for mark in lease.marks if mark > start), len(request.tokens))
         end = min(start + rows, next_mark)
         segment = run.segment(request.tokens[start:end], request.draws(start, end))
@@ -237,36 +239,40 @@ class DPGroup:
         segment.save = self.pool.snapshot(lease, end)
         return segment
 
-    def _admit(self, ticket: Ticket) -> Run | None:
+    def _admit(self, ticket: Ticket) -> RunningRequest | None:
         run = self._admission.admit(ticket)
         return self._with_drafter(run) if run else None
 
-    def _with_drafter(self, run: Run) -> Run:
+    def _with_drafter(self, run: RunningRequest) -> RunningRequest:
         if drafting := self._drafts:
             request, spare = run.request, run.slot + drafting.spare_slots
             model = drafting.model
-            run.drafter = ModelDrafter(request, model, run.sent, (run.slot, spare)) if model else Lookup(request)
+            run.drafter = (
+                ModelDrafter(request, model, run.num_scheduled, (run.slot, spare)) if model else NgramDrafter(request)
+            )
             run.spare = spare if drafting.target_scans else None
             request.acceptance = request.acceptance or Acceptance()
         return run
 
-    def _fail(self, run: Run, position: int, cause: int) -> None:
+    def _fail(self, run: RunningRequest, position: int, cause: int) -> None:
         if cause == NOT_FINITE:
             self.pool.retract(run.lease)
-            run.sound = 0
+            run.num_verified = 0
             message = f"The logits at position {position} are not finite. " + (
                 "A sum left the range of exact mode's grid, or the model made a NaN. Try without --exact."
                 if self._exact
                 else "The model made a NaN or an infinity. Check its weights, or try --dtype float32."
             )
-        elif run.request.guide and run.request.guide.failure:
-            message = f"The grammar failed after position {position}: {run.request.guide.failure}. Make it simpler."
+        elif run.request.grammar_matcher and run.request.grammar_matcher.failure:
+            message = (
+                f"The grammar failed after position {position}: {run.request.grammar_matcher.failure}. Make it simpler."
+            )
         else:
             message = f"logit_bias, min_new_tokens and the grammar, if any, allow no token after position {position}."
         self._unschedule(run)
         run.request.abort(message)
 
-    def _unschedule(self, run: Run) -> None:
+    def _unschedule(self, run: RunningRequest) -> None:
         for line in (self._prefilling, self._ready, self._drafting):
             if run in line:
                 line.remove(run)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from seamline.cache.page_pool import pages_for
 from seamline.engine.preparation.draft_model import DraftModel
 from seamline.engine.requests.request import Request
+from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.kernels.sampling import Draw, Drawn
-from seamline.stream.descriptor import Reply, Segment
+from seamline.kernels.sampling import SampleRequest, SampleResult
 
 MODEL_STEPS, LOOKUP_STEPS = 3, 7  # the longest drafts, by default
 LEAST_CHANCE = 0.3  # of being accepted, for a token to be worth drafting
@@ -22,7 +22,7 @@ NGRAMS = (6, 4, 3, 2)  # the lengths of the endings that are looked up, in turn
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftConfig:
     steps: int  # the most tokens of one draft
     rows: int  # the most in one step
     model: DraftModel | None = None
@@ -30,7 +30,7 @@ class Drafting:
     spare_slots: int = 0  # how far a request's second slot of state lies from its first
 
 
-class Pacing:
+class DraftLength:
     """Drafts as many tokens as are likely to be accepted. If that is none, it pauses ever longer between tries."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Drafter:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.pacing = Pacing()
+        self.pacing = DraftLength()
         self.tokens: list[int] = []  # the draft
 
     def begin(self, length: int) -> None:
@@ -64,7 +64,7 @@ class Drafter:
         self.tokens = []
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     """Finds where the request's last few tokens stood before, and guesses what followed them there."""
 
     def __init__(self, request: Request) -> None:
@@ -118,13 +118,13 @@ class ModelDrafter(Drafter):
         model, (settled, spare) = self.model, self._slots
         if self.tokens:
             segment = Segment(self.tokens[-1:], self.fed + len(self.tokens) - 1, [], settled, [])
-            segment.given = self._own_row.rjust(model.given_bytes, b"\0")
+            segment.input_embeds = self._own_row.rjust(model.input_embed_bytes, b"\0")
             if model.scans:
                 segment.state, segment.restore = spare, settled if len(self.tokens) == 1 else None
         else:
             start, count = self.fed, min(rows, self._known - self.fed)
             segment = Segment(self.request.tokens[start + self._shift :][:count], start, [], settled, [])
-            segment.given = b"".join(row.ljust(model.given_bytes, b"\0") for row in self._rows[:count])
+            segment.input_embeds = b"".join(row.ljust(model.input_embed_bytes, b"\0") for row in self._rows[:count])
             del self._rows[:count]
             self.fed += count
         stop = segment.start + len(segment.tokens)
@@ -137,7 +137,7 @@ class ModelDrafter(Drafter):
 
     def take(self, replies: Sequence[Reply]) -> None:
         self.in_flight = False
-        if replies and isinstance(drawn := replies[0], Drawn):
+        if replies and isinstance(drawn := replies[0], SampleResult):
             ids = self.model.target_ids
             token = ids[drawn.token] if ids and drawn.token >= 0 else drawn.token
             if 0 <= token < self.model.target_vocabulary:
@@ -146,10 +146,10 @@ class ModelDrafter(Drafter):
                 self._length = 0
             self._own_row = replies[-1] if isinstance(replies[-1], bytes) else b""
 
-    def _draw(self, position: int) -> Draw:
+    def _draw(self, position: int) -> SampleRequest:
         """A model of its own draws with the target's random number, so the two agree as far as their logits do."""
         if self._shift:
-            return Draw(position)
+            return SampleRequest(position)
         params = self.request.params
         top_k = max(params.top_k, 0)
-        return Draw(position, None, params.temperature, top_k, params.top_p, params.min_p, self.request.seed)
+        return SampleRequest(position, None, params.temperature, top_k, params.top_p, params.min_p, self.request.seed)

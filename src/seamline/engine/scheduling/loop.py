@@ -10,16 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from seamline.engine.cluster.outcome import Script
+from seamline.engine.cluster.exit_status import Script
 from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.scheduler import Scheduler, route
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
+from seamline.executor.descriptor import Reply, StepDescriptor
 from seamline.planning.declarations import Collective
-from seamline.stream.descriptor import Descriptor, Reply
 
 T = TypeVar("T")
-Meter = Callable[[Descriptor], Counter[Collective]]  # the bytes that a step hands to the transport
+Meter = Callable[[StepDescriptor], Counter[Collective]]  # the bytes that a step hands to the transport
 
 IDLE_SECONDS = 0.5  # how often an idle loop looks for dead ranks
 MASK_SECONDS = 0.001  # how often it looks again while all its requests wait for their grammars
@@ -45,7 +45,7 @@ class Stats:
     accepted_tokens: int = 0
 
 
-class Loop:
+class EngineLoop:
     """Its callers take no lock, so that a stream or an engine may be collected as garbage on any thread, even its own.
 
     Ranks in this process run their steps on the loop's thread. So a second thread, the watchdog, times those steps, and

@@ -13,18 +13,18 @@ import torch
 
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.ranks.rank import Rank, open_backend
-from seamline.engine.supervision.steps import Answer, Steps
+from seamline.engine.supervision.step_tracker import Answer, StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
+from seamline.executor.descriptor import Reply, StepDescriptor
 from seamline.processes import disown_after_fork, is_forked
-from seamline.stream.descriptor import Descriptor, Reply
-from seamline.transport.board import Board, Stand
 from seamline.transport.interface import Transport
 from seamline.transport.local_links import LocalLinks, Posts
 from seamline.transport.padded import PaddedTransport
+from seamline.transport.status_table import RankStatus, StatusTable
 
 if TYPE_CHECKING:
-    from seamline.engine.preparation.deployment import Job
+    from seamline.engine.preparation.deployment import RankConfig
 
 
 class _Mover(Protocol):
@@ -51,14 +51,14 @@ class _Running:
 class LocalWorkers(Workers):
     """A step runs to its end within `collect`, so its timeout has nothing to wait for. `watch` times it."""
 
-    def __init__(self, job: Job, progress: Callable[[float], None] | None) -> None:
+    def __init__(self, job: RankConfig, progress: Callable[[float], None] | None) -> None:
         layout = job.settings.layout
-        (seat,) = Machine.detect().seats(1, job.settings.threads)
+        (affinity,) = Machine.detect().affinities(1, job.settings.threads)
         # Each thread has a current device of its own, and the one that steps is not the one that loads.
         self._on_device = partial(torch.accelerator.device_index, job.device_index)
         self._step_threads = job.settings.threads if job.settings.kernels == "reference" else None
-        self._steps = Steps(layout)
-        self._board = Board.create(layout.ranks)
+        self._steps = StepTracker(layout)
+        self._status_table = StatusTable.create(layout.ranks)
         self._order: deque[int] = deque()  # the replica of each step in flight
         self._failure: str | None = None
         self._watchdog = job.settings.watchdog_timeout
@@ -71,17 +71,19 @@ class LocalWorkers(Workers):
         self._replicas: list[list[_Member]] = []
         # OpenMP's threads do not survive a fork, and the thread that forked would wait for them in its next shared op.
         with self._on_device(), _torch_threads(1 if is_forked() else job.settings.threads):
-            backend = open_backend(job, seat.threads, seat.cores)
+            backend = open_backend(job, affinity.threads, affinity.cores)
             disown_after_fork(backend)
             disown_after_fork(self)
             for replica in range(layout.dp_size):
                 numbers, members = self._steps.ranks_of(replica), []
-                for index, (transport, mover) in enumerate(_connect(job, list(map(self._board.stand, numbers)))):
+                for index, (transport, mover) in enumerate(
+                    _connect(job, list(map(self._status_table.rank_status, numbers)))
+                ):
                     rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
                     members.append(_Member(numbers[index], rank, mover))
                 self._replicas.append(members)
 
-    def submit(self, replica: int, descriptor: Descriptor) -> None:
+    def submit(self, replica: int, descriptor: StepDescriptor) -> None:
         replicas = self._replicas
         self.check()
         self._steps.submit(replica)
@@ -110,7 +112,7 @@ class LocalWorkers(Workers):
     def watch(self, seconds: float) -> None:
         if running := self._running:
             if running.watched_seconds >= self._watchdog:
-                raise EngineError(self._steps.overdue(running.replica, self._board, self._watchdog))
+                raise EngineError(self._steps.overdue(running.replica, self._status_table, self._watchdog))
             running.watched_seconds += seconds
 
     def _take_turns(self, replica: int, members: list[_Member]) -> None:
@@ -132,7 +134,7 @@ class LocalWorkers(Workers):
             except Exception as error:
                 raise EngineError(f"The engine stopped: rank {member.number} failed with {error!r}") from error
         if not moved:
-            raise EngineError(f"No rank can go on.\n{self._steps.standings(replica, self._board)}")
+            raise EngineError(f"No rank can go on.\n{self._steps.describe_ranks(replica, self._status_table)}")
 
     def check(self) -> None:
         if self._failure:
@@ -157,17 +159,17 @@ def _torch_threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _connect(job: Job, stands: list[Stand]) -> Iterator[tuple[Transport, _Mover]]:
+def _connect(job: RankConfig, statuses: list[RankStatus]) -> Iterator[tuple[Transport, _Mover]]:
     """The transports of one replica."""
     if job.settings.pad_steps:
         posts: Posts = {}
-        for rank, stand in enumerate(stands):
-            links = LocalLinks(posts, rank, stand)
+        for rank, rank_status in enumerate(statuses):
+            links = LocalLinks(posts, rank, rank_status)
             yield PaddedTransport(links), links
         return
-    from seamline.transport.shared_memory import Segment, SharedMemoryTransport, Waiting  # devices do without C++
+    from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting  # devices do without C++
 
-    segment = Segment(job.wiring)
-    for rank, stand in enumerate(stands):
-        transport = SharedMemoryTransport(segment, rank, stand, Waiting.GIVE_UP)
+    segment = SharedRegion(job.topology)
+    for rank, rank_status in enumerate(statuses):
+        transport = SharedMemoryTransport(segment, rank, rank_status, Waiting.GIVE_UP)
         yield transport, transport

@@ -12,31 +12,31 @@ from typing import NoReturn
 import msgspec
 
 from seamline import errors
-from seamline.engine.cluster.links import Link
-from seamline.engine.cluster.party import Party
-from seamline.engine.preparation.deployment import Job
+from seamline.engine.cluster.host_group import HostGroup
+from seamline.engine.cluster.host_link import HostLink
+from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.hosts import ranks_on
-from seamline.engine.ranks.brood import EXIT_SECONDS, Brood
 from seamline.engine.ranks.channel import (
-    Answered,
     Channel,
     Exited,
     Failed,
-    Loading,
+    LoadProgress,
     Ready,
     Report,
-    RollCall,
     Signalled,
-    Stands,
+    StatusReply,
+    StatusRequest,
+    StepOutput,
     frame,
     wait,
 )
-from seamline.engine.supervision.roster import Roster
-from seamline.engine.supervision.steps import Steps
+from seamline.engine.ranks.rank_processes import EXIT_SECONDS, RankProcesses
+from seamline.engine.supervision.process_names import ProcessNames
+from seamline.engine.supervision.step_tracker import StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
+from seamline.executor.descriptor import Reply, StepDescriptor
 from seamline.processes import disown_after_fork
-from seamline.stream.descriptor import Descriptor, Reply
 
 ECHO_SECONDS = 0.2  # a death makes the peers of a rank fail too, and their word may arrive first by this much
 NETWORK_SECONDS = 1.0  # for word from another host
@@ -52,14 +52,14 @@ class ProcessWorkers(Workers):
     parent on this host, and to the front process of any other.
     """
 
-    def __init__(self, job: Job, progress: Callable[[float], None] | None, party: Party | None) -> None:
+    def __init__(self, job: RankConfig, progress: Callable[[float], None] | None, host_group: HostGroup | None) -> None:
         layout = job.settings.layout
         self._settings, self._watchdog = job.settings, job.settings.watchdog_timeout
         self._progress = progress
-        self._party = party = party or Party()
-        self._links = {link.host: link for link in party.links}
-        self._roster = Roster(job.settings, self._links)
-        self._steps = Steps(layout)
+        self._host_group = host_group = host_group or HostGroup()
+        self._links = {link.host: link for link in host_group.links}
+        self._names = ProcessNames(job.settings, self._links)
+        self._steps = StepTracker(layout)
         self._loaded = [0.0] * layout.ranks
         self._loading = set(range(layout.ranks))
         self._failure: str | None = None
@@ -67,10 +67,10 @@ class ProcessWorkers(Workers):
         self._lock = threading.RLock()  # held while the sockets are in use
 
         pairs = [socket.socketpair() for _ in ranks_on(job.settings)]
-        self._brood = Brood(job, [Channel(theirs) for _, theirs in pairs], party.network)
-        self._hosts = [self._brood.parent, *(link.channel for link in party.links)]
+        self._processes = RankProcesses(job, [Channel(theirs) for _, theirs in pairs], host_group.network)
+        self._hosts = [self._processes.parent, *(link.channel for link in host_group.links)]
         self._channels = [Channel(ours) for ours, _ in pairs]
-        self._channels += [party.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
+        self._channels += [host_group.ranks[rank] for rank in range(len(pairs), layout.ranks)] + self._hosts
         self._numbers = {channel.socket.fileno(): number for number, channel in enumerate(self._channels)}
         self._poll = _poll_of(self._channels)
         disown_after_fork(self, ProcessWorkers._close_copies)
@@ -82,7 +82,7 @@ class ProcessWorkers(Workers):
             self.close(error)
             raise
 
-    def submit(self, replica: int, descriptor: Descriptor) -> None:
+    def submit(self, replica: int, descriptor: StepDescriptor) -> None:
         framed = frame(descriptor)
         with self._lock:
             self._raise_if_stopped()
@@ -102,8 +102,8 @@ class ProcessWorkers(Workers):
                     if (drawn := self._steps.take(replica)) is not None:
                         return replica, drawn
                 if heard_until >= stuck_at:
-                    self._call_roll()
-                    self._fail(self._steps.overdue(oldest[0][1], self._brood.board, self._watchdog))
+                    self._fetch_statuses()
+                    self._fail(self._steps.overdue(oldest[0][1], self._processes.status_table, self._watchdog))
                 if heard_until >= deadline:
                     return None
                 if not self._listen(min(deadline, stuck_at) - now):
@@ -117,17 +117,17 @@ class ProcessWorkers(Workers):
     def close(self, fault: BaseException | None = None) -> None:
         if not self._failure:
             self._fault, self._failure = fault, str(fault or "") or "The engine was shut down."
-        self._brood.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
+        self._processes.stop()  # this also wakes a thread that is in `collect`, which then gives up the lock
         with self._lock:
             for channel in self._channels[: len(self._loaded) + 1]:  # the links to other hosts are the party's
                 channel.socket.close()
-            self._party.end(self._fault)
+            self._host_group.end(self._fault)
 
     def _close_copies(self) -> None:
         """In a forked child. Its copies of the sockets would hide the parent's death from the other hosts."""
         for channel in self._channels:
             channel.socket.close()
-        self._party.close()
+        self._host_group.close()
 
     def _await_loading(self) -> None:
         heard = time.monotonic()
@@ -137,7 +137,7 @@ class ProcessWorkers(Workers):
                 heard = time.monotonic()
             elif now >= heard + patience:
                 late = ", ".join(
-                    f"{self._roster.rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading)
+                    f"{self._names.rank(rank)} is at {self._loaded[rank]:.0%}" for rank in sorted(self._loading)
                 )
                 self._fail(
                     f"Loading has stood still for {patience:g} s: {late}. "
@@ -171,9 +171,9 @@ class ProcessWorkers(Workers):
 
     def _handle(self, number: int, report: Report) -> None:
         match report:
-            case Answered(answer):
+            case StepOutput(answer):
                 self._steps.answer(number, answer)
-            case Loading(fraction):
+            case LoadProgress(fraction):
                 self._loaded[number] = fraction
                 if self._progress:
                     self._progress(sum(self._loaded) / len(self._loaded))
@@ -182,7 +182,7 @@ class ProcessWorkers(Workers):
             case Ready():
                 self._loading.remove(number)
             case Exited():
-                self._fail(self._roster.obituary(number - len(self._loaded), report))
+                self._fail(self._names.describe_exit(number - len(self._loaded), report))
             case Failed(kind, message, trace):
                 own, who = getattr(errors, kind, None), self._sender(number)
                 if own and issubclass(own, errors.InputError) and self._loading:
@@ -193,32 +193,32 @@ class ProcessWorkers(Workers):
                     self._fail(f"The engine stopped: {who} failed. {message}", own)
                 self._fail(f"The engine stopped: {who} failed with {kind}: {message}", trace=trace)
 
-    def _note_signal(self, link: Link, name: str) -> None:
+    def _note_signal(self, link: HostLink, name: str) -> None:
         """Another host has been told to stop. A server drains, as if it had been told itself."""
         if self._loading:
             self._fail(f"The engine stopped: {link} got {name} while the model loaded.")
-        if command := self._party.command:
+        if command := self._host_group.command:
             command.stop_asked.set()
 
     def _death(self, seconds: float) -> str | None:
         """What any host says within `seconds` about a death, if anything."""
         return next((word for _, word in self._hear_hosts(seconds) if isinstance(word, str)), None)
 
-    def _call_roll(self) -> None:
+    def _fetch_statuses(self) -> None:
         """Fetch the other hosts' parts of the board."""
-        board, silent = self._brood.board, set(self._links)
+        status_table, silent = self._processes.status_table, set(self._links)
         for host, link in self._links.items():
-            board.forget(ranks_on(self._settings, host))
-            link.channel.send(frame(RollCall()))
+            status_table.forget(ranks_on(self._settings, host))
+            link.channel.send(frame(StatusRequest()))
         words = self._hear_hosts(NETWORK_SECONDS)
         while silent and (heard := next(words, None)):
             host, word = heard
             if isinstance(word, str):
                 self._fail(word)
-            board.part(ranks_on(self._settings, host))[:] = word.memory
+            status_table.part(ranks_on(self._settings, host))[:] = word.memory
             silent.remove(host)
 
-    def _hear_hosts(self, seconds: float) -> Iterator[tuple[int, str | Stands]]:
+    def _hear_hosts(self, seconds: float) -> Iterator[tuple[int, str | StatusReply]]:
         """What each host says within `seconds`. A death, its own included, comes in words."""
         poll, deadline = _poll_of(self._hosts), time.monotonic() + seconds
         while events := wait(poll, deadline - time.monotonic()):
@@ -226,17 +226,20 @@ class ProcessWorkers(Workers):
                 host = self._numbers[file] - len(self._loaded)
                 if (frames := self._hosts[host].read()) is None:
                     link = self._links.get(host)
-                    yield host, link.loss() if link else self._roster.obituary(0, Exited(None, self._brood.status()))
+                    yield (
+                        host,
+                        link.loss() if link else self._names.describe_exit(0, Exited(None, self._processes.status())),
+                    )
                     return
                 for report in map(_decode, frames):
                     if isinstance(report, Exited):
-                        yield host, self._roster.obituary(host, report)
-                    elif isinstance(report, Stands):
+                        yield host, self._names.describe_exit(host, report)
+                    elif isinstance(report, StatusReply):
                         yield host, report
 
     def _sender(self, number: int) -> str:
         host = number - len(self._loaded)
-        return self._roster.rank(number) if host < 0 else self._roster.parent(host)
+        return self._names.rank(number) if host < 0 else self._names.parent(host)
 
     def _fail(self, message: str, kind: type[Exception] = EngineError, trace: str = "") -> NoReturn:
         self._raise_if_stopped()

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 
-from seamline.stream.descriptor import Descriptor, Reply
+from seamline.executor.descriptor import Reply, StepDescriptor
 
 
 class Workers(ABC):
     """All ranks of all replicas, loaded and ready. A replica answers its steps in the order of their submission."""
 
     @abstractmethod
-    def submit(self, replica: int, descriptor: Descriptor) -> None:
+    def submit(self, replica: int, descriptor: StepDescriptor) -> None:
         """Queue a step. With up to `pp_size` of them in flight, the pipeline's parts work at once."""
 
     @abstractmethod

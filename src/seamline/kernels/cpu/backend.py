@@ -14,7 +14,7 @@ from seamline.kernels.fp8 import Fp8Rows
 from seamline.kernels.interface import Kernels
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.sampling import SampleRequest, SampleResult
 
 _PACKED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -70,6 +70,6 @@ class CpuBackend(Backend):
     def program(self, ops: Sequence[Op]) -> CpuProgram:
         return CpuProgram(ops, self._pool)
 
-    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
-        drawn = [Drawn(*answer) for answer in self._native.sample(logits, draws)]
+    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
+        drawn = [SampleResult(*answer) for answer in self._native.sample(logits, draws)]
         return lambda: drawn

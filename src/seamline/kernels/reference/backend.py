@@ -12,7 +12,7 @@ from seamline.kernels.operands import PAGE_TOKENS, Pages
 from seamline.kernels.program import OneByOne, Op, Program
 from seamline.kernels.reference.kernels import ReferenceKernels, held_dtype
 from seamline.kernels.reference.sampling import start_sampling
-from seamline.kernels.sampling import Draw, Drawn
+from seamline.kernels.sampling import SampleRequest, SampleResult
 from seamline.planning.shards import quantization_block
 
 
@@ -46,7 +46,7 @@ class ReferenceBackend(Backend):
     def program(self, ops: Sequence[Op]) -> Program:
         return OneByOne(ops)
 
-    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
         return start_sampling(logits, draws)
 
 

@@ -293,9 +293,9 @@ def _plus_terms(y: Tensor, x: Tensor, rows: Rows, matrix: Matrix, slot: int, inp
     for number, term in enumerate(matrix.terms, 1):
         if term:
             assert rows.adapters is not None
-            narrow, widen = (_weights(each, slot % len(each.data)).float() for each in (term.narrow, term.widen))
+            lora_a, lora_b = (_weights(each, slot % len(each.data)).float() for each in (term.lora_a, term.lora_b))
             own = (rows.adapters[: len(y)] == number).view(-1, *[1] * (y.ndim - 1))
-            y = y + (x[..., inputs] @ narrow[:, inputs].T @ widen.T).where(own, 0)
+            y = y + (x[..., inputs] @ lora_a[:, inputs].T @ lora_b.T).where(own, 0)
     return y
 
 

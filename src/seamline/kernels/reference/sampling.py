@@ -1,4 +1,4 @@
-"""The sampler in plain PyTorch, for all rows at once and on their device. `Draw` says what it does.
+"""The sampler in plain PyTorch, for all rows at once and on their device. `SampleRequest` says what it does.
 
 Chances are added as integers. Their order then cannot matter, so a row's answer does not depend on its batch.
 """
@@ -13,19 +13,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from seamline.kernels.reference.rows import places_in
-from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn
+from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, SampleRequest, SampleResult
 from seamline.kernels.upload import upload
 
 BEST_MASS = 2**38  # of a row's likeliest token. int64 holds that of 2**25 tokens
 FLOATS = torch.finfo(torch.float32)
 
 
-def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
+def start_sampling(logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
     """Nothing waits for the device until the answers are asked for, and they are read in one copy."""
     logits = logits[: len(draws)]
     tokens = _tokens(logits, draws).where(logits.isfinite().all(1, keepdim=True), NOT_FINITE)
     if not any(draw.logprob or draw.top_logprobs for draw in draws):
-        return lambda: [Drawn(token) for (token,) in tokens.tolist()]
+        return lambda: [SampleResult(token) for (token,) in tokens.tolist()]
 
     if most := max(draw.top_logprobs for draw in draws):
         tokens = torch.cat([tokens, logits.argsort(descending=True, stable=True)[:, :most]], 1)
@@ -33,34 +33,36 @@ def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[D
     gap_bits = gaps.gather(1, tokens.clamp_min(0)).view(torch.int32)
     packed = torch.cat([tokens, gap_bits, _mass(gaps).sum(1, keepdim=True)], 1)
 
-    def read() -> list[Drawn]:
+    def read() -> list[SampleResult]:
         ids, bits, totals = np.split(packed.cpu().numpy(), [tokens.shape[1], -1], 1)
         return list(map(_answer, draws, ids.tolist(), bits.astype(np.int32).view(np.float32).tolist(), totals.flat))
 
     return read
 
 
-def _answer(draw: Draw, ids: list[int], gaps: list[float], total: int) -> Drawn:
+def _answer(draw: SampleRequest, ids: list[int], gaps: list[float], total: int) -> SampleResult:
     if ids[0] < 0:
-        return Drawn(ids[0])
+        return SampleResult(ids[0])
     own, *top = ((gap - math.log(total / BEST_MASS), token) for gap, token in zip(gaps, ids, strict=True))
-    return Drawn(ids[0], own[0] if draw.logprob else None, top[: draw.top_logprobs])
+    return SampleResult(ids[0], own[0] if draw.logprob else None, top[: draw.top_logprobs])
 
 
-def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _tokens(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """[rows, 1]"""
     edited = _edited(logits, draws)
     best, tokens = edited.max(1, keepdim=True)
     if any(draw.temperature for draw in draws):
         tokens = _sampled(edited, draws)
     tokens = tokens.where(best > -torch.inf, NOTHING_ALLOWED)
-    if all(draw.given is None for draw in draws):
+    if all(draw.scored_token is None for draw in draws):
         return tokens
-    (given,) = upload([np.array([-1 if draw.given is None else draw.given for draw in draws], np.int32)], logits.device)
+    (given,) = upload(
+        [np.array([-1 if draw.scored_token is None else draw.scored_token for draw in draws], np.int32)], logits.device
+    )
     return tokens.where(given[:, None] < 0, given[:, None])
 
 
-def _edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _edited(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     size = logits.shape[1]
     seen = [np.append(np.frombuffer(draw.prompt_ids, "<i4"), np.array(draw.repeated, np.int32)) for draw in draws]
     biases = {row * size + token: bias for row, draw in enumerate(draws) for token, bias in draw.bias.items()}
@@ -82,7 +84,7 @@ def _edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return logits
 
 
-def _sampled(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _sampled(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     size = logits.shape[1]
     rules = [
         (

@@ -53,12 +53,12 @@ class Users(NamedTuple):
 
 
 def terms_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[Users, Weights, Weights], ...] | None:
-    """Each term's users, `narrow` and `widen`."""
+    """Each term's users, `lora_a` and `lora_b`."""
     terms = []
     for number, term in enumerate(matrix.terms, 1):
         if term:
             assert adapters is not None
-            terms.append((Users(adapters, number), Weights.of(term.narrow), Weights.of(term.widen)))
+            terms.append((Users(adapters, number), Weights.of(term.lora_a), Weights.of(term.lora_b)))
     return tuple(terms) or None
 
 
@@ -226,16 +226,16 @@ def _part(
     up_offset = product.ending.width if product.ending.gated else None
     y, up = _summed(x, live, product.weights, slot, output, up_offset, start, length, OPERAND, DEPTH, WHOLE)
     for index in tl.static_range(product.ending.terms):
-        users, narrow, widen = terms[index]
+        users, lora_a, lora_b = terms[index]
         own = tl.load(users.adapters + row, live, 0) == users.number
-        for first in range(0, widen.inputs * tl.max(own.to(tl.int32)), RANKS):
+        for first in range(0, lora_b.inputs * tl.max(own.to(tl.int32)), RANKS):
             rank = first + tl.arange(0, RANKS)
-            read = tl.minimum(rank, widen.inputs - 1)[:, None]
-            latent = _summed(x, own, narrow, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
-            tile = _weights_at(widen, slot, output, first, rank[None, :] < widen.inputs, True)
+            read = tl.minimum(rank, lora_b.inputs - 1)[:, None]
+            latent = _summed(x, own, lora_a, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
+            tile = _weights_at(lora_b, slot, output, first, rank[None, :] < lora_b.inputs, True)
             y = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
             if up_offset is not None:
-                tile = _weights_at(widen, slot, up_offset + output, first, rank[None, :] < widen.inputs, True)
+                tile = _weights_at(lora_b, slot, up_offset + output, first, rank[None, :] < lora_b.inputs, True)
                 up = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
     return ended(y, up, product.ending, output)
 

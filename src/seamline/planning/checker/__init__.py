@@ -17,7 +17,7 @@ from collections.abc import Generator, Sequence
 from functools import lru_cache
 
 from seamline.errors import ProofError
-from seamline.planning.checker.cohort import Cohort, Offer, Value, worded
+from seamline.planning.checker.cohort import Cohort, SharedExchange, Value, worded
 from seamline.planning.checker.holdings import Flaw, Ranks
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Communicate, Handover, Plan
@@ -62,8 +62,8 @@ def _ranks(mix: tuple[Kind, ...], batch: Batch, group_ranks: int) -> Ranks:
 
 
 def _resume(
-    cohort: Cohort, run: Generator[Offer | None, Sequence[Value], None], sent: Sequence[Value] | None
-) -> Offer | None:
+    cohort: Cohort, run: Generator[SharedExchange | None, Sequence[Value], None], sent: Sequence[Value] | None
+) -> SharedExchange | None:
     try:
         return next(run) if sent is None else run.send(sent)
     except Flaw as flaw:
@@ -73,7 +73,9 @@ def _resume(
         raise ProofError(f"{cohort.stage.name}, {_who(cohort, rank)}, at {where}: {flaw}.") from None
 
 
-def _expect_agreement(one: Cohort, ours: Offer | None, other: Cohort, theirs: Offer | None, apart: bool) -> None:
+def _expect_agreement(
+    one: Cohort, ours: SharedExchange | None, other: Cohort, theirs: SharedExchange | None, apart: bool
+) -> None:
     if ours is None or (theirs and theirs.stage < ours.stage):
         one, ours, other, theirs = other, theirs, one, ours
     assert ours
@@ -109,7 +111,7 @@ def _expect_same_cuts(one: Cohort, other: Cohort) -> None:
             raise ProofError(f"{ours.declaration.name}, {first}: it is cut from the pipeline elsewhere than {second}.")
 
 
-def _described(offer: Offer) -> str:
+def _described(offer: SharedExchange) -> str:
     exchange, group = offer.exchange, offer.exchange.group
     ranks = f"{group.size} ranks" + (f", {group.stride} apart" if group.stride > 1 else "")
     return f"the {exchange.collective.value} of {exchange.name} ({worded(exchange.wire)}) over {ranks}"

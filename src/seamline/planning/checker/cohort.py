@@ -37,7 +37,7 @@ class Value(NamedTuple):
         return next(iter(self.terms.values()))
 
 
-class Offer(NamedTuple):
+class SharedExchange(NamedTuple):
     """An exchange that reaches beyond one DP group. What travels inside a branch is the branch's own affair."""
 
     stage: int
@@ -71,7 +71,7 @@ class Cohort:
     def stage(self) -> Declaration:
         return self.stages[self.index].declaration
 
-    def run(self) -> Generator[Offer | None, Sequence[Value], None]:
+    def run(self) -> Generator[SharedExchange | None, Sequence[Value], None]:
         """Yields at each exchange with other DP groups, to be told what all its members send; then yields None."""
         for index, stage in enumerate(self.stages):
             self.index = index
@@ -83,7 +83,7 @@ class Cohort:
                 self._run_locally(step)
                 for exchange in stage.exchanges(step):
                     if self._crosses(exchange):
-                        yield Offer(index, exchange, None)
+                        yield SharedExchange(index, exchange, None)
             self.step = None
             self._leave_stage()
         self._exit()
@@ -95,13 +95,15 @@ class Cohort:
             raise Flaw(f"groups of {size} ranks, {stride} apart, do not tile {self.ranks.width} ranks")
         return size > 1 and self.layout.dp_group_ranks % (size * stride) > 0
 
-    def _communicate(self, step: steps.Communicate, exchange: Exchange) -> Generator[Offer, Sequence[Value], None]:
+    def _communicate(
+        self, step: steps.Communicate, exchange: Exchange
+    ) -> Generator[SharedExchange, Sequence[Value], None]:
         if step.collective in (Collective.ALL_TO_ALL, Collective.SEND):
             raise Flaw(f"a boundary has no {step.collective.value}")
         value = self._take(step.value)
         if step.wire != value.wire:
             raise Flaw(f"{step.value} is {worded(value.wire)} but travels as {worded(step.wire)}")
-        offers = (yield Offer(self.index, exchange, value)) if self._crosses(exchange) else (value,)
+        offers = (yield SharedExchange(self.index, exchange, value)) if self._crosses(exchange) else (value,)
         terms = {}
         for term in value.terms:
             with self._about(term):

@@ -1,0 +1,53 @@
+"""The step descriptor: all that the scheduler tells the ranks. Every run-time choice is a function of it."""
+
+from dataclasses import dataclass
+
+from seamline.kernels.sampling import SampleRequest, SampleResult
+
+FINAL = -1  # the tap after the final norm. Tap n is the residual after n layers
+
+Reply = SampleResult | bytes
+"""The answer to one draw, or one row of one tap as float32."""
+
+
+def after_stage(index: int) -> int:
+    """The tap of all the residual's columns after one stage of the plan. It is for finding faults, so a row is
+    answered not by its home alone but by each rank that holds it, and those replies follow one another."""
+    return FINAL - 1 - index
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one request."""
+
+    tokens: list[int]  # -1 has no embedding
+    start: int  # the position of the first
+    pages: list[int]  # the request's cache pages in its DP group, up to the last token's
+    state: int  # its slot for recurrent state in its DP group
+    draws: list[SampleRequest]  # for the rows that need logits, by ascending position
+    restore: int | None = None  # a slot to copy into `state` before the step
+    save: int | None = None  # a slot to copy `state` into after it
+    adapter: int = 0  # counted from 1 in --lora-paths; 0 is the base model
+    taps: tuple[int, ...] = ()  # whose rows it wants back
+    input_embeds: bytes = (
+        b""  # float32 [tokens, width], or nothing for zeros: a picture's features, or what feeds a draft
+    )
+    axes: list[list[int]] | None = None  # [3][tokens]: places for a rope with three axes, if not the positions
+
+    @property
+    def replies(self) -> int:
+        """One for each draw, and then for each tap one for each token."""
+        return len(self.draws) + len(self.taps) * len(self.tokens)
+
+
+@dataclass(slots=True)
+class StepDescriptor:
+    """One step of one replica. Its answer is the replies of its segments, group by group.
+
+    A split prefill is sent once for each run of `layers`, in order and otherwise unchanged. Other steps may come
+    between, but no second split prefill. Only the first run restores, and only the last saves and answers.
+    """
+
+    groups: list[list[Segment]]  # one list for each attention DP group; empty where it is idle
+    layers: tuple[int, int] | None = None  # half-open
+    draft: bool = False  # a step of the draft model, whose caches have the same page and slot numbers as the target's

@@ -1,0 +1,83 @@
+"""How a replica's ranks find each other through torch.distributed's stores, and join Gloo's groups."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from io import FileIO
+from typing import Any
+
+from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store, TCPStore
+
+from seamline.transport.interface import Network, Topology
+
+PATIENCE = timedelta(days=365)  # it is for the engine's watchdog to say when a step is stuck
+STORE_PATIENCE = timedelta(days=20)  # the store counts milliseconds in 32 bits
+
+Group = Any  # a c10d Backend, whose methods torch's stubs leave out
+
+
+class ProcessGroups:
+    """Where a replica's ranks find each other.
+
+    The forked ranks of one host do so in a file with no name, which needs no port and leaves nothing.
+    """
+
+    def __init__(self, topology: Topology, network: Network | None = None, replica: int = 0) -> None:
+        self.topology = topology
+        self.address = network.address if network else "127.0.0.1"
+        self._place = network or FileIO(os.memfd_create("seamline-rendezvous"))
+        self._replica = replica
+
+    def store(self) -> Store:
+        if isinstance(place := self._place, FileIO):
+            return FileStore(f"/proc/self/fd/{place.fileno()}", -1)
+        from seamline.transport.membership import SealedStore  # one host does without the cryptography package
+
+        shared = TCPStore(place.store_address, place.store_port, timeout=STORE_PATIENCE)
+        return PrefixStore(f"replica {self._replica}/", SealedStore(shared, place.secret))
+
+    def vouch(self, group: Group, ranks: tuple[int, ...]) -> Group:
+        """A new Gloo group, once its members have shown that they belong to this engine."""
+        if isinstance(self._place, Network):
+            from seamline.transport.membership import prove_membership
+
+            prove_membership(group, f"{self._replica}/{_name(ranks)}", self._place.secret)
+        return group
+
+    def groups(self, rank: int) -> dict[tuple[int, ...], Group]:
+        """Join each group that `rank` belongs to. All ranks go through them in one order, so none waits for ever."""
+        store = self.store()
+        options: Any = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
+            options._devices = [starter.submit(ProcessGroupGloo.create_device, hostname=self.address).result()]
+        options._timeout = PATIENCE
+        groups = {}
+        for ranks in sorted(set(self.topology.groups)):
+            if rank in ranks:
+                group = ProcessGroupGloo(PrefixStore(f"{_name(ranks)}/", store), ranks.index(rank), len(ranks), options)
+                groups[ranks] = self.vouch(group, ranks)
+        return groups
+
+
+def serve_store(network: Network) -> Store:
+    """Threads of this process serve it for as long as it is kept."""
+    return TCPStore(
+        network.store_address,
+        network.store_port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=network.store_file,  # by itself it would listen on every address
+    )
+
+
+def _name(ranks: tuple[int, ...]) -> str:
+    """Hosts list different groups, so a group cannot go by its place in the list."""
+    return hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
+
+
+def _never_preempt() -> None:
+    """For Gloo's socket thread to inherit. It spins on a lock, so it must not push the lock's holder off the core."""
+    with suppress(OSError):  # this is only for speed
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
