@@ -56,7 +56,7 @@ target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 if(SEAMLINE_TESTS)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/csrc/*.cpp)
   add_executable(native_tests ${test_sources})
   target_link_libraries(native_tests PRIVATE core)
 else()

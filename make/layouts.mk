@@ -2,16 +2,16 @@
 DRAWS ?= 0:5000
 
 sweep-layouts: install ## Draw 5,000 combinations of family, layout, precision, draft, adapter and batch, and judge each
-	$(PYTHON) -m pytest -q tests/layouts/test_combinations.py --sweep --draws $(DRAWS)
+	$(PYTHON) -m pytest -q tests/system/layouts/test_combinations.py --sweep --draws $(DRAWS)
 
 sweep-flags: install ## Draw 500 combinations of all engine flags; each must run right, and no value may be dropped
-	$(PYTHON) -m pytest -q tests/promises/test_flags_together.py --sweep
+	$(PYTHON) -m pytest -q tests/system/interface/test_flags_together.py --sweep
 
 sweep-real: install ## Run both published models on every tested layout, and print the errors
-	$(PYTHON) -m pytest -q tests/real --sweep
+	$(PYTHON) -m pytest -q tests/system/real --sweep
 
 sweep-seeds: install ## Run every family's tiny checkpoint from five seeds, shard by shard, on both transports and with a cached prefix
-	$(PYTHON) -m pytest -q tests/layouts/test_families.py tests/layouts/test_shards.py tests/layouts/test_processes.py \
+	$(PYTHON) -m pytest -q tests/system/layouts/test_families.py tests/system/layouts/test_shards.py tests/system/layouts/test_processes.py \
 		tests/engine/test_recurrent_cache.py --sweep
 
 check-configs: install ## Plan and prove the published configs in CONFIGS/NAME/config.json, and count their parameters

@@ -1,4 +1,4 @@
 .PHONY: sweep-triton
 
 sweep-triton: install ## Run every Triton kernel and tiny model in the interpreter, and compile them for an H100
-	.venv/bin/pytest tests/triton --sweep -m sweep
+	.venv/bin/pytest tests/kernels/triton --sweep -m sweep

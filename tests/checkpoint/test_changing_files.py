@@ -18,10 +18,10 @@ from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 from tests.checkpoint.test_tensors import write_index
-from tests.promises.inside import spied
-from tests.promises.scores import start
 from tests.support.adapters import written_by_module
 from tests.support.images import SLOT, noise, with_processor
+from tests.system.interface.inside import spied
+from tests.system.interface.scores import start
 
 
 def other_tuning(path):

@@ -13,9 +13,9 @@ from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from tests.models.test_spellings import copy_of
-from tests.promises.scores import scores
 from tests.support.fp8_checkpoints import SCHEMES, quantized
 from tests.support.tiny_configs import without
+from tests.system.interface.scores import scores
 
 
 def widths(folder, **flags):

@@ -1,4 +1,4 @@
-"""`seamline compare`. That it names the stage of a real fault is in tests/layouts/test_deliberate_faults.py."""
+"""`seamline compare`. That it names the stage of a real fault is in tests/system/layouts/test_deliberate_faults.py."""
 
 import json
 from dataclasses import replace

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import seamline
-from tests.promises.scores import scores, transformers_model, transformers_scores
+from tests.system.interface.scores import scores, transformers_model, transformers_scores
 
 
 @pytest.mark.parametrize("pp_size", [1, 2])

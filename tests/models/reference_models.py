@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 
-from tests.promises.scores import scores
 from tests.support.families import RUNNABLE
 from tests.support.oracle import random_texts
 from tests.support.tiny_checkpoints import SELECTION_MARGIN, ClosestSelection, draw
 from tests.support.tiny_families import FAMILIES
 from tests.support.tiny_recipes import Family
+from tests.system.interface.scores import scores
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 

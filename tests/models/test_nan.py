@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.promises.scores import TEXT, start
 from tests.support.families import RUNNABLE
+from tests.system.interface.scores import TEXT, start
 
 # A text need not meet these: a row of a table, one expert of several, a vision tower, or a draft layer.
 AVOIDABLE = r"embed|experts\.(\d|\w+_proj$)|moe\.\w+_proj|_linear|vis(ual|ion)|vit_|projector|patch_merge"

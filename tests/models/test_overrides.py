@@ -9,11 +9,11 @@ from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError, InputError
 from seamline.models.registry import describe
 from tests.models.reference_models import READ_BY_TRANSFORMERS, distance, forms_of, random_model, save, scored_text
-from tests.promises.scores import start
 from tests.support.oracle import TOLERANCE
 from tests.support.sweeps import one_in
 from tests.support.tiny_configs import LLAMA, LLAMA3_ROPE
 from tests.support.tiny_families import FAMILIES
+from tests.system.interface.scores import start
 
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 512}
 BASE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")

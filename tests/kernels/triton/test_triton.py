@@ -1,0 +1,71 @@
+"""Triton interprets or compiles for a whole process, so `check` and `compile` each run in their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from seamline.errors import InputError
+from seamline.kernels.operands import AddNorm, Rows, Unfinalized
+from seamline.kernels.triton.backend import TritonBackend
+
+SOME_CHECKS = (
+    "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
+    "kernels (mamba|route-sigmoid|route_a_nan|select_a_nan-True-key)",
+    "rows fp8_experts_and_matmul-128-float64",
+    "models llama",
+)
+SOME_LAUNCHES = "cases (attend_beyond.* 53|experts-bfloat16-float64 53)"
+
+
+def run(module, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", f"tests.kernels.triton.{module}", *arguments],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": str(int(module == "check"))},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()[-1]
+
+
+def test_some_kernels_and_a_model_are_right_in_the_interpreter():
+    run("check", "kernels", "rows", "models", "--only", "|".join(SOME_CHECKS))
+
+
+def test_some_kernels_compile_for_an_h100():
+    run("compile", "cases", "--only", SOME_LAUNCHES)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("group", ["kernels", "rows", "models", "families", "exact"])
+def test_all_is_right_in_the_interpreter(group, record_property):
+    record_property("result", run("check", group))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("group", ["cases", "models"])
+def test_all_compiles_for_an_h100(group, record_property):
+    record_property("result", run("compile", group))
+
+
+def test_a_cpu_without_the_interpreter_is_refused(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(InputError, match=r"--device cuda.*TRITON_INTERPRET=1"):
+        TritonBackend("cpu", "float32", exact=False)
+
+
+@pytest.mark.parametrize(("between", "reuses", "launches"), [(False, False, 1), (True, False, 3), (False, True, 2)])
+def test_finalize_joins_add_norm_unless_an_op_lies_between_or_their_buffers_meet(between, reuses, launches):
+    count, ops = torch.tensor(4).int(), []
+    kernels = TritonBackend("meta", "float32", exact=False).kernels(ops, 1.0)
+    parts, total, residual, normed = (Rows(torch.empty(4, width), count) for width in (16, 8, 8, 8))
+    kernels.finalize(Unfinalized(parts.heads(2, 8), Rows(torch.zeros(4, 2).int(), count), range(3)), None, total)
+    if between:
+        kernels.fill(residual)
+    kernels.add_norm(total, AddNorm(residual, 1.0, torch.ones(8), 1e-6, parts.columns(0, 8) if reuses else normed))
+    assert len(ops) == launches

@@ -1,0 +1,151 @@
+"""Which device the flags choose, what they refuse, and how devices' memory sizes the caches."""
+
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import seamline
+from seamline.engine.preparation import devices
+from seamline.engine.preparation.deployment import prepare
+from seamline.engine.settings import Settings
+from seamline.kernels.program import OneByOne
+from seamline.kernels.reference.backend import ReferenceBackend
+from tests.system.devices.gpu_check import ROOT, WITHOUT_THEM
+from tests.system.devices.rehearsal import run_on_meta
+
+GB = 10**9
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """The free bytes of each GPU of a host that seems to have them."""
+    free = []
+    monkeypatch.setattr(devices, "NVIDIA_DRIVERS", [Path("/")])
+
+    def probe(device, most, in_process):
+        return [devices.Device(each, index, "H100", 90, 227 << 10) for index, each in enumerate(free[:most])]
+
+    monkeypatch.setattr(devices, "_probe", probe)
+    return free
+
+
+def job_of(folder, **flags):
+    return prepare(Settings.from_flags(folder, **flags)).job
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"device": "gpu"}, "knows no device 'gpu'"),
+        ({"device": "npu"}, "torch_npu"),
+        ({"device": "xpu"}, "finds no xpu device"),
+        pytest.param({"device": "xpu", "tp_size": 2}, "finds no xpu", marks=pytest.mark.sweep),  # asks in a process
+        ({"device": "meta"}, "finds no meta device"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"device": "cuda", "kernels": "cpu"}, "--kernels cpu does not run on cuda"),
+        ({"device": "mps", "kernels": "triton"}, "--kernels triton does not run on mps"),
+        ({"device": "cuda", "transport": "shm"}, "--transport shm does not run on cuda"),
+        ({"device": "cuda", "quantization": "int4"}, "--quantization int4 does not run on cuda"),
+        ({"device": "cpu", "transport": "nccl"}, "use --device cuda"),
+        ({"pad_steps": True, "transport": "shm"}, "gloo or local"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(flags, message, tiny):
+    with pytest.raises(seamline.InputError, match=message):
+        seamline.Engine(tiny("llama"), **flags)
+
+
+def test_auto_keeps_to_the_cpu_unless_a_flag_needs_a_gpu(gpus, tiny, caplog):
+    gpus += [80 * GB] * 2
+    for flags in ({"kernels": "triton"}, {"transport": "nccl"}, {"device": "cuda"}):
+        settings = job_of(tiny("llama"), tp_size=2, **flags).settings
+        assert (settings.device, settings.kernels, settings.pad_steps) == ("cuda", "triton", True)
+    settings = job_of(tiny("llama"), tp_size=2).settings
+    assert (settings.device, settings.kernels, settings.pad_steps) == ("cpu", "cpu", False)
+    assert caplog.text.count("--device cuda") == 1
+
+
+def test_each_process_needs_a_gpu(gpus, tiny):
+    gpus += [80 * GB] * 2
+    assert job_of(tiny("llama"), device="cuda", tp_size=3, transport="local").settings.device == "cuda"
+    with pytest.raises(seamline.InputError, match="3 ranks need a cuda device each, and this host has 2"):
+        job_of(tiny("llama"), device="cuda", tp_size=3)
+
+
+@pytest.mark.parametrize(("name", "major", "shared_kib"), [("A100", 8, 163), ("RTX 5090", 12, 99)])
+def test_the_callers_card_is_probed_and_triton_refuses_a_lesser_one(name, major, shared_kib, tiny, monkeypatch):
+    card = SimpleNamespace(name=name, major=major, minor=0, shared_memory_per_block_optin=shared_kib << 10)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {3: card}.get)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", {3: (30 * GB, 32 * GB)}.get)
+    with pytest.raises(seamline.InputError, match=rf"GPU 3 \({name}\) is sm_{major}0 .* --kernels reference"):
+        job_of(tiny("llama"), device="cuda")
+    assert job_of(tiny("llama"), device="cuda", kernels="reference").device_index == 3
+
+
+def test_ranks_in_this_process_load_and_step_on_the_device_that_was_probed(tiny, monkeypatch):
+    current, seen = threading.local(), set()
+
+    @contextmanager
+    def device_index(index):
+        current.index = index
+        yield
+        del current.index
+
+    def watch(owner, name):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: seen.add((name, current.index)) or plain(*given))
+
+    run_on_meta(monkeypatch.setattr)
+    monkeypatch.setattr(devices, "_probe", lambda *arguments: [devices.Device(8 * GB, index=3)])
+    monkeypatch.setattr(torch.accelerator, "device_index", device_index)
+    monkeypatch.setattr(OneByOne, "run", lambda program: True)
+    watch(ReferenceBackend, "pages")
+    watch(OneByOne, "run")
+    with seamline.Engine(tiny("llama"), device="meta", max_total_tokens=64) as engine:
+        engine.generate(None, {"max_new_tokens": 1}, [5])
+    assert seen == {("pages", 3), ("run", 3)}
+
+
+def test_exact_mode_is_refused_on_the_reference_kernels_of_another_device(gpus, tiny):
+    gpus.append(80 * GB)
+    with pytest.raises(seamline.InputError, match="--exact on xpu needs the Triton kernels"):
+        job_of(tiny("llama"), device="xpu", exact=True)
+
+
+def test_the_fullest_gpu_sizes_the_cache(gpus, tiny):
+    def pages(*free):
+        gpus[:] = free
+        return job_of(tiny("llama"), device="cuda", tp_size=2, max_running_requests=10**6).sizes.pages
+
+    assert pages(2 * GB, 3 * GB) == pages(2 * GB, 2 * GB) < pages(3 * GB, 3 * GB)
+    with pytest.raises(seamline.InputError, match=r"on one cuda device.*--device cpu"):
+        pages(80 * GB, GB)
+
+
+def test_larger_steps_leave_less_cache(gpus, tiny):
+    gpus.append(4 * GB)
+    flags = {"device": "cuda", "max_running_requests": 10**6}
+    small, large = (job_of(tiny("llama"), chunked_prefill_size=rows, **flags).sizes for rows in (512, 2**17))
+    assert large.pages < small.pages
+
+
+def test_an_engine_needs_only_what_a_bare_gpu_machine_has_and_auto_asks_no_torch(tiny):
+    script = f"""{WITHOUT_THEM}
+import seamline
+from seamline.engine.preparation import devices
+from seamline.engine import settings
+assert devices.choose_devices(settings.Settings("")).settings.device == "cpu" and "torch" not in sys.modules
+flags = dict(tp_size=2, transport="local", pad_steps=True, kernels="reference")
+with seamline.Engine({str(tiny("llama"))!r}, **flags) as engine:
+    print(len(engine.generate(None, dict(max_new_tokens=3, ignore_eos=True), [5, 6])["output_ids"]))
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert result.stdout == "3\n", result.stderr

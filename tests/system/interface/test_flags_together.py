@@ -1,0 +1,176 @@
+"""Flag values that are each valid work together, and none is dropped without a word. The combinations are drawn."""
+
+import argparse
+import random
+from dataclasses import fields, replace
+
+import pytest
+
+import seamline
+from seamline.cli.options import add_engine_arguments, settings_from, settle_lists
+from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.memory import precision_of, rank_memory
+from seamline.engine.settings import SYNONYMS, Settings, engine_flags
+from seamline.flags import shown_flags, spelled
+from seamline.loading.counting import CountingLoader
+from seamline.planning.layout import Layout
+from seamline.planning.shards import divisors
+from tests.planning.families import CONFIGS, folder_with
+from tests.support.combinations import LONGEST, ROUNDINGS, draw_combination, judge
+from tests.support.draws import draw_layout
+from tests.support.families import RUNNABLE
+from tests.support.oracle import TOLERANCE
+from tests.support.sweeps import one_in
+from tests.system.interface.scores import start
+
+FURTHER = {  # the flags that `draw_combination` leaves alone
+    "device": ["auto", "cpu"],
+    "kernels": ["auto", "cpu", "reference"],
+    "disable_replay": [False, True],
+    "pad_steps": [False, True],
+    "enable_lora": [False, True],
+    "max_image_pixels": [1, 10**9],
+    "max_image_tokens": [None, 4],
+    "context_length": [None, LONGEST + 1],
+    "max_state_snapshots": [0, 1, 256],
+    "random_seed": [None, 0, 2**70],
+    "watchdog_timeout": [300, float("inf")],
+    "json_model_override_args": ["{}", '{"max_position_embeddings": 4096}'],
+}
+HELD_ELSEWHERE = {
+    "nnodes",
+    "node_rank",
+    "dist_init_addr",
+    "cluster_key",
+}  # tests/engine/cluster draws layouts over hosts
+HELD_ELSEWHERE |= {"auto_layout"}  # it times this machine
+# What these ask for can hold without them: narrow experts are dealt out whole anyway, and a plan may have no fusion.
+MAY_BE_SO_ALREADY = {"ep_size", "disable_fusion"}
+
+
+def draw_everything(rng, folder, tmp_path):
+    """A `Combination` in which any flag may be set, and some are spelled as SGLang does."""
+    drawn = draw_combination(rng, folder, most_ranks=4)
+    answer_flags, flags = dict(drawn.answer_flags), drawn.flags | {name: rng.choice(FURTHER[name]) for name in FURTHER}
+    if answer_flags["exact"] and flags["kernels"] == "reference":  # the one contradiction among these
+        del flags["kernels"]
+    if drawn.rounded:  # only then is it judged by one rank and not by transformers
+        answer_flags["load_format"] = rng.choice(["auto", "dummy"])
+        answer_flags["json_model_override_args"] = flags["json_model_override_args"]
+    del flags["json_model_override_args"]
+    if rng.random() < 0.3:
+        flags["trace"] = str(tmp_path / "trace.json")
+    if flags["dp_size"] == 1 and rng.random() < 0.3:
+        flags |= {"dp_size": flags.pop("attn_dp_size"), "enable_dp_attention": True}
+    if answer_flags["exact"] and rng.random() < 0.3:
+        flags["enable_deterministic_inference"] = True
+    return replace(drawn, answer_flags=answer_flags, flags=flags)
+
+
+def from_the_command_line(*words):
+    add_engine_arguments(parser := argparse.ArgumentParser())
+    settle_lists(parser, args := parser.parse_args(list(map(str, words))))
+    return settings_from(args)
+
+
+def as_words(flags):
+    for name, value in flags.items():
+        if value is not None and value is not False and value != []:
+            yield from [spelled(name), *([] if value is True else value if isinstance(value, list) else [value])]
+
+
+def test_the_draws_reach_every_flag_and_each_value_reaches_the_ranks(tiny, tmp_path):
+    reached = set()
+    for rng in map(random.Random, range(16)):
+        drawn = draw_everything(rng, tiny("deepseek_v3"), tmp_path)
+        given = drawn.answer_flags | drawn.flags
+        settings = Settings.from_flags(drawn.model, **given)
+        assert from_the_command_line(drawn.model, *as_words(given)) == settings
+        reached |= given.keys()
+        if given.get("enable_dp_attention"):
+            given |= {"attn_dp_size": given["dp_size"], "dp_size": 1}
+        job = prepare(settings).job
+        for name, value in (shown_flags(job.settings) | shown_flags(job.settings.layout)).items():
+            if given.get(name, "auto") != "auto":
+                assert (list(value) if isinstance(value, tuple) else value) == given[name], name
+    assert set(engine_flags()) - reached == HELD_ELSEWHERE
+
+
+@pytest.mark.parametrize("seed", one_in(50, range(300)))
+def test_flags_that_do_not_contradict_give_the_right_answer_together(seed, tiny, tmp_path):
+    rng = random.Random(f"flags {seed}")
+    drawn = draw_everything(rng, tiny(rng.choice(RUNNABLE)), tmp_path)
+    verdict = judge(drawn, rng)
+    assert verdict.worst_error <= TOLERANCE, drawn
+    assert verdict.same_bits, drawn
+
+
+def shape_of(folder, flags):
+    """All that is settled before the ranks start, without the flags themselves. And the notes."""
+    deployed = prepare(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
+    job, plan, layout = deployed.job, deployed.plan, deployed.plan.layout
+    surveys = [CountingLoader(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
+    memory = [rank_memory(survey, deployed.decoder, plan, rank) for rank, survey in enumerate(surveys)]
+    matrices = [survey.stacks for survey in surveys]
+    dealing = layout.cp_strategy if len(layout.batches) > 1 else None  # this and the lanes act as a step is made
+    reuses = not job.settings.disable_radix_cache  # and this as a request comes
+    return (plan.stages, memory, matrices, job.sizes, layout.ranks, dealing, layout.lanes, reuses), deployed.notes
+
+
+def other_values(name, flags):
+    choices = {entry.name: entry.metadata.get("choices") for entry in fields(Layout)}.get(name)
+    usual = divisors(flags["tp_size"]) if name.endswith("_size") else [False, True]
+    return set(choices or (ROUNDINGS | FURTHER).get(name, usual)) - {flags[name]}
+
+
+@pytest.mark.parametrize("seed", one_in(40, range(200)))
+def test_a_flag_whose_value_makes_no_difference_beside_the_others_is_named(seed, tmp_path):
+    rng = random.Random(f"idle {seed}")
+    folder = folder_with(CONFIGS[rng.choice(list(CONFIGS))], tmp_path)
+    flags = draw_layout(rng, most_ranks=4) | {"disable_radix_cache": rng.random() < 0.3}
+    for name in ("kv_cache_dtype", "quantization", "gather_dtype", "max_state_snapshots"):
+        flags[name] = rng.choice((ROUNDINGS | FURTHER)[name])
+    flags["enable_layernorm_sp"] &= not flags["enable_attn_tp_input_scattered"]  # which implies it
+    shape, notes = shape_of(folder, flags)
+
+    def differs(name, value):
+        try:
+            return shape_of(folder, flags | {name: value})[0] != shape
+        except seamline.InputError:
+            return True
+
+    defaults = shown_flags(Layout()) | shown_flags(Settings(""))
+    changed = [name for name in flags if flags[name] != defaults[name] and name not in MAY_BE_SO_ALREADY]
+    given = {name: others for name in changed if (others := other_values(name, flags))}
+    idle = {spelled(name) for name, others in given.items() if not any(differs(name, value) for value in others)}
+    assert idle <= {note.split()[0] for note in notes}, flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ({"dist_init_addr": "127.0.0.1:29500"}, "--dist-init-addr has no effect: --nnodes is 1"),
+        ({"cluster_key": "sesame"}, "--cluster-key has no effect: --nnodes is 1"),
+        ({"tp_size": 2, "enable_dp_attention": True}, "--enable-dp-attention has no effect: --dp-size is 1"),
+        ({"max_image_tokens": 4}, "--max-image-tokens has no effect: the model takes no images"),
+        ({"max_image_pixels": 4}, "--max-image-pixels has no effect: the model takes no images"),
+        ({"split_prefill_layers": 3}, "--split-prefill-layers has no effect: the model has only 3 layers"),
+        ({"json_model_override_args": '{"rope_scalling": {}}'}, "rope_scalling in --json-model-override-args has no"),
+        ({"json_model_override_args": '{"rope_scaling": null, "eos_token_id": 5, "rope_theta": 99}'}, None),
+        ({"split_prefill_layers": 2, "tp_size": 2, "attn_dp_size": 2, "enable_dp_attention": True}, None),
+    ],
+)
+def test_an_engine_warns_of_a_flag_that_has_nothing_to_act_on(flags, warning, tiny, caplog):
+    start(tiny("llama"), **flags).shutdown()
+    assert [message.startswith(warning) for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_a_repeated_list_of_names_adds_up_and_takes_paths(tmp_path):
+    assert from_the_command_line("m", "--lora-paths", "a=x", "--lora-paths", "b=y").lora_paths == ("a=x", "b=y")
+    assert Settings.from_flags("m", lora_paths=[tmp_path]).lora_paths == (str(tmp_path),)
+
+
+@pytest.mark.parametrize("name", SYNONYMS)
+def test_a_switch_of_sglang_takes_no_text_for_true(name):
+    with pytest.raises(seamline.InputError, match=f"{spelled(name)} cannot be 'false'"):
+        Settings.from_flags("m", **{name: "false"})
