@@ -2,9 +2,10 @@
 
 import enum
 import json
+from datetime import date, datetime
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from uuid import UUID
 
 import jsonschema
@@ -40,6 +41,25 @@ class Keyed(pydantic.BaseModel):
     colours: frozenset[Colour]
 
 
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+class Tagged(pydantic.BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+    dice: set[Annotated[int, Field(ge=1, le=3)]] = Field(min_length=3)
+    either: set[Colour | None] = Field(min_length=3)
+
+
 class Bounded(pydantic.BaseModel):
     int64: int = Field(ge=-(2**63), le=2**63 - 1)
     uint64: int = Field(ge=0, le=2**64 - 1)
@@ -54,7 +74,7 @@ def finished(engine, sampling):
     return texts
 
 
-@pytest.mark.parametrize("model", [Everyday, Keyed, Bounded])
+@pytest.mark.parametrize("model", [Everyday, Keyed, Tagged, Bounded])
 @pytest.mark.parametrize("within_lark", [False, True], ids=["alone", "within a grammar"])
 def test_pydantic_accepts_what_is_written_for_its_model(model, within_lark, byte_engine):
     schema = model.model_json_schema() | {"additionalProperties": False}
@@ -65,6 +85,19 @@ def test_pydantic_accepts_what_is_written_for_its_model(model, within_lark, byte
         model.model_validate_json(answer)
         if model is not Everyday:  # whose set of strings may repeat one
             jsonschema.validate(json.loads(answer), schema)
+
+
+@pytest.mark.parametrize("key", [Level, Path, date, datetime], ids=str)
+def test_a_dict_gets_keys_of_its_type(key, byte_engine):
+    adapter = pydantic.TypeAdapter(dict[key, bool])
+    eager = {"logit_bias": {ord('"'): 8, ord("}"): 1}}
+    texts = finished(byte_engine, eager | {"json_schema": adapter.json_schema()})
+    assert sum(len(adapter.validate_json(text)) for text in texts) > 0
+
+
+def test_a_set_that_may_be_null_still_may(byte_engine):
+    schema = {"type": ["array", "null"], "items": {"enum": ["a", "b"]}, "uniqueItems": True}
+    assert set(finished(byte_engine, {"json_schema": schema, "logit_bias": {ord("n"): 50}})) == {"null"}
 
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
@@ -84,6 +117,8 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][
         {"type": "string", "format": "email", "pattern": ZOD_EMAIL},
         {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d{0,2}\.?\d{0,2}$"},
         {"type": "string", "pattern": r"^(?=.*\d)(?=.*[A-Z])[a-zA-Z\d]{4}$"},
+        {"type": "object", "unevaluatedProperties": {"type": "string", "format": "path"}},
+        {"type": "object", "propertyNames": {"anyOf": [{"const": "a"}]}, "additionalProperties": {"const": 1}},
         {"anyOf": [{"not": {}}, {"type": "boolean"}]},
         {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 2},
         {"type": "array", "maxItems": 1, "items": {"const": 1}, "uniqueItems": False, "unevaluatedItems": True},
@@ -102,6 +137,8 @@ def test_jsonschema_accepts_what_is_written_for_a_rewritten_schema(schema, byte_
     ("field", "cause"),
     [
         ({"type": "string", "pattern": r"a(?!b)"}, "look-around"),
+        ({"type": "string", "pattern": r"^(?=.*1)a+1$|^b$"}, "look-around"),
+        ({"type": "object", "propertyNames": {"enum": ["a", "bb"], "minLength": 2}}, "propertyNames"),
         ({"type": "array", "contains": {"const": 1}}, "contains"),
         ({"type": "thing"}, "Invalid type"),
     ],

@@ -18,7 +18,16 @@ PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 # All that is read beside the description and the weights.
 COMPANIONS = (GENERATION_CONFIG, *TEMPLATES.values(), PROCESSOR_TEMPLATE, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES)
 # Without one of these a model still runs, but gives other answers. Whatever needs any other file says that it lacks it.
-SILENT_IF_MISSING = (QUANT_CONFIG, GENERATION_CONFIG, PROCESSOR, IMAGE_PROCESSOR, "tokenizer_config.json")
+SILENT_IF_MISSING = (
+    QUANT_CONFIG,
+    GENERATION_CONFIG,
+    PROCESSOR,
+    IMAGE_PROCESSOR,
+    TEMPLATES["tool_use"],
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
 
 MISMATCH = "Check that config.json and the weights belong to the same model."
 

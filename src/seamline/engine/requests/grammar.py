@@ -66,7 +66,7 @@ class GrammarCache:
         """llguidance's index of the vocabulary. Building it, once, holds the interpreter's lock."""
         from llguidance import LLTokenizer
 
-        backend = self._tokenizer.require("GrammarCache")
+        backend = self._tokenizer.require("Grammars")
         eos_ids = sorted(token for token in self._eos_ids if backend.id_to_token(token) is not None)
         if not eos_ids:
             raise InputError("Grammars need a token to end on. Set eos_token_id in the model's config.")

@@ -43,7 +43,7 @@ def first_fault(sources: Sequence[str]) -> Fault | None:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     printed, _ = trial.communicate(json.dumps(sources).encode())
-    if trial.returncode < 0:
+    if trial.returncode < 0 and -trial.returncode != signal.SIGKILL:  # which comes from outside, as for lack of memory
         return Fault(None, f"it nests too deeply, or takes over {CPU_SECONDS} seconds to compile")
     if trial.returncode:
         raise subprocess.CalledProcessError(trial.returncode, trial.args)
@@ -60,7 +60,7 @@ def _compile(sources: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))  # SIGXCPU, and only then SIGKILL
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_compile, args=[json.load(sys.stdin)]).start()

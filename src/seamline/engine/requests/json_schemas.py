@@ -5,6 +5,7 @@ changes one subschema in place. What no rule knows stays, for llguidance to refu
 """
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,9 @@ SMALLEST_BOUND = 1e-15
 MOST_ENUMERATED_ITEMS = 5  # a set of so many possible items can be listed in 326 ways
 
 _MAPS_OF_SCHEMAS = ("$defs", "definitions", "properties", "patternProperties")
-_SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_SCHEMAS_OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems")
+_SCHEMAS_OF_VALUES = ("additionalProperties", "unevaluatedProperties")
+_SCHEMAS_OR_LISTS = (*_SCHEMAS_OF_ITEMS, *_SCHEMAS_OF_VALUES, "allOf", "anyOf", "oneOf")
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _FORBIDS_NOTHING: dict[str, tuple[object, ...]] = {
@@ -49,9 +52,25 @@ _OTHER_FORMATS: dict[str, Schema] = {
     "iri": {"format": "uri"},
     "url": {"format": "uri"},
 }
-_KEY_PATTERNS = {"uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$"}
+_ANY_MONTHS_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])"
+_LONG_MONTHS_DAY = "(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_DAY = "[0-9](0[48]|[2468][048]|[13579][26])-02-29"
+_DATE = f"[1-9]([0-9]{{3}}-({_ANY_MONTHS_DAY}|{_LONG_MONTHS_DAY})|{_LEAP_DAY})"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HOSTNAME = r"[a-z0-9]+(-[a-z0-9]+)*(\.[a-z0-9]+(-[a-z0-9]+)*)*"
+# llguidance holds a key to a pattern, but not to a format.
+_KEY_PATTERNS = {
+    "date": f"^{_DATE}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
+    "email": rf"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@{_HOSTNAME}\.[a-z]{{2,}}$",
+    "hostname": f"^{_HOSTNAME}$",
+    "ipv4": rf"^({_OCTET}\.){{3}}{_OCTET}$",
+    "time": f"^{_TIME}$",
+    "uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
+}
 # llguidance's patterns have no negation, so the negative lookaheads of zod's email and pydantic's Decimal are listed.
 _NEGATIVE_LOOKAHEADS = {r"\.": "^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$", "^[-+.]*$": "[^-+.]"}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^]\\])*+\]")
 _LOOKAHEAD = re.compile(r"\(\?([=!])((?:\\.|\[(?:\\.|[^]\\])*+\]|[^()\\[])*+)\)")
 
 
@@ -62,6 +81,7 @@ def make_enforceable(root: object) -> None:
         _rewrite_format(schema)
         _rewrite_lookaheads(schema)
         _narrow_bounds(schema)
+        _rewrite_tagged_union(schema)
         _rewrite_property_names(schema, root)
         _rewrite_unique_items(schema, root)
 
@@ -89,9 +109,9 @@ def field_name(path: SchemaPath) -> str:
     for step in steps:
         if step in _MAPS_OF_SCHEMAS:
             name += f".{next(steps)}"
-        elif step in ("items", "prefixItems", "additionalItems"):
+        elif step in _SCHEMAS_OF_ITEMS:
             name += "[]"
-        elif step == "additionalProperties":
+        elif step in _SCHEMAS_OF_VALUES:
             name += ".*"
     return name.removeprefix(".")
 
@@ -127,7 +147,7 @@ def _rewrite_format(schema: Schema) -> None:
 def _rewrite_lookaheads(schema: Schema) -> None:
     """A lookahead at the start of a pattern is one more pattern that the string must match."""
     pattern = schema.get("pattern")
-    if not isinstance(pattern, str) or not pattern.startswith("^"):
+    if not isinstance(pattern, str) or not pattern.startswith("^") or _has_alternatives(pattern):
         return
     position = 1
     while lookahead := _LOOKAHEAD.match(pattern, position):
@@ -138,6 +158,28 @@ def _rewrite_lookaheads(schema: Schema) -> None:
         _require(schema, {"pattern": required})
         position = lookahead.end()
     schema["pattern"] = f"^{pattern[position:]}"
+
+
+def _has_alternatives(pattern: str) -> bool:
+    """Whether it has a `|` outside all groups. A lookahead then binds only the first alternative."""
+    depth = 0
+    for character in _ESCAPE_OR_CLASS.sub("", pattern):
+        if character == "(":
+            depth += 1
+        elif character == ")":
+            depth -= 1
+        elif character == "|" and depth == 0:
+            return True
+    return False
+
+
+def _rewrite_tagged_union(schema: Schema) -> None:
+    """A tag with a default is not required, so the members would overlap. A reader needs the tag all the same."""
+    discriminator = schema.get("discriminator")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    if isinstance(tag, str) and "oneOf" in schema:
+        _require(schema, {"anyOf": schema.pop("oneOf")})
+        _require(schema, {"required": [tag]})
 
 
 def _narrow_bounds(schema: Schema) -> None:
@@ -158,14 +200,17 @@ def _rewrite_property_names(schema: Schema, root: object) -> None:
     if names is None or not isinstance(properties, dict):
         return
     limits = {keyword: value for keyword, value in names.items() if keyword not in {"type", *_ANNOTATIONS}}
-    listed = _listed_values(names)
+    if str(limits.get("format")) not in {*_ENFORCED_FORMATS, *_OTHER_FORMATS}:
+        limits.pop("format", None)
+    listed = _listed_values(names, root)
     if not limits:
         del schema["propertyNames"]
     elif "patternProperties" in schema:
         return
-    elif listed is not None:
+    elif listed is not None and limits.keys() <= {"const", "enum", "anyOf", "minimum", "maximum"}:
         del schema["propertyNames"]
-        schema["properties"] = {name: properties.get(name, values) for name in listed if isinstance(name, str)}
+        keys = [name if isinstance(name, str) else json.dumps(name) for name in listed]  # as for an IntEnum
+        schema["properties"] = {key: properties.get(key, values) for key in keys}
         schema["additionalProperties"] = False
     elif not properties and (pattern := _key_pattern(limits)):
         del schema["propertyNames"]
@@ -187,22 +232,45 @@ def _rewrite_unique_items(schema: Schema, root: object) -> None:
     if schema.get("uniqueItems") is not True:
         return
     del schema["uniqueItems"]
-    listed = _listed_values(_resolved(schema.get("items"), root) or {})
+    listed = _listed_values(_resolved(schema.get("items"), root) or {}, root)
     if listed is None or "prefixItems" in schema:
         return
     if len(listed) <= MOST_ENUMERATED_ITEMS:
         orders = (itertools.permutations(listed, length) for length in range(len(listed) + 1))
-        _require(schema, {"enum": [list(order) for order in itertools.chain(*orders)]})
+        arrays = {"enum": [list(order) for order in itertools.chain(*orders)]}
+        no_array = {"type": ["null", "boolean", "number", "string", "object"]}  # of which the keyword says nothing
+        _require(schema, {"anyOf": [arrays, no_array]})
     else:
         _require(schema, {"maxItems": len(listed)})
 
 
-def _listed_values(schema: Schema) -> list[object] | None:
+def _listed_values(schema: Schema, root: object) -> list[object] | None:
+    """The values that may fit, each once, if the schema is of a kind that lists them."""
+    members = schema.get("anyOf")
+    if not isinstance(members, list):
+        members = [schema]
+    by_text: dict[str, object] = {}
+    for member in members:
+        values = _own_values(_resolved(member, root) or {})
+        if values is None:
+            return None
+        by_text |= {json.dumps(value): value for value in values}
+    return list(by_text.values())
+
+
+def _own_values(schema: Schema) -> list[object] | None:
+    kind, least, most = schema.get("type"), schema.get("minimum"), schema.get("maximum")
     if "const" in schema:
         return [schema["const"]]
-    if isinstance(values := schema.get("enum"), list):
-        return values
-    return [False, True] if schema.get("type") == "boolean" else None
+    if isinstance(schema.get("enum"), list):
+        return list(schema["enum"])
+    if kind == "boolean":
+        return [False, True]
+    if kind == "null":
+        return [None]
+    if kind == "integer" and isinstance(least, int) and isinstance(most, int) and most - least < MOST_ENUMERATED_ITEMS:
+        return list(range(least, most + 1))
+    return None
 
 
 def _resolved(schema: object, root: object) -> Schema | None:
