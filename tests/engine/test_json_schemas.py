@@ -1,8 +1,10 @@
 """Schemas as pydantic and zod write them. Random weights fill them in, and pydantic or jsonschema judges the result."""
 
 import enum
+import itertools
 import json
 from datetime import date, datetime
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,7 +13,10 @@ from uuid import UUID
 import jsonschema
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from pydantic import Field
+
+from seamline.engine.requests.json_schemas import make_enforceable
 
 # Random weights would seldom close a string or an array.
 BRIEF = {"n": 6, "sampling_seed": 0, "max_new_tokens": 400, "logit_bias": {ord('"'): 4, ord("]"): 1, ord("}"): 1}}
@@ -98,6 +103,32 @@ def test_a_dict_gets_keys_of_its_type(key, byte_engine):
 def test_a_set_that_may_be_null_still_may(byte_engine):
     schema = {"type": ["array", "null"], "items": {"enum": ["a", "b"]}, "uniqueItems": True}
     assert set(finished(byte_engine, {"json_schema": schema, "logit_bias": {ord("n"): 50}})) == {"null"}
+
+
+EDGES = [0, 1, 2, 10, 1e-9, 0.001, 0.25, 0.5, 0.9, 1.5, 9.99, 10**18]
+NUMBERS = sorted({*EDGES, *(-edge for edge in EDGES)})
+
+
+def allowed_numbers(schema):
+    rewritten = dict(schema)
+    make_enforceable(rewritten)
+    start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(rewritten), log_level=0)
+    assert not start.is_error(), (schema, start.get_error())
+    for number in NUMBERS:
+        matcher = start.deep_copy()
+        if matcher.consume_tokens(list(f"{Decimal(str(number)):f}".encode())) and matcher.is_accepting():
+            yield number
+
+
+@pytest.mark.parametrize("lower", ["minimum", "exclusiveMinimum"])
+@pytest.mark.parametrize("upper", ["maximum", "exclusiveMaximum"])
+def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds(lower, upper):
+    ranges = [{lower: low, upper: high} for low, high in itertools.combinations(NUMBERS[1:-1], 2)]
+    halves = [{keyword: number} for keyword in (lower, upper) for number in (NUMBERS[0], 0, NUMBERS[-1])]
+    schemas = [{"type": "number"} | each for each in ranges] + [{"type": "integer"} | each for each in halves]
+    for schema in schemas:
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        assert list(allowed_numbers(schema)) == list(filter(is_valid, NUMBERS)), schema
 
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"

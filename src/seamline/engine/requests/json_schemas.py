@@ -6,6 +6,7 @@ changes one subschema in place. What no rule knows stays, for llguidance to refu
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -81,6 +82,7 @@ def make_enforceable(root: object) -> None:
         _rewrite_format(schema)
         _rewrite_lookaheads(schema)
         _narrow_bounds(schema)
+        _close_tight_bounds(schema)
         _rewrite_tagged_union(schema)
         _rewrite_property_names(schema, root)
         _rewrite_unique_items(schema, root)
@@ -192,6 +194,28 @@ def _narrow_bounds(schema: Schema) -> None:
             schema[keyword] = -LARGEST_BOUND * inwards
         elif 0 < abs(bound) < SMALLEST_BOUND:
             schema[keyword] = SMALLEST_BOUND * inwards if bound * inwards > 0 else 0
+        elif 2**53 <= abs(bound) <= LARGEST_BOUND and (keyword.startswith("exclusive") or float(bound) != bound):
+            schema[keyword] = int(math.nextafter(bound, inwards * math.inf))  # a float64 cannot add 1 to it
+        if bound * inwards >= 10**18:  # an open range would need a twentieth digit
+            _require(schema, {"maximum" if inwards > 0 else "minimum": LARGEST_BOUND * inwards})
+
+
+def _close_tight_bounds(schema: Schema) -> None:
+    """llguidance lets the 1 of `1 < x <= 1.5` through, as both bounds have one whole part. It gets one just inside."""
+    lows = [schema[key] for key in ("minimum", "exclusiveMinimum") if isinstance(schema.get(key), (int, float))]
+    highs = [schema[key] for key in ("maximum", "exclusiveMaximum") if isinstance(schema.get(key), (int, float))]
+    if not lows or not highs:
+        return
+    low, high = max(lows), min(highs)
+    if not 0 < high - low < 1:
+        return
+    digits = 15 - len(str(abs(int(low))))  # as many decimals as a float64 holds safely
+    if low >= 0 and schema.get("exclusiveMinimum") == int(low) == low:
+        del schema["exclusiveMinimum"]
+        schema["minimum"] = round(low + 10**-digits, digits)
+    if high <= 0 and schema.get("exclusiveMaximum") == int(high) == high:
+        del schema["exclusiveMaximum"]
+        schema["maximum"] = round(high - 10**-digits, digits)
 
 
 def _rewrite_property_names(schema: Schema, root: object) -> None:
