@@ -9,7 +9,7 @@ from seamline.advice.shard_sizes import ShardSizes
 from seamline.checkpoint.config import Config, flattened
 from seamline.loading.precision import Precision
 from seamline.models.registry import describe
-from seamline.planning.layout import Layout
+from seamline.planning.sweep import Setup
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3
 
 BFLOAT16 = Precision("bfloat16", "bfloat16", "bfloat16", None)
@@ -42,7 +42,7 @@ IDEAL = replace(
 
 def plan_cost_of(config, **flags):
     decoder = describe(Config(flattened(config)))
-    return cost_plan(ShardSizes(decoder, BFLOAT16), decoder.plan(Layout(**flags)))
+    return cost_plan(ShardSizes(decoder, BFLOAT16), decoder.plan(*Setup.from_flags(**flags)))
 
 
 def candidate_of(config, hardware=H100, limits=None, **flags):

@@ -19,9 +19,9 @@ def model(tmp_path):
 def planner_drops_a_sum_on_plain_tp(monkeypatch):
     right = Decoder.plan
 
-    def wrong(decoder, layout):
+    def wrong(decoder, layout, numerics):
         plain = layout.attention_tp == layout.residual_span(layout.batches[0]) == 2
-        plan = right(decoder, layout)
+        plan = right(decoder, layout, numerics)
         return edited(plan, "layers.0.mlp", drop(Collective.ALL_REDUCE)) if plain else plan
 
     monkeypatch.setattr(Decoder, "plan", wrong)

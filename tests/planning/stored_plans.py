@@ -2,31 +2,33 @@
 
 from pathlib import Path
 
-from seamline.advice.command_line import flags_of
+from seamline.advice.command_line import plan_flags
 from seamline.planning.declarations import Collective
-from seamline.planning.layout import Layout
+from seamline.planning.sweep import Setup
 from tests.planning.families import decoder_of
 
 FOLDER = Path(__file__).with_name("stored")
 DP_CP = {"attn_dp_size": 2, "attn_cp_size": 2, "enable_prefill_cp": True}
 STORED = {
-    "llama_biased": Layout(tp_size=2, pp_size=2, enable_layernorm_sp=True),
-    "granite_moe": Layout(tp_size=8, moe_dp_size=2, gather_dtype="fp4", **DP_CP),
-    "qwen2_moe": Layout(tp_size=4, attn_dp_size=4, dwdp_size=2, shared_experts_tp_size=1),
-    "qwen3_moe": Layout(tp_size=4, ep_size=4, moe_a2a_backend="alltoall", **DP_CP),
-    "deepseek_v3": Layout(tp_size=8, moe_dp_size=2, enable_attn_tp_input_scattered=True, **DP_CP),
-    "longcat_flash": Layout(tp_size=6, attn_dp_size=3, ep_size=3, moe_a2a_backend="alltoall", moe_dense_tp_size=3),
-    "falcon_h1": Layout(tp_size=4, attn_cp_size=2, enable_prefill_cp=True),
-    "hunyuan_v4": Layout(tp_size=2, pp_size=2, attn_cp_size=2, enable_prefill_cp=True),
-    "nemotron_h_latent": Layout(tp_size=2),
+    "llama_biased": Setup.from_flags(tp_size=2, pp_size=2, enable_layernorm_sp=True),
+    "granite_moe": Setup.from_flags(tp_size=8, moe_dp_size=2, gather_dtype="fp4", **DP_CP),
+    "qwen2_moe": Setup.from_flags(tp_size=4, attn_dp_size=4, dwdp_size=2, shared_experts_tp_size=1),
+    "qwen3_moe": Setup.from_flags(tp_size=4, ep_size=4, moe_a2a_backend="alltoall", **DP_CP),
+    "deepseek_v3": Setup.from_flags(tp_size=8, moe_dp_size=2, enable_attn_tp_input_scattered=True, **DP_CP),
+    "longcat_flash": Setup.from_flags(
+        tp_size=6, attn_dp_size=3, ep_size=3, moe_a2a_backend="alltoall", moe_dense_tp_size=3
+    ),
+    "falcon_h1": Setup.from_flags(tp_size=4, attn_cp_size=2, enable_prefill_cp=True),
+    "hunyuan_v4": Setup.from_flags(tp_size=2, pp_size=2, attn_cp_size=2, enable_prefill_cp=True),
+    "nemotron_h_latent": Setup.from_flags(tp_size=2),
 }
 
 
 def listing(family):
     """One line for each collective, in order. A rank's sequence is the lines that name it."""
-    layout = STORED[family]
-    plan, size = decoder_of(family).plan(layout), layout.tp_size
-    lines = [" ".join([family, *flags_of(layout)])]
+    layout, numerics = STORED[family]
+    plan, size = decoder_of(family).plan(layout, numerics), layout.tp_size
+    lines = [" ".join([family, *plan_flags(layout, numerics)])]
     for batch in layout.batches:
         lines += ["", f"{batch.value} batch"]
         for part, stage, step in plan.steps_by_part(batch):

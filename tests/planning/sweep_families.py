@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from seamline.planning.planner import make_plan
 from seamline.planning.sweep import all_layouts, prove_all
@@ -19,17 +20,18 @@ def prove(layouts):
     """A plan is a function of declarations and layout, so models that declare the same share one proof."""
     start, counts = time.process_time(), Counter()
     decoders = {name: decoder_of(name) for name in NAMES}
-    for layout in layouts:
+    for setup in layouts:
+        layout, numerics = setup
         tallies = {}
         for name, decoder in decoders.items():
-            declared = {batch: decoder.declare(layout, batch) for batch in layout.batches}
+            declared = {batch: decoder.declare(layout, numerics, batch) for batch in layout.batches}
             key = tuple((stage.layer, stage) for stages in declared.values() for stage in stages)
             if not (tally := tallies.get(key)):
-                tally = tallies[key] = prove_all({layout: make_plan(declared.get, layout)}.get, [layout])
+                tally = tallies[key] = prove_all(partial(make_plan, declared.get), [setup])
                 counts.update(plans=1, simulations=tally.simulations)
             counts.update(failed=len(tally.failures), cases=tally.cases)
             for _, error in tally.failures:
-                print(f"{name} on {layout}\n  {error}", flush=True)
+                print(f"{name} on {setup}\n  {error}", flush=True)
     counts["seconds"] = time.process_time() - start
     return counts
 
@@ -40,7 +42,7 @@ def main():
     parser.add_argument("--tp-sizes", type=int, nargs=2, metavar=("FIRST", "LAST"), help="to run a part of the sweep")
     args = parser.parse_args()
     first, last = args.tp_sizes or (1, args.max_ranks)
-    layouts = [layout for layout in all_layouts(args.max_ranks) if first <= layout.tp_size <= last]
+    layouts = [setup for setup in all_layouts(args.max_ranks) if first <= setup.layout.tp_size <= last]
     chunks = [layouts[start : start + CHUNK] for start in range(0, len(layouts), CHUNK)]
     gc.freeze()  # or the collector would walk PyTorch and transformers again and again
     gc.set_threshold(100_000)

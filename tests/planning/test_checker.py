@@ -14,7 +14,7 @@ from seamline.planning.layout import Batch
 from seamline.planning.plan import Communicate, Keep, Read, Reorder, RunPrologue
 from seamline.planning.sweep import all_layouts
 from tests.planning.edits import double, drop, edited, swap
-from tests.planning.handmade import plan_of
+from tests.planning.handmade import plan_for, plan_of
 
 PREFILL = {"attn_cp_size": 2, "enable_prefill_cp": True}
 MIXED = [  # in the first three, the ranks of an FFN straddle DP groups
@@ -41,9 +41,9 @@ def repeats_harmlessly(step):
     return copies or isinstance(step, (Read, Keep))
 
 
-@pytest.mark.parametrize("layout", random.Random(0).sample(list(all_layouts(12)), 25))
-def test_deleting_any_step_or_doubling_any_that_matters_is_caught(layout):
-    plan = plan_of(**vars(layout))
+@pytest.mark.parametrize("setup", random.Random(0).sample(list(all_layouts(12)), 25))
+def test_deleting_any_step_or_doubling_any_that_matters_is_caught(setup):
+    plan = plan_for(*setup)
     for batch, stage, at, step in every_step(plan):
         for edit in [drop(at)] if repeats_harmlessly(step) else [drop(at), double(at)]:
             with pytest.raises(ProofError, match=r"^\S+, rank \d+ "):

@@ -9,7 +9,8 @@ from seamline.checkpoint.config import Config
 from seamline.models.registry import describe, families
 from seamline.planning.checker import IDLE, check
 from seamline.planning.layout import Layout
-from seamline.planning.sweep import all_layouts, prove_all
+from seamline.planning.numerics import Numerics
+from seamline.planning.sweep import Setup, all_layouts, prove_all
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3, NAMES, decoder_of
 from tests.planning.stored_plans import FOLDER, STORED, listing
 
@@ -25,14 +26,15 @@ def test_drawn_layouts_are_proved_for_all_mixes_and_for_a_drawn_one(name):
     decoder, draws = decoder_of(name), random.Random(name)
     layouts = draws.sample(LAYOUTS, 15)
     assert prove_all(decoder.plan, layouts).failures == []
-    for layout in layouts:
-        check(decoder.plan(layout), draws.choices([IDLE, *layout.batches], k=layout.attn_dp_size))
+    for layout, numerics in layouts:
+        check(decoder.plan(layout, numerics), draws.choices([IDLE, *layout.batches], k=layout.attn_dp_size))
 
 
 def test_deepseek_v3_is_proved_on_256_ranks():
     gathered = Layout(tp_size=256, attn_dp_size=16, attn_cp_size=4, enable_prefill_cp=True, ep_size=32)
     layouts = [gathered, replace(gathered, moe_a2a_backend="alltoall", moe_dense_tp_size=1)]
-    assert prove_all(describe(Config(FULL_SIZE_DEEPSEEK_V3)).plan, layouts).proved == 2
+    setups = [Setup(layout, Numerics()) for layout in layouts]
+    assert prove_all(describe(Config(FULL_SIZE_DEEPSEEK_V3)).plan, setups).proved == 2
 
 
 @pytest.mark.parametrize("name", STORED)

@@ -8,6 +8,7 @@ from seamline.errors import ProofError
 from seamline.planning.checker import IDLE, check
 from seamline.planning.declarations import Collective, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import (
     RESIDUAL,
@@ -240,10 +241,12 @@ def test_a_permutation_of_less_than_a_dp_group_is_caught():
 
 def test_a_branch_that_would_join_after_the_exit_is_caught():
     def stages(batch):
-        *early, join, head = declare(Layout(), batch)
+        *early, join, head = declare(Layout(), Numerics(), batch)
         return [*early, replace(join, branches=(replace(join.branches[0], joins_after=2),)), head]
 
-    assert failure(make_plan(stages, Layout())).endswith("at the end: mlp of 2.join is still owed at the exit.")
+    assert failure(make_plan(stages, Layout(), Numerics())).endswith(
+        "at the end: mlp of 2.join is still owed at the exit."
+    )
 
 
 def test_weights_that_are_fetched_before_a_cut_are_caught():

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
-from seamline.errors import LayoutError
+from seamline.engine.settings import Settings
+from seamline.errors import InputError, LayoutError
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group
 
 REFUSALS = [
@@ -26,7 +30,7 @@ REFUSALS = [
     ({"tp_size": 0}, "--tp-size cannot be 0. Use a whole number, at least 1."),
     ({"pp_size": 1.5}, "--pp-size cannot be 1.5. Use a whole number, at least 1."),
     ({"tp_size": True}, "--tp-size cannot be True."),
-    ({"exact": "yes"}, "--exact cannot be 'yes'. Use true or false."),
+    ({"disable_fusion": "yes"}, "--disable-fusion cannot be 'yes'. Use true or false."),
     ({"cp_strategy": "ring"}, "--cp-strategy cannot be 'ring'. Use zigzag or interleave."),
     ({"tp_size": 4096, "pp_size": 2}, "--tp-size, --pp-size and --dp-size multiply to 8192 ranks. Use at most 4096."),
 ]
@@ -54,3 +58,14 @@ def test_a_strided_group_stays_within_its_block():
     group = Group(3, stride=2)
     assert {tuple(group.of(rank)) for rank in range(12)} == {(0, 2, 4), (1, 3, 5), (6, 8, 10), (7, 9, 11)}
     assert all(group.of(rank)[group.index(rank)] == rank for rank in range(12))
+
+
+def test_a_new_layout_keeps_the_numerics():
+    settings = Settings.from_flags("", tp_size=2, exact=True, gather_dtype="fp8", lora_paths=["tuned=folder"])
+    assert settings.layout == Layout(tp_size=2)
+    assert replace(settings, layout=Layout(pp_size=3)).numerics == Numerics("fp8", exact=True, with_adapters=True)
+
+
+def test_a_bad_value_of_the_numerics_is_refused_by_name():
+    with pytest.raises(InputError, match=r"--exact cannot be 'yes'\. Use true or false\."):
+        Settings.from_flags("", exact="yes")

@@ -5,6 +5,7 @@ import pytest
 from seamline.planning.checker import check
 from seamline.planning.declarations import Branch, Collective, Declaration
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 from seamline.planning.plan import Communicate, Fetch, Finalize, Fusion, Read, Update
 from seamline.planning.planner import make_plan
@@ -23,7 +24,7 @@ def boundary(layout, leaves, takes):
         Declaration("producer", 0, None, outputs),
         Declaration("consumer", 1, HIDDEN, (Branch("consumer", takes, Placement(1), HIDDEN),)),
     ]
-    plan = make_plan(lambda batch: stages, layout)
+    plan = make_plan(lambda batch: stages, layout, Numerics())
     check(plan)
     return plan.stages[Batch.WHOLE][1]
 

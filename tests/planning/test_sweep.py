@@ -7,9 +7,9 @@ from seamline.planning.checker import IDLE
 from seamline.planning.layout import LISTED, Layout
 from seamline.planning.plan import Update
 from seamline.planning.shards import divisors
-from seamline.planning.sweep import all_layouts, mixes, prove_all
+from seamline.planning.sweep import Setup, all_layouts, mixes, prove_all
 from tests.planning.edits import drop, edited
-from tests.planning.handmade import plan_of
+from tests.planning.handmade import plan_for
 
 SPLIT = ("tp_size", "attn_dp_size", "attn_cp_size", "moe_dp_size", "ep_size")
 LAYOUTS = list(all_layouts(16))
@@ -23,25 +23,30 @@ def test_every_split_comes_with_the_flags_that_let_it_shape_the_plan():
         for dp, cp, moe_dp, ep in product(divisors(ranks), repeat=4)
         if ranks % (dp * cp) == 0 and ranks % (moe_dp * ep) == 0
     }
-    telling = [layout for layout in LAYOUTS if layout.enable_prefill_cp and layout.dwdp_size == 1]
+    telling = [layout for layout, _ in LAYOUTS if layout.enable_prefill_cp and layout.dwdp_size == 1]
     assert {tuple(getattr(layout, name) for name in SPLIT) for layout in telling} == splits
     assert len(splits) == 1100
 
 
 def test_no_layout_comes_twice_or_has_too_many_ranks():
     assert len(set(LAYOUTS)) == len(LAYOUTS)
-    assert max(layout.ranks for layout in LAYOUTS) == 16
+    assert max(layout.ranks for layout, _ in LAYOUTS) == 16
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 7, 12, 16])
 def test_every_two_values_of_the_other_flags_meet(ranks):
-    layouts = [vars(layout) for layout in LAYOUTS if layout.tp_size == ranks]
+    layouts = [vars(layout) | vars(numerics) for layout, numerics in LAYOUTS if layout.tp_size == ranks]
     values = {}
     for name, entry in Layout.__dataclass_fields__.items():
         if name in flag_names(Layout) and name not in (*SPLIT, *LISTED):  # the property test draws the lists
             sizes = {entry.default, *divisors(ranks)}
             values[name] = [False, True] if entry.metadata["kind"] is bool else entry.metadata["choices"] or sizes
-    values |= {"pp_size": [1, 2, 3, 4], "dp_size": [1, 2]}
+    values |= {
+        "pp_size": [1, 2, 3, 4],
+        "dp_size": [1, 2],
+        "gather_dtype": ["auto", "fp8", "fp4"],
+        "exact": [False, True],
+    }
 
     for one, other in combinations(values, 2):
         met = {(layout[one], layout[other]) for layout in layouts}
@@ -57,13 +62,13 @@ def test_mixes_are_counted_without_their_order_and_never_all_idle(prefill_cp):
 
 
 def test_every_layout_up_to_sixteen_ranks_is_proved():
-    tally = prove_all(lambda layout: plan_of(**vars(layout)), LAYOUTS)
+    tally = prove_all(plan_for, LAYOUTS)
     assert (tally.proved, tally.failures) == (len(LAYOUTS), [])
 
 
 def test_a_failure_is_listed_and_its_mixes_are_not_counted():
-    good, bad = Layout(tp_size=2, attn_dp_size=2), Layout(tp_size=2)
-    plans = {good: plan_of(**vars(good)), bad: edited(plan_of(**vars(bad)), "head", drop(Update))}
-    tally = prove_all(plans.get, plans)
+    good, bad = Setup.from_flags(tp_size=2, attn_dp_size=2), Setup.from_flags(tp_size=2)
+    plans = {good: plan_for(*good), bad: edited(plan_for(*bad), "head", drop(Update))}
+    tally = prove_all(lambda *setup: plans[setup], plans)
     assert (tally.layouts, tally.proved, tally.cases) == (2, 1, 2)
     assert [layout for layout, _ in tally.failures] == [bad]

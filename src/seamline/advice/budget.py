@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from seamline.executor.buckets import padded_rows
 from seamline.loading.counting import Stack
 from seamline.planning.layout import Layout
+from seamline.planning.numerics import Numerics
 
 PROCESS_BYTES = 350_000_000  # Python, PyTorch and a step's buffers
 DEVICE_PROCESS_BYTES = 1_500_000_000  # on a device: its context, the collectives' buffers and the logits
@@ -64,10 +65,10 @@ class Budget:
         return max(0, min(by_memory, self.state_slots()))
 
 
-def step_bytes_per_row(stacks: Iterable[Stack], layout: Layout) -> int:
+def step_bytes_per_row(stacks: Iterable[Stack], layout: Layout, numerics: Numerics) -> int:
     """Each kind of projection has a buffer on either side, which all layers share. Experts meet every group's rows."""
     kinds = set(stacks)
     own = sum(stack.members * (stack.inputs + stack.outputs) for stack in kinds if not stack.choice)
     routed = sum(stack.inputs + stack.choice[0] * stack.outputs for stack in kinds if stack.choice)
     groups = layout.attn_dp_size if layout.dwdp_size == 1 else 1
-    return (8 if layout.exact else 4) * (own + routed * groups)
+    return (8 if numerics.exact else 4) * (own + routed * groups)

@@ -73,7 +73,7 @@ def _footprint(held: list[tuple[StageCost, int]], rank: int, plan_cost: PlanCost
             for ring in holding.rings:
                 windows[ring.tokens] += count * ring.bytes_per_token
     rings = tuple(Ring(*window) for window in windows.items())
-    step = step_bytes_per_row(layer_stacks, plan_cost.layout)
+    step = step_bytes_per_row(layer_stacks, plan_cost.layout, plan_cost.numerics)
     return Footprint(weights + sum(tied.values()), cache, state, rings, step)
 
 

@@ -7,6 +7,7 @@ from seamline.advice.shard_sizes import Kind, Shards, ShardSizes
 from seamline.loading.counting import Stack
 from seamline.planning.declarations import Collective, Declaration, Exchange
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.plan import RESIDUAL, Compute, Fetch, Handover, Plan, Select, StagePlan
 
 
@@ -43,12 +44,14 @@ class StageCost:
 @dataclass(frozen=True)
 class PlanCost:
     layout: Layout
+    numerics: Numerics
     parts: tuple[int, ...]  # the pipeline part of each stage
     stage_costs: dict[Batch, list[StageCost]]
 
 
 def cost_plan(shard_sizes: ShardSizes, plan: Plan) -> PlanCost:
-    return PlanCost(plan.layout, plan.parts, {batch: _stage_costs(shard_sizes, plan, batch) for batch in plan.stages})
+    stage_costs = {batch: _stage_costs(shard_sizes, plan, batch) for batch in plan.stages}
+    return PlanCost(plan.layout, plan.numerics, plan.parts, stage_costs)
 
 
 def _stage_costs(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[StageCost]:

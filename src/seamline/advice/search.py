@@ -13,6 +13,7 @@ from seamline.advice.shard_sizes import ShardSizes
 from seamline.errors import InputError, LayoutError
 from seamline.flags import spelled
 from seamline.planning.layout import LISTED, MOST_RANKS, Layout
+from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.shards import divisors
 
 Flags = dict[str, Any]
@@ -30,6 +31,7 @@ class Question:
     workload: Workload
     limits: Limits
     pins: Flags  # fields of `Layout` that the user has chosen
+    numerics: Numerics = DEFAULT_NUMERICS
 
 
 class Search:
@@ -69,7 +71,7 @@ class Search:
     def candidate(self, layout: Layout) -> Candidate:
         if layout not in self._candidates:
             asked = self._question
-            drawn = cost_plan(asked.shard_sizes, asked.shard_sizes.decoder.plan(layout))
+            drawn = cost_plan(asked.shard_sizes, asked.shard_sizes.decoder.plan(layout, asked.numerics))
             self._candidates[layout] = Candidate(drawn, asked.hardware, asked.limits)
         return self._candidates[layout]
 

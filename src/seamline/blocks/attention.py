@@ -19,6 +19,7 @@ from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.shards import Parts, scaled
 
 
@@ -49,7 +50,7 @@ class Attention(Block):
     def terms(self) -> Sequence[Block]:
         return (self, Bias(self.at / "o_proj", self.hidden, self.output_scale)) if self.output_bias else (self,)
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         placement, h = attention_placement(layout, batch), self.heads
         ranks = layout.attention_tp
         widths = _entry_widths(h, ranks, layout.parts(ranks), self.indexer.width if self.indexer else 0)
@@ -58,7 +59,7 @@ class Attention(Block):
             self.at.path,
             takes=placement.span,
             leaves=placement,
-            wire=summed(self.hidden, layout),
+            wire=summed(self.hidden, numerics),
             grains=h.count,
             exchanges=(*norm, *key_exchanges(layout, batch, *widths)),
         )

@@ -9,6 +9,7 @@ from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 
 
@@ -18,8 +19,8 @@ class Bias(Block):
     hidden: int
     scale: float = 1.0
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
-        return Branch(f"{self.at.path}.bias", None, Placement(1), summed(self.hidden, layout), grains=1)
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+        return Branch(f"{self.at.path}.bias", None, Placement(1), summed(self.hidden, numerics), grains=1)
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         bias = loader.vector(self.at.bias(self.hidden), then=lambda bias: bias * self.scale)

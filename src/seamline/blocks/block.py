@@ -9,6 +9,7 @@ from seamline.executor.stage import Shard
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Block(ABC):
     """One term of a stage's output. Blocks are frozen descriptions; only `load` touches tensors."""
 
     @abstractmethod
-    def declare(self, layout: Layout, batch: Batch) -> Branch: ...
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch: ...
 
     @abstractmethod
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
@@ -54,6 +55,6 @@ class Block(ABC):
         return (self,)
 
 
-def summed(width: int, layout: Layout) -> Wire:
+def summed(width: int, numerics: Numerics) -> Wire:
     """A row that ranks will add."""
-    return Wire(width, layout.sum_dtype)
+    return Wire(width, numerics.sum_dtype)

@@ -21,6 +21,7 @@ from seamline.executor.stage import LoadedStage
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Declaration, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.plan import Plan
 from seamline.planning.planner import make_plan
 
@@ -103,7 +104,7 @@ class Decoder:
 
     def _refuse_needs_that_nothing_meets(self) -> None:
         given = set()
-        for stage in self.declare(Layout(), Batch.WHOLE):
+        for stage in self.declare(Layout(), DEFAULT_NUMERICS, Batch.WHOLE):
             for branch in stage.branches:
                 if branch.needs and branch.needs not in given:
                     raise CheckpointError(
@@ -126,10 +127,12 @@ class Decoder:
         """Whether some of that state cannot forget a token that it has seen. A window's ring can."""
         return any(isinstance(block, Recurrent) for block in self.blocks)
 
-    def declare(self, layout: Layout, batch: Batch) -> list[Declaration]:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> list[Declaration]:
         declarations = []
         for layer, stage in self.stages:
-            branches = tuple(replace(block.declare(layout, batch), joins_after=delay) for block, delay in stage.terms)
+            branches = tuple(
+                replace(block.declare(layout, numerics, batch), joins_after=delay) for block, delay in stage.terms
+            )
             inner = stage.read and layer < self.layers
             name = f"layers.{layer}.{branches[0].name.removesuffix('.experts')}" if inner else branches[0].name
             declarations.append(
@@ -147,11 +150,11 @@ class Decoder:
             )
         return declarations
 
-    def plan(self, layout: Layout) -> Plan:
-        return make_plan(partial(self.declare, layout), layout)
+    def plan(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> Plan:
+        return make_plan(partial(self.declare, layout, numerics), layout, numerics)
 
-    def idle_flags(self, layout: Layout) -> list[str]:
-        return idle_flags(list(self.blocks), layout)
+    def idle_flags(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> list[str]:
+        return idle_flags(list(self.blocks), layout, numerics)
 
     def load(
         self, plan: Plan, rank: int, loader: Loader, lender: Loader | None = None

@@ -7,14 +7,16 @@ from seamline.blocks.mlp import MLP, SharedExpert
 from seamline.blocks.moe import MoE
 from seamline.flags import spelled
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 
 
-def idle_flags(blocks: Sequence[Block], layout: Layout) -> list[str]:
+def idle_flags(blocks: Sequence[Block], layout: Layout, numerics: Numerics) -> list[str]:
     """One sentence for each flag that was set and changes nothing."""
+    given, defaults = vars(layout) | vars(numerics), vars(Layout()) | vars(Numerics())
     reasons: dict[str, str] = {}
     for idle, reason, *names in _conditions(blocks, layout):
         for name in names:
-            if idle and getattr(layout, name) != getattr(Layout, name):
+            if idle and given[name] != defaults[name]:
                 reasons.setdefault(name, reason)
     return [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
 

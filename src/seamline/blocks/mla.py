@@ -25,6 +25,7 @@ from seamline.kernels.operands import Matrix, Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch, Prologue, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.shards import scaled, share
 
 LATENT_EPS = 1e-6  # in most families the latent norms do not follow the config's rms_norm_eps
@@ -95,7 +96,7 @@ class LatentAttention(Block):
     def terms(self) -> Sequence[Block]:
         return (self, Bias(self.at / "o_proj", self.hidden)) if self.bias else (self,)
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         placement = attention_placement(layout, batch)
         latents = Prologue(f"{self.at.path}.latents", Wire(sum(self._latents)))
         indices = self.indexer.passed if self.indexer else None
@@ -103,7 +104,7 @@ class LatentAttention(Block):
             self.at.path,
             takes=placement.span,
             leaves=placement,
-            wire=summed(self.hidden, layout),
+            wire=summed(self.hidden, numerics),
             grains=self.heads.count,
             prologue=latents if self._compresses_first(layout) else None,
             exchanges=key_exchanges(layout, batch, sum(self._latents[2:])),

@@ -12,6 +12,7 @@ from seamline.kernels.operands import Activation, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 from seamline.planning.shards import column_share, grain_of, grains_in
 
@@ -41,9 +42,11 @@ class MLP(Block):
     def terms(self) -> Sequence[Block]:
         return (self, Bias(self.at / "down_proj", self.hidden, self.output_scale)) if self.bias else (self,)
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         ranks = self.ranks(layout)
-        return Branch(self.at.path, ranks, Placement(ranks, ranks), summed(self.hidden, layout), grains_in(self.width))
+        return Branch(
+            self.at.path, ranks, Placement(ranks, ranks), summed(self.hidden, numerics), grains_in(self.width)
+        )
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         ranks, inner = self.ranks(layout), [self.at / name for name in inner_names(self.activation)]
@@ -79,11 +82,11 @@ class SharedExpert(MLP):
     def ranks(self, layout: Layout) -> int:
         return _shared_ranks(layout)
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
-        return replace(super().declare(layout, batch), prologue=rounding_prologue(self.hidden, layout))
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+        return replace(super().declare(layout, numerics, batch), prologue=rounding_prologue(self.hidden, numerics))
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        return on_rounded_input(super().load(layout, rank, loader), self.hidden, layout)
+        return on_rounded_input(super().load(layout, rank, loader), self.hidden)
 
 
 @dataclass(frozen=True)
@@ -94,9 +97,11 @@ class Widening(Block):
     hidden: int
     latent: int
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         ranks = _shared_ranks(layout)
-        return Branch(self.at.path, ranks, Placement(ranks, ranks), summed(self.hidden, layout), grains_in(self.latent))
+        return Branch(
+            self.at.path, ranks, Placement(ranks, ranks), summed(self.hidden, numerics), grains_in(self.latent)
+        )
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         own = column_share(self.latent, layout.parts(_shared_ranks(layout)), rank % _shared_ranks(layout))

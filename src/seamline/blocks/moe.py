@@ -16,6 +16,7 @@ from seamline.loading.loader import Linear, Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.expert_shards import expert_shards
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import grain_of, grains_in, shares
 
@@ -44,19 +45,19 @@ class MoE(Block):
         """The width of an expert's input and output."""
         return self.latent[1] if self.latent else self.hidden
 
-    def _parcel(self, layout: Layout) -> tuple[int, int, int, int]:
+    def _parcel(self, numerics: Numerics) -> tuple[int, int, int, int]:
         """The widths of a dispatched [row | experts' ids | their weights | adapter's id]."""
-        return self.outer, self.router.routing.k, self.router.routing.k, int(layout.adapted)
+        return self.outer, self.router.routing.k, self.router.routing.k, int(numerics.with_adapters)
 
     def terms(self) -> Sequence[Block]:
         return (self, IdentityExperts(self)) if self.identity_experts else (self,)
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
-        span, k, wire = layout.experts_span, self.router.routing.k, summed(self.outer, layout)
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+        span, k, wire = layout.experts_span, self.router.routing.k, summed(self.outer, numerics)
         exchanges: tuple[Exchange, ...] = ()
         if layout.dispatches:
             exchanges = (
-                Exchange(DISPATCH, Collective.ALL_TO_ALL, _expert_group(layout), Wire(sum(self._parcel(layout)))),
+                Exchange(DISPATCH, Collective.ALL_TO_ALL, _expert_group(layout), Wire(sum(self._parcel(numerics)))),
                 Exchange(COMBINE, Collective.ALL_TO_ALL, _expert_group(layout), wire),
             )
         weights = Wire((2 + self.activation.gated) * self.outer * self.width, "bfloat16")
@@ -68,7 +69,7 @@ class MoE(Block):
             wire=wire,
             grains=k * grains_in(self.width),
             unfinalized=not layout.dispatches,
-            prologue=rounding_prologue(self.hidden, layout),
+            prologue=rounding_prologue(self.hidden, numerics),
             exchanges=exchanges,
             fetch=fetch if layout.dwdp_size > 1 else None,
         )
@@ -86,7 +87,7 @@ class MoE(Block):
             return inputs, *choose(x, tracer)
 
         load = self._load_fetching if layout.dwdp_size > 1 else self._load_resident
-        return on_rounded_input(load(layout, rank, loader, route), self.hidden, layout)
+        return on_rounded_input(load(layout, rank, loader, route), self.hidden)
 
     def _load_resident(self, layout: Layout, rank: int, loader: Loader, route: Prepare) -> Shard:
         group = _expert_group(layout)
@@ -102,9 +103,9 @@ class MoE(Block):
         def gathered(x: Rows, tracer: Tracer) -> Unfinalized:
             return self._apply(*route(x, tracer), up, down, held, tracer)
 
-        def fields(parcels: Rows) -> tuple[Rows, Rows, Rows]:
-            rows, ids, weights, adapters = parcels.split(*self._parcel(layout))
-            rows = replace(rows, adapters=adapters.as_integers().data[:, 0]) if layout.adapted else rows
+        def fields(parcels: Rows, numerics: Numerics) -> tuple[Rows, Rows, Rows]:
+            rows, ids, weights, adapters = parcels.split(*self._parcel(numerics))
+            rows = replace(rows, adapters=adapters.as_integers().data[:, 0]) if numerics.with_adapters else rows
             return rows, ids.as_integers(), weights
 
         def dispatched(x: Rows, tracer: Tracer) -> Rows:
@@ -113,8 +114,8 @@ class MoE(Block):
             index = tracer.integers(len(x.data) * min(k, group.size))
             out_edges, in_edges, back_edges = (tracer.integers(group.size + 1) for _ in range(3))
             kernels.dispatch(ids, owners, index, out_edges)
-            sent = tracer.counted(len(index), out_edges[-1], sum(self._parcel(layout)))
-            for source, columns in zip((x, ids, weights), fields(sent), strict=True):
+            sent = tracer.counted(len(index), out_edges[-1], sum(self._parcel(tracer.numerics)))
+            for source, columns in zip((x, ids, weights), fields(sent, tracer.numerics), strict=True):
                 kernels.take(source, columns, index=index)
             if x.adapters is not None:
                 last = sent.columns(sent.width - 1, sent.width).as_integers()
@@ -123,7 +124,7 @@ class MoE(Block):
             arrived = tracer.counted(tracer.rows.capacity(group.size * group.stride), in_edges[-1], sent.width)
             tracer.all_to_all(DISPATCH, group, sent, out_edges, arrived, in_edges)
             results, returned, out = (tracer.sum(like, self.outer) for like in (arrived, sent, x))
-            kernels.finalize(self._apply(*fields(arrived), up, down, held, tracer), None, results)
+            kernels.finalize(self._apply(*fields(arrived, tracer.numerics), up, down, held, tracer), None, results)
             tracer.all_to_all(COMBINE, group, results, in_edges, returned, back_edges)
             kernels.fill(out)
             kernels.add(returned, out, index=index)
@@ -170,10 +171,10 @@ class IdentityExperts(Block):
 
     moe: MoE
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         hidden = self.moe.hidden
-        name, prologue = f"{self.moe.at.path}.identity", rounding_prologue(hidden, layout)
-        return Branch(name, 1, Placement(1), summed(hidden, layout), grains=1, prologue=prologue)
+        name, prologue = f"{self.moe.at.path}.identity", rounding_prologue(hidden, numerics)
+        return Branch(name, 1, Placement(1), summed(hidden, numerics), grains=1, prologue=prologue)
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         moe = self.moe
@@ -184,7 +185,7 @@ class IdentityExperts(Block):
             tracer.kernels.identity_experts(x, *route(x, tracer), moe.experts, out)
             return out
 
-        return on_rounded_input(Shard(run), moe.hidden, layout)
+        return on_rounded_input(Shard(run), moe.hidden)
 
 
 def _expert_group(layout: Layout) -> Group:

@@ -8,6 +8,7 @@ from seamline.blocks.heads import Heads
 from seamline.blocks.norm import squares_exchanges
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 
 
@@ -25,13 +26,13 @@ class Recurrent(Block, ABC):
     def norms_across_heads(self) -> bool:
         return False
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         ranks = layout.dp_group_ranks
         return Branch(
             self.at.path,
             takes=ranks,
             leaves=Placement(ranks, ranks),
-            wire=summed(self.hidden, layout),
+            wire=summed(self.hidden, numerics),
             grains=self.heads.count,
             ordered=True,
             exchanges=squares_exchanges(ranks, self.heads.count) if self.norms_across_heads else (),

@@ -9,6 +9,7 @@ from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import column_share
 
@@ -35,7 +36,7 @@ class Table:
 class Embedding(Block):
     table: Table
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         # Only one addend of a row is not zero, so float32 is exact too.
         return Branch("embedding", None, Placement(layout.tp_size, layout.tp_size), Wire(self.table.hidden))
 
@@ -57,7 +58,7 @@ class Head(Block):
     table: Table
     scale: float = 1.0
 
-    def declare(self, layout: Layout, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
         ranks = layout.tp_size
         widths = tuple(len(self.table.share(layout, rank)) for rank in range(ranks))
         homeward = Exchange(LOGITS, Collective.ALL_TO_ALL, Group(ranks), Wire(max(widths)), widths)

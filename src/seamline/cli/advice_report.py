@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from seamline.advice.budget import CACHE_SHARE
-from seamline.advice.command_line import flags_of
+from seamline.advice.command_line import flags_of, plan_flags
 from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate, Workload
 from seamline.cli.wording import duration, plural, size
@@ -56,14 +56,20 @@ def advice_on(spec: SearchSpec, ranked: Sequence[Estimate], trade_off: Mapping[i
         question.shard_sizes.weight_bytes,
         [_choice(estimate, question.workload.concurrency, spec) for estimate in ranked],
         [_choice(estimate, concurrency, spec) for concurrency, estimate in trade_off.items()],
-        [*question.shard_sizes.decoder.idle_flags(ranked[0].layout), *spec.notes, *_host_notes(spec, ranked[0])],
+        [
+            *question.shard_sizes.decoder.idle_flags(ranked[0].layout, question.numerics),
+            *spec.notes,
+            *_host_notes(spec, ranked[0]),
+        ],
     )
 
 
 def _choice(estimate: Estimate, concurrency: int, spec: SearchSpec) -> Choice:
     layout, capacity = estimate.layout, estimate.capacity
-    flags = flags_of(layout) if layout.tp_size > 1 else ["--tp-size", "1", *flags_of(layout)]
-    command = ["seamline", "serve", spec.settings.model_path, *flags, *flags_of(_as_costed(estimate, spec))]
+    one_rank = [] if layout.tp_size > 1 else ["--tp-size", "1"]
+    flags = one_rank + plan_flags(layout, spec.question.numerics)
+    launch_flags = one_rank + flags_of(layout) + flags_of(_as_costed(estimate, spec))
+    command = ["seamline", "serve", spec.settings.model_path, *launch_flags]
     shares = {bound.value: share for bound, share in estimate.shares}
     return Choice(
         flags,

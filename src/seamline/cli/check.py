@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import track
 
-from seamline.advice.command_line import flags_of
+from seamline.advice.command_line import plan_flags
 from seamline.checkpoint.config import load_config
 from seamline.cli.costing import layout_from
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
 from seamline.errors import InputError
 from seamline.models.registry import describe
-from seamline.planning.layout import MOST_RANKS, Layout
-from seamline.planning.sweep import Tally, all_layouts, prove_all
+from seamline.planning.layout import MOST_RANKS
+from seamline.planning.sweep import Setup, Tally, all_layouts, prove_all
 
 DEFAULT_MAX_RANKS = 16
 MOST_FAILURES_SHOWN = 10
@@ -34,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    layouts = _layouts(args, layout_from(args))
+    layouts = _layouts(args, Setup(layout_from(args), settings.numerics))
     config = load_config(settings.model_path, settings.json_model_override_args)
     decoder = describe(config)
-    notes = [*decoder.idle_flags(settings.layout), *filter(None, [config.unloadable])]
+    notes = [*decoder.idle_flags(settings.layout, settings.numerics), *filter(None, [config.unloadable])]
     if settings.speculative_algorithm not in (None, "NGRAM"):
         notes.append("The draft's plan is left out. The engine proves it when it starts.")
     tally = prove_all(decoder.plan, layouts)
@@ -45,12 +45,12 @@ def run(args: argparse.Namespace) -> int:
     return 1 if tally.failures else 0
 
 
-def _layouts(args: argparse.Namespace, given: Layout) -> Iterable[Layout]:
+def _layouts(args: argparse.Namespace, given: Setup) -> Iterable[Setup]:
     if not args.all_layouts:
         if args.max_ranks is not None:
             raise InputError("--max-ranks bounds --all-layouts. Add that, or give one layout with --tp-size.")
         return [given]
-    if flags := flags_of(given):
+    if flags := plan_flags(*given):
         raise InputError(f"--all-layouts sets every layout flag itself. Leave out {' '.join(flags)}, or --all-layouts.")
     most = DEFAULT_MAX_RANKS if args.max_ranks is None else args.max_ranks
     if not 1 <= most <= MOST_RANKS:
@@ -65,14 +65,14 @@ def _as_json(tally: Tally, notes: list[str]) -> dict[str, object]:
         "proved": tally.proved,
         "failed": len(tally.failures),
         "cases": tally.cases,
-        "failures": [{"flags": flags_of(layout), "error": error} for layout, error in tally.failures],
+        "failures": [{"flags": plan_flags(*setup), "error": error} for setup, error in tally.failures],
         "notes": notes,
     }
 
 
 def _as_text(tally: Tally) -> list[str]:
     shown, rest = tally.failures[:MOST_FAILURES_SHOWN], tally.failures[MOST_FAILURES_SHOWN:]
-    lines = [f"Failed on {' '.join(flags_of(layout)) or 'one rank'}\n  {error}" for layout, error in shown]
+    lines = [f"Failed on {' '.join(plan_flags(*setup)) or 'one rank'}\n  {error}" for setup, error in shown]
     if rest:
         lines.append(f"{len(rest):,} more failed; --json lists them all.")
     cases = plural(tally.cases, "mix", "mixes")

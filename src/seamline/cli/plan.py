@@ -24,10 +24,10 @@ def run(args: argparse.Namespace) -> int:
     spec = search_spec_from(args)
     question = spec.question
     decoder = question.shard_sizes.decoder
-    plan = decoder.plan(layout)
+    plan = decoder.plan(layout, question.numerics)
     check(plan)
     candidate = Candidate(cost_plan(question.shard_sizes, plan), question.hardware, question.limits)
-    report = report_on(plan, candidate.footprints, [*decoder.idle_flags(layout), *spec.notes])
+    report = report_on(plan, candidate.footprints, [*decoder.idle_flags(layout, question.numerics), *spec.notes])
     if args.html:
         write_page(args.html, plan_page(spec.settings.model_path, report, candidate, question))
     print(json.dumps(asdict(report)) if args.json else as_text(report))

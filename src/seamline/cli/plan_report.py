@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import assert_never
 
-from seamline.advice.command_line import flags_of
+from seamline.advice.command_line import plan_flags
 from seamline.advice.footprint import Footprint
 from seamline.cli.wording import plural, runs, size
 from seamline.planning import plan as steps
@@ -71,7 +71,7 @@ def report_on(plan: Plan, memory: Sequence[Footprint], notes: list[str]) -> Repo
         batch.value: _folded(stages, layout.tp_size, layout.residual_span(batch))
         for batch, stages in plan.stages.items()
     }
-    return Report(flags_of(layout), grid, batches, list(memory), notes)
+    return Report(plan_flags(layout, plan.numerics), grid, batches, list(memory), notes)
 
 
 def _folded(stages: Sequence[StagePlan], width: int, residual_span: int) -> list[Layers]:

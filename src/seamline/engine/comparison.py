@@ -61,9 +61,8 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
         max_total_tokens=prompts * PAGES_EACH * PAGE_TOKENS,
         chunked_prefill_size=prompts * max(PROMPT_TOKENS),
     )
-    alone = Layout(gather_dtype=settings.layout.gather_dtype, exact=settings.layout.exact)
     ours = prepare(settings)
-    theirs = prepare(replace(settings, layout=alone, transport="auto", trace=None, device=ours.job.settings.device))
+    theirs = prepare(replace(settings, layout=Layout(), transport="auto", trace=None, device=ours.job.settings.device))
     if ours.job.sizes.context < PAGES_EACH * PAGE_TOKENS or ours.job.sizes.running < prompts:
         raise InputError(f"A comparison needs room for {prompts} requests of {PAGES_EACH * PAGE_TOKENS} tokens.")
     rng = random.Random(seed)
@@ -85,10 +84,10 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
 
 def _default_tolerance(settings: Settings) -> float:
     """Sums in another order differ in their last bits, and each later rounding to a narrow type magnifies that."""
-    if settings.layout.exact:
+    if settings.exact:
         return 0.0
     widths = {settings.dtype, settings.kv_cache_dtype}
-    rounds = widths != {"float32"} or settings.quantization or settings.layout.gather_dtype != "auto"
+    rounds = widths != {"float32"} or settings.quantization or settings.gather_dtype != "auto"
     return 0.1 if rounds else 1e-3
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from seamline.errors import InputError
 from seamline.flag_hints import refusal
 from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
 from seamline.planning.layout import Layout
+from seamline.planning.numerics import Numerics
 
 logger = logging.getLogger("seamline")
 
@@ -44,6 +45,8 @@ class Settings:
     layout: Layout = field(default_factory=Layout)
     keys: Keys = field(default_factory=Keys, repr=False, compare=False)
 
+    gather_dtype: str = flag("auto", "Round a MoE's input, and gather it that narrow.", choices=("auto", "fp8", "fp4"))
+    exact: bool = flag(False, "Give the same bits on every layout and in every batch.")
     auto_layout: bool = flag(
         False, "Take the first layout that `seamline advise --hardware local` gives. Layout flags pin their choices."
     )
@@ -122,12 +125,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        object.__setattr__(self, "layout", replace(self.layout, adapted=bool(self.lora_paths)))
         if self.chunked_prefill_size == 0:
             raise InputError("--chunked-prefill-size cannot be 0. Use a positive number, or -1 for no limit.")
         adapter_paths(self)
         self._check_draft()
-        if self.layout.exact and self.kernels == "reference":
+        if self.exact and self.kernels == "reference":
             raise InputError(
                 "--exact cannot run on --kernels reference, since PyTorch's matmul depends on the batch. "
                 "Leave out --kernels."
@@ -141,6 +143,11 @@ class Settings:
             raise InputError(f"{algorithm} drafts come from a second model. Add --speculative-draft-model-path.")
         if algorithm == "NGRAM" and path:
             raise InputError("NGRAM drafts need no model. Leave out --speculative-draft-model-path.")
+
+    @property
+    def numerics(self) -> Numerics:
+        """What a plan depends on besides the layout."""
+        return Numerics(self.gather_dtype, self.exact, with_adapters=bool(self.lora_paths))
 
     @property
     def in_process(self) -> bool:

@@ -122,7 +122,9 @@ class Recorder:
         key, (batch, tapping, _) = (lane.number, shape), shape
         if key not in self._traces:
             plan, stages = self.plan, self.plan.stages[batch]
-            tracer = Tracer(plan.layout, self.rank, batch, lane, self.backend, self._transport, plan.grains)
+            tracer = Tracer(
+                plan.layout, plan.numerics, self.rank, batch, lane, self.backend, self._transport, plan.grains
+            )
             stream = ResidualStream(stages, self._loaded, tracer, tapping)
             logits = stream.trace()
             end = len(tracer.ops) if stream.head_start is None else stream.head_start

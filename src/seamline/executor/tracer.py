@@ -15,6 +15,7 @@ from seamline.kernels.operands import Rows
 from seamline.kernels.program import Op
 from seamline.planning.declarations import Collective, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
@@ -41,9 +42,18 @@ class Tracer:
     """One trace of one lane for one kind of batch. Its ops collect in `ops`."""
 
     def __init__(
-        self, layout: Layout, rank: int, batch: Batch, lane: Lane, backend: Backend, transport: Transport, grains: int
+        self,
+        layout: Layout,
+        numerics: Numerics,
+        rank: int,
+        batch: Batch,
+        lane: Lane,
+        backend: Backend,
+        transport: Transport,
+        grains: int,
     ) -> None:
         self.layout, self.batch, self.lane, self.transport = layout, batch, lane, transport
+        self.numerics = numerics
         self.part, self.rank = divmod(rank, layout.tp_size)
         self.tables = lane.all_rows
         self.rows: RowSet[Any] = lane.all_rows  # the selected rows, once the head has chosen them
@@ -57,14 +67,14 @@ class Tracer:
     def buffer(self, span: int, width: int, dtype: str = "float32") -> Rows:
         """For the rows of this rank's block of `span` ranks. It lasts until the plan's step ends."""
         rows = self.counted(self.rows.capacity(span), self.rows.count(span), width, dtype)
-        return replace(rows, adapters=self.rows.adapters(span)) if self.layout.adapted else rows
+        return replace(rows, adapters=self.rows.adapters(span)) if self.numerics.with_adapters else rows
 
     def like(self, rows: Rows, width: int, dtype: str = "float32") -> Rows:
         return replace(rows, data=self.lane.workspace.take(len(rows.data), width, dtype))
 
     def sum(self, rows: Rows, width: int) -> Rows:
         """Like `like`, for an addend."""
-        return self.like(rows, width, self.layout.sum_dtype)
+        return self.like(rows, width, self.numerics.sum_dtype)
 
     def counted(self, capacity: int, count: Tensor, width: int, dtype: str = "float32") -> Rows:
         return Rows(self.lane.workspace.take(capacity, width, dtype), count)

@@ -48,11 +48,7 @@ class Layout:
         False, "Keep attention's input at home; MLA then gathers its narrow latent, not the hidden state."
     )
     enable_two_batch_overlap: bool = flag(False, "Run a batch as two halves: one computes while the other exchanges.")
-    gather_dtype: str = flag("auto", "Round a MoE's input, and gather it that narrow.", choices=("auto", "fp8", "fp4"))
     disable_fusion: bool = flag(False, "Run the plain steps in place of each fusion.")
-    exact: bool = flag(False, "Give the same bits on every layout and in every batch.")
-    # No flag, but it shapes plans as `exact` does: a dispatched row takes its adapter's id along. --lora-paths sets it.
-    adapted: bool = False
 
     def __post_init__(self) -> None:
         check_flags(self, LayoutError)
@@ -121,10 +117,6 @@ class Layout:
     def lanes(self) -> int:
         """Into how many microbatches a step is cut, so that one computes while another exchanges."""
         return 2 if self.enable_two_batch_overlap and self.tp_size > 1 else 1
-
-    @property
-    def sum_dtype(self) -> str:
-        return "float64" if self.exact else "float32"
 
     @property
     def batches(self) -> tuple[Batch, ...]:

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from seamline.planning.declarations import Collective, Declaration, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group
 
 RESIDUAL = "residual"
@@ -157,6 +158,7 @@ class StagePlan:
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
+    numerics: Numerics
     stages: Mapping[Batch, tuple[StagePlan, ...]]
 
     @cached_property

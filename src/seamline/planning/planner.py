@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from seamline.errors import LayoutError
 from seamline.planning.declarations import Branch, Collective, Declaration, Passed, Wire
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import (
     INPUT,
@@ -39,8 +40,9 @@ from seamline.planning.plan import (
 from seamline.planning.shards import share
 
 
-def make_plan(declare: Callable[[Batch], Sequence[Declaration]], layout: Layout) -> Plan:
-    return Plan(layout, {batch: tuple(_plan_stages(declare(batch), layout, batch)) for batch in layout.batches})
+def make_plan(declare: Callable[[Batch], Sequence[Declaration]], layout: Layout, numerics: Numerics) -> Plan:
+    stages = {batch: tuple(_plan_stages(declare(batch), layout, batch)) for batch in layout.batches}
+    return Plan(layout, numerics, stages)
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,27 @@ from dataclasses import dataclass, field
 from itertools import count, product
 from math import comb
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from seamline.errors import ProofError
 from seamline.planning.checker import check
 from seamline.planning.layout import Layout
+from seamline.planning.numerics import Numerics
 from seamline.planning.plan import Plan
 from seamline.planning.shards import divisors
 
 Flags = dict[str, Any]
+
+
+class Setup(NamedTuple):
+    """All that a model's plan depends on."""
+
+    layout: Layout
+    numerics: Numerics
+
+    @classmethod
+    def from_flags(cls, gather_dtype: str = "auto", exact: bool = False, **layout_flags: Any) -> "Setup":
+        return cls(Layout(**layout_flags), Numerics(gather_dtype, exact))
 
 
 @dataclass
@@ -21,22 +33,23 @@ class Tally:
     layouts: int = 0
     simulations: int = 0  # one for each layout and kind of batch
     cases: int = 0  # pairs of a proved layout and a mix of batches, counted as `mixes` does
-    failures: list[tuple[Layout, str]] = field(default_factory=list)
+    failures: list[tuple[Setup, str]] = field(default_factory=list)
 
     @property
     def proved(self) -> int:
         return self.layouts - len(self.failures)
 
 
-def prove_all(plan: Callable[[Layout], Plan], layouts: Iterable[Layout]) -> Tally:
+def prove_all(plan: Callable[[Layout, Numerics], Plan], setups: Iterable[Setup]) -> Tally:
     tally = Tally()
-    for layout in layouts:
+    for setup in setups:
+        layout = setup.layout
         tally.layouts += 1
         tally.simulations += len(layout.batches)
         try:
-            check(plan(layout))
+            check(plan(*setup))
         except ProofError as error:
-            tally.failures.append((layout, str(error)))
+            tally.failures.append((setup, str(error)))
         else:
             tally.cases += mixes(layout)
     return tally
@@ -51,7 +64,7 @@ def mixes(layout: Layout) -> int:
     return comb(layout.attn_dp_size + kinds, kinds) - 1
 
 
-def all_layouts(max_ranks: int) -> Iterator[Layout]:
+def all_layouts(max_ranks: int) -> Iterator[Setup]:
     """Every split of up to `max_ranks` ranks over TP, attention DP, CP, EP and MoE DP, each layout once.
 
     Each split comes with the flags that let it shape the plan: prefill CP, no DWDP, and all-to-all under EP.
@@ -71,7 +84,7 @@ def all_layouts(max_ranks: int) -> Iterator[Layout]:
             telling = {"enable_prefill_cp": True, "dwdp_size": 1, "moe_a2a_backend": backend}
             layouts.append(draw(others) | telling | split)
         layouts += [flags | draw(splits) for flags in others]
-        yield from dict.fromkeys(Layout(**flags) for flags in layouts)
+        yield from dict.fromkeys(Setup.from_flags(**flags) for flags in layouts)
 
 
 def _other_flags(ranks: int, room: int) -> list[list[Flags]]:

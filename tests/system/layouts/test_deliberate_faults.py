@@ -40,7 +40,7 @@ def run(tiny):
 def misdeclare(monkeypatch):
     def misdeclare(block, change):
         declare = block.declare
-        monkeypatch.setattr(block, "declare", lambda self, layout, batch: change(declare(self, layout, batch), layout))
+        monkeypatch.setattr(block, "declare", lambda self, layout, *rest: change(declare(self, layout, *rest), layout))
 
     return misdeclare
 

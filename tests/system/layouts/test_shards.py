@@ -21,6 +21,7 @@ from seamline.loading.packing import PackingLoader
 from seamline.loading.precision import Precision
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
+from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.placement import Group
 from seamline.transport.interface import Topology
 from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting
@@ -36,11 +37,11 @@ LAYOUTS = (
 )
 
 
-def reassembled(folder, block, x, layout):
+def reassembled(folder, block, x, layout, numerics=DEFAULT_NUMERICS):
     """The block's output for one sequence x, summed from what each rank declares that it holds."""
     segments = [Segment(list(range(10, 10 + len(x))), 0, [0, 1], 0, [])]
     (homes,), batch = find_homes([segments], layout), batch_of(segments, layout)
-    branch, backend = block.declare(layout, batch), ReferenceBackend()
+    branch, backend = block.declare(layout, numerics, batch), ReferenceBackend()
     ranks = range(layout.tp_size)
     memory, status_table = SharedRegion(Topology(len(ranks), (), 1 << 20)), StatusTable.create(len(ranks))
     programs, outputs = [], []
@@ -56,7 +57,7 @@ def reassembled(folder, block, x, layout):
         shard = block.load(layout, rank, loader)
         lane = Lane(0, AllRows(layout, rank, 32, 2), SelectedRows(rank, 1), Workspace(), None)
         transport = SharedMemoryTransport(memory, rank, status_table.rank_status(rank), Waiting.GIVE_UP)
-        step = Tracer(layout, rank, batch, lane, backend, transport, 1)
+        step = Tracer(layout, numerics, rank, batch, lane, backend, transport, 1)
         span = branch.takes or branch.leaves.span
         given = step.buffer(span, x.shape[1] if branch.takes else 0)
         given.data[: len(rows_of(rank, span))] = x[rows_of(rank, span), : given.width]
@@ -115,12 +116,16 @@ def test_shards_put_together_as_declared_give_the_whole_block(family, tiny):
 @pytest.mark.parametrize("ranks", [{}, {"tp_size": 3}, {"tp_size": 4, "ep_size": 2, "moe_a2a_backend": "alltoall"}])
 def test_a_gather_dtype_rounds_the_input_of_every_term_of_a_moe_on_every_layout(family, format, ranks, tiny):
     decoder = decoder_in(tiny(family))
-    layout = Layout(gather_dtype=format, **ranks)
+    layout, numerics = Layout(**ranks), Numerics(gather_dtype=format)
     x = torch.randn(13, decoder.hidden, generator=torch.Generator().manual_seed(0))
     rounded = dequantize(quantize(x, format), format, decoder.hidden)
-    terms = [block for block, _ in distinct_blocks(tiny(family)) if block.declare(layout, layout.batches[0]).prologue]
+    terms = [
+        block
+        for block, _ in distinct_blocks(tiny(family))
+        if block.declare(layout, numerics, layout.batches[0]).prologue
+    ]
     assert len(terms) == 2
     for block in terms:
-        found = reassembled(tiny(family), block, x, layout)
+        found = reassembled(tiny(family), block, x, layout, numerics)
         torch.testing.assert_close(found, reassembled(tiny(family), block, rounded, Layout()), atol=2e-5, rtol=0)
         assert (found - reassembled(tiny(family), block, x, Layout())).abs().max() > 1e-3

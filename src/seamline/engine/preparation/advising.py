@@ -67,7 +67,7 @@ def search_spec(
     counts = [count for count in usual if count % least == 0 and "tp_size" not in pins] or [least]
     limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
     profile = profile or _this_machine(settings, precision.dtype)
-    question = Question(ShardSizes(decoder, precision), profile, workload, limits, pins)
+    question = Question(ShardSizes(decoder, precision), profile, workload, limits, pins, settings.numerics)
     obstacles = _obstacles(settings, config, profile, stored)
     return SearchSpec(settings, config, question, counts, [*obstacles, *notes, *left_out(settings)], not obstacles)
 

@@ -20,7 +20,7 @@ def arithmetics_of(settings: Settings, capability: int) -> list[str]:
     """Those that one device can do under resolved settings, the fastest first. `capability` is an NVIDIA card's."""
     if settings.kernels == "cpu":
         return [BFLOAT16_DOT, FLOAT32_FMA] if settings.dtype == "bfloat16" and _has_bfloat16_dots() else [FLOAT32_FMA]
-    if settings.layout.exact and capability:  # each generation of tensor cores adds a tile's products in its own way
+    if settings.exact and capability:  # each generation of tensor cores adds a tile's products in its own way
         return [f"{settings.kernels}-sm{capability}"]
     return [settings.kernels]
 

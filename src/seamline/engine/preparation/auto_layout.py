@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from seamline.advice.budget import RankMemory
-from seamline.advice.command_line import flags_of
+from seamline.advice.command_line import plan_flags
 from seamline.advice.search import Search
 from seamline.advice.serving import Estimate
 from seamline.engine.preparation.adapters import open_adapters
@@ -25,7 +25,7 @@ def auto_settings(model: str | os.PathLike[str], **flags: Any) -> Settings:
     spec = search_spec(model, flags, "local", {})
     settings, ranked = spec.settings, Search(spec.question).ranked(spec.rank_counts)
     best = _best_in_company(spec, ranked) if settings.speculative_algorithm or settings.lora_paths else ranked[0]
-    logger.warning("--auto-layout chose %s.", " ".join(flags_of(best.layout)) or "one rank")
+    logger.warning("--auto-layout chose %s.", " ".join(plan_flags(best.layout, settings.numerics)) or "one rank")
     if settings.device not in ("auto", "cpu"):
         logger.warning("It measured the CPU. For %s, ask `seamline advise` with a --hardware.", settings.device)
     return replace(settings, layout=best.layout)

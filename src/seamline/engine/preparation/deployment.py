@@ -87,7 +87,7 @@ def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
     if real and config.unloadable:
         raise CheckpointError(config.unloadable)
     settings = with_dtypes(settings, config)
-    plan = decoder.plan(settings.layout)
+    plan = decoder.plan(settings.layout, settings.numerics)
     draft_folder = find_draft(settings)
     if draft_folder:
         _stamp(draft_folder, DESCRIPTION, real, stamps)

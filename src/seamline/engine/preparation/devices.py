@@ -48,7 +48,7 @@ def choose_devices(settings: Settings) -> DeviceChoice:
         raise InputError("--kernels triton needs Triton. Install it with `pip install triton`.")
     if kernels == "triton" and device == "cuda":
         _check_cards(found)
-    if device != "cpu" and kernels == "reference" and settings.layout.exact:
+    if device != "cpu" and kernels == "reference" and settings.exact:
         raise InputError(f"--exact on {device} needs the Triton kernels: `pip install triton`, on cuda.")
     settings = replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu")
     return DeviceChoice(

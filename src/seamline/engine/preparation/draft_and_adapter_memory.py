@@ -22,7 +22,7 @@ def memory_with_companions(
     settings: Settings, config: Config, decoder: Decoder, draft: PlannedDraft | None, adapters: Sequence[Adapter]
 ) -> list[RankMemory]:
     """For the ranks of one replica."""
-    plan, precision, total = decoder.plan(settings.layout), precision_of(settings, config), []
+    plan, precision, total = decoder.plan(settings.layout, settings.numerics), precision_of(settings, config), []
     slots = 1 + rolls_back(settings, decoder, draft)
     for rank, memory in enumerate(memory_per_rank(settings, config, decoder)):
         memory += RankMemory(adapter_bytes(adapters, decoder, plan, rank, precision), 0, 0)

@@ -71,7 +71,7 @@ def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path
                 )
         case _:
             return None
-    return PlannedDraft(config, draft, draft.decoder.plan(replace(settings.layout, pp_layers=())))
+    return PlannedDraft(config, draft, draft.decoder.plan(replace(settings.layout, pp_layers=()), settings.numerics))
 
 
 def draft_memory(settings: Settings, planned: PlannedDraft, rank: int) -> RankMemory:

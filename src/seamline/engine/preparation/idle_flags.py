@@ -21,7 +21,7 @@ def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str
             if idle and getattr(settings, name) != getattr(Settings, name):
                 reasons.setdefault(name, reason)
     own = [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
-    return [*decoder.idle_flags(settings.layout), *own, *_mistyped_overrides(settings, config)]
+    return [*decoder.idle_flags(settings.layout, settings.numerics), *own, *_mistyped_overrides(settings, config)]
 
 
 def _conditions(settings: Settings, decoder: Decoder) -> Iterator[tuple[bool, str, *tuple[str, ...]]]:

@@ -59,7 +59,7 @@ def with_dtypes(settings: Settings, config: Config) -> Settings:
 
 def memory_per_rank(settings: Settings, config: Config, decoder: Decoder) -> list[RankMemory]:
     """Of the model alone, for the ranks of one replica. The weights need not be there."""
-    plan, precision = decoder.plan(settings.layout), precision_to_count(settings, config, decoder)
+    plan, precision = decoder.plan(settings.layout, settings.numerics), precision_to_count(settings, config, decoder)
     rows, context = _most_rows(settings, decoder), settings.context_length or decoder.context_length
     return [
         rank_memory(CountingLoader(precision, rows=rows, context=context), decoder, plan, rank)
@@ -77,7 +77,7 @@ def rank_memory(
             body.update(counter.stacks[seen:])
         seen = len(counter.stacks)
     held = counter.weight_bytes, counter.cache_bytes_per_token, counter.state_bytes_per_request
-    return RankMemory(*held, step_bytes_per_row(body, plan.layout))
+    return RankMemory(*held, step_bytes_per_row(body, plan.layout, plan.numerics))
 
 
 def tensor_shapes(counter: CountingLoader, decoder: Decoder, lender: CountingLoader | None = None) -> Shapes:

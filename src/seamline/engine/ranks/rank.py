@@ -44,7 +44,7 @@ def open_backend(job: RankConfig, threads: int, cores: Sequence[int] | None) -> 
     if settings.kernels == "triton":
         from seamline.kernels.triton.backend import TritonBackend
 
-        return TritonBackend(settings.device, settings.dtype, settings.layout.exact)
+        return TritonBackend(settings.device, settings.dtype, settings.exact)
     from seamline.kernels.cpu.backend import CpuBackend
 
     return CpuBackend(threads, cores, "bfloat16" if job.arithmetic == BFLOAT16_DOT else "float32")
@@ -82,7 +82,7 @@ class Rank:
         settings, sizes = job.settings, job.sizes
         config = Config.read(Path(job.folder), settings.json_model_override_args)
         decoder = describe(config)
-        plan = decoder.plan(settings.layout)
+        plan = decoder.plan(settings.layout, settings.numerics)
         draft = plan_draft(settings, config, decoder, Path(job.draft_folder) if job.draft_folder else None)
         slots = sizes.running * (1 + job.spare_slots) + sizes.snapshots
 

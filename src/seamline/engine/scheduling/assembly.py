@@ -40,7 +40,7 @@ def _scheduler(deployment: Deployment) -> Scheduler:
     def group() -> DPGroup:
         snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
         pool = PagePool(sizes.pages, reuse_prefixes=reuse, snapshots=snapshots)
-        return DPGroup(pool, sizes.running, exact=settings.layout.exact, drafting=_drafting(deployment))
+        return DPGroup(pool, sizes.running, exact=settings.exact, drafting=_drafting(deployment))
 
     groups = [group() for _ in range(settings.layout.attn_dp_size)]
     stride = settings.split_prefill_layers
