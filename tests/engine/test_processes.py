@@ -9,7 +9,7 @@ import pytest
 
 import seamline
 from seamline.engine.ranks.rank import Rank
-from seamline.engine.scheduling import loop
+from seamline.engine.scheduling import engine_loop
 from seamline.processes import STOP_SIGNALS, stop_signals_blocked
 
 PATIENCE = 120  # seconds; it only keeps a broken build from hanging the suite
@@ -98,7 +98,7 @@ def stuck(monkeypatch):
         return (yield from plain(rank, descriptor))
 
     monkeypatch.setattr(Rank, "step", step)
-    monkeypatch.setattr(loop, "STEP_END_SECONDS", 0.1)
+    monkeypatch.setattr(engine_loop, "STEP_END_SECONDS", 0.1)
     yield begun
     over.set()
 
@@ -126,12 +126,12 @@ def test_a_script_exits_though_its_rank_is_stuck_for_good(tiny):
     source = """
         import sys, threading, seamline
         from seamline.engine.ranks.rank import Rank
-        from seamline.engine.scheduling import loop
+        from seamline.engine.scheduling import engine_loop
 
         def step(*_):
             yield threading.Event().wait()
 
-        Rank.step, loop.STEP_END_SECONDS = step, 0.1
+        Rank.step, engine_loop.STEP_END_SECONDS = step, 0.1
         engine = seamline.Engine(sys.argv[1], watchdog_timeout=0.2, threads=2)
         engine.generate(input_ids=[1])
     """

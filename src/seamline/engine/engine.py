@@ -21,7 +21,7 @@ from seamline.engine.requests.parser import RequestParser, is_batch
 from seamline.engine.requests.request import FinishReason, Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.assembly import loop_for
-from seamline.engine.scheduling.loop import EngineLoop, Stats
+from seamline.engine.scheduling.engine_loop import EngineLoop, Stats
 from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
 from seamline.threads import DaemonPool

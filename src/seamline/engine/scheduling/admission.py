@@ -6,7 +6,7 @@ from collections.abc import Callable
 from seamline.cache.page_pool import PagePool, pages_for
 from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.running_request import RunningRequest
-from seamline.engine.scheduling.waiting import Call, Ticket, WaitingQueue
+from seamline.engine.scheduling.waiting_queue import Call, Ticket, WaitingQueue
 from seamline.kernels.operands import PAGE_TOKENS
 
 WORTH_WAITING_TOKENS = 4 * PAGE_TOKENS  # a shorter prefix is cheaper to compute twice than to wait a step for

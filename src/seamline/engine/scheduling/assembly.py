@@ -7,7 +7,7 @@ from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.preparation.memory import precision_of
 from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
-from seamline.engine.scheduling.loop import EngineLoop, Meter
+from seamline.engine.scheduling.engine_loop import EngineLoop, Meter
 from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 
 

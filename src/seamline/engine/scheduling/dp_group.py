@@ -9,7 +9,7 @@ from seamline.engine.requests.request import Acceptance, Request
 from seamline.engine.scheduling.admission import Admission
 from seamline.engine.scheduling.drafters import DraftConfig, Drafter, ModelDrafter, NgramDrafter
 from seamline.engine.scheduling.running_request import RunningRequest
-from seamline.engine.scheduling.waiting import Call, Ticket
+from seamline.engine.scheduling.waiting_queue import Call, Ticket
 from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, SampleResult

@@ -7,7 +7,7 @@ from typing import cast
 from seamline.cache.page_pool import Lease, pages_for
 from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.drafters import Drafter, ModelDrafter
-from seamline.engine.scheduling.waiting import Call
+from seamline.engine.scheduling.waiting_queue import Call
 from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.sampling import SampleRequest
 
