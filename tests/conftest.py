@@ -1,9 +1,14 @@
 import functools
 import gc
+import os
 import signal
 from collections import Counter
 
 import pytest
+
+# Tests run side by side. There, OpenMP's spinning threads make PyTorch a hundred times slower on tiny models.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):
