@@ -1,10 +1,10 @@
-import functools
 import gc
 import os
 import signal
 from collections import Counter
 
 import pytest
+from filelock import FileLock
 
 # Tests run side by side. There, OpenMP's spinning threads make PyTorch a hundred times slower on tiny models.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,8 +37,19 @@ def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of a tiny random checkpoint, with transformers' outputs in expected.json."""
     from tests.support.tiny_checkpoints import build
 
-    root = tmp_path_factory.mktemp("tiny")
-    return functools.cache(lambda name, seed=0: build(name, root / f"seed{seed}", seed))
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share what they build
+        run_folder = run_folder.parent
+
+    def tiny(name, seed=0):
+        root = run_folder / "tiny" / f"seed{seed}"
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name / "expected.json").exists():
+                build(name, root, seed)
+        return root / name
+
+    return tiny
 
 
 def pytest_terminal_summary(terminalreporter, config):

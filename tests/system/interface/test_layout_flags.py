@@ -1,6 +1,7 @@
 """Each layout flag, as typed, moves weights and rows as it says. The model has 4 heads, 12 experts and 3 layers."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -95,9 +96,18 @@ def test_prefill_cp_deals_the_rows_by_its_strategy_and_gathers_their_keys(flags,
 )
 def test_moe_tp_is_the_ranks_over_ep_times_moe_dp(flags, firsts, each, moe_tp, summed_over, on):
     inside = on(flags)
-    assert inside.numbered(EXPERTS) == [list(range(first, first + each)) for first in firsts]
-    columns = [inside.read[rank][f"{EXPERTS}{first}.down_proj.weight"][1] for rank, first in enumerate(firsts)]
-    assert sum(map(len, columns)) == EXPERT * len(firsts) / moe_tp
+    held = [
+        [
+            (expert, column)
+            for expert in experts
+            for column in inside.read[rank][f"{EXPERTS}{expert}.down_proj.weight"][1]
+        ]
+        for rank, experts in enumerate(inside.numbered(EXPERTS))
+    ]
+    for rank in range(0, len(firsts), moe_tp):  # a MoE TP group holds each column of its experts once, in equal shares
+        group, experts = held[rank : rank + moe_tp], range(firsts[rank], firsts[rank] + each)
+        assert sorted(itertools.chain(*group)) == list(itertools.product(experts, range(EXPERT)))
+        assert {len(share) for share in group} == {each * EXPERT // moe_tp}
     assert inside.exchanges("layers.2.self_attn")[0][1] == summed_over
 
 

@@ -30,9 +30,7 @@ READ_BY = {
 RUN_BY = {
     r"seamline .*--device cuda": "make gpu-check",
     r"python -m tests\.kernels\.triton\.check --device cuda": "make gpu-check",
-    r"seamline .*--nnodes": (
-        "tests/engine/cluster/test_layouts.py::test_a_server_answers_on_host_0_and_its_end_is_everyones"
-    ),
+    r"seamline .*--nnodes": "make sweep-hosts",
     r"torchrun ": "tests/engine/cluster/test_layouts.py::test_torchrun_starts_an_engine_that_has_no_flag_for_hosts",
     r"pip install 'lm-eval|lm_eval ": "make lm-eval",
     r"pip install ('?\.|git\+|triton)": "make check-install",

@@ -45,7 +45,7 @@ def test_the_readme_links_to_every_page():
 
 def test_each_example_is_named_in_the_manual_and_in_a_test():
     manual = "".join((ROOT / page).read_text() for page in PAGES)
-    tests = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/**/test_*.py"))
     for example in ROOT.glob("examples/*.py"):
         assert f"examples/{example.name}" in manual
         assert re.search(rf"examples\b.*\b{example.stem}\b", tests), example
