@@ -1,4 +1,4 @@
-"""The compiled module. Its sources are in csrc/, and the files named *bind* define what stands here."""
+"""The compiled module. Its sources are in csrc/, and csrc/bindings/ defines what stands here."""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
@@ -37,13 +37,13 @@ class Backend:
         self, packing: Packing, matrix: Tensor, first_output: int, rows: Tensor, scales: Tensor | None, /
     ) -> None: ...
     def sample(
-        self, logits: Tensor, draws: Sequence[SampleRequest], /
+        self, logits: Tensor, requests: Sequence[SampleRequest], /
     ) -> list[tuple[int, float | None, list[tuple[float, int]]]]: ...
 
 def instruction_sets() -> list[str]: ...
 def page_bytes(format: str, heads: int, key_width: int, value_width: int, in_keys: bool, /) -> int: ...
 def map_memory(size: int, /) -> NDArray[np.uint8]: ...
-def send_at_clean_exit(socket: int, message: bytes, patience_seconds: float, /) -> None: ...
+def send_at_clean_exit(socket: int, message: bytes, timeout_seconds: float, /) -> None: ...
 def kernel(backend: Backend, limit: float, name: str, /, *arguments: object) -> Op: ...
 
 class Waiting(Enum):
@@ -63,7 +63,7 @@ class Mailbox:
         message_bytes: int,
         segment: memoryview,
         rank: int,
-        stand: memoryview,
+        status: memoryview,
         waiting: Waiting,
         /,
     ) -> Mailbox: ...

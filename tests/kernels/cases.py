@@ -292,14 +292,14 @@ def experts(rig, format, dtype):
 
 
 def adapted(rig, matrix):
-    """Adapter 1 is narrow, 2 leaves the matrix alone, and 3 is wider than a panel and has one `narrow` for all."""
+    """Adapter 1 has a low rank, 2 leaves the matrix alone, and 3 is wider than a panel and has one `lora_a` for all."""
     stack, outputs, inputs = len(matrix.data), matrix.outputs, matrix.inputs
 
-    def term(rank, format, narrows):
-        widen = rig.matrix(rig.weights(stack, outputs, rank), format, activation=matrix.activation)
-        return LoraWeights(rig.matrix(rig.weights(narrows, rank, inputs), format), widen)
+    def lora(rank, format, a_stack):
+        lora_b = rig.matrix(rig.weights(stack, outputs, rank), format, activation=matrix.activation)
+        return LoraWeights(rig.matrix(rig.weights(a_stack, rank, inputs), format), lora_b)
 
-    return replace(matrix, terms=(term(5, "bfloat16", stack), None, term(35, "float32", 1)))
+    return replace(matrix, terms=(lora(5, "bfloat16", stack), None, lora(35, "float32", 1)))
 
 
 def with_adapters(rig, x):

@@ -1,8 +1,11 @@
 """What holds for every kernel, on every instruction set that this CPU can run."""
 
+from inspect import getmembers
+
 import pytest
 import torch
 
+from seamline.kernels.definitions import Kernels
 from tests.kernels.cases import CASES
 from tests.kernels.rig import INSTRUCTION_SETS, REFERENCE, Rig, assert_same_bits, cpu
 
@@ -48,3 +51,13 @@ def test_a_row_has_the_same_bits_in_any_batch(name):
         for picked in ([31], [40, 2], [9, 8, 7, 30, 31], list(range(50, 33, -1))):
             apart = Rig(backend, ROWS, picked).run(call)
             assert_same_bits([output[: len(picked)] for output in apart], [output[picked] for output in together])
+
+
+def test_every_kernel_has_a_case():
+    called = set()
+    for case in CASES.values():
+        rig = Rig(REFERENCE, 0)
+        case.call(rig)
+        called |= {op.func.__name__ for op in rig.kernels.ops}
+    defined = {name for name, member in getmembers(Kernels) if hasattr(member, "__wrapped__")}
+    assert called == defined

@@ -1,4 +1,4 @@
-"""The native sampler against its plain twin, and both against the chances that transformers' processors give."""
+"""The native sampler against its reference, and both against the probabilities that transformers' processors give."""
 
 import math
 import random
@@ -38,36 +38,38 @@ def backend(request):
     return ReferenceBackend() if request.param == "reference" else CpuBackend(2, None, "float32")
 
 
-def chances_by_transformers(draw):
-    from transformers.generation import logits_process as steps
+def probs_by_transformers(request):
+    from transformers.generation import logits_process
 
-    prompt = [token for (token,) in struct.iter_unpack("<i", draw.prompt_ids)]
-    scores, seen = LOGITS[None].double(), torch.tensor([prompt + draw.repeated], dtype=torch.long)
-    scores = steps.RepetitionPenaltyLogitsProcessor(draw.repetition_penalty)(seen, scores)
-    for token, amount in draw.bias.items():
+    prompt = [token for (token,) in struct.iter_unpack("<i", request.prompt_ids)]
+    scores, seen = LOGITS[None].double(), torch.tensor([prompt + request.repeated], dtype=torch.long)
+    scores = logits_process.RepetitionPenaltyLogitsProcessor(request.repetition_penalty)(seen, scores)
+    for token, amount in request.bias.items():
         scores[0, token] += amount
-    if draw.allowed:
-        scores[0, [at for at in range(VOCABULARY) if not int.from_bytes(draw.allowed, "little") >> at & 1]] = -math.inf
-    for step in (
-        steps.TemperatureLogitsWarper(draw.temperature),
-        steps.TopKLogitsWarper(draw.top_k or VOCABULARY),
-        steps.TopPLogitsWarper(draw.top_p),
-        steps.MinPLogitsWarper(draw.min_p),
+    if request.allowed:
+        scores[
+            0, [at for at in range(VOCABULARY) if not int.from_bytes(request.allowed, "little") >> at & 1]
+        ] = -math.inf
+    for processor in (
+        logits_process.TemperatureLogitsWarper(request.temperature),
+        logits_process.TopKLogitsWarper(request.top_k or VOCABULARY),
+        logits_process.TopPLogitsWarper(request.top_p),
+        logits_process.MinPLogitsWarper(request.min_p),
     ):
-        scores = step(seen, scores)
+        scores = processor(seen, scores)
     return scores[0].softmax(0).tolist()
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_tokens_come_with_the_chances_that_transformers_gives_them(name, backend):
-    """Neighbouring seeds and positions must be independent too, so the draws are a grid of both."""
-    draw = SampleRequest(0, **{"temperature": 1.0} | OPTIONS[name])
+def test_tokens_come_with_the_probabilities_that_transformers_gives_them(name, backend):
+    """Neighbouring seeds and positions must be independent too, so the requests are a grid of both."""
+    request = SampleRequest(0, **{"temperature": 1.0} | OPTIONS[name])
     count = 20_000 if isinstance(backend, CpuBackend) else 1000
-    draws = [replace(draw, seed=at % 50, position=at // 50) for at in range(count)]
-    seen = Counter(drawn.token for drawn in backend.start_sampling(LOGITS.repeat(count, 1), draws)())
-    expected = {token: count * chance for token, chance in enumerate(chances_by_transformers(draw)) if chance}
+    requests = [replace(request, seed=at % 50, position=at // 50) for at in range(count)]
+    seen = Counter(result.token for result in backend.start_sampling(LOGITS.repeat(count, 1), requests)())
+    expected = {token: count * prob for token, prob in enumerate(probs_by_transformers(request)) if prob}
     assert seen.keys() <= expected.keys()
-    # The G statistic is chi-squared, and exceeds this bound with a chance under e^-10 (Laurent and Massart, 2000).
+    # The G statistic is chi-squared, and exceeds this bound with a probability under e^-10 (Laurent and Massart, 2000).
     statistic, freedom = 2 * sum(n * math.log(n / expected[token]) for token, n in seen.items()), len(expected) - 1
     assert statistic < freedom + 2 * math.sqrt(10 * freedom) + 20
 
@@ -78,7 +80,7 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
     for size in (1, 7, 16, 33, 251, 1000):
         logits = torch.randint(-12, 12, (20, size), generator=torch.Generator().manual_seed(size)) / 2  # many ties
         some = [rng.sample(range(size), rng.randint(0, min(size, 9))) for _ in range(60)]
-        draws = [
+        requests = [
             SampleRequest(
                 position,
                 scored_token=rng.choice([None, None, rng.randrange(size)]),
@@ -93,7 +95,9 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
             for position in range(20)
         ]
         for ours, plain in zip(
-            native.start_sampling(logits, draws)(), ReferenceBackend().start_sampling(logits, draws)(), strict=True
+            native.start_sampling(logits, requests)(),
+            ReferenceBackend().start_sampling(logits, requests)(),
+            strict=True,
         ):
             assert (ours.token, ours.logprob) == pytest.approx((plain.token, plain.logprob), abs=1e-5)
             assert [x for pair in ours.top for x in pair] == pytest.approx(
@@ -101,30 +105,32 @@ def test_greedy_choices_and_logprobs_are_the_references(isa):
             )
 
 
-def test_a_draw_does_not_depend_on_its_batch(backend):
-    draws = [SampleRequest(at, temperature=1.0, seed=2**64 - 1 - at) for at in range(40)]
-    alone = [backend.start_sampling(LOGITS[None], [draw])()[0] for draw in draws]
-    assert backend.start_sampling(LOGITS.repeat(40, 1), draws[::-1])() == alone[::-1]
+def test_a_result_does_not_depend_on_its_batch(backend):
+    requests = [SampleRequest(at, temperature=1.0, seed=2**64 - 1 - at) for at in range(40)]
+    alone = [backend.start_sampling(LOGITS[None], [request])()[0] for request in requests]
+    assert backend.start_sampling(LOGITS.repeat(40, 1), requests[::-1])() == alone[::-1]
 
 
 @pytest.mark.parametrize(
     "extreme", [{"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-6}]
 )
 def test_the_narrowest_settings_keep_the_best_token(extreme, backend):
-    draws = [SampleRequest(at, **{"temperature": 1.0} | extreme) for at in range(20)]
-    assert {drawn.token for drawn in backend.start_sampling(LOGITS.repeat(20, 1), draws)()} == {int(LOGITS.argmax())}
+    requests = [SampleRequest(at, **{"temperature": 1.0} | extreme) for at in range(20)]
+    assert {result.token for result in backend.start_sampling(LOGITS.repeat(20, 1), requests)()} == {
+        int(LOGITS.argmax())
+    }
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_row_that_is_not_finite_fails_alone(bad, backend):
     logits = LOGITS.repeat(3, 1)
     logits[:2, -1] = bad
-    answers = backend.start_sampling(
+    results = backend.start_sampling(
         logits, [SampleRequest(0, top_logprobs=2), SampleRequest(0, scored_token=3), SampleRequest(0)]
     )()
-    assert answers == [SampleResult(NOT_FINITE), SampleResult(NOT_FINITE), SampleResult(int(LOGITS.argmax()))]
+    assert results == [SampleResult(NOT_FINITE), SampleResult(NOT_FINITE), SampleResult(int(LOGITS.argmax()))]
 
 
 def test_edits_that_leave_no_token_say_so(backend):
-    draws = [SampleRequest(0, allowed=b""), SampleRequest(0, temperature=1.0, allowed=b"\x01", bias={0: -math.inf})]
-    assert backend.start_sampling(LOGITS.repeat(2, 1), draws)() == [SampleResult(NOTHING_ALLOWED)] * 2
+    requests = [SampleRequest(0, allowed=b""), SampleRequest(0, temperature=1.0, allowed=b"\x01", bias={0: -math.inf})]
+    assert backend.start_sampling(LOGITS.repeat(2, 1), requests)() == [SampleResult(NOTHING_ALLOWED)] * 2

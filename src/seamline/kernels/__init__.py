@@ -1,1 +1,1 @@
-"""One kernel interface, and three backends behind it: a PyTorch reference, C++ for CPUs, and Triton."""
+"""The kernels: defined once in `definitions`, and run by PyTorch (`reference`), C++ (`cpu`) or Triton (`triton`)."""

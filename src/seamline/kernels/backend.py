@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from seamline.kernels.fp8 import Fp8Rows
-from seamline.kernels.interface import Kernels
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op, Program
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # planning a model imports this file, and must not import torch
     from torch import Tensor
+
+    from seamline.kernels.definitions import Kernels
 
 
 class Backend(ABC):
@@ -25,7 +26,7 @@ class Backend(ABC):
     def pack(
         self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
     ) -> Tensor:
-        """`Matrix.data` for `shape` [stack, outputs, inputs].
+        """Pack weights into a `Matrix.data` of `shape` [stack, outputs, inputs].
 
         `weights` yields the stack's rows in order, in pieces [rows, inputs] of any float dtype that each lie within
         one matrix, so that loading never holds much more than the packed result. An fp8 format takes `Fp8Rows`.
@@ -36,14 +37,16 @@ class Backend(ABC):
         """Allocate a cache in float32, bfloat16 or float16. Memory is touched only as pages are used."""
 
     @abstractmethod
-    def kernels(self, ops: list[Op], limit: float) -> Kernels: ...
+    def kernels(self, ops: list[Op], limit: float) -> Kernels:
+        """Kernels whose calls append to `ops`. `limit` is the largest grain of an exact sum."""
 
     @abstractmethod
-    def program(self, ops: Sequence[Op]) -> Program: ...
+    def program(self, ops: Sequence[Op]) -> Program:
+        """The fastest way that this backend has to replay `ops`."""
 
     @abstractmethod
-    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
-        """Answer one draw for each of the first rows of float32 [capacity, vocabulary], which it may edit.
+    def start_sampling(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
+        """Sample one request from each of the first rows of float32 [capacity, vocabulary], which it may edit.
 
-        The buffer is free again for the next op, but the host waits for a device only when it asks for the answers.
+        The buffer is free again for the next op, but the host waits for a device only when it asks for the results.
         """

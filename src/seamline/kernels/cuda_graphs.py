@@ -34,17 +34,19 @@ class _Graph(Program):
     """The first run is eager: it compiles kernels and connects NCCL, which a capture cannot. The second captures."""
 
     def __init__(self, ops: Sequence[Op], graphs: Graphs) -> None:
-        self._ops, self._graphs = ops, graphs
+        self._ops = ops
+        self._graphs = graphs
         self._warm = False
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def run(self) -> bool:
-        if self._warm:
-            self._graph = self._graph or self._graphs.capture(self._ops)
-            self._graph.replay()
-        else:
+        if not self._warm:
             _run(self._ops)
             self._warm = True
+            return True
+        if self._graph is None:
+            self._graph = self._graphs.capture(self._ops)
+        self._graph.replay()
         return True
 
 

@@ -26,13 +26,13 @@ def fp8_format(block: int) -> str:
 
 
 def fp8_block(format: str) -> int | None:
-    """None for any other format."""
-    return int(format[4:]) if format.startswith("fp8/") else None
+    """The block size of an fp8 format, or None for any other format."""
+    return int(format.removeprefix("fp8/")) if format.startswith("fp8/") else None
 
 
 @dataclass(frozen=True, eq=False)
 class Fp8Rows:
-    """Neither tensor need be contiguous."""
+    """Rows of FP8 weights with their scales. Neither tensor need be contiguous."""
 
     codes: Tensor  # float8_e4m3fn [..., rows, inputs]
     scales: Tensor  # float32 [..., rows, blocks]
@@ -44,11 +44,11 @@ class Fp8Rows:
         import torch
 
         rows, inputs = weights.shape
-        blocks = torch.nn.functional.pad(weights.float(), (0, -inputs % block)).reshape(
-            rows, -(-inputs // block), block
-        )
+        padded = torch.nn.functional.pad(weights.float(), (0, -inputs % block))
+        blocks = padded.reshape(rows, _num_blocks(inputs, block), block)
         scales = (blocks.abs().amax(-1) / LARGEST_CODE).clamp_min(torch.finfo(torch.float32).tiny)
-        return cls((blocks / scales[..., None]).to(torch.float8_e4m3fn).flatten(1)[:, :inputs], scales, block)
+        codes = (blocks / scales[..., None]).to(torch.float8_e4m3fn)
+        return cls(codes.flatten(1)[:, :inputs], scales, block)
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -59,7 +59,8 @@ class Fp8Rows:
     def float(self) -> Tensor:
         """The weights themselves."""
         inputs = self.codes.shape[-1]
-        return self.codes.float() * self.scales.repeat_interleave(min(self.block, inputs), -1)[..., :inputs]
+        scale_per_weight = self.scales.repeat_interleave(min(self.block, inputs), -1)[..., :inputs]
+        return self.codes.float() * scale_per_weight
 
 
 def pack_planes(
@@ -70,7 +71,8 @@ def pack_planes(
 
     stack, outputs, inputs = shape
     data = torch.zeros(stack, sum(_plane_bytes(outputs, inputs, block)), dtype=torch.uint8, device=device)
-    planes, filled = _planes(data, outputs, inputs, block), 0
+    planes = _planes(data, outputs, inputs, block)
+    filled = 0
     for piece in filter(len, weights):
         assert isinstance(piece, Fp8Rows)
         slot, first = divmod(filled, outputs)
@@ -88,8 +90,15 @@ def planes_of(matrix: Matrix) -> Fp8Rows:
     return _planes(matrix.data, matrix.outputs, matrix.inputs, block)
 
 
+def _num_blocks(inputs: int, block: int) -> int:
+    return (inputs + block - 1) // block
+
+
 def _plane_bytes(outputs: int, inputs: int, block: int) -> list[int]:
-    return [size + -size % _ALIGNMENT for size in (outputs * inputs, 4 * outputs * -(-inputs // block))]
+    """The aligned sizes of one matrix's codes and of its scales."""
+    code_bytes = outputs * inputs
+    scale_bytes = 4 * outputs * _num_blocks(inputs, block)
+    return [size + -size % _ALIGNMENT for size in (code_bytes, scale_bytes)]
 
 
 def _planes(data: Tensor, outputs: int, inputs: int, block: int) -> Fp8Rows:
@@ -101,5 +110,7 @@ def _planes(data: Tensor, outputs: int, inputs: int, block: int) -> Fp8Rows:
             return data.new_empty(shape, dtype=dtype)
         return part.view(dtype)[:, : outputs * width].view(shape)
 
-    codes, scales = data.split(_plane_bytes(outputs, inputs, block), 1)
-    return Fp8Rows(plane(codes, torch.float8_e4m3fn, inputs), plane(scales, torch.float32, -(-inputs // block)), block)
+    code_bytes, scale_bytes = data.split(_plane_bytes(outputs, inputs, block), 1)
+    codes = plane(code_bytes, torch.float8_e4m3fn, inputs)
+    scales = plane(scale_bytes, torch.float32, _num_blocks(inputs, block))
+    return Fp8Rows(codes, scales, block)

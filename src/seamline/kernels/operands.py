@@ -22,7 +22,7 @@ class Rows:
 
     data: Tensor  # [capacity, width] or [capacity, heads, width]; only the last axis must be contiguous
     count: Tensor  # one int32
-    adapters: Tensor | None = None  # int32 [capacity]: each row's, counted from 1, where the engine has any
+    adapters: Tensor | None = None  # int32 [capacity]: each row's LoRA id, from 1, if the engine has adapters
 
     @property
     def width(self) -> int:
@@ -69,7 +69,7 @@ class Activation:
 class Matrix:
     """A stack of equal weight matrices [outputs, inputs] in a backend's own packing.
 
-    It computes `activation((x @ weight.T + term(x)) * scale + bias)`, with the term of the row's adapter if it has
+    It computes `activation((x @ weight.T + lora(x)) * scale + bias)`, with the LoRA of the row's adapter if it has
     one. With another `data` of equal row width, it is a stack of other matrices.
     """
 
@@ -92,8 +92,8 @@ class Matrix:
 class LoraWeights:
     """An adapter's low-rank addition to a stack: `x @ lora_a.T @ lora_b.T`. Each grain of x brings its own part.
 
-    A factor is float32 or bfloat16, and is as long a stack, or one matrix for all. `lora_b` is packed as gated if the
-    stack is, and carries the stack's activation only to say so.
+    A factor is float32 or bfloat16, and has a matrix for each of the stack's, or one for all.
+    `lora_b` is packed as gated if the stack is, and carries the stack's activation only to say so.
     """
 
     lora_a: Matrix
@@ -181,6 +181,8 @@ class AddNorm:
 
 @dataclass(frozen=True, eq=False)
 class Connections:
+    """The parameters of one layer's hyper-connections."""
+
     scales: Tensor  # float32, one for each part of the mixes
     bias: Tensor  # float32, one for each mix; added after the scale
     eps: float  # added to the reading weights and the softmax, and to Sinkhorn's divisors
@@ -203,6 +205,8 @@ class DeltaGates:
 
 @dataclass(frozen=True, eq=False)
 class MambaHeads:
+    """The parameters of a rank's Mamba-2 heads."""
+
     group: Sequence[int]  # which of b's and c's groups each head reads
     a: Tensor  # float32 [heads], negative
     d: Tensor
@@ -212,4 +216,6 @@ class MambaHeads:
 
 def rounded_bytes(width: int, format: str) -> int:
     """The size of one row after `quantize`: whole blocks of codes, and one exponent byte for each."""
-    return -(-width // ROUNDING_BLOCK) * (1 + (ROUNDING_BLOCK if format == "fp8" else ROUNDING_BLOCK // 2))
+    blocks = (width + ROUNDING_BLOCK - 1) // ROUNDING_BLOCK
+    code_bytes = ROUNDING_BLOCK if format == "fp8" else ROUNDING_BLOCK // 2
+    return blocks * (code_bytes + 1)

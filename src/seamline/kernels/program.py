@@ -23,7 +23,8 @@ class OneByOne(Program):
         self._resume_at = 0
 
     def run(self) -> bool:
-        start, self._resume_at = self._resume_at, 0
+        start = self._resume_at
+        self._resume_at = 0
         for index in range(start, len(self._ops)):
             if self._ops[index]() is False:
                 self._resume_at = index

@@ -10,8 +10,8 @@ from seamline.errors import InputError
 from seamline.kernels.backend import Backend
 from seamline.kernels.cpu.kernels import CpuKernels
 from seamline.kernels.cpu.program import CpuProgram
+from seamline.kernels.definitions import Kernels
 from seamline.kernels.fp8 import Fp8Rows
-from seamline.kernels.interface import Kernels
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op
 from seamline.kernels.sampling import SampleRequest, SampleResult
@@ -47,16 +47,21 @@ class CpuBackend(Backend):
             if filled >= stack * outputs:
                 raise ValueError(f"pack expects {stack * outputs} rows, and was given more.")
             if isinstance(piece, Fp8Rows):
-                rows, scales = piece.codes.view(torch.uint8), piece.scales.contiguous()
+                rows = piece.codes.view(torch.uint8)
+                scales = piece.scales.contiguous()
             else:
-                rows, scales = piece if piece.dtype in _PACKED_FLOATS else piece.float(), None
+                rows = piece if piece.dtype in _PACKED_FLOATS else piece.float()
+                scales = None
+            if rows.stride(-1) != 1:
+                rows = rows.contiguous()
             slot, first = divmod(filled, outputs)
-            self._native.pack(packing, data[slot], first, rows if rows.stride(-1) == 1 else rows.contiguous(), scales)
+            self._native.pack(packing, data[slot], first, rows, scales)
             filled += len(piece)
         return data
 
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
-        page_bytes, element = _native.page_bytes(dtype, heads, key_width, value_width, in_keys), getattr(torch, dtype)
+        page_bytes = _native.page_bytes(dtype, heads, key_width, value_width, in_keys)
+        element = getattr(torch, dtype)
         shape = (count, page_bytes // element.itemsize)
         if all(shape):
             data = torch.from_numpy(_native.map_memory(count * page_bytes)).view(element).view(shape)
@@ -70,6 +75,6 @@ class CpuBackend(Backend):
     def program(self, ops: Sequence[Op]) -> CpuProgram:
         return CpuProgram(ops, self._pool)
 
-    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
-        drawn = [SampleResult(*answer) for answer in self._native.sample(logits, draws)]
-        return lambda: drawn
+    def start_sampling(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
+        results = [SampleResult(*fields) for fields in self._native.sample(logits, requests)]
+        return lambda: results

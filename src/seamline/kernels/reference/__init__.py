@@ -1,1 +1,1 @@
-"""The reference backend: plain PyTorch, written to be read. It is the specification of the fast backends."""
+"""The reference backend, and the plain PyTorch that the kernels' definitions share. It runs on any device."""

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from seamline.kernels.backend import Backend
+from seamline.kernels.definitions import Kernels
 from seamline.kernels.fp8 import Fp8Rows, fp8_block, pack_planes
-from seamline.kernels.interface import Kernels
 from seamline.kernels.operands import PAGE_TOKENS, Pages
 from seamline.kernels.program import OneByOne, Op, Program
-from seamline.kernels.reference.kernels import ReferenceKernels, held_dtype
+from seamline.kernels.reference.linear import storage_dtype
 from seamline.kernels.reference.sampling import start_sampling
 from seamline.kernels.sampling import SampleRequest, SampleResult
 from seamline.planning.shards import quantization_block
@@ -23,15 +23,17 @@ class ReferenceBackend(Backend):
     def pack(
         self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
     ) -> Tensor:
-        if block := fp8_block(format):
+        block = fp8_block(format)
+        if block:
             return pack_planes(weights, shape, block, self.device)
         stack, outputs, inputs = shape
-        dtype = held_dtype(format)
+        dtype = storage_dtype(format)
         data = torch.empty(stack * outputs * inputs * dtype.itemsize, dtype=torch.uint8, device=self.device)
-        rows, filled = data.view(dtype).view(stack * outputs, inputs), 0
+        rows = data.view(dtype).view(stack * outputs, inputs)
+        filled = 0
         for piece in weights:
             assert isinstance(piece, Tensor)
-            rows[filled : filled + len(piece)] = _quantized(piece, format, grain) if "int" in format else piece
+            rows[filled : filled + len(piece)] = _fake_quantize(piece, format, grain) if "int" in format else piece
             filled += len(piece)
         return data.view(stack, outputs * inputs * dtype.itemsize)
 
@@ -41,20 +43,22 @@ class ReferenceBackend(Backend):
         return Pages(data, heads, key_width, value_width, in_keys)
 
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
-        return ReferenceKernels(ops, limit)
+        return Kernels(ops, limit)
 
     def program(self, ops: Sequence[Op]) -> Program:
         return OneByOne(ops)
 
-    def start_sampling(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
-        return start_sampling(logits, draws)
+    def start_sampling(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
+        return start_sampling(logits, requests)
 
 
-def _quantized(weights: Tensor, format: str, grain: int) -> Tensor:
+def _fake_quantize(weights: Tensor, format: str, grain: int) -> Tensor:
     """The values that rounding each block to symmetric integers leaves. The reference keeps them as float32."""
     if not weights.numel():
         return weights
-    size, largest = quantization_block(grain), 127 if format == "int8" else 7
-    blocks = torch.nn.functional.pad(weights.float(), (0, -weights.shape[1] % size)).unflatten(1, (-1, size))
-    scales = (blocks.abs().amax(-1, keepdim=True) / largest).clamp_min(torch.finfo(torch.float32).tiny)
-    return torch.mul((blocks / scales).round(), scales).flatten(1)[:, : weights.shape[1]]
+    inputs = weights.shape[1]
+    block = quantization_block(grain)
+    largest_code = 127 if format == "int8" else 7
+    blocks = torch.nn.functional.pad(weights.float(), (0, -inputs % block)).unflatten(1, (-1, block))
+    scales = (blocks.abs().amax(-1, keepdim=True) / largest_code).clamp_min(torch.finfo(torch.float32).tiny)
+    return torch.mul((blocks / scales).round(), scales).flatten(1)[:, :inputs]

@@ -1,6 +1,7 @@
 """The sampler in plain PyTorch, for all rows at once and on their device. `SampleRequest` says what it does.
 
-Chances are added as integers. Their order then cannot matter, so a row's answer does not depend on its batch.
+Probabilities are added as integers, here called masses. Their order then cannot matter, so a row's result does not
+depend on its batch.
 """
 
 import math
@@ -12,107 +13,137 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from seamline.kernels.reference.rows import places_in
+from seamline.kernels.reference.rows import indices_along
 from seamline.kernels.sampling import NOT_FINITE, NOTHING_ALLOWED, SampleRequest, SampleResult
 from seamline.kernels.upload import upload
 
 BEST_MASS = 2**38  # of a row's likeliest token. int64 holds that of 2**25 tokens
-FLOATS = torch.finfo(torch.float32)
+FLOAT32 = torch.finfo(torch.float32)
 
 
-def start_sampling(logits: Tensor, draws: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
-    """Nothing waits for the device until the answers are asked for, and they are read in one copy."""
-    logits = logits[: len(draws)]
-    tokens = _tokens(logits, draws).where(logits.isfinite().all(1, keepdim=True), NOT_FINITE)
-    if not any(draw.logprob or draw.top_logprobs for draw in draws):
+def start_sampling(logits: Tensor, requests: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
+    """Nothing waits for the device until the results are asked for, and they are read in one copy."""
+    logits = logits[: len(requests)]
+    is_finite = logits.isfinite().all(1, keepdim=True)
+    tokens = _choose_tokens(logits, requests).where(is_finite, NOT_FINITE)
+    if not any(request.logprob or request.top_logprobs for request in requests):
         return lambda: [SampleResult(token) for (token,) in tokens.tolist()]
 
-    if most := max(draw.top_logprobs for draw in draws):
-        tokens = torch.cat([tokens, logits.argsort(descending=True, stable=True)[:, :most]], 1)
+    max_top_logprobs = max(request.top_logprobs for request in requests)
+    if max_top_logprobs:
+        best_tokens = logits.argsort(descending=True, stable=True)[:, :max_top_logprobs]
+        tokens = torch.cat([tokens, best_tokens], 1)
     gaps = logits - logits.amax(1, keepdim=True)
     gap_bits = gaps.gather(1, tokens.clamp_min(0)).view(torch.int32)
-    packed = torch.cat([tokens, gap_bits, _mass(gaps).sum(1, keepdim=True)], 1)
+    total_mass = _mass(gaps).sum(1, keepdim=True)
+    packed = torch.cat([tokens, gap_bits, total_mass], 1)
 
     def read() -> list[SampleResult]:
         ids, bits, totals = np.split(packed.cpu().numpy(), [tokens.shape[1], -1], 1)
-        return list(map(_answer, draws, ids.tolist(), bits.astype(np.int32).view(np.float32).tolist(), totals.flat))
+        token_gaps = bits.astype(np.int32).view(np.float32)
+        return list(map(_result_of, requests, ids.tolist(), token_gaps.tolist(), totals.flat))
 
     return read
 
 
-def _answer(draw: SampleRequest, ids: list[int], gaps: list[float], total: int) -> SampleResult:
-    if ids[0] < 0:
-        return SampleResult(ids[0])
-    own, *top = ((gap - math.log(total / BEST_MASS), token) for gap, token in zip(gaps, ids, strict=True))
-    return SampleResult(ids[0], own[0] if draw.logprob else None, top[: draw.top_logprobs])
+def _result_of(request: SampleRequest, ids: list[int], gaps: list[float], total_mass: int) -> SampleResult:
+    """`ids` has the chosen token and then the best ones. `gaps` has their logits, less the row's largest."""
+    token = ids[0]
+    if token < 0:
+        return SampleResult(token)
+    log_total = math.log(total_mass / BEST_MASS)
+    logprobs = [gap - log_total for gap in gaps]
+    top = list(zip(logprobs[1:], ids[1:], strict=True))
+    return SampleResult(token, logprobs[0] if request.logprob else None, top[: request.top_logprobs])
 
 
-def _tokens(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
-    """[rows, 1]"""
-    edited = _edited(logits, draws)
-    best, tokens = edited.max(1, keepdim=True)
-    if any(draw.temperature for draw in draws):
-        tokens = _sampled(edited, draws)
-    tokens = tokens.where(best > -torch.inf, NOTHING_ALLOWED)
-    if all(draw.scored_token is None for draw in draws):
+def _choose_tokens(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    """[rows, 1]: each row's greedy, sampled or scored token."""
+    logits = _apply_penalties_and_biases(logits, requests)
+    logits = _apply_masks(logits, requests)
+    best_logits, tokens = logits.max(1, keepdim=True)
+    if any(request.temperature for request in requests):
+        tokens = _sample(logits, requests)
+    tokens = tokens.where(best_logits > -torch.inf, NOTHING_ALLOWED)
+    if all(request.scored_token is None for request in requests):
         return tokens
-    (given,) = upload(
-        [np.array([-1 if draw.scored_token is None else draw.scored_token for draw in draws], np.int32)], logits.device
-    )
-    return tokens.where(given[:, None] < 0, given[:, None])
+    scored_ids = [-1 if request.scored_token is None else request.scored_token for request in requests]
+    (scored,) = upload([np.array(scored_ids, np.int32)], logits.device)
+    return tokens.where(scored[:, None] < 0, scored[:, None])
 
 
-def _edited(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
-    size = logits.shape[1]
-    seen = [np.append(np.frombuffer(draw.prompt_ids, "<i4"), np.array(draw.repeated, np.int32)) for draw in draws]
-    biases = {row * size + token: bias for row, draw in enumerate(draws) for token, bias in draw.bias.items()}
-    if any(map(len, seen)) or biases:
-        logits = logits.flatten().clone()
-        penalised = np.concatenate([row * size + ids for row, ids in enumerate(seen)])
-        penalties = np.repeat([draw.repetition_penalty for draw in draws], [len(ids) for ids in seen])
-        places, penalty = _uploaded(penalised, penalties, logits.device)
-        logits[places] = (logits[places] / penalty).where(logits[places] > 0, logits[places] * penalty)
-        places, bias = _uploaded(list(biases), list(biases.values()), logits.device)
-        logits[places] += bias
-        logits = logits.clamp(max=FLOATS.max).view(-1, size)
-    if any(draw.allowed is not None for draw in draws):
-        length = 4 * -(-size // 32)
-        masks = (b"\xff" * length if draw.allowed is None else draw.allowed[:length] for draw in draws)
-        (words,) = upload([np.frombuffer(b"".join(mask.ljust(length, b"\0") for mask in masks), "<i4")], logits.device)
-        ids = places_in(logits, 1)
-        logits = logits.where(words.view(len(draws), -1)[:, ids // 32] >> (ids % 32).int() & 1 == 1, -torch.inf)
-    return logits
+def _apply_penalties_and_biases(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    vocab_size = logits.shape[1]
+    penalized = []  # for each row, indices into the flattened logits
+    biases = {}  # by such an index
+    for row, request in enumerate(requests):
+        seen_ids = np.append(np.frombuffer(request.prompt_ids, "<i4"), np.array(request.repeated, np.int32))
+        penalized.append(row * vocab_size + seen_ids)
+        for token, amount in request.bias.items():
+            biases[row * vocab_size + token] = amount
+    counts = [len(indices) for indices in penalized]
+    if not any(counts) and not biases:
+        return logits
+
+    flat = logits.flatten().clone()
+    penalties = np.repeat([request.repetition_penalty for request in requests], counts)
+    indices, penalty = _upload_pairs(np.concatenate(penalized), penalties, logits.device)
+    repeated = flat[indices]
+    flat[indices] = (repeated / penalty).where(repeated > 0, repeated * penalty)
+    indices, bias = _upload_pairs(list(biases), list(biases.values()), logits.device)
+    flat[indices] += bias
+    return flat.clamp(max=FLOAT32.max).view(-1, vocab_size)
 
 
-def _sampled(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
-    size = logits.shape[1]
-    rules = [
-        (
-            min(max(draw.temperature, FLOATS.tiny), FLOATS.max),
-            min(draw.top_k or size, size) if draw.temperature else 1,
-            draw.top_p,
-            draw.min_p,
-            random.Random(draw.seed << 32 | draw.position).random(),
-        )
-        for draw in draws
-    ]
-    (uploaded,) = upload([np.array(rules, np.float32)], logits.device)
-    temperature, top_k, top_p, min_p, point = uploaded.view(len(draws), -1).split(1, 1)
-    ranked, tokens = logits.sort(descending=True, stable=True)
-    places = places_in(ranked, 1)
-    mass = _mass((ranked - ranked[:, :1]) / temperature).where(places < top_k, 0)
-    through = mass.cumsum(1)
-    kept = (through - mass < top_p * through[:, -1:]) & (mass >= min_p * BEST_MASS) | (places == 0)
-    total = mass.where(kept, 0).sum(1, keepdim=True)
-    passed = (through <= (point * total).long().minimum(total - 1)).sum(1, keepdim=True)
-    return tokens.gather(1, passed.clamp(max=size - 1))
+def _apply_masks(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    if all(request.allowed is None for request in requests):
+        return logits
+    mask_bytes = 4 * math.ceil(logits.shape[1] / 32)
+    masks = []
+    for request in requests:
+        if request.allowed is None:
+            masks.append(b"\xff" * mask_bytes)
+        else:
+            masks.append(request.allowed[:mask_bytes].ljust(mask_bytes, b"\0"))
+    (words,) = upload([np.frombuffer(b"".join(masks), "<i4")], logits.device)
+    ids = indices_along(logits, 1)
+    word_of_id = words.view(len(requests), -1)[:, ids // 32]
+    bit_of_id = (word_of_id >> (ids % 32).int()) & 1
+    return logits.where(bit_of_id == 1, -torch.inf)
+
+
+def _sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    vocab_size = logits.shape[1]
+    settings = np.array([_settings_of(request, vocab_size) for request in requests], np.float32)
+    (uploaded,) = upload([settings], logits.device)
+    temperature, top_k, top_p, min_p, uniform = uploaded.view(len(requests), -1).split(1, 1)
+
+    sorted_logits, sorted_tokens = logits.sort(descending=True, stable=True)
+    ranks = indices_along(sorted_logits, 1)
+    mass = _mass((sorted_logits - sorted_logits[:, :1]) / temperature).where(ranks < top_k, 0)
+    cumulative = mass.cumsum(1)
+    within_top_p = cumulative - mass < top_p * cumulative[:, -1:]
+    within_min_p = mass >= min_p * BEST_MASS
+    kept = (within_top_p & within_min_p) | (ranks == 0)
+
+    kept_mass = mass.where(kept, 0).sum(1, keepdim=True)
+    target = (uniform * kept_mass).long().minimum(kept_mass - 1)
+    chosen_rank = (cumulative <= target).sum(1, keepdim=True)
+    return sorted_tokens.gather(1, chosen_rank.clamp(max=vocab_size - 1))
+
+
+def _settings_of(request: SampleRequest, vocab_size: int) -> tuple[float, ...]:
+    temperature = min(max(request.temperature, FLOAT32.tiny), FLOAT32.max)
+    top_k = min(request.top_k or vocab_size, vocab_size) if request.temperature else 1
+    uniform = random.Random(request.seed << 32 | request.position).random()
+    return temperature, top_k, request.top_p, request.min_p, uniform
 
 
 def _mass(gaps: Tensor) -> Tensor:
-    """Of tokens whose logits lie so far below the best."""
+    """The masses of tokens whose logits lie `gaps` from the best."""
     return (gaps.exp().nan_to_num(0) * BEST_MASS).long()
 
 
-def _uploaded(places: ArrayLike, values: ArrayLike, device: torch.device) -> list[Tensor]:
+def _upload_pairs(indices: ArrayLike, values: ArrayLike, device: torch.device) -> list[Tensor]:
     with np.errstate(over="ignore"):
-        return upload([np.array(places, np.int32), np.array(values, np.float32)], device)
+        return upload([np.array(indices, np.int32), np.array(values, np.float32)], device)

@@ -15,15 +15,15 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows
-from seamline.kernels.triton.launch import LEAST_DOT, PROCESSORS, TILE_ELEMENTS, Launcher, View, language_type, padded
-from seamline.kernels.triton.tiles import INF, at, sums
+from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, TILE_ELEMENTS, Launcher, View, padded, triton_dtype
+from seamline.kernels.triton.tiles import INF, at, tree_sum
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(log2(e))
-LOWEST = tl.constexpr(-1e30)  # stands for the best score before there is one; -inf would make NaN
+LOWEST = tl.constexpr(-1e30)  # stands for the largest score before there is one; -inf would make NaN
 FEW_ROWS = 16  # up to here, finding the rows that share a sequence costs more than it saves
 MANY_ROWS = 512  # from here, a batch is taken to be a prefill
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 KEY_TILE_BYTES = 40 << 10  # of keys and values in one stage of the pipeline
 
 
@@ -57,44 +57,52 @@ class AttentionKernels(Launcher):
         if not out.data.numel():
             return
         capacity, heads, width = out.data.shape
-        operand = cache.data.dtype if self._rounds else torch.float32
-        front = padded(cache.key_width // 2 + 1, LEAST_DOT)  # 576 is 512 + 64, and would not fit as 1,024
-        back = padded(cache.key_width - front, LEAST_DOT) if cache.key_width > front else 0
-        columns = padded(width, LEAST_DOT)
-        shared = cache.values_in_keys and columns == front
-        token_bytes = (front + back + (0 if shared else columns)) * operand.itemsize
-        tokens = min(64, max(LEAST_DOT, padded(KEY_TILE_BYTES // token_bytes + 1) // 2))
+        operand = cache.data.dtype if self._rounds_inputs else torch.float32
+        # A key is read as a front and a back: MLA's 576 is 512 + 64, and would not fit if padded to 1,024.
+        front = padded(cache.key_width // 2 + 1, MIN_DOT)
+        back = padded(cache.key_width - front, MIN_DOT) if cache.key_width > front else 0
+        columns = padded(width, MIN_DOT)
+        values_are_keys = cache.values_in_keys and columns == front
+        token_bytes = (front + back + (0 if values_are_keys else columns)) * operand.itemsize
+        tokens = min(64, max(MIN_DOT, padded(KEY_TILE_BYTES // token_bytes + 1) // 2))
 
         group = padded(max(len(list(same)) for _, same in groupby(cache_head)))
-        together = capacity > FEW_ROWS and not context.selected
+        rows_share_tiles = capacity > FEW_ROWS and not context.selected
         lines = 64 if operand.itemsize == 2 and columns <= 256 else 16
-        if not self._exact and not together:
+        if not self._exact and not rows_share_tiles:
             lines = min(lines, max(16, group))
         elif not self._exact and capacity >= MANY_ROWS and lines == 64 and columns <= 128:
             lines = 128
         tile_heads = min(group, lines)
-        tile_rows = lines // tile_heads if together else 1
+        tile_rows = lines // tile_heads if rows_share_tiles else 1
         head_tiles = _head_tiles(cache_head, tile_heads)
         key_tiles = triton.cdiv(context.window or reach_of(context), tokens)
-        wanted = min(MOST_SPLITS, key_tiles, 2 * PROCESSORS // (capacity * len(head_tiles)))
-        splits = 1 if self._exact else padded(wanted)
+        wanted_splits = min(MAX_SPLITS, key_tiles, 2 * NUM_SMS // (capacity * len(head_tiles)))
+        splits = 1 if self._exact else padded(wanted_splits)
 
         edges = None
         if tile_rows > 1:
             edges = self._scratch.take("edges", torch.int32, capacity + 2)
-            self._launch(_cut_rows, (1,), context.first_page, out.count, edges, ROWS=tile_rows, SEARCH=TILE_ELEMENTS)
-        partial, logs = out, None
+            self._launch(_tile_rows, (1,), context.first_page, out.count, edges, ROWS=tile_rows, SEARCH=TILE_ELEMENTS)
+        partial, log_sums = out, None
         if splits > 1:
             partial = Rows(self._scratch.take("partial", torch.float32, capacity, heads * splits, width), out.count)
-            logs = self._scratch.take("logs", torch.float32, capacity, heads, splits)
+            log_sums = self._scratch.take("log_sums", torch.float32, capacity, heads, splits)
+        if operand.itemsize == 4:
+            num_stages = 2
+        elif rows_share_tiles:
+            num_stages = 3
+        else:
+            num_stages = 5  # looking up a page takes stages too
+        row_programs = min(capacity, max(2 * NUM_SMS, 2 * capacity // tile_rows), 65535)
         self._launch(
             _attend,
-            (len(head_tiles), min(capacity, max(2 * PROCESSORS, 2 * capacity // tile_rows), 65535), splits),
+            (len(head_tiles), row_programs, splits),
             *(queries, Paged.of(cache, context), context.window, context.selected),
-            *(edges, self._table(head_tiles), float(scale), sinks, partial, logs),
-            OPERAND=language_type(operand),
+            *(edges, self._table(head_tiles), float(scale), sinks, partial, log_sums),
+            OPERAND=triton_dtype(operand),
             VALUES_AT=0 if cache.values_in_keys else cache.key_width,
-            SHARED=shared,
+            VALUES_ARE_KEYS=values_are_keys,
             ORDERED=self._exact,
             SPLITS=splits,
             LINES=lines,
@@ -104,22 +112,22 @@ class AttentionKernels(Launcher):
             BACK=back,
             COLUMNS=columns,
             num_warps=8 if lines == 128 or columns > 256 else 4,
-            num_stages=2 if operand.itemsize == 4 else 3 if together else 5,  # looking up a page takes stages too
+            num_stages=num_stages,
         )
         if splits > 1:
-            self._launch(_merge, (capacity, heads), partial, logs, out, SPLITS=splits, COLUMNS=columns)
+            self._launch(_merge, (capacity, heads), partial, log_sums, out, SPLITS=splits, COLUMNS=columns)
 
 
 def reach_of(context: Context) -> int:
     return context.reach or len(context.pages) * PAGE_TOKENS
 
 
-def _head_tiles(cache_head: Sequence[int], most: int) -> list[tuple[int, int, int]]:
+def _head_tiles(cache_head: Sequence[int], max_heads: int) -> list[tuple[int, int, int]]:
     """For each tile: its cache head, its first query head, and how many it has."""
     tiles = []
-    for source, same in groupby(range(len(cache_head)), cache_head.__getitem__):
+    for kv_head, same in groupby(range(len(cache_head)), cache_head.__getitem__):
         heads = list(same)
-        tiles += [(source, first, min(most, heads[-1] + 1 - first)) for first in heads[::most]]
+        tiles += [(kv_head, first, min(max_heads, heads[-1] + 1 - first)) for first in heads[::max_heads]]
     return tiles
 
 
@@ -131,7 +139,7 @@ def entries_of(paged: Paged, first_page: tl.tensor, head: tl.tensor, token: tl.t
 
 
 @triton.jit
-def _cut_rows(
+def _tile_rows(
     first_page: tl.tensor, live: tl.tensor, edges: tl.tensor, ROWS: tl.constexpr, SEARCH: tl.constexpr
 ) -> None:
     """Cut the rows where the sequence changes and at multiples of ROWS. Write the count of tiles, then their edges."""
@@ -159,10 +167,10 @@ def _attend(
     scale: tl.tensor,
     sinks: tl.tensor,
     out: View,
-    logs: tl.tensor,
+    log_sums: tl.tensor,
     OPERAND: tl.constexpr,
     VALUES_AT: tl.constexpr,
-    SHARED: tl.constexpr,
+    VALUES_ARE_KEYS: tl.constexpr,
     ORDERED: tl.constexpr,
     SPLITS: tl.constexpr,
     LINES: tl.constexpr,
@@ -204,14 +212,14 @@ def _attend(
             start += split * share
             stop = tl.minimum(stop, start + share)
 
-        best, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
+        max_score, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
         if sinks is not None:
             sink = tl.load(sinks + head, held & (split == 0), -INF) * LOG2_E
-            best = tl.maximum(best, sink)  # which drops a NaN
-            total = tl.where(sink != sink, sink, tl.where(best > LOWEST, 1.0, total))
-        mixed = tl.zeros((LINES, COLUMNS), tl.float32)
-        for step in range(start, stop, TOKENS):
-            token = step + tl.arange(0, TOKENS)
+            max_score = tl.maximum(max_score, sink)  # which drops a NaN
+            total = tl.where(sink != sink, sink, tl.where(max_score > LOWEST, 1.0, total))
+        accumulator = tl.zeros((LINES, COLUMNS), tl.float32)
+        for key_start in range(start, stop, TOKENS):
+            token = key_start + tl.arange(0, TOKENS)
             stored = (token >= oldest) & (token < stop)
             if selected is not None:
                 token = tl.load(at(selected, first_row, cache_head) + token, stored, -1)
@@ -223,39 +231,39 @@ def _attend(
                 rest = tl.load(entry + back, stored[:, None] & (back < queries.width), 0.0).to(OPERAND)
                 scores = tl.dot(query_back, tl.trans(rest), scores, input_precision="ieee")
 
-            seen = token[None, :] <= position[:, None]
+            visible = token[None, :] <= position[:, None]
             if selected is not None:
-                seen &= stored[None, :]
+                visible &= stored[None, :]
             if window is not None:
-                seen &= token[None, :] > position[:, None] - window
-            scores = tl.where(seen, scores * (scale * LOG2_E), -INF)
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            shrink = tl.where(new_best > best, tl.exp2(best - new_best), 1.0)
-            powers = tl.exp2(scores - new_best[:, None])
-            total = total * shrink + (tl.reshape(sums(powers), (LINES,)) if ORDERED else tl.sum(powers, 1))
-            if SHARED:
+                visible &= token[None, :] > position[:, None] - window
+            scores = tl.where(visible, scores * (scale * LOG2_E), -INF)
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            rescale = tl.where(new_max > max_score, tl.exp2(max_score - new_max), 1.0)
+            probs = tl.exp2(scores - new_max[:, None])
+            total = total * rescale + (tl.reshape(tree_sum(probs), (LINES,)) if ORDERED else tl.sum(probs, 1))
+            if VALUES_ARE_KEYS:
                 values = keys
             else:
                 values = tl.load(entry + VALUES_AT + column, stored[:, None] & (column < out.width), 0.0).to(OPERAND)
-            mixed = tl.dot(powers.to(OPERAND), values, mixed * shrink[:, None], input_precision="ieee")
-            best = new_best
+            accumulator = tl.dot(probs.to(OPERAND), values, accumulator * rescale[:, None], input_precision="ieee")
+            max_score = new_max
 
         total = tl.where(total == 0, 1.0, total)  # a split with no keys
         if selected is not None:
             total = tl.where(tl.load(at(selected, first_row, cache_head)) < 0, float("nan"), total)
         place = at(out, row, head * SPLITS + split)[:, None] + column
-        tl.store(place, mixed / total[:, None], live[:, None] & (column < out.width))
+        tl.store(place, accumulator / total[:, None], live[:, None] & (column < out.width))
         if SPLITS > 1:
-            tl.store(logs + (row * queries.heads + head) * SPLITS + split, best + tl.log2(total), live)
+            tl.store(log_sums + (row * queries.heads + head) * SPLITS + split, max_score + tl.log2(total), live)
 
 
 @triton.jit
-def _merge(partial: View, logs: tl.tensor, out: View, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Weigh each split's result by its share of the softmax's total, whose logarithm is in `logs`."""
+def _merge(partial: View, log_sums: tl.tensor, out: View, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Weigh each split's result by its share of the softmax's total, whose logarithm is in `log_sums`."""
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(out.live):
         split, column = tl.arange(0, SPLITS)[:, None], tl.arange(0, COLUMNS)
-        own = tl.load(logs + (row * out.heads + head) * SPLITS + split)
+        own = tl.load(log_sums + (row * out.heads + head) * SPLITS + split)
         shares = tl.exp2(own - tl.max(own))
         results = tl.load(at(partial, row, head * SPLITS + split) + column[None, :], column[None, :] < out.width, 0.0)
         tl.store(at(out, row, head) + column, tl.sum(results * shares, 0) / tl.sum(shares), column < out.width)

@@ -4,7 +4,7 @@ import torch
 import triton
 
 from seamline.errors import InputError
-from seamline.kernels.interface import Kernels
+from seamline.kernels.definitions import Kernels
 from seamline.kernels.program import Op
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.triton.attention import AttentionKernels
@@ -28,7 +28,7 @@ class TritonKernels(
     ScanKernels,
     StreamKernels,
 ):
-    """The rest is the reference's: `lookup`, `angles`, `dispatch`, `quantize` and `dequantize`. None adds floats."""
+    """A kernel that no family overrides runs as its reference. None of those adds floats, so exact mode holds."""
 
 
 class TritonBackend(ReferenceBackend):
@@ -36,13 +36,15 @@ class TritonBackend(ReferenceBackend):
         if triton.knobs.runtime.interpret:
             from seamline.kernels.triton import interpreter
 
-            interpreter.mend()
+            interpreter.patch_interpreter()
         elif torch.device(device).type == "cpu":
             raise InputError(
                 "--kernels triton needs a GPU. Add --device cuda, or set TRITON_INTERPRET=1 to run it slowly on a CPU."
             )
         super().__init__(device)
-        self._scratch, self._rounds, self._exact = Scratch(torch.device(device)), dtype == "bfloat16", exact
+        self._scratch = Scratch(torch.device(device))
+        self._rounds_inputs = dtype == "bfloat16"
+        self._exact = exact
 
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
-        return TritonKernels(ops, limit, self._scratch, self._rounds, self._exact)
+        return TritonKernels(ops, limit, self._scratch, self._rounds_inputs, self._exact)

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from seamline.kernels.triton.launch import LEAST_DOT
+from seamline.kernels.triton.launch import MIN_DOT
 
 # The types that NumPy lacks, and the integers in which the interpreter holds them.
 FOREIGN = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
 
 @cache
-def mend() -> None:
+def patch_interpreter() -> None:
     builder = interpreter.InterpreterBuilder
     cast = builder.cast_impl
 
@@ -51,6 +51,6 @@ def _dot(self: object, a: TensorHandle, b: TensorHandle, into: TensorHandle, *op
     """Sixteen inputs at a time, as tensor cores go. NumPy's own order would depend on the tile's shape."""
     left, right = (_as_native(x).data.astype(np.float64) for x in (a, b))
     total: NDArray[Any] = into.data
-    for start in range(0, len(right), LEAST_DOT):
-        total = (total + left[:, start : start + LEAST_DOT] @ right[start : start + LEAST_DOT]).astype(np.float32)
+    for start in range(0, len(right), MIN_DOT):
+        total = (total + left[:, start : start + MIN_DOT] @ right[start : start + MIN_DOT]).astype(np.float32)
     return TensorHandle(total, tl.float32)

@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from seamline.kernels.definitions import Kernels
 from seamline.kernels.operands import Rows
 from seamline.kernels.program import Op
-from seamline.kernels.reference.kernels import ReferenceKernels
 
-PROCESSORS = 132  # an H100's. It sizes grids, and any other count only costs speed.
-LEAST_DOT = 16  # tl.dot's shortest inner axis
+NUM_SMS = 132  # an H100's. It sizes grids, and any other count only costs speed.
+MIN_DOT = 16  # tl.dot's shortest inner axis
 TILE_ELEMENTS = 2048  # what one program of a row kernel takes, unless a single row is wider
 
 
@@ -32,8 +32,9 @@ class View(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "View":
         data = rows.data
-        heads, head_stride = (data.shape[1], data.stride(1)) if data.ndim == 3 else (1, 0)
-        return cls(data, rows.count, heads, rows.width, data.stride(0), head_stride)
+        if data.ndim == 3:
+            return cls(data, rows.count, data.shape[1], rows.width, data.stride(0), data.stride(1))
+        return cls(data, rows.count, 1, rows.width, data.stride(0), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +67,14 @@ class Scratch:
         return self._buffers[name][:size].view(dtype).view(shape)
 
 
-class Launcher(ReferenceKernels):
-    """The base of each family. With `rounds`, products with 16-bit weights or keys round their other side too."""
+class Launcher(Kernels):
+    """The base of each family. With `rounds_inputs`, what meets 16-bit weights or keys is rounded to 16 bits too."""
 
-    def __init__(self, ops: list[Op], limit: float, scratch: Scratch, rounds: bool, exact: bool) -> None:
+    def __init__(self, ops: list[Op], limit: float, scratch: Scratch, rounds_inputs: bool, exact: bool) -> None:
         super().__init__(ops, limit)
-        self._scratch, self._rounds, self._exact = scratch, rounds, exact
+        self._scratch = scratch
+        self._rounds_inputs = rounds_inputs
+        self._exact = exact
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
         """In exact mode the compiler may not fuse multiplies with adds, which it could do in one variant only."""
@@ -79,24 +82,26 @@ class Launcher(ReferenceKernels):
             views = tuple(View.of(each) if isinstance(each, Rows) else each for each in arguments)
             self.ops.append(Launch(kernel, grid, views, options | {"enable_fp_fusion": not self._exact}))
 
-    def _by_lines(self, kernel: Any, like: Rows, *arguments: object, cut: bool = False, **options: object) -> None:
-        """Launch over tiles [LINES, COLUMNS] of `like`. A line is one head of one row, and is whole unless `cut`."""
+    def _launch_by_lines(
+        self, kernel: Any, like: Rows, *arguments: object, split: bool = False, **options: object
+    ) -> None:
+        """Launch over tiles [LINES, COLUMNS] of `like`. A line is one head of one row, and is whole unless `split`."""
         lines = prod(like.data.shape[:-1])
-        columns = min(padded(like.width), TILE_ELEMENTS // 2) if cut else padded(like.width)
-        together = max(1, TILE_ELEMENTS // columns)
-        grid = cdiv(lines, together), cdiv(like.width, columns)
+        columns = min(padded(like.width), TILE_ELEMENTS // 2) if split else padded(like.width)
+        lines_per_tile = max(1, TILE_ELEMENTS // columns)
+        grid = cdiv(lines, lines_per_tile), cdiv(like.width, columns)
         warps = min(16, max(4, columns // 512))
-        self._launch(kernel, grid, *arguments, LINES=together, COLUMNS=columns, num_warps=warps, **options)
+        self._launch(kernel, grid, *arguments, LINES=lines_per_tile, COLUMNS=columns, num_warps=warps, **options)
 
     def _table(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._scratch.device)
 
 
-def language_type(dtype: torch.dtype) -> tl.dtype:
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
-def padded(size: int, least: int = 1) -> int:
-    """The side of a tile that holds `size`."""
-    side: int = next_power_of_2(max(size, least))
+def padded(size: int, minimum: int = 1) -> int:
+    """The side of a tile that holds `size`: a power of two, and at least `minimum`."""
+    side: int = next_power_of_2(max(size, minimum))
     return side

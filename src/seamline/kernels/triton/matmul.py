@@ -9,34 +9,38 @@ from torch import Tensor
 
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.operands import Matrix, Rows, Unfinalized
-from seamline.kernels.triton.launch import LEAST_DOT, TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.product import Ending, Product, Tiling, ended, multiply, terms_of
+from seamline.kernels.triton.launch import MIN_DOT, TILE_ELEMENTS, Launcher, View, padded
+from seamline.kernels.triton.product import Epilogue, Product, Tiling, apply_epilogue, loras_of, multiply
 from seamline.kernels.triton.tiles import at, tile_of
 
 UNSORTED_ROWS = 4  # up to here, rows share too few experts for sorting to pay
-NEIGHBOURS = tl.constexpr(8)  # tiles of rows that go through the weights together, for the L2 cache's sake
+# So many tiles of rows go through the weights together, for the L2 cache's sake.
+GROUPED_ROW_TILES = tl.constexpr(8)
 
 
 class MatmulKernels(Launcher):
     def matmul(self, x: Rows, matrix: Matrix, out: Rows) -> None:
         if not out.data.numel():
             return
-        product, terms, operand = Product.of(matrix), terms_of(matrix, x.adapters), self._operand(matrix)
+        product = Product.of(matrix)
+        loras = loras_of(matrix, x.adapters)
+        operand = self._operand(matrix)
         weights = product.weights.data
-        plain = x.data.ndim == 2 and out.data.dtype == torch.float32 and weights.dtype == operand and not terms
+        plain = x.data.ndim == 2 and out.data.dtype == torch.float32 and weights.dtype == operand and not loras
         if plain and matrix.inputs and not self._exact:
-            self._through_pytorch(x, weights[0].view(matrix.outputs, matrix.inputs), product.ending, out)
+            self._through_pytorch(x, weights[0].view(matrix.outputs, matrix.inputs), product.epilogue, out)
             return
         tiling = Tiling.of(matrix, len(out.data), operand, out.data.dtype)
         tiles = triton.cdiv(len(out.data), tiling.rows) * triton.cdiv(matrix.width, tiling.outputs)
-        x = self._narrowed(x, operand, beyond=LEAST_DOT)
-        self._launch(_dense, (tiles, View.of(out).heads), x, product, terms, out, self.limit, **tiling.options)
+        x = self._cast(x, operand, min_rows=MIN_DOT + 1)
+        self._launch(_dense, (tiles, View.of(out).heads), x, product, loras, out, self.limit, **tiling.options)
 
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
         """A pair is one choice of one row. Pairs are sorted by expert, so that a tile of them meets one matrix."""
         capacity, choices = out.ids.data.shape
-        pairs, held = capacity * choices, len(out.held)
-        if not pairs * held:
+        pairs = capacity * choices
+        held = len(out.held)
+        if pairs == 0 or held == 0:
             return
         order = edges = None
         if capacity > UNSORTED_ROWS:
@@ -44,43 +48,43 @@ class MatmulKernels(Launcher):
             search = min(padded(pairs), 2 * TILE_ELEMENTS)
             self._launch(_sort_pairs, (held,), out.ids, out.held.start, order, edges, SEARCH=search)
 
-        def through(inputs: Rows, matrix: Matrix, factors: Rows | None, outputs: Rows) -> None:
+        def launch_product(inputs: Rows, matrix: Matrix, factors: Rows | None, outputs: Rows) -> None:
             tiling = Tiling.of(matrix, min(capacity, 2 * pairs // held), self._operand(matrix), outputs.data.dtype)
             tiles = pairs if order is None else min(pairs, pairs // tiling.rows + held)
             self._launch(
                 _grouped,
                 (tiles * triton.cdiv(matrix.width, tiling.outputs),),
-                *(inputs, Product.of(matrix), terms_of(matrix, x.adapters), factors, outputs, self.limit),
+                *(inputs, Product.of(matrix), loras_of(matrix, x.adapters), factors, outputs, self.limit),
                 *(out.ids, out.held.start, held, order, edges),
                 SLOTS=padded(held),
                 **tiling.options,
             )
 
-        inputs = self._narrowed(x, self._operand(up), beyond=LEAST_DOT)
+        inputs = self._cast(x, self._operand(up), min_rows=MIN_DOT + 1)
         if down:
             hidden = Rows(self._scratch.take("hidden", self._operand(down), capacity, choices, up.width), x.count)
-            through(inputs, up, None, hidden)
+            launch_product(inputs, up, None, hidden)
             inputs = hidden
-        through(inputs, down or up, weights, out.parts)
+        launch_product(inputs, down or up, weights, out.parts)
 
     def _operand(self, matrix: Matrix) -> torch.dtype:
-        narrow = matrix.format == "bfloat16" or fp8_block(matrix.format)
-        return torch.bfloat16 if self._rounds and narrow else torch.float32
+        is_16_bit = matrix.format == "bfloat16" or fp8_block(matrix.format)
+        return torch.bfloat16 if self._rounds_inputs and is_16_bit else torch.float32
 
-    def _narrowed(self, x: Rows, dtype: torch.dtype, beyond: int) -> Rows:
-        """A copy in `dtype`, if there are more rows than `beyond`. A kernel rounds fewer as it reads them."""
-        if dtype == x.data.dtype or len(x.data) <= beyond:
+    def _cast(self, x: Rows, dtype: torch.dtype, min_rows: int) -> Rows:
+        """A copy in `dtype`, if there are at least `min_rows` rows. A kernel rounds fewer as it reads them."""
+        if dtype == x.data.dtype or len(x.data) < min_rows:
             return x
-        copy = Rows(self._scratch.take("narrowed", dtype, *x.data.shape), x.count)
+        copy = Rows(self._scratch.take("cast", dtype, *x.data.shape), x.count)
         self.take(x, copy)
         return copy
 
-    def _through_pytorch(self, x: Rows, weights: Tensor, ending: Ending, out: Rows) -> None:
+    def _through_pytorch(self, x: Rows, weights: Tensor, epilogue: Epilogue, out: Rows) -> None:
         """Dead rows are multiplied too, but only into scratch memory."""
-        inputs = self._narrowed(x, weights.dtype, beyond=0).data[: len(out.data)]
+        inputs = self._cast(x, weights.dtype, min_rows=1).data[: len(out.data)]
         product = self._scratch.take("product", torch.float32, len(inputs), len(weights))
         self.ops.append(partial(_into_float32, inputs, weights.T, product))
-        self._by_lines(_end, out, Rows(product, out.count), ending, out, cut=True)
+        self._launch_by_lines(_epilogue, out, Rows(product, out.count), epilogue, out, split=True)
 
 
 def _into_float32(x: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -91,18 +95,18 @@ def _into_float32(x: Tensor, weights: Tensor, out: Tensor) -> None:
 
 
 @triton.jit
-def _end(product: View, ending: Ending, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _epilogue(product: View, epilogue: Epilogue, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, _, column, _, mask = tile_of(out, LINES, COLUMNS)
     y = tl.load(at(product, row, 0) + column, mask)
-    up = tl.load(at(product, row, 0) + ending.width + column, mask) if ending.gated else y
-    tl.store(at(out, row, 0) + column, ended(y, up, ending, column), mask)
+    up = tl.load(at(product, row, 0) + epilogue.width + column, mask) if epilogue.gated else y
+    tl.store(at(out, row, 0) + column, apply_epilogue(y, up, epilogue, column), mask)
 
 
 @triton.jit
 def _dense(
     x: View,
     product: Product,
-    terms: tl.tuple,
+    loras: tl.tuple,
     out: View,
     limit: tl.tensor,
     OPERAND: tl.constexpr,
@@ -112,12 +116,14 @@ def _dense(
     DEPTH: tl.constexpr,
 ) -> None:
     tile, head, count = tl.program_id(0), tl.program_id(1), tl.load(out.live)
-    down, across = tl.cdiv(count, ROWS), tl.cdiv(product.ending.width, OUTPUTS)
-    if tile < down * across:
-        row_tile, output_tile = tl.swizzle2d(tile // across, tile % across, down, across, NEIGHBOURS)
+    row_tiles, output_tiles = tl.cdiv(count, ROWS), tl.cdiv(product.epilogue.width, OUTPUTS)
+    if tile < row_tiles * output_tiles:
+        row_tile, output_tile = tl.swizzle2d(
+            tile // output_tiles, tile % output_tiles, row_tiles, output_tiles, GROUPED_ROW_TILES
+        )
         row, output = row_tile * ROWS + tl.arange(0, ROWS), output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
         source, target = at(x, row, head), at(out, row, head)
-        multiply(source, target, row, row < count, 1.0, product, terms, head, output, limit, OPERAND, GRAIN, DEPTH)
+        multiply(source, target, row, row < count, 1.0, product, loras, head, output, limit, OPERAND, GRAIN, DEPTH)
 
 
 @triton.jit
@@ -148,7 +154,7 @@ def _sort_pairs(ids: View, first_expert: tl.tensor, order: tl.tensor, edges: tl.
 def _grouped(
     x: View,
     product: Product,
-    terms: tl.tuple,
+    loras: tl.tuple,
     factors: View,
     out: View,
     limit: tl.tensor,
@@ -165,8 +171,8 @@ def _grouped(
     DEPTH: tl.constexpr,
 ) -> None:
     """Without an `order`, each pair is a tile. x has one line for each row, or one for each pair."""
-    across = tl.cdiv(product.ending.width, OUTPUTS)
-    tile, line = tl.program_id(0) // across, tl.arange(0, ROWS)
+    output_tiles = tl.cdiv(product.epilogue.width, OUTPUTS)
+    tile, line = tl.program_id(0) // output_tiles, tl.arange(0, ROWS)
     if order is None:
         slot = _slots_of(ids, first_expert, tile)
         pair, live = tile + line, line == 0
@@ -182,6 +188,6 @@ def _grouped(
     if (slot >= 0) & (slot < held):
         row, choice = pair // ids.width, pair % ids.width
         factor = 1.0 if factors is None else tl.load(at(factors, row, 0) + choice, live, 0.0)[None, :]
-        output = tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)
+        output = tl.program_id(0) % output_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
         source, target = at(x, row, choice), at(out, row, choice)
-        multiply(source, target, row, live, factor, product, terms, slot, output, limit, OPERAND, GRAIN, DEPTH)
+        multiply(source, target, row, live, factor, product, loras, slot, output, limit, OPERAND, GRAIN, DEPTH)

@@ -9,7 +9,7 @@ from torch import Tensor
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.program import Op
 from seamline.kernels.triton.launch import Launcher, View
-from seamline.kernels.triton.tiles import at, overwrite, sums, tile_of
+from seamline.kernels.triton.tiles import at, overwrite, tile_of, tree_sum
 
 
 class Parts(NamedTuple):
@@ -25,50 +25,54 @@ class Parts(NamedTuple):
 
 
 class Finalizing(NamedTuple):
+    """A recorded `finalize`, which the next `add_norm` may absorb."""
+
     op: Op
     x: Unfinalized
     plus: Rows | None
     out: Rows
 
     def reads(self, rows: Rows) -> bool:
-        """Its inputs' buffers are free once it has run, so `rows` may lie in one."""
+        """Whether `rows` lies in the buffer of one of its inputs, which are free once it has run."""
         inputs = filter(None, (self.x.parts, self.x.ids, self.plus))
-        return rows.data.untyped_storage().data_ptr() in (each.data.untyped_storage().data_ptr() for each in inputs)
+        storages = [each.data.untyped_storage().data_ptr() for each in inputs]
+        return rows.data.untyped_storage().data_ptr() in storages
 
 
 class NormKernels(Launcher):
     _finalizing: Finalizing | None = None  # the latest
 
     def rms_norm(self, x: Rows, weight: Tensor, eps: float, out: Rows) -> None:
-        self._by_lines(_rms_norm, x, x, weight, float(eps), out)
+        self._launch_by_lines(_rms_norm, x, x, weight, float(eps), out)
 
     def layer_norm(self, x: Rows, weight: Tensor, bias: Tensor, eps: float) -> None:
-        self._by_lines(_layer_norm, x, x, weight, bias, float(eps))
+        self._launch_by_lines(_layer_norm, x, x, weight, bias, float(eps))
 
     def squares(self, x: Rows, out: Rows) -> None:
-        self._by_lines(_squares, x, x, out)
+        self._launch_by_lines(_squares, x, x, out)
 
     def norm_across(self, x: Rows, squares: Rows, first_head: int, group: int, weight: Tensor, eps: float) -> None:
-        self._by_lines(_norm_across, x, x, squares, first_head, group, weight, float(eps))
+        self._launch_by_lines(_norm_across, x, x, squares, first_head, group, weight, float(eps))
 
     def finalize(self, x: Unfinalized, plus: Rows | None, out: Rows) -> None:
         if out.data.numel():
-            self._by_lines(_finalize, out, Parts.of(x), plus, out, cut=True, CHOICES=x.ids.width)
+            self._launch_by_lines(_finalize, out, Parts.of(x), plus, out, split=True, CHOICES=x.ids.width)
             self._finalizing = Finalizing(self.ops[-1], x, plus, out)
 
     def add_norm(self, x: Rows, then: AddNorm) -> None:
         """If the op just before finalizes x, one kernel takes the place of both."""
-        parts, plus, before = None, None, self._finalizing
+        parts, plus = None, None
+        before = self._finalizing
         if before and before.out is x and self.ops[-1] is before.op and not before.reads(then.out):
             self.ops.pop()
             parts, plus = Parts.of(before.x), before.plus
         arguments = parts, plus, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
-        self._by_lines(_add_norm, x, *arguments, CHOICES=parts.ids.width if parts else 0)
+        self._launch_by_lines(_add_norm, x, *arguments, CHOICES=parts.ids.width if parts else 0)
 
 
 @triton.jit
 def _normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(sums(x * x) / width + eps) * tl.load(weight + column, column < width)
+    return x * tl.rsqrt(tree_sum(x * x) / width + eps) * tl.load(weight + column, column < width)
 
 
 @triton.jit
@@ -100,7 +104,7 @@ def _layer_norm(
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
-    normed = _normed(tl.where(mask, values - sums(values) / x.width, 0.0), weight, eps, column, x.width)
+    normed = _normed(tl.where(mask, values - tree_sum(values) / x.width, 0.0), weight, eps, column, x.width)
     overwrite(at(x, row, head) + column, normed + tl.load(bias + column, column < x.width), mask)
 
 
@@ -108,7 +112,7 @@ def _layer_norm(
 def _squares(x: View, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, head, column, live, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
-    tl.store(at(out, row, 0) + head, sums(values * values), live)
+    tl.store(at(out, row, 0) + head, tree_sum(values * values), live)
 
 
 @triton.jit

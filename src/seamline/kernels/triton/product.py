@@ -14,12 +14,12 @@ from torch import Tensor
 
 from seamline.kernels.fp8 import fp8_block, planes_of
 from seamline.kernels.operands import Activation, Matrix
-from seamline.kernels.reference.kernels import held_dtype
-from seamline.kernels.triton.launch import LEAST_DOT, language_type, padded
-from seamline.kernels.triton.tiles import applied, as_grain, at_least, at_most
+from seamline.kernels.reference.linear import storage_dtype
+from seamline.kernels.triton.launch import MIN_DOT, padded, triton_dtype
+from seamline.kernels.triton.tiles import activate, as_grain, at_least, at_most
 
 FEW_ROWS = 32  # up to here a product waits for its weights, and wants many programs with deep pipelines
-RANKS = tl.constexpr(32)  # of an adapter, in one pass over the inputs
+LORA_RANKS = tl.constexpr(32)  # of an adapter, in one pass over the inputs
 PIPELINE_BYTES = 160 << 10
 
 
@@ -35,38 +35,41 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Weights":
-        stacked = len(matrix.data) > 1
-        if block := fp8_block(matrix.format):
+        def slot_stride(stack: Tensor) -> int:
+            return stack.stride(0) if len(matrix.data) > 1 else 0
+
+        block = fp8_block(matrix.format)
+        if block:
             planes = planes_of(matrix)
-            codes, scales = ((plane, plane.stride(0) * stacked) for plane in (planes.codes, planes.scales))
-            return cls(*codes, matrix.inputs, *scales, tl.constexpr(block))
-        dtype = held_dtype(matrix.format)
+            codes, scales = planes.codes, planes.scales
+            return cls(codes, slot_stride(codes), matrix.inputs, scales, slot_stride(scales), tl.constexpr(block))
+        dtype = storage_dtype(matrix.format)
         data = matrix.data.view(dtype) if matrix.data.numel() else matrix.data.new_empty(0, dtype=dtype)
-        return cls(data, data.stride(0) * stacked, matrix.inputs, None, 0, tl.constexpr(0))
+        return cls(data, slot_stride(data), matrix.inputs, None, 0, tl.constexpr(0))
 
 
-class Users(NamedTuple):
-    """The rows whose entry in `adapters` is `number`."""
+class LoraRows(NamedTuple):
+    """The rows whose entry in `adapters` is `adapter_id`."""
 
     adapters: Tensor
-    number: int
+    adapter_id: int
 
 
-def terms_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[Users, Weights, Weights], ...] | None:
-    """Each term's users, `lora_a` and `lora_b`."""
-    terms = []
-    for number, term in enumerate(matrix.terms, 1):
-        if term:
+def loras_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[LoraRows, Weights, Weights], ...] | None:
+    """For each adapter that changes the matrix: its rows, `lora_a` and `lora_b`."""
+    loras = []
+    for adapter_id, lora in enumerate(matrix.terms, 1):
+        if lora:
             assert adapters is not None
-            terms.append((Users(adapters, number), Weights.of(term.lora_a), Weights.of(term.lora_b)))
-    return tuple(terms) or None
+            loras.append((LoraRows(adapters, adapter_id), Weights.of(lora.lora_a), Weights.of(lora.lora_b)))
+    return tuple(loras) or None
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What a `Matrix` does to its product. None stands for whatever has no effect."""
 
     width: int
-    terms: tl.constexpr  # how many
+    num_loras: tl.constexpr
     scale: Tensor | None
     bias: Tensor | None
     function: tl.constexpr
@@ -79,23 +82,36 @@ class Ending(NamedTuple):
     up_offset: float
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Ending":
-        a = matrix.activation or Activation("identity", gated=False)
-        cap, up_cap, limit = (None if bound == inf else float(bound) for bound in (a.cap, a.up_cap, a.limit))
-        function, gated, after = map(tl.constexpr, (a.function, a.gated, a.limit_after))
-        shape = function, gated, float(a.slope), cap, up_cap, limit, after, float(a.up_offset)
-        return cls(matrix.width, tl.constexpr(sum(map(bool, matrix.terms))), matrix.scale, matrix.bias, *shape)
+    def of(cls, matrix: Matrix) -> "Epilogue":
+        def finite_or_none(bound: float) -> float | None:
+            return None if bound == inf else float(bound)
+
+        activation = matrix.activation or Activation("identity", gated=False)
+        return cls(
+            width=matrix.width,
+            num_loras=tl.constexpr(sum(lora is not None for lora in matrix.terms)),
+            scale=matrix.scale,
+            bias=matrix.bias,
+            function=tl.constexpr(activation.function),
+            gated=tl.constexpr(activation.gated),
+            slope=float(activation.slope),
+            cap=finite_or_none(activation.cap),
+            up_cap=finite_or_none(activation.up_cap),
+            limit=finite_or_none(activation.limit),
+            limit_after=tl.constexpr(activation.limit_after),
+            up_offset=float(activation.up_offset),
+        )
 
 
 class Product(NamedTuple):
-    """A `Matrix` as a kernel takes it, but for its terms."""
+    """A `Matrix` as a kernel takes it, but for its LoRA weights."""
 
     weights: Weights
-    ending: Ending
+    epilogue: Epilogue
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Product":
-        return cls(Weights.of(matrix), Ending.of(matrix))
+        return cls(Weights.of(matrix), Epilogue.of(matrix))
 
 
 class Tiling(NamedTuple):
@@ -105,60 +121,70 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix, rows: int, operand: torch.dtype, out: torch.dtype) -> "Tiling":
-        """For about so many rows to each matrix."""
+        """The tile for a product in which about `rows` rows meet each matrix."""
         grain = matrix.grain if out == torch.float64 else 0
-        rows = min(padded(rows, LEAST_DOT), FEW_ROWS if any(matrix.terms) else 64 if grain else 128)
+        if any(matrix.terms):
+            max_rows = FEW_ROWS
+        elif grain:
+            max_rows = 64
+        else:
+            max_rows = 128
+        rows = min(padded(rows, MIN_DOT), max_rows)
         if operand == torch.float32:  # no tensor cores, and the compiler unrolls every multiply-add
             rows = outputs = min(rows, 64)
             depth = 2048 // rows
         elif rows <= FEW_ROWS:
             outputs, depth = 64, 128
         else:
-            outputs, depth = 128, 128 if grain else 64
-        depth = min(depth, padded(grain, LEAST_DOT)) if grain else depth
+            outputs = 128
+            depth = 128 if grain else 64
+        if grain:
+            depth = min(depth, padded(grain, MIN_DOT))
         if 0 < (fp8_block(matrix.format) or 0) < depth:  # then a scale for each weight waits in shared memory too
             depth = min(depth, 64)
-        stage = depth * (outputs * (2 if matrix.width < matrix.outputs else 1) + max(rows, 32)) * operand.itemsize
-        options = {"OPERAND": language_type(operand), "GRAIN": grain, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
-        stages = max(3, min(5, PIPELINE_BYTES // stage))
+        is_gated = matrix.width < matrix.outputs
+        weight_rows = 2 * outputs if is_gated else outputs
+        stage_bytes = depth * (weight_rows + max(rows, 32)) * operand.itemsize
+        options = {"OPERAND": triton_dtype(operand), "GRAIN": grain, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
+        stages = max(3, min(5, PIPELINE_BYTES // stage_bytes))
         return cls(rows, outputs, options | {"num_warps": 8 if outputs == 128 else 4, "num_stages": stages})
 
 
 @triton.jit
-def _capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+def _soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if cap is not None:
         x = cap * (2 * tl.sigmoid(2 * x / cap) - 1)
     return x
 
 
 @triton.jit
-def _shifted(y: tl.tensor, ending: Ending, output: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if ending.scale is not None:
-        y *= tl.load(ending.scale + output, mask)
-    if ending.bias is not None:
-        y += tl.load(ending.bias + output, mask)
+def _scale_and_bias(y: tl.tensor, epilogue: Epilogue, output: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if epilogue.scale is not None:
+        y *= tl.load(epilogue.scale + output, mask)
+    if epilogue.bias is not None:
+        y += tl.load(epilogue.bias + output, mask)
     return y
 
 
 @triton.jit
-def ended(y: tl.tensor, up: tl.tensor, ending: Ending, output: tl.tensor) -> tl.tensor:
+def apply_epilogue(y: tl.tensor, up: tl.tensor, epilogue: Epilogue, output: tl.tensor) -> tl.tensor:
     """Scale, bias and activation. `up` counts only if the matrix is gated."""
-    y = _shifted(y, ending, output, output < ending.width)
-    if ending.limit is not None and not ending.limit_after:
-        y = at_most(y, ending.limit)
-    if ending.function == "identity":
-        y = _capped(y, ending.cap)
-    elif ending.function == "silu":
-        y = _capped(y, ending.cap) * tl.sigmoid(ending.slope * y)
+    y = _scale_and_bias(y, epilogue, output, output < epilogue.width)
+    if epilogue.limit is not None and not epilogue.limit_after:
+        y = at_most(y, epilogue.limit)
+    if epilogue.function == "identity":
+        y = _soft_cap(y, epilogue.cap)
+    elif epilogue.function == "silu":
+        y = _soft_cap(y, epilogue.cap) * tl.sigmoid(epilogue.slope * y)
     else:
-        y = applied(y, ending.function)
-    if ending.limit is not None and ending.limit_after:
-        y = at_most(y, ending.limit)
-    if ending.gated:
-        up = _capped(_shifted(up, ending, ending.width + output, output < ending.width), ending.up_cap)
-        if ending.limit is not None:
-            up = at_least(at_most(up, ending.limit), -ending.limit)
-        y *= up + ending.up_offset
+        y = activate(y, epilogue.function)
+    if epilogue.limit is not None and epilogue.limit_after:
+        y = at_most(y, epilogue.limit)
+    if epilogue.gated:
+        up = _soft_cap(_scale_and_bias(up, epilogue, epilogue.width + output, output < epilogue.width), epilogue.up_cap)
+        if epilogue.limit is not None:
+            up = at_least(at_most(up, epilogue.limit), -epilogue.limit)
+        y *= up + epilogue.up_offset
     return y
 
 
@@ -179,7 +205,7 @@ def _weights_at(
 
 
 @triton.jit
-def _summed(
+def _dot(
     x: tl.tensor,
     live: tl.tensor,
     weights: Weights,
@@ -195,25 +221,25 @@ def _summed(
     """The sums [outputs, rows] over so many inputs, and with an `up_offset` those of the outputs so much further on."""
     y = tl.zeros((output.shape[0], x.shape[0]), tl.float32)
     up = tl.zeros_like(y)
-    for step in range(0, length, DEPTH):
-        offset = step + tl.arange(0, DEPTH)[None, :]
+    for done in range(0, length, DEPTH):
+        offset = done + tl.arange(0, DEPTH)[None, :]
         inside = (offset < length) & (start + offset < weights.inputs)
         inputs = tl.trans(tl.load(x[:, None] + start + offset, live[:, None] & inside, 0.0).to(OPERAND))
-        tile = _weights_at(weights, slot, output, start + step, inside, WHOLE)
+        tile = _weights_at(weights, slot, output, start + done, inside, WHOLE)
         y = tl.dot(tile.to(OPERAND), inputs, y, input_precision="ieee")
         if up_offset is not None:
-            tile = _weights_at(weights, slot, up_offset + output, start + step, inside, WHOLE)
+            tile = _weights_at(weights, slot, up_offset + output, start + done, inside, WHOLE)
             up = tl.dot(tile.to(OPERAND), inputs, up, input_precision="ieee")
     return y, up
 
 
 @triton.jit
-def _part(
+def _partial_product(
     x: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
     product: Product,
-    terms: tl.tuple,
+    loras: tl.tuple,
     slot: tl.tensor,
     output: tl.tensor,
     start: tl.tensor,
@@ -223,21 +249,21 @@ def _part(
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
     """The result [outputs, rows] of so many inputs: all of them, or one grain."""
-    up_offset = product.ending.width if product.ending.gated else None
-    y, up = _summed(x, live, product.weights, slot, output, up_offset, start, length, OPERAND, DEPTH, WHOLE)
-    for index in tl.static_range(product.ending.terms):
-        users, lora_a, lora_b = terms[index]
-        own = tl.load(users.adapters + row, live, 0) == users.number
-        for first in range(0, lora_b.inputs * tl.max(own.to(tl.int32)), RANKS):
-            rank = first + tl.arange(0, RANKS)
+    up_offset = product.epilogue.width if product.epilogue.gated else None
+    y, up = _dot(x, live, product.weights, slot, output, up_offset, start, length, OPERAND, DEPTH, WHOLE)
+    for index in tl.static_range(product.epilogue.num_loras):
+        lora_rows, lora_a, lora_b = loras[index]
+        uses_lora = tl.load(lora_rows.adapters + row, live, 0) == lora_rows.adapter_id
+        for first in range(0, lora_b.inputs * tl.max(uses_lora.to(tl.int32)), LORA_RANKS):
+            rank = first + tl.arange(0, LORA_RANKS)
             read = tl.minimum(rank, lora_b.inputs - 1)[:, None]
-            latent = _summed(x, own, lora_a, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
+            latent = _dot(x, uses_lora, lora_a, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
             tile = _weights_at(lora_b, slot, output, first, rank[None, :] < lora_b.inputs, True)
-            y = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
+            y = tl.where(uses_lora[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
             if up_offset is not None:
                 tile = _weights_at(lora_b, slot, up_offset + output, first, rank[None, :] < lora_b.inputs, True)
-                up = tl.where(own[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
-    return ended(y, up, product.ending, output)
+                up = tl.where(uses_lora[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
+    return apply_epilogue(y, up, product.epilogue, output)
 
 
 @triton.jit
@@ -248,7 +274,7 @@ def multiply(
     live: tl.tensor,
     factor: tl.tensor,
     product: Product,
-    terms: tl.tuple,
+    loras: tl.tuple,
     slot: tl.tensor,
     output: tl.tensor,
     limit: tl.tensor,
@@ -257,13 +283,15 @@ def multiply(
     DEPTH: tl.constexpr,
 ) -> None:
     """Write `factor` times the columns `output` of one matrix's result. `x` and `out` point at each row's start."""
-    slot, width, inputs = slot.to(tl.int64), product.ending.width, product.weights.inputs
+    slot, width, inputs = slot.to(tl.int64), product.epilogue.width, product.weights.inputs
     read = tl.minimum(output, width - 1).to(tl.int64)[:, None]  # an output beyond the last repeats it, and is dropped
     if GRAIN > 0:
         result = tl.zeros((output.shape[0], x.shape[0]), tl.float64)
         for start in range(0, inputs, GRAIN):
-            grain = _part(x, row, live, product, terms, slot, read, start, GRAIN, OPERAND, DEPTH, GRAIN % DEPTH == 0)
+            grain = _partial_product(
+                x, row, live, product, loras, slot, read, start, GRAIN, OPERAND, DEPTH, GRAIN % DEPTH == 0
+            )
             result += as_grain(grain * factor, limit, tl.float64)
     else:
-        result = _part(x, row, live, product, terms, slot, read, 0, inputs, OPERAND, DEPTH, True) * factor
+        result = _partial_product(x, row, live, product, loras, slot, read, 0, inputs, OPERAND, DEPTH, True) * factor
     tl.store(out[None, :] + output[:, None], result, live[None, :] & (output[:, None] < width))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from seamline.kernels.operands import Routing, Rows
 from seamline.kernels.triton.launch import Launcher, View, padded
-from seamline.kernels.triton.tiles import INF, as_grain, at, softmax_of, sums, tile_of
+from seamline.kernels.triton.tiles import INF, as_grain, at, softmax_of, tile_of, tree_sum
 
 SCORES_PER_WARP = 256
 
@@ -31,11 +31,11 @@ class RoutingKernels(Launcher):
         )
 
     def identity_experts(self, x: Rows, ids: Rows, weights: Rows, first_id: int, out: Rows) -> None:
-        self._by_lines(_identity_experts, x, x, ids, weights, first_id, out, self.limit, cut=True)
+        self._launch_by_lines(_identity_experts, x, x, ids, weights, first_id, out, self.limit, split=True)
 
 
 @triton.jit
-def _best_of(values: tl.tensor, allowed: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _argmax(values: tl.tensor, allowed: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each line's largest allowed value, and the first column that has it."""
     best = tl.max(tl.where(allowed, values, -INF), 1, keep_dims=True)
     return best, tl.min(tl.where(allowed & (values == best), column, values.shape[1]), 1, keep_dims=True)
@@ -63,32 +63,34 @@ def _route(
     choice = scores
     if bias is not None:
         choice += tl.load(bias + expert, expert < logits.width, 0.0)
-    tainted = tl.max((choice != choice).to(tl.int32), 1, keep_dims=True) > 0
-    choice = tl.where(tainted, 0.0, choice)
+    has_nan = tl.max((choice != choice).to(tl.int32), 1, keep_dims=True) > 0
+    choice = tl.where(has_nan, 0.0, choice)
 
     if TOP_GROUPS < GROUPS:
         group = expert // (logits.width // GROUPS)
-        ranks = tl.zeros_like(choice)  # each expert has its group's
+        group_scores = tl.zeros_like(choice)  # each expert has its group's
         for each in range(GROUPS):
-            rank, first = _best_of(choice, group == each, expert)
+            group_score, first = _argmax(choice, group == each, expert)
             if GROUP_BEST == 2:
-                rank += tl.max(tl.where((group == each) & (expert != first), choice, -INF), 1, keep_dims=True)
-            ranks = tl.where(group == each, rank, ranks)
-        left_out = mask
+                group_score += tl.max(tl.where((group == each) & (expert != first), choice, -INF), 1, keep_dims=True)
+            group_scores = tl.where(group == each, group_score, group_scores)
+        dropped = mask
         for _turn in range(TOP_GROUPS):
-            left_out &= group != _best_of(ranks, left_out, group)[1]
-        choice = tl.where(left_out, -INF, choice)
+            dropped &= group != _argmax(group_scores, dropped, group)[1]
+        choice = tl.where(dropped, -INF, choice)
 
     place = tl.arange(0, CHOICES)[None, :]
-    chosen, shares = tl.zeros((LINES, CHOICES), tl.int32), tl.zeros((LINES, CHOICES), tl.float32)
+    top_ids, top_scores = tl.zeros((LINES, CHOICES), tl.int32), tl.zeros((LINES, CHOICES), tl.float32)
     for turn in range(ids.width):
-        winner = _best_of(choice, mask, expert)[1]
+        winner = _argmax(choice, mask, expert)[1]
         mask &= expert != winner
-        chosen = tl.where(place == turn, winner, chosen)
-        shares = tl.where(place == turn, tl.max(tl.where(expert == winner, scores, 0.0), 1, keep_dims=True), shares)
-    shares = scale * shares / (sums(shares) + 1e-20) if RENORMALIZE else scale * shares
-    tl.store(at(ids, row, 0) + place, chosen, live & (place < ids.width))
-    tl.store(at(weights, row, 0) + place, tl.where(tainted, float("nan"), shares), live & (place < ids.width))
+        top_ids = tl.where(place == turn, winner, top_ids)
+        top_scores = tl.where(
+            place == turn, tl.max(tl.where(expert == winner, scores, 0.0), 1, keep_dims=True), top_scores
+        )
+    top_scores = scale * top_scores / (tree_sum(top_scores) + 1e-20) if RENORMALIZE else scale * top_scores
+    tl.store(at(ids, row, 0) + place, top_ids, live & (place < ids.width))
+    tl.store(at(weights, row, 0) + place, tl.where(has_nan, float("nan"), top_scores), live & (place < ids.width))
 
 
 @triton.jit

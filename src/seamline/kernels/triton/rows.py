@@ -6,36 +6,36 @@ from torch import Tensor
 
 from seamline.kernels.operands import Pages, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.tiles import applied, as_grain, at, overwrite, tile_of
+from seamline.kernels.triton.tiles import activate, as_grain, at, overwrite, tile_of
 
 
 class RowKernels(Launcher):
     def take(self, x: Rows, out: Rows, *, first: Tensor | None = None, index: Tensor | None = None) -> None:
-        self._by_lines(_take, out, x, out, first, index, cut=True)
+        self._launch_by_lines(_take, out, x, out, first, index, split=True)
 
     def fill(self, out: Rows, row: Tensor | None = None) -> None:
-        self._by_lines(_fill, out, out, row, self.limit, cut=True)
+        self._launch_by_lines(_fill, out, out, row, self.limit, split=True)
 
     def add(
         self, x: Rows, into: Rows, scale: float = 1.0, *, first: Tensor | None = None, index: Tensor | None = None
     ) -> None:
         if index is None:
-            self._by_lines(_add, x, x, into, float(scale), first, cut=True)
+            self._launch_by_lines(_add, x, x, into, float(scale), first, split=True)
             return
         columns = min(padded(x.width), 4 * TILE_ELEMENTS)
         grid = len(into.data), triton.cdiv(x.width, columns), View.of(x).heads
         self._launch(_add_by_index, grid, x, into, float(scale), index, SEARCH=TILE_ELEMENTS, COLUMNS=columns)
 
     def gate(self, x: Rows, gates: Rows, function: str) -> None:
-        self._by_lines(_gate, x, x, gates, cut=True, FUNCTION=function, STEP=int(gates.width > 1))
+        self._launch_by_lines(_gate, x, x, gates, split=True, FUNCTION=function, GATE_STRIDE=int(gates.width > 1))
 
     def rope(self, x: Rows, angles: Rows, interleaved: bool) -> None:
         pairs = x.columns(0, x.width // 2)
-        self._by_lines(_rope, pairs, pairs, angles, INTERLEAVED=interleaved)
+        self._launch_by_lines(_rope, pairs, pairs, angles, INTERLEAVED=interleaved)
 
     def store(self, keys: Rows, values: Rows | None, slots: Tensor, cache: Pages) -> None:
         wider = values if values and values.width > keys.width else keys
-        self._by_lines(_store, wider, wider, keys, values, slots, Rows(cache.data.flatten(0, 1), keys.count))
+        self._launch_by_lines(_store, wider, wider, keys, values, slots, Rows(cache.data.flatten(0, 1), keys.count))
 
 
 @triton.jit
@@ -92,11 +92,11 @@ def _add_by_index(
 
 @triton.jit
 def _gate(
-    x: View, gates: View, FUNCTION: tl.constexpr, STEP: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    x: View, gates: View, FUNCTION: tl.constexpr, GATE_STRIDE: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     place = at(x, row, head) + column
-    factors = applied(tl.load(at(gates, row, head) + column * STEP, mask), FUNCTION)
+    factors = activate(tl.load(at(gates, row, head) + column * GATE_STRIDE, mask), FUNCTION)
     tl.store(place, tl.load(place, mask) * factors, mask)
 
 

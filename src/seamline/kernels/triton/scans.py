@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seamline.kernels.operands import DeltaGates, MambaHeads, Recurrence, Rows
 from seamline.kernels.triton.launch import Launcher, View, padded
-from seamline.kernels.triton.tiles import applied, at, at_least, at_most, softplus, sums
+from seamline.kernels.triton.tiles import activate, at, at_least, at_most, softplus, tree_sum
 
 SEARCH = tl.constexpr(512)
 STATE_PER_WARP = 2048
@@ -109,7 +109,7 @@ def _conv(
                 total = tl.load(bias + column, mask)
                 for tap in tl.static_range(EARLIER + 1):
                     total += seen[tap] * tl.load(taps + tap * tap_stride, mask)
-                tl.store(at(out, row, 0) + column, applied(total, "silu"), mask)
+                tl.store(at(out, row, 0) + column, activate(total, "silu"), mask)
                 window = seen[1:]
         for tap in tl.static_range(EARLIER):
             tl.store(kept + tap * x.width, window[tap], mask)
@@ -136,8 +136,8 @@ def _mamba_scan(
     a: tl.tensor,
     d: tl.tensor,
     dt_bias: tl.tensor,
-    least_dt: tl.tensor,
-    most_dt: tl.tensor,
+    min_dt: tl.tensor,
+    max_dt: tl.tensor,
     order: Sequences,
     state: tl.tensor,
     out: View,
@@ -154,10 +154,10 @@ def _mamba_scan(
                 inputs = tl.load(at(x, row, head) + column, column < x.width, 0.0)
                 written = tl.load(at(b, row, group) + entry, entry < b.width, 0.0)
                 read = tl.load(at(c, row, group) + entry, entry < b.width, 0.0)
-                t = at_most(at_least(softplus(tl.load(at(dt, row, 0) + head) + bias), least_dt), most_dt)
+                t = at_most(at_least(softplus(tl.load(at(dt, row, 0) + head) + bias), min_dt), max_dt)
                 memory = tl.where(tl.load(order.positions + row) > 0, memory, 0.0)
                 memory = memory * tl.exp(t * rate) + written * (t * inputs)
-                tl.store(at(out, row, head) + column, sums(memory * read) + skip * inputs, column < x.width)
+                tl.store(at(out, row, head) + column, tree_sum(memory * read) + skip * inputs, column < x.width)
         tl.store(place, memory, mask)
 
 
@@ -193,9 +193,9 @@ def _delta_scan(
                 strength = tl.sigmoid(tl.load(at(beta, row, 0) + head))
                 g = tl.load(at(forget, row, head) + gate) + bias
                 g = -rate * softplus(g) if floor is None else floor * tl.sigmoid(rate * g)
-                query *= tl.rsqrt(sums(query * query) + 1e-6)
-                key *= tl.rsqrt(sums(key * key) + 1e-6)
+                query *= tl.rsqrt(tree_sum(query * query) + 1e-6)
+                key *= tl.rsqrt(tree_sum(key * key) + 1e-6)
                 memory = tl.where(tl.load(order.positions + row) > 0, memory, 0.0) * tl.exp(g)
-                memory += key * (strength * (value - sums(memory * key)))
-                tl.store(at(out, row, head) + column, sums(memory * query) * scale, column < v.width)
+                memory += key * (strength * (value - tree_sum(memory * key)))
+                tl.store(at(out, row, head) + column, tree_sum(memory * query) * scale, column < v.width)
         tl.store(place, memory, mask)

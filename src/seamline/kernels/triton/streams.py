@@ -5,12 +5,12 @@ import triton.language as tl
 
 from seamline.kernels.operands import Connections, Rows
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
-from seamline.kernels.triton.tiles import INF, at, overwrite, softmax_of, sums, tile_of
+from seamline.kernels.triton.tiles import INF, at, overwrite, softmax_of, tile_of, tree_sum
 
 
 class StreamKernels(Launcher):
     def softmax(self, x: Rows) -> None:
-        self._by_lines(_softmax, x, x)
+        self._launch_by_lines(_softmax, x, x)
 
     def blend(self, x: Rows, plus: Rows | None, weights: Rows, out: Rows) -> None:
         heads = padded(out.data.shape[1])
@@ -82,11 +82,11 @@ def _connect(
             if FLOWS:
                 flow = _logits(own, scales + 2, bias, (2 + source) * n + target, mask)
                 flow = tl.where(mask, softmax_of(tl.where(mask, flow, -INF)) + eps, 0.0)
-                for half_turn in range(2 * iterations - 1):
-                    if half_turn % 2 == 0:
-                        flow = tl.where(mask, flow / (tl.trans(sums(tl.trans(flow))) + eps), 0.0)
+                for half_iteration in range(2 * iterations - 1):
+                    if half_iteration % 2 == 0:
+                        flow = tl.where(mask, flow / (tl.trans(tree_sum(tl.trans(flow))) + eps), 0.0)
                     else:
-                        flow = tl.where(mask, flow / (sums(flow) + eps), 0.0)
+                        flow = tl.where(mask, flow / (tree_sum(flow) + eps), 0.0)
             tl.store(at(writing, row, target) + source, flow, mask)
             written = output_scale * tl.sigmoid(_logits(own, scales + 1, bias, n + target, target < n)) + output_eps
             tl.store(at(writing, row, target) + n, written, target < n)

@@ -34,7 +34,7 @@ def overwrite(place: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def sums(x: tl.tensor) -> tl.tensor:
+def tree_sum(x: tl.tensor) -> tl.tensor:
     """[lines, columns] -> [lines, 1], by a fixed tree of pairs.
 
     tl.sum's order follows the layout in registers, which the compiler picks by the alignment of pointers and strides.
@@ -48,7 +48,7 @@ def sums(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax_of(x: tl.tensor) -> tl.tensor:
     powers = tl.exp(x - tl.max(x, 1, keep_dims=True))
-    return powers / sums(powers)
+    return powers / tree_sum(powers)
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def applied(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         x = x * tl.sigmoid(x)
     elif FUNCTION == "sigmoid":

@@ -1,0 +1,23 @@
+"""Every kernel's definition: its signature, what it computes, and its reference in plain PyTorch.
+
+To add a kernel:
+
+1. Define it here, as a `@kernel` method of its family. It now runs on the reference and Triton backends.
+2. Write its C++ in the family's header in csrc/kernels/. csrc/kernels/all.h says how.
+3. Add a case to tests/kernels/cases.py, which holds the C++ to the reference.
+
+A Triton version is optional: override the method in kernels/triton/.
+"""
+
+from seamline.kernels.definitions.attention import Attention
+from seamline.kernels.definitions.experts import Experts
+from seamline.kernels.definitions.matmul import Matmuls
+from seamline.kernels.definitions.norms import Norms
+from seamline.kernels.definitions.recurrences import Recurrences
+from seamline.kernels.definitions.rows import RowWise
+from seamline.kernels.definitions.selection import SparseSelection
+from seamline.kernels.definitions.streams import ResidualStreams
+
+
+class Kernels(RowWise, Norms, Matmuls, Attention, SparseSelection, Experts, Recurrences, ResidualStreams):
+    """All kernels, as a block calls them. They run as their references, unless a backend's subclass binds them."""

@@ -1,0 +1,71 @@
+"""The indexer of sparse attention, which chooses the keys that each query sees."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from seamline.kernels.interface import KernelSet, kernel
+from seamline.kernels.operands import Context, Pages, Rows, Selection
+from seamline.kernels.reference.attention import gather_cache, listed_mask
+from seamline.kernels.reference.rows import indices_along, live, write_live
+
+
+class SparseSelection(KernelSet):
+    @kernel
+    def select(
+        self, queries: Rows, weights: Rows | None, cache: Pages, context: Context, rule: Selection, out: Rows
+    ) -> None:
+        """Write a `Context.selected`, from a cache with one head.
+
+        With `weights` [rows, heads] there is one list. A finished block scores `sum(weights * relu(queries @ key))`
+        by its last key, and the unfinished one is added free. Without, each head has a list, and any block that
+        has begun scores its largest `query @ key`.
+
+        Where there is a choice to make and a score is not finite, the list is empty, so that the request fails.
+        """
+        lists = 1 if weights else queries.data.shape[1]
+        result = context.positions.new_zeros(len(live(queries)), lists, rule.most)
+        for chunk in gather_cache(queries, cache, context, multiple=rule.block):
+            products = queries.data[chunk.rows] @ chunk.entries[:, :, 0, : cache.key_width].mT
+            tokens = indices_along(products, -1)
+            positions = chunk.positions[..., None]
+            if weights:
+                scores = (weights.data[chunk.rows, None] @ products.relu())[..., rule.block - 1 :: rule.block]
+                num_candidates = (positions + 1) // rule.block
+            else:
+                scores = products.unflatten(-1, (len(tokens) // rule.block, rule.block)).amax(-1)
+                num_candidates = positions // rule.block + 1
+            blocks = indices_along(scores, -1)
+            is_candidate = blocks < num_candidates
+
+            # The largest product of a block may be finite when another is not.
+            not_finite = (~scores.isfinite() & is_candidate) if weights else ~products.isfinite()
+            failed = not_finite.any(-1, keepdim=True) & (num_candidates > rule.units)
+
+            scores = scores.where(blocks < num_candidates - rule.local, torch.inf)
+            scores = scores.where(is_candidate, -torch.inf)
+            best = scores.argsort(descending=True, stable=True)[..., : rule.units]
+            kept_blocks = (listed_mask(best, len(blocks)) | ~is_candidate) & ~failed
+            kept_tokens = kept_blocks[..., tokens // rule.block] & chunk.visible[:, None]
+
+            listed = tokens.where(kept_tokens, len(tokens)).sort().values
+            listed = listed.where(listed < len(tokens), -1)
+            result[chunk.rows] = pad(listed, (0, rule.most), value=-1)[..., : rule.most]
+        write_live(out, result)
+
+    @kernel
+    def pool(self, cache: Pages, context: Context, bias: Tensor, out: Rows) -> None:
+        """For a row that ends a block of `len(bias)` tokens, the block's keys weighted by `softmax(values + bias)`.
+
+        The softmax is over the tokens, for each column apart. Other rows get zeros.
+        """
+        block = len(bias)
+        result = torch.zeros_like(live(out))
+        for chunk in gather_cache(out, cache, replace(context, window=block), multiple=block):
+            keys, gates = chunk.entries[:, :, 0].chunk(2, -1)
+            pooled = ((gates + bias).softmax(1) * keys).sum(1)
+            ends_a_block = (chunk.positions + 1) % block == 0
+            result[chunk.rows] = pooled.where(ends_a_block, 0)
+        write_live(out, result)
