@@ -11,7 +11,8 @@ from seamline.cache.snapshots import Snapshots
 from seamline.engine.requests.request import Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.scheduling.dp_group import DPGroup
-from seamline.engine.scheduling.scheduler import OVERLOAD_REQUESTS, Scheduler, StepLimits, route
+from seamline.engine.scheduling.routing import MAX_IMBALANCE, route
+from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, SampleResult
 
@@ -66,16 +67,16 @@ class Replica:
         while descriptor := self.scheduler.next_step():
             self.steps.append(descriptor)
             self._answers.append([drawn for at in range(len(self.groups)) for drawn in self._run(descriptor, at)])
-        assert self._answers or not any(group.load for group in self.groups), "the scheduler has stalled"
+        assert self._answers or not any(group.num_requests for group in self.groups), "the scheduler has stalled"
         if self._answers:
             self.scheduler.complete(self._answers.popleft())
 
     def drain(self):
-        while self._answers or any(group.load for group in self.groups):
+        while self._answers or any(group.num_requests for group in self.groups):
             self.turn()
         for pool in (group.pool for group in self.groups):
-            assert pool.available == pool.pages
-            assert not pool.snapshots or pool.snapshots.available == pool.snapshots.slots
+            assert pool.num_available == pool.num_pages
+            assert not pool.snapshots or pool.snapshots.num_available == pool.snapshots.num_slots
 
     def _run(self, descriptor, group):
         segments, cache, states = descriptor.groups[group], self._caches[group], self._states[group]
@@ -171,7 +172,7 @@ def test_a_full_cache_preempts_the_youngest_and_the_oldest_finishes_first():
     replica, ended = Replica(pages=4), []
     requests = [replica.add([token] * 10, 30, listener=ended.append) for token in range(8)]
     replica.drain()
-    assert replica.groups[0].preemptions
+    assert replica.groups[0].num_preemptions
     assert ended == requests
 
 
@@ -187,13 +188,13 @@ def test_a_request_goes_to_the_group_with_its_prefix_until_that_is_overloaded():
     prompts = [[token] * 40 for token in range(3)]
     for prompt in prompts:
         replica.add(prompt)
-    assert [group.load for group in replica.groups] == [1, 1, 1]
+    assert [group.num_requests for group in replica.groups] == [1, 1, 1]
     replica.drain()
-    for _ in range(OVERLOAD_REQUESTS + 1):
+    for _ in range(MAX_IMBALANCE + 1):
         replica.add(prompts[1])
-    assert [group.load for group in replica.groups] == [0, OVERLOAD_REQUESTS + 1, 0]
+    assert [group.num_requests for group in replica.groups] == [0, MAX_IMBALANCE + 1, 0]
     replica.add(prompts[1])
-    assert [group.load for group in replica.groups] == [1, OVERLOAD_REQUESTS + 1, 0]
+    assert [group.num_requests for group in replica.groups] == [1, MAX_IMBALANCE + 1, 0]
 
 
 def test_a_prompt_that_made_a_nan_is_not_kept_as_a_prefix():
@@ -201,7 +202,7 @@ def test_a_prompt_that_made_a_nan_is_not_kept_as_a_prefix():
     request = replica.add([POISON] * 40)
     replica.drain()
     assert "not finite" in request.finish["message"]
-    assert replica.groups[0].pool.idle == 0
+    assert replica.groups[0].pool.num_evictable == 0
 
 
 def test_a_recurrent_model_resumes_at_a_prompts_end_near_it_after_its_output_and_where_prompts_part():
@@ -279,7 +280,7 @@ def test_clients_with_one_request_each_never_displace_one_another():
     replica, ended = Replica(slots=3), []
     requests = [replica.add([token] * 10, 20, listener=ended.append) for token in range(9)]
     replica.drain()
-    assert not replica.groups[0].preemptions
+    assert not replica.groups[0].num_preemptions
     assert ended == requests
 
 

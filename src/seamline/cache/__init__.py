@@ -1,1 +1,1 @@
-"""Who owns which cache page, and which prefixes can be reused."""
+"""Bookkeeping for the KV cache: which request holds which page, and which prefixes can be reused."""

@@ -1,4 +1,4 @@
-"""Who has which cache page in one DP group. Only numbers live here; the keys and values are with the ranks."""
+"""Allocates the KV cache pages of one DP group. Only page numbers live here; the ranks hold the keys and values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,155 +7,189 @@ from seamline.cache.prefix_tree import Node, PrefixTree
 from seamline.cache.snapshots import Snapshots
 from seamline.kernels.operands import PAGE_TOKENS
 
-MARK_SPACING = 4  # each snapshot in a prompt is this many times as far from its end as the next
+SNAPSHOT_SPACING = 4  # each snapshot in a prompt is this many times as far from the prompt's end as the next one
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    """The number of pages that hold so many tokens."""
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 @dataclass(slots=True)
-class Lease:
-    """One request's pages, in token order. The first `len(shared)` are the tree's, and are never written again."""
+class Allocation:
+    """One request's page table. Its first `len(prefix)` pages are in the prefix tree, and are never written again."""
 
-    pages: list[int]
-    shared: list[Node]
-    cached_tokens: int  # how many were there when the lease began
-    restore: int | None = None  # the snapshot of the state after those
-    marks: list[int] = field(default_factory=list)  # token counts at which a step should end, for a snapshot
-    snapshots: dict[int, int] = field(default_factory=dict)  # slots by token count, until they are shared
+    pages: list[int]  # in token order
+    prefix: list[Node]
+    num_cached_tokens: int  # the length of the prefix cache hit with which it began
+
+    # For recurrent models only:
+    restore_slot: int | None = None  # the snapshot of the state after that hit
+    snapshot_points: list[int] = field(default_factory=list)  # token counts at which a prefill chunk should end
+    snapshot_slots: dict[int, int] = field(default_factory=dict)  # by token count, until they are published
 
     @property
-    def own_pages(self) -> int:
-        """Those that no other lease holds."""
-        return len(self.pages) - sum(node.holders > 1 for node in self.shared)
+    def num_exclusive_pages(self) -> int:
+        """The pages that no other request uses, and that freeing this allocation would make available."""
+        shared = [node for node in self.prefix if node.ref_count > 1]
+        return len(self.pages) - len(shared)
 
 
 class PagePool:
-    """Each page is free, leased, or idle in the prefix tree. Idle pages are evicted only when none is free.
+    """Each page is free, allocated, or evictable: unused but still in the prefix tree. Free pages are taken first.
 
-    A recurrent model's state after a prefix is not in the prefix's pages. Its pool has `snapshots`, and a prefix is
+    A recurrent model's state after a prefix is not in the prefix's pages. So its pool has `snapshots`, and a prefix is
     reused only as far as its last snapshot.
     """
 
     def __init__(self, pages: int, *, reuse_prefixes: bool, snapshots: Snapshots | None = None) -> None:
-        self.pages = pages
+        self.num_pages = pages
         self.reuses_prefixes = reuse_prefixes
         self.snapshots = snapshots
         self._free = list(reversed(range(pages)))  # a stack, so that pages never needed stay untouched in memory
         self._tree = PrefixTree()
 
     @property
-    def idle(self) -> int:
-        return self._tree.idle
+    def num_evictable(self) -> int:
+        return self._tree.num_evictable
 
     @property
-    def available(self) -> int:
-        return len(self._free) + self._tree.idle
+    def num_available(self) -> int:
+        """The pages that are free or evictable."""
+        return len(self._free) + self._tree.num_evictable
 
-    def cached(self, tokens: Sequence[int], limit: int) -> int:
-        """How many of `tokens[:limit]` need no computing."""
-        return len(self._resumable(self._tree.match(tokens, limit))) * PAGE_TOKENS
+    def num_cached_tokens(self, tokens: Sequence[int], limit: int) -> int:
+        """The length of the prefix cache hit for `tokens[:limit]`."""
+        prefix = self._reusable_part(self._tree.match(tokens, limit))
+        return len(prefix) * PAGE_TOKENS
 
-    def pages_needed(self, tokens: Sequence[int], limit: int) -> int:
-        """How many of the available pages `lease` would take."""
-        return _pages_needed(tokens, self._resumable(self._tree.match(tokens, limit)))
+    def num_pages_needed(self, tokens: Sequence[int], limit: int) -> int:
+        """How many of the available pages `allocate` would take."""
+        prefix = self._reusable_part(self._tree.match(tokens, limit))
+        return _num_pages_needed(tokens, prefix)
 
-    def lease(self, tokens: Sequence[int], limit: int, spare: int = 0) -> Lease | None:
-        """Pages for all of `tokens`, reusing a prefix of at most `limit`; None unless `spare` pages would be left."""
+    def allocate(self, tokens: Sequence[int], limit: int, reserve: int = 0) -> Allocation | None:
+        """Pages for all of `tokens`, reusing a cached prefix of at most `limit` tokens.
+
+        Returns None, and changes nothing, if that would leave fewer than `reserve` pages available.
+        """
         matched = self._tree.match(tokens, limit)
-        shared = self._resumable(matched)
-        if _pages_needed(tokens, shared) + spare > self.available:
+        prefix = self._reusable_part(matched)
+        if _num_pages_needed(tokens, prefix) + reserve > self.num_available:
             return None
-        fresh = pages_for(len(tokens)) - len(shared)
-        for node in shared:
-            self._tree.hold(node)
-        pages = [node.page for node in shared] + [self._take() for _ in range(fresh)]
-        lease = Lease(pages, shared, len(shared) * PAGE_TOKENS)
-        if self.snapshots:
-            lease.restore = self.snapshots.use(shared[-1]) if shared else None
-            lease.marks = _marks(len(shared), len(matched), (len(tokens) - 1) // PAGE_TOKENS)
-        return lease
 
-    def grow(self, lease: Lease) -> bool:
-        """Add one page, if there is one."""
-        if not self.available:
+        pages = []
+        for node in prefix:
+            self._tree.acquire(node)
+            pages.append(node.page)
+        for _ in range(pages_for(len(tokens)) - len(prefix)):
+            pages.append(self._take_page())
+        allocation = Allocation(pages, prefix, num_cached_tokens=len(prefix) * PAGE_TOKENS)
+
+        if self.snapshots:
+            if prefix:
+                allocation.restore_slot = self.snapshots.lookup(prefix[-1])
+            allocation.snapshot_points = _snapshot_points(
+                cached_pages=len(prefix), matched_pages=len(matched), prompt_pages=(len(tokens) - 1) // PAGE_TOKENS
+            )
+        return allocation
+
+    def append_page(self, allocation: Allocation) -> bool:
+        """Add one page. Returns False if none is available."""
+        if not self.num_available:
             return False
-        lease.pages.append(self._take())
+        allocation.pages.append(self._take_page())
         return True
 
-    def snapshot(self, lease: Lease, tokens: int) -> int | None:
-        """A slot for the state after `tokens`, if those fill whole pages. Off the marks, only the latest is kept."""
-        if not self.snapshots or tokens % PAGE_TOKENS:
+    def allocate_snapshot(self, allocation: Allocation, num_tokens: int) -> int | None:
+        """A slot in which to save the recurrent state after `num_tokens`, if those fill whole pages.
+
+        A request keeps a snapshot at each of its `snapshot_points`. Of the others, it keeps only the latest.
+        """
+        if not self.snapshots or num_tokens % PAGE_TOKENS:
             return None
-        passed = next((at for at in lease.snapshots if at not in lease.marks), None)
-        slot = self.snapshots.take() if passed is None else lease.snapshots.pop(passed)
+        superseded = [point for point in allocation.snapshot_slots if point not in allocation.snapshot_points]
+        slot = allocation.snapshot_slots.pop(superseded[0]) if superseded else self.snapshots.allocate()
         if slot is not None:
-            lease.snapshots[tokens] = slot
+            allocation.snapshot_slots[num_tokens] = slot
         return slot
 
-    def share(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
-        """Offer the full pages of `tokens[:computed]` as a prefix. No step in flight may use the lease."""
+    def publish_prefix(self, allocation: Allocation, tokens: Sequence[int], num_computed: int) -> None:
+        """Put the full pages of `tokens[:num_computed]` into the prefix tree, for other requests to reuse.
+
+        This may change the page table, so no step in flight may be using it.
+        """
         if not self.reuses_prefixes:
             return
-        for index in range(len(lease.shared), computed // PAGE_TOKENS):
-            own, start = lease.pages[index], index * PAGE_TOKENS
-            kept = self._tree.extend(lease.shared, tuple(tokens[start : start + PAGE_TOKENS]), own)
-            if kept != own:  # another request computed the same page meanwhile
-                lease.pages[index] = kept
-                self._free.append(own)
+        for index in range(len(allocation.prefix), num_computed // PAGE_TOKENS):
+            start = index * PAGE_TOKENS
+            key = tuple(tokens[start : start + PAGE_TOKENS])
+            own_page = allocation.pages[index]
+            cached_page = self._tree.extend(allocation.prefix, key, own_page)
+            if cached_page != own_page:  # another request computed the same page meanwhile
+                allocation.pages[index] = cached_page
+                self._free.append(own_page)
         if self.snapshots:
-            for at in [at for at in lease.snapshots if at <= computed]:
-                self.snapshots.keep(lease.shared[at // PAGE_TOKENS - 1], lease.snapshots.pop(at))
+            for point in list(allocation.snapshot_slots):
+                if point <= num_computed:
+                    last_node = allocation.prefix[point // PAGE_TOKENS - 1]
+                    self.snapshots.cache(last_node, allocation.snapshot_slots.pop(point))
 
-    def retract(self, lease: Lease) -> None:
-        """Withdraw all that this lease has offered."""
-        for node in lease.shared[lease.cached_tokens // PAGE_TOKENS :]:
-            self._tree.hide(node)
+    def unpublish_prefix(self, allocation: Allocation) -> None:
+        """Keep later requests from reusing any page that this allocation has published."""
+        first_published = allocation.num_cached_tokens // PAGE_TOKENS
+        for node in allocation.prefix[first_published:]:
+            self._tree.detach(node)
 
-    def release(self, lease: Lease) -> None:
-        self._free.extend(reversed(lease.pages[len(lease.shared) :]))
-        self._tree.release(lease.shared)
+    def free(self, allocation: Allocation) -> None:
+        """Its published pages stay in the prefix tree until they are evicted."""
+        unpublished = allocation.pages[len(allocation.prefix) :]
+        self._free.extend(reversed(unpublished))
+        self._tree.release(allocation.prefix)
         if self.snapshots:
-            for slot in lease.snapshots.values():
-                self.snapshots.give_back(slot)
+            for slot in allocation.snapshot_slots.values():
+                self.snapshots.free(slot)
 
     def flush(self) -> None:
         """Forget every prefix. Running requests keep their pages."""
-        while self._tree.idle:
-            self._free.append(self._evict())
-        self._tree.hide_all()
+        while self._tree.num_evictable:
+            self._free.append(self._evict_page())
+        self._tree.detach_all()
 
-    def _take(self) -> int:
-        return self._free.pop() if self._free else self._evict()
+    def _take_page(self) -> int:
+        return self._free.pop() if self._free else self._evict_page()
 
-    def _evict(self) -> int:
+    def _evict_page(self) -> int:
         node = self._tree.evict()
         if self.snapshots:
-            self.snapshots.forget(node)
+            self.snapshots.evict(node)
         return node.page
 
-    def _resumable(self, path: list[Node]) -> list[Node]:
-        """The longest start of `path` from which a request can go on."""
+    def _reusable_part(self, path: list[Node]) -> list[Node]:
+        """All of a matched path, or for a recurrent model the part up to its last snapshot."""
         length = len(path)
-        while self.snapshots and length and path[length - 1] not in self.snapshots:
-            length -= 1
+        if self.snapshots:
+            while length and path[length - 1] not in self.snapshots:
+                length -= 1
         return path[:length]
 
 
-def _pages_needed(tokens: Sequence[int], shared: Sequence[Node]) -> int:
-    """A shared page that another lease holds is not among the available ones, so it costs nothing."""
-    return pages_for(len(tokens)) - sum(node.holders > 0 for node in shared)
+def _num_pages_needed(tokens: Sequence[int], prefix: Sequence[Node]) -> int:
+    """A cached page that another request uses does not count as available, so reusing it costs nothing."""
+    in_use = [node for node in prefix if node.ref_count > 0]
+    return pages_for(len(tokens)) - len(in_use)
 
 
-def _marks(cached: int, matched: int, last: int) -> list[int]:
-    """Where later prompts are likely to part from this one. Takes counts of pages, and gives counts of tokens.
+def _snapshot_points(cached_pages: int, matched_pages: int, prompt_pages: int) -> list[int]:
+    """The token counts at which later prompts are likely to diverge from this one.
 
-    That is where this one parted from an earlier one, and near its end: a chat's next turn keeps nearly all of it, and
-    another question after the same preamble most of it. Each mark costs a step, so they thin out towards the start.
+    One is where this prompt diverged from an earlier one. The others are near its end: a chat's next turn keeps nearly
+    all of it, and another question after the same preamble keeps most of it. Each point ends a prefill chunk, and so
+    costs a step. That is why they thin out towards the start.
     """
-    pages, distance = {matched, last}, MARK_SPACING
-    while distance < last:
-        pages.add(last - distance)
-        distance *= MARK_SPACING
-    return sorted(count * PAGE_TOKENS for count in pages if count > cached)
+    page_counts = {matched_pages, prompt_pages}
+    distance = SNAPSHOT_SPACING
+    while distance < prompt_pages:
+        page_counts.add(prompt_pages - distance)
+        distance *= SNAPSHOT_SPACING
+    return sorted(count * PAGE_TOKENS for count in page_counts if count > cached_pages)

@@ -1,4 +1,4 @@
-"""Full pages of cache, found by the tokens that lead up to them."""
+"""The prefix cache's index: a radix tree that maps token prefixes to the full pages that hold their keys and values."""
 
 from __future__ import annotations
 
@@ -8,73 +8,82 @@ from dataclasses import dataclass, field
 
 from seamline.kernels.operands import PAGE_TOKENS
 
-Key = tuple[int, ...]  # one page's tokens
+PageKey = tuple[int, ...]  # one page's tokens
 
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """One full page. The path from a root to it spells the prefix that ends with this page."""
+
     page: int
-    key: Key
-    siblings: dict[Key, Node]  # its parent's children, or the roots
-    children: dict[Key, Node] = field(default_factory=dict)
-    holders: int = 0
+    key: PageKey
+    siblings: dict[PageKey, Node]  # its parent's children, or the roots
+    children: dict[PageKey, Node] = field(default_factory=dict)
+    ref_count: int = 0  # the requests that use it
 
 
 class PrefixTree:
-    """A radix tree whose digits are whole pages, so no node is ever split.
+    """A radix tree with one whole page on each edge, so no node is ever split.
 
-    Whoever holds a node holds the whole path to it, and lets go from the far end. So a node always becomes idle after
-    its children, and the node that has been idle longest is a leaf.
+    A request references the whole path to a node, and releases it from the deepest node up. So a node always becomes
+    evictable after its children, and the least recently used evictable node is a leaf.
     """
 
     def __init__(self) -> None:
-        self._roots: dict[Key, Node] = {}
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self._roots: dict[PageKey, Node] = {}
+        self._evictable: OrderedDict[Node, None] = OrderedDict()  # least recently used first
 
     @property
-    def idle(self) -> int:
-        """How many pages `evict` could give."""
-        return len(self._idle)
+    def num_evictable(self) -> int:
+        """The pages that no request references."""
+        return len(self._evictable)
 
     def match(self, tokens: Sequence[int], limit: int) -> list[Node]:
         """The longest path that spells a prefix of `tokens[:limit]`."""
-        path, children = [], self._roots
+        path = []
+        children = self._roots
         for start in range(0, limit - PAGE_TOKENS + 1, PAGE_TOKENS):
-            node = children.get(tuple(tokens[start : start + PAGE_TOKENS]))
+            key = tuple(tokens[start : start + PAGE_TOKENS])
+            node = children.get(key)
             if node is None:
                 break
             path.append(node)
             children = node.children
         return path
 
-    def hold(self, node: Node) -> None:
-        node.holders += 1
-        self._idle.pop(node, None)
+    def acquire(self, node: Node) -> None:
+        """Add a reference, which protects the node from eviction."""
+        node.ref_count += 1
+        self._evictable.pop(node, None)
 
-    def extend(self, path: list[Node], key: Key, page: int) -> int:
-        """Lengthen a held path by one page. Returns the page that the tree keeps: `page`, unless it had one already."""
+    def extend(self, path: list[Node], key: PageKey, page: int) -> int:
+        """Append a node to an acquired path, and acquire it.
+
+        Returns the page that the tree keeps for `key`. That is `page`, unless the tree already had one.
+        """
         siblings = path[-1].children if path else self._roots
         node = siblings.setdefault(key, Node(page, key, siblings))
-        self.hold(node)
+        self.acquire(node)
         path.append(node)
         return node.page
 
     def release(self, path: Sequence[Node]) -> None:
+        """Drop one reference from each node of an acquired path."""
         for node in reversed(path):
-            node.holders -= 1
-            if not node.holders:
-                self._idle[node] = None
+            node.ref_count -= 1
+            if node.ref_count == 0:
+                self._evictable[node] = None
 
     def evict(self) -> Node:
-        """Give up the least recently used page that nobody holds."""
-        node, _ = self._idle.popitem(last=False)
-        self.hide(node)
+        """Remove the least recently used node that no request references."""
+        node, _ = self._evictable.popitem(last=False)
+        self.detach(node)
         return node
 
-    def hide(self, node: Node) -> None:
-        """Let no match reach `node` or anything after it. Their pages come back by eviction, like any others."""
+    def detach(self, node: Node) -> None:
+        """Keep `match` from reaching `node` and its descendants. Eviction frees their pages later, like any others."""
         if node.siblings.get(node.key) is node:
             del node.siblings[node.key]
 
-    def hide_all(self) -> None:
+    def detach_all(self) -> None:
         self._roots.clear()

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.sampling_params import SamplingParams
-from seamline.engine.scheduling.drafters import LONGEST_PAUSE, DraftLength, NgramDrafter
+from seamline.engine.scheduling.draft_length import MAX_PAUSE_STEPS, DraftLengthPolicy
+from seamline.engine.scheduling.drafters import NgramDrafter
 from tests.support import drafts
 from tests.support.oracle import GREEDY, random_texts, reference_logprobs
 
@@ -92,13 +93,13 @@ def test_a_draft_that_never_pays_backs_off(algorithm, tiny):
     assert result["meta_info"]["spec_draft_token_num"] < 45
 
 
-def test_pacing_pauses_ever_longer_and_recovers():
-    pacing, lengths = DraftLength(), []
+def test_the_draft_length_policy_pauses_ever_longer_and_recovers():
+    policy, lengths = DraftLengthPolicy(), []
     for step in range(140):
-        lengths.append(length := pacing.next_length(7))
+        lengths.append(length := policy.next_length(7))
         if length:
-            pacing.note(length, accepted=length * (step >= 100))
-    assert sum(lengths[50:100]) <= 1 + 50 // LONGEST_PAUSE
+            policy.record(length, num_accepted=length * (step >= 100))
+    assert sum(lengths[50:100]) <= 1 + 50 // MAX_PAUSE_STEPS
     assert lengths[-10:] == [7] * 10
 
 

@@ -1,163 +1,209 @@
-"""Which requests of one DP group hold cache pages and a state slot, and which must give them up."""
+"""Admission and preemption in one DP group: which requests hold cache pages and a state slot."""
 
 from collections import Counter
-from collections.abc import Callable
 
 from seamline.cache.page_pool import PagePool, pages_for
-from seamline.engine.requests.request import Request
-from seamline.engine.scheduling.running_request import RunningRequest
-from seamline.engine.scheduling.waiting_queue import Call, Ticket, WaitingQueue
+from seamline.engine.requests.request import Acceptance, Request
+from seamline.engine.scheduling.drafters import DraftConfig
+from seamline.engine.scheduling.request_status import RequestStatus
+from seamline.engine.scheduling.running_request import RunningRequest, RunQueues
+from seamline.engine.scheduling.waiting_queue import CallId, WaitingQueue, WaitingRequest
 from seamline.kernels.operands import PAGE_TOKENS
 
-WORTH_WAITING_TOKENS = 4 * PAGE_TOKENS  # a shorter prefix is cheaper to compute twice than to wait a step for
-OUT_OF_TURN_SHARE = 1 / 8  # of the cache: the most that short requests may take from one that waits for pages
+MIN_AWAITED_PREFIX_TOKENS = 4 * PAGE_TOKENS  # a shorter prefix is cheaper to compute twice than to wait a step for
+OVERTAKING_CACHE_SHARE = 1 / 8  # the most of the cache that short requests may take from one that waits for pages
 
 
 class Admission:
-    """Every request ends: a run that needs a page may preempt only younger ones, and no call loses its last run to a
-    newcomer."""
+    """Moves requests between `waiting` and `running`.
 
-    def __init__(self, pool: PagePool, slots: int, on_preempt: Callable[[RunningRequest], None]) -> None:
+    Two rules see that every request ends. A request that needs a page may preempt only younger ones, and no call loses
+    its last running request to a new one.
+    """
+
+    def __init__(self, pool: PagePool, num_slots: int, queues: RunQueues, draft_config: DraftConfig | None) -> None:
         self.waiting = WaitingQueue()
         self.running: dict[Request, RunningRequest] = {}  # oldest first
-        self.preemptions = 0
-        self.short_of_pages = False  # a running request lacks one in this step, so no new one may start
+        self.num_preemptions = 0
         self._pool = pool
-        self._on_preempt = on_preempt
-        self._free_slots = list(reversed(range(slots)))
-        self._running_per_call: Counter[Call] = Counter()
+        self._queues = queues
+        self._draft_config = draft_config
+        self._free_slots = list(reversed(range(num_slots)))
+        self._running_per_call: Counter[CallId] = Counter()
+        self._out_of_pages = False  # a running request lacks a page in this step, so no new one may start
 
-    def enqueue(self, request: Request, call: Call) -> None:
-        self.waiting.append(self._ticket(request, call))
+    def begin_step(self) -> None:
+        self._out_of_pages = False
 
-    def next_in_turn(self) -> Ticket | None:
+    def enqueue(self, request: Request, call: CallId) -> None:
+        self.waiting.append(self._as_waiting(request, call))
+
+    def next_in_turn(self) -> WaitingRequest | None:
         return self.waiting.next_in_turn(self._running_per_call)
 
-    def shortest_waiting(self) -> Ticket | None:
+    def shortest_waiting(self) -> WaitingRequest | None:
+        """Of each call's first request, the one with the least to compute. None if no slot is free for it."""
         if not self._free_slots:
             return None
-        return min(self.waiting.heads(), key=lambda ticket: ticket.uncached_tokens, default=None)
+        return min(self.waiting.heads(), key=lambda head: head.num_uncached_tokens, default=None)
 
-    def admit(self, ticket: Ticket) -> RunningRequest | None:
-        """Give it pages and a slot, unless they lack or it had better wait."""
-        request = ticket.request
-        if not self._free_slots or self.short_of_pages or self._prefix_is_coming(request):
+    def admit(self, waiting: WaitingRequest) -> RunningRequest | None:
+        """Give it pages and a slot. Returns None if there are not enough, or if it had better wait."""
+        request = waiting.request
+        if not self._free_slots or self._out_of_pages or self._should_await_prefix(request):
             return None
         first = self.next_in_turn()
         assert first
-        out_of_turn = ticket is not first
-        if out_of_turn and not self._may_overtake(ticket, first):
+        overtakes = waiting is not first
+        if overtakes and not self._may_overtake(waiting, first):
             return None
-        # With a page to spare for each running request, a newcomer is not preempted a few steps later.
-        lease = self._pool.lease(request.keys, request.first_needed, spare=len(self.running))
-        if lease is None:
+        # With a page in reserve for each running request, the new one is not preempted a few steps later.
+        allocation = self._pool.allocate(request.keys, request.first_needed, reserve=len(self.running))
+        if allocation is None:
             return None
+
         self.waiting.remove(request)
         if request.cached_tokens is None:
-            request.cached_tokens = lease.cached_tokens
-        slot = self._free_slots.pop()
-        run = RunningRequest(
-            request, lease, slot, lease.cached_tokens, slot=slot, call=ticket.call, out_of_turn=out_of_turn
-        )
-        self.running[request] = run
-        self._running_per_call[ticket.call] += 1
-        return run
+            request.cached_tokens = allocation.num_cached_tokens
+        running = RunningRequest(request, waiting.call, allocation, self._free_slots.pop(), overtakes)
+        running.move_to(RequestStatus.PREFILLING)
+        if self._draft_config:
+            running.attach_drafter(self._draft_config)
+            request.acceptance = request.acceptance or Acceptance()
+        self.running[request] = running
+        self._running_per_call[waiting.call] += 1
+        return running
 
-    def admit_by_displacing(self, most_running: int) -> RunningRequest | None:
-        """If the group is full, a call with nothing running takes the place of a request of the largest call."""
-        if not self.waiting or len(self._running_per_call) == len(self.running):
-            return None  # no call has a request to spare
-        ticket = self.next_in_turn()
-        assert ticket
-        if self._running_per_call[ticket.call] or self._prefix_is_coming(ticket.request):
+    def admit_by_preempting(self, max_running: int) -> RunningRequest | None:
+        """If the group is full, admit a call that has nothing running in place of requests of the largest calls."""
+        every_call_runs_one = len(self._running_per_call) == len(self.running)
+        if not self.waiting or every_call_runs_one:
             return None
-        has_seat = bool(self._free_slots) and len(self.running) < most_running
-        missing_pages = self._missing_pages(ticket)
-        if has_seat and missing_pages <= 0:
+        waiting = self.next_in_turn()
+        assert waiting
+        if self._running_per_call[waiting.call] or self._should_await_prefix(waiting.request):
             return None
-        victims = self._victims(missing_pages)
+        has_slot = bool(self._free_slots) and len(self.running) < max_running
+        missing_pages = self._missing_pages(waiting)
+        if has_slot and missing_pages <= 0:
+            return None  # the group is not full, so the ordinary way will admit it
+        victims = self._choose_victims(missing_pages)
+        if not victims:
+            return None
         for victim in victims:
             self._preempt(victim)
-        return self.admit(ticket) if victims else None
+        return self.admit(waiting)
 
-    def grow(self, run: RunningRequest) -> bool:
-        """Find it a page, at the cost of younger runs. If they are all in flight, or it is the youngest, it waits."""
-        while not self._pool.grow(run.lease):
-            self.short_of_pages = True
-            victim = next(other for other in reversed(self.running.values()) if not other.in_flight)
-            if victim is run:
+    def append_page(self, running: RunningRequest) -> bool:
+        """Give it one more page, preempting younger requests if need be.
+
+        Returns False if it must wait, because it is the youngest or all younger ones are in flight.
+        """
+        while not self._pool.append_page(running.allocation):
+            self._out_of_pages = True
+            youngest_first = reversed(self.running.values())
+            victim = next(other for other in youngest_first if not other.num_steps_in_flight)
+            if victim is running:
                 return False
             self._preempt(victim)
         return True
 
-    def share_prefix(self, run: RunningRequest) -> None:
-        self._pool.share(run.lease, run.request.keys, run.shareable)
-        run.prefix_published = True
+    def publish_prefix(self, running: RunningRequest) -> None:
+        """Let other requests reuse what it has computed."""
+        self._pool.publish_prefix(running.allocation, running.request.keys, running.num_publishable)
+        running.prefix_published = True
 
-    def release(self, run: RunningRequest) -> None:
-        self.share_prefix(run)
-        self._pool.release(run.lease)
-        self._free_slots.append(run.slot)
-        del self.running[run.request]
-        self._running_per_call[run.call] -= 1
-        if not self._running_per_call[run.call]:
-            del self._running_per_call[run.call]
+    def abort(self, running: RunningRequest, message: str) -> None:
+        """End it, and schedule nothing more for it. It keeps its pages until `free`."""
+        self._queues.remove(running)
+        if running.status is not RequestStatus.FINISHED:
+            running.move_to(RequestStatus.FINISHED)
+            running.request.abort(message)
 
-    def _ticket(self, request: Request, call: Call) -> Ticket:
-        cached = self._pool.cached(request.keys, request.first_needed)
-        return Ticket(request, call, len(request.tokens) - cached)
+    def free(self, running: RunningRequest) -> None:
+        """Take back the pages and the slot of a finished request that has no step in flight."""
+        running.move_to(RequestStatus.FREED)
+        self._release(running)
 
-    def _preempt(self, run: RunningRequest) -> None:
-        self._on_preempt(run)
-        self.release(run)
-        if not run.request.finish:  # or else only its draft model was still catching up
-            self.waiting.prepend(self._ticket(run.request, run.call))
-            self.preemptions += 1
+    def _preempt(self, running: RunningRequest) -> None:
+        """It will be prefilled again, prompt and output, except for what the prefix cache still holds by then."""
+        self._queues.remove(running)
+        if running.status is RequestStatus.FINISHED:  # only its draft model was still catching up
+            self.free(running)
+            return
+        running.move_to(RequestStatus.WAITING)
+        self._release(running)
+        self.waiting.prepend(self._as_waiting(running.request, running.call))
+        self.num_preemptions += 1
 
-    def _missing_pages(self, ticket: Ticket) -> int:
+    def _release(self, running: RunningRequest) -> None:
+        self.publish_prefix(running)
+        self._pool.free(running.allocation)
+        self._free_slots.append(running.slot)
+        del self.running[running.request]
+        self._running_per_call[running.call] -= 1
+        if self._running_per_call[running.call] == 0:
+            del self._running_per_call[running.call]
+
+    def _as_waiting(self, request: Request, call: CallId) -> WaitingRequest:
+        num_cached = self._pool.num_cached_tokens(request.keys, request.first_needed)
+        return WaitingRequest(request, call, num_uncached_tokens=len(request.tokens) - num_cached)
+
+    def _missing_pages(self, waiting: WaitingRequest) -> int:
         """How many more pages `admit` would need. Negative if there are some to spare."""
-        needed = self._pool.pages_needed(ticket.request.keys, ticket.request.first_needed)
-        return needed + len(self.running) - self._pool.available
+        needed = self._pool.num_pages_needed(waiting.request.keys, waiting.request.first_needed)
+        reserve = len(self.running)
+        return needed + reserve - self._pool.num_available
 
-    def _victims(self, missing_pages: int) -> list[RunningRequest]:
-        """The youngest runs of the largest calls, which free a slot and so many pages. Empty if none would."""
-        counts = self._running_per_call.copy()
-        idle: dict[Call, list[RunningRequest]] = {}
-        for run in self.running.values():
-            if not run.in_flight:
-                idle.setdefault(run.call, []).append(run)
+    def _choose_victims(self, missing_pages: int) -> list[RunningRequest]:
+        """The youngest requests of the largest calls, enough to free a slot and `missing_pages`. Empty if too few."""
+        preemptible: dict[CallId, list[RunningRequest]] = {}
+        for running in self.running.values():
+            if not running.num_steps_in_flight:
+                preemptible.setdefault(running.call, []).append(running)
+
+        running_per_call = self._running_per_call.copy()
         victims: list[RunningRequest] = []
         while missing_pages > 0 or not victims:
-            spare = [call for call, runs in idle.items() if runs and counts[call] > 1]
-            if not spare:
+            calls = [call for call in preemptible if preemptible[call] and running_per_call[call] > 1]
+            if not calls:
                 return []
-            call = max(spare, key=counts.__getitem__)
-            counts[call] -= 1
-            victims.append(idle[call].pop())
-            missing_pages -= victims[-1].lease.own_pages + 1  # and the page that was kept spare for it
+            largest_call = max(calls, key=lambda call: running_per_call[call])
+            running_per_call[largest_call] -= 1
+            victim = preemptible[largest_call].pop()
+            victims.append(victim)
+            missing_pages -= _pages_held(victim)
         return victims
 
-    def _may_overtake(self, ticket: Ticket, first: Ticket) -> bool:
-        """Yes if both fit. Or else only within a share of the cache, so that `first` is not starved of pages."""
-        wanted = pages_for(ticket.uncached_tokens) + 1
+    def _may_overtake(self, waiting: WaitingRequest, first: WaitingRequest) -> bool:
+        """Yes if both fit. Otherwise only within a share of the cache, so that `first` is not starved of pages."""
+        wanted = pages_for(waiting.num_uncached_tokens) + 1  # with its page in reserve
         if self._missing_pages(first) + wanted <= 0:
             return True
-        taken = sum(run.lease.own_pages + 1 for run in self.running.values() if run.out_of_turn)
-        beside_first = self._pool.pages - pages_for(len(first.request.tokens))
-        return taken + wanted <= min(beside_first, self._pool.pages * OUT_OF_TURN_SHARE)
+        held_by_overtakers = sum(_pages_held(running) for running in self.running.values() if running.overtook)
+        left_beside_first = self._pool.num_pages - pages_for(len(first.request.tokens))
+        allowed = min(left_beside_first, self._pool.num_pages * OVERTAKING_CACHE_SHARE)
+        return held_by_overtakers + wanted <= allowed
 
-    def _prefix_is_coming(self, request: Request) -> bool:
-        """Whether a prefill is computing much of this prompt, as for `n` samples or a shared preamble.
+    def _should_await_prefix(self, request: Request) -> bool:
+        """Whether a running prefill is computing much of this prompt, as for `n` samples or a shared preamble.
 
-        Its pages come only when it ends. So the longer it has to go, the more of the prompt it must spare us.
+        That prefill publishes its pages only when it ends. So the more it has left to do, the longer the shared part
+        must be to repay the wait.
         """
-        if not self._pool.reuses_prefixes or request.first_needed < WORTH_WAITING_TOKENS:
+        if not self._pool.reuses_prefixes or request.first_needed < MIN_AWAITED_PREFIX_TOKENS:
             return False
-        cached = self._pool.cached(request.keys, request.first_needed)
-        for leader in self.running.values():
-            if leader.prefix_published:
+        num_cached = self._pool.num_cached_tokens(request.keys, request.first_needed)
+        for other in self.running.values():
+            if other.prefix_published:
                 continue
-            end = cached + max(WORTH_WAITING_TOKENS, leader.num_unscheduled // 2)
-            if end <= request.first_needed and request.keys[:end] == leader.request.keys[:end]:
+            min_saved = max(MIN_AWAITED_PREFIX_TOKENS, other.num_unscheduled // 2)
+            end = num_cached + min_saved
+            if end <= request.first_needed and request.keys[:end] == other.request.keys[:end]:
                 return True
         return False
+
+
+def _pages_held(running: RunningRequest) -> int:
+    """What it keeps from other requests: its exclusive pages, and the one that is held in reserve for it."""
+    return running.allocation.num_exclusive_pages + 1

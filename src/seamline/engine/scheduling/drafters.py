@@ -1,7 +1,7 @@
-"""Guesses at one request's next tokens.
+"""Speculative decoding's proposers: they guess one request's next tokens, by n-gram lookup or with a draft model.
 
-The target draws each position as it would without a draft, from the request's seed and that position, and keeps the
-guesses that equal its draws. So a drafter decides how many tokens a step yields, and never which.
+The target samples each position as it would without a draft, from the request's seed and that position. It accepts the
+guesses that equal its own samples. So a drafter decides how many tokens a step yields, and never which.
 """
 
 from collections.abc import Sequence
@@ -10,62 +10,41 @@ from dataclasses import dataclass
 from seamline.cache.page_pool import pages_for
 from seamline.engine.preparation.draft_model import DraftModel
 from seamline.engine.requests.request import Request
+from seamline.engine.scheduling.draft_length import DraftLengthPolicy
 from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
-MODEL_STEPS, LOOKUP_STEPS = 3, 7  # the longest drafts, by default
-LEAST_CHANCE = 0.3  # of being accepted, for a token to be worth drafting
-MEMORY = 0.75  # what is left of the earlier verdicts after each new one
-LONGEST_PAUSE = 16  # steps
-NGRAMS = (6, 4, 3, 2)  # the lengths of the endings that are looked up, in turn
+MODEL_STEPS = 3  # the default for the most tokens in a draft model's draft
+LOOKUP_STEPS = 7  # and in an n-gram draft
+NGRAM_SIZES = (6, 4, 3, 2)  # the lengths of the suffixes that are looked up, in turn
+NUM_CODE_POINTS = 0x110000
 
 
 @dataclass(frozen=True)
 class DraftConfig:
-    steps: int  # the most tokens of one draft
-    rows: int  # the most in one step
-    model: DraftModel | None = None
-    target_scans: bool = False
-    spare_slots: int = 0  # how far a request's second slot of state lies from its first
-
-
-class DraftLength:
-    """Drafts as many tokens as are likely to be accepted. If that is none, it pauses ever longer between tries."""
-
-    def __init__(self) -> None:
-        self._hits, self._tries = 3.0, 4.0
-        self._pause = self._left = 0
-
-    def next_length(self, most: int) -> int:
-        if self._left:
-            self._left -= 1
-            return 0
-        chance = self._hits / self._tries
-        return min(most, next((length for length in range(1, most) if chance ** (length + 1) < LEAST_CHANCE), most))
-
-    def note(self, drafted: int, accepted: int) -> None:
-        self._hits = MEMORY * self._hits + accepted
-        self._tries = MEMORY * self._tries + min(drafted, accepted + 1)
-        poor = not accepted and self._hits < LEAST_CHANCE * self._tries
-        self._left = self._pause = min(2 * self._pause or 1, LONGEST_PAUSE) if poor else 0
+    steps: int  # the most tokens in one draft: --speculative-num-steps
+    rows: int  # the token budget of one step
+    model: DraftModel | None = None  # None for n-gram lookup
+    target_scans: bool = False  # whether the target has recurrent state that a rejected draft would spoil
+    spare_slots: int = 0  # a request's spare slot is its own slot plus this
 
 
 class Drafter:
-    """Lasts as long as its request's pages."""
+    """Belongs to one running request, and is dropped when that is preempted."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.pacing = DraftLength()
+        self.length_policy = DraftLengthPolicy()
         self.tokens: list[int] = []  # the draft
 
     def begin(self, length: int) -> None:
-        """Start a draft of at most `length` tokens, after all that the request has."""
+        """Start a draft of at most `length` tokens, to follow the request's newest token."""
         self.tokens = []
 
 
 class NgramDrafter(Drafter):
-    """Finds where the request's last few tokens stood before, and guesses what followed them there."""
+    """Finds where the request's last few tokens occurred before, and guesses what followed them there."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -76,80 +55,129 @@ class NgramDrafter(Drafter):
         if not length:
             return
         tokens = self.request.tokens
-        self._text += "".join(chr(token % 0x110000) for token in tokens[len(self._text) :])
-        for size in NGRAMS:
-            if (start := self._text.rfind(self._text[-size:], 0, -1)) >= 0:
-                self.tokens = (tokens[start + size : start + size + length] * length)[:length]  # a short loop repeats
+        new_tokens = tokens[len(self._text) :]
+        self._text += "".join(chr(token % NUM_CODE_POINTS) for token in new_tokens)
+        for size in NGRAM_SIZES:
+            suffix = self._text[-size:]
+            match_start = self._text.rfind(suffix, 0, -1)  # without the last character, so as not to find itself
+            if match_start >= 0:
+                match_end = match_start + size
+                continuation = tokens[match_end : match_end + length]
+                # A continuation that runs into the end of the text is a short loop, so it is repeated.
+                self.tokens = (continuation * length)[:length]
                 return
 
 
 class ModelDrafter(Drafter):
-    """Feeds a draft model the request's settled tokens, and then its own guesses one by one.
+    """Feeds a draft model the request's accepted tokens, and then its own guesses, one in each step.
 
-    The guesses' keys are written over once their positions settle, and their recurrent state is kept in a spare slot.
+    The guesses' keys are overwritten once the target has decided their positions. A recurrent draft model guesses on a
+    copy of its state, in the spare slot.
+
+    An EAGLE or MTP draft also reads *features*, the hidden states at the target's taps. Its input at one position is
+    the target's features there, with the token of the next position. For a guess it reads its own hidden state instead.
     """
 
-    def __init__(self, request: Request, model: DraftModel, cached: int, slots: tuple[int, int]) -> None:
+    def __init__(self, request: Request, model: DraftModel, num_cached: int, state_slot: int, spare_slot: int) -> None:
         super().__init__(request)
-        self.model, self._slots, self._shift = model, slots, int(bool(model.taps))
-        self.fed = self._known = 0 if model.scans else cached  # a draft's recurrent state has no snapshots
+        self.model = model
         self.in_flight = False
-        self._rows: list[bytes] = []  # the target's taps, from position `fed` on
-        self._own_row = b""
-        self._length = 0
+        # The positions whose accepted tokens it has been fed. A draft model's recurrent state has no snapshots, so
+        # such a model cannot skip a cached prefix.
+        self.num_fed = 0 if model.scans else num_cached
+        self._num_feedable = self.num_fed  # the positions whose input is known
+        self._token_shift = 1 if model.taps else 0
+        self._state_slot = state_slot
+        self._spare_slot = spare_slot
+        self._target_features: list[bytes] = []  # one row for each position from `num_fed` on
+        self._own_features = b""  # the row that came with the last guess
+        self._draft_length = 0
 
     def begin(self, length: int) -> None:
         super().begin(length)
-        self._length = length
+        self._draft_length = length
         if length:
-            self._known = len(self.request.tokens) - self._shift
+            self._num_feedable = len(self.request.tokens) - self._token_shift
 
-    def follow(self, start: int, stop: int, rows: Sequence[bytes]) -> None:
-        """The target has settled the positions up to `stop`. `rows` are its taps from `start` on."""
-        self._rows += rows[self.fed + len(self._rows) - start : stop - start]
-        self._known = max(self._known, min(stop, len(self.request.tokens) - self._shift))
+    def follow_target(self, start: int, accepted_end: int, features: Sequence[bytes]) -> None:
+        """The target has computed the positions from `start` to `accepted_end`. `features` begin at `start`."""
+        first_missing = self.num_fed + len(self._target_features)
+        self._target_features += features[first_missing - start : accepted_end - start]
+        num_with_token = len(self.request.tokens) - self._token_shift
+        self._num_feedable = max(self._num_feedable, min(accepted_end, num_with_token))
 
     @property
     def needs_step(self) -> bool:
-        """Without a draft to make it catches up page by page, since a page is shared with both models' keys in it."""
-        return len(self.tokens) < self._length or self._known // PAGE_TOKENS > self.fed // PAGE_TOKENS
+        """Even with no draft to make, it completes each page, since a published page must hold both models' keys."""
+        if len(self.tokens) < self._draft_length:
+            return True
+        return self._num_feedable // PAGE_TOKENS > self.num_fed // PAGE_TOKENS
 
-    def segment(self, rows: int, pages: list[int]) -> Segment:
-        model, (settled, spare) = self.model, self._slots
-        if self.tokens:
-            segment = Segment(self.tokens[-1:], self.fed + len(self.tokens) - 1, [], settled, [])
-            segment.input_embeds = self._own_row.rjust(model.input_embed_bytes, b"\0")
-            if model.scans:
-                segment.state, segment.restore = spare, settled if len(self.tokens) == 1 else None
-        else:
-            start, count = self.fed, min(rows, self._known - self.fed)
-            segment = Segment(self.request.tokens[start + self._shift :][:count], start, [], settled, [])
-            segment.input_embeds = b"".join(row.ljust(model.input_embed_bytes, b"\0") for row in self._rows[:count])
-            del self._rows[:count]
-            self.fed += count
-        stop = segment.start + len(segment.tokens)
-        segment.pages = pages[: pages_for(stop)]
-        if self._length and self.fed == self._known:
-            segment.draws = [self._draw(stop - 1)]
-            segment.taps = (model.own_tap,) if model.taps and len(self.tokens) + 1 < self._length else ()
+    def schedule(self, budget: int, pages: list[int]) -> Segment:
+        """Its segment in the draft model's next step, of at most `budget` rows."""
+        segment = self._feed_last_guess() if self.tokens else self._feed_accepted_tokens(budget)
+        end = segment.start + len(segment.tokens)
+        segment.pages = pages[: pages_for(end)]
+        caught_up = self.num_fed == self._num_feedable
+        if self._draft_length and caught_up:
+            segment.draws = [self._draw(end - 1)]
+            is_last_guess = len(self.tokens) + 1 >= self._draft_length
+            if self.model.taps and not is_last_guess:
+                segment.taps = (self.model.own_tap,)
         self.in_flight = True
         return segment
 
     def take(self, replies: Sequence[Reply]) -> None:
+        """Take the replies to its segment: a guess if it asked for one, and then perhaps its own features."""
         self.in_flight = False
-        if replies and isinstance(drawn := replies[0], SampleResult):
-            ids = self.model.target_ids
-            token = ids[drawn.token] if ids and drawn.token >= 0 else drawn.token
-            if 0 <= token < self.model.target_vocabulary:
-                self.tokens.append(token)
-            else:  # a broken draft ends here, and the request goes on
-                self._length = 0
-            self._own_row = replies[-1] if isinstance(replies[-1], bytes) else b""
+        result = replies[0] if replies else None
+        if not isinstance(result, SampleResult):
+            return
+        token = result.token
+        if self.model.target_ids and token >= 0:  # the draft model has a smaller vocabulary of its own
+            token = self.model.target_ids[token]
+        if 0 <= token < self.model.target_vocabulary:
+            self.tokens.append(token)
+        else:  # a broken draft ends here, and the request goes on
+            self._draft_length = 0
+        self._own_features = replies[-1] if isinstance(replies[-1], bytes) else b""
+
+    def _feed_accepted_tokens(self, budget: int) -> Segment:
+        start = self.num_fed
+        count = min(budget, self._num_feedable - start)
+        first_token = start + self._token_shift
+        tokens = self.request.tokens[first_token : first_token + count]
+        segment = Segment(tokens, start, pages=[], state=self._state_slot, draws=[])
+        # The target's features fill the first columns of a row of input, and the draft's own fill the last.
+        row_bytes = self.model.input_embed_bytes
+        segment.input_embeds = b"".join(row.ljust(row_bytes, b"\0") for row in self._target_features[:count])
+        del self._target_features[:count]
+        self.num_fed += count
+        return segment
+
+    def _feed_last_guess(self) -> Segment:
+        position = self.num_fed + len(self.tokens) - 1
+        segment = Segment(self.tokens[-1:], position, pages=[], state=self._state_slot, draws=[])
+        segment.input_embeds = self._own_features.rjust(self.model.input_embed_bytes, b"\0")
+        if self.model.scans:
+            segment.state = self._spare_slot
+            if len(self.tokens) == 1:
+                segment.restore = self._state_slot
+        return segment
 
     def _draw(self, position: int) -> SampleRequest:
-        """A model of its own draws with the target's random number, so the two agree as far as their logits do."""
-        if self._shift:
+        """A draft that reads features is greedy.
+
+        A standalone one samples with the target's random number, so that the two agree as far as their logits do.
+        """
+        if self.model.taps:
             return SampleRequest(position)
         params = self.request.params
-        top_k = max(params.top_k, 0)
-        return SampleRequest(position, None, params.temperature, top_k, params.top_p, params.min_p, self.request.seed)
+        return SampleRequest(
+            position,
+            temperature=params.temperature,
+            top_k=max(params.top_k, 0),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            seed=self.request.seed,
+        )

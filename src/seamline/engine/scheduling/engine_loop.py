@@ -1,4 +1,4 @@
-"""The thread that drives the schedulers and the ranks. Other threads reach it only through its inbox."""
+"""The engine's main loop: a thread that takes steps from the schedulers, sends them to the ranks, and collects."""
 
 import os
 import queue
@@ -6,13 +6,13 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from seamline.engine.cluster.exit_status import Script
 from seamline.engine.requests.request import Request
-from seamline.engine.scheduling.scheduler import Scheduler, route
+from seamline.engine.scheduling.routing import route
+from seamline.engine.scheduling.scheduler import Scheduler
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.executor.descriptor import Reply, StepDescriptor
@@ -21,10 +21,10 @@ from seamline.planning.declarations import Collective
 T = TypeVar("T")
 Meter = Callable[[StepDescriptor], Counter[Collective]]  # the bytes that a step hands to the transport
 
-IDLE_SECONDS = 0.5  # how often an idle loop looks for dead ranks
-MASK_SECONDS = 0.001  # how often it looks again while all its requests wait for their grammars
-ARRIVAL_SECONDS = 0.005  # how long a request may lie in the inbox while a replica or a pipeline has room for it
-WATCH_SECONDS = 0.25  # how often the watchdog looks at a step that runs in this process
+IDLE_POLL_SECONDS = 0.5  # how often an idle loop looks for dead ranks
+GRAMMAR_POLL_SECONDS = 0.001  # how often it looks again while all its requests wait for their grammars' masks
+INBOX_POLL_SECONDS = 0.005  # how long a request may lie in the inbox while a replica or a pipeline has room for it
+WATCHDOG_POLL_SECONDS = 0.25  # how often the watchdog looks at a step that runs in this process
 STEP_END_SECONDS = 5.0  # how long a shutdown waits for such a step, which nothing can interrupt
 
 
@@ -46,179 +46,219 @@ class Stats:
 
 
 class EngineLoop:
-    """Its callers take no lock, so that a stream or an engine may be collected as garbage on any thread, even its own.
+    """Other threads reach the schedulers only by putting a function into the loop's inbox.
+
+    They take no lock, so a stream or an engine may be collected as garbage on any thread, even the loop's own.
 
     Ranks in this process run their steps on the loop's thread. So a second thread, the watchdog, times those steps, and
-    fails the open requests if the engine stops while the loop is held in one.
+    fails the open requests if the engine stops while the loop is stuck in one.
     """
 
     def __init__(self, schedulers: Sequence[Scheduler], traffic: Meter | None) -> None:
-        """`traffic` is None where a replica is one rank, which exchanges nothing."""
-        self._failure: EngineError | None = None  # why it has stopped
-        self._shutdown = EngineError("The engine was shut down.")  # the one reason that is no fault
+        """One scheduler for each replica. `traffic` is None if a replica is one rank, which exchanges nothing."""
         self._schedulers = schedulers
         self._groups = [group for scheduler in schedulers for group in scheduler.groups]
         self._traffic = traffic
-        self._steps = 0
-        self._sent: Counter[Collective] = Counter()
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="seamline-loop", daemon=True)
-        self._watchdog = threading.Thread(target=self._watch, name="seamline-watchdog", daemon=True)
-        self._collecting = False  # the loop's thread is with the workers, and so touches no scheduler
-        self._failing_requests = threading.Lock()  # between those two threads
+        self._num_steps = 0
+        self._collective_bytes: Counter[Collective] = Counter()
+
         self._pid = os.getpid()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="seamline-loop", daemon=True)
+        self._watchdog = threading.Thread(target=self._run_watchdog, name="seamline-watchdog", daemon=True)
+        self._collecting = False  # the loop's thread is inside `Workers.collect`, and so touches no scheduler
+        self._fail_requests_lock = threading.Lock()  # both threads fail the open requests
+
+        self._stop_reason: EngineError | None = None  # the first one counts
+        self._clean_shutdown = EngineError("The engine was shut down.")  # the one reason that is no fault
         self._script = Script()
-        self._script_failure: Exception | None = None  # what the other hosts are told of a shutdown
+        self._script_failure: Exception | None = None  # what the other hosts are told of a clean shutdown
+
+    # These methods are for other threads.
 
     def start(self, workers: Workers) -> None:
         self._workers = workers
-        self._thread.start()  # if it was closed meanwhile, this only closes the workers
+        self._thread.start()  # if the loop was closed meanwhile, this only closes the workers
         self._watchdog.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue them all between the same two steps, so that their batching does not depend on timing."""
 
-        def add() -> None:
+        def add_requests() -> None:
             call = object()
             for request in requests:
-                route(request, self._groups).add(request, call)
+                group = route(request, self._groups)
+                group.add(request, call)
 
-        self._post(add)
+        self._post(add_requests)
 
     def abort(self, requests: Sequence[Request]) -> None:
-        def drop() -> None:
+        def abort_requests() -> None:
             for group in self._groups:
                 for request in requests:
                     group.abort(request, "The request was cancelled.")
 
-        self._inbox.put(drop)
+        self._inbox.put(abort_requests)
 
     def flush_cache(self) -> None:
-        def flush() -> None:
+        def flush_pools() -> None:
             for group in self._groups:
                 group.pool.flush()
 
-        self._ask(flush)
+        self._post_and_wait(flush_pools)
 
     def stats(self) -> Stats:
-        groups = self._groups
-        return self._ask(
-            lambda: Stats(
-                waiting=sum(len(group.waiting) for group in groups),
-                running=sum(len(group.running) for group in groups),
-                preemptions=sum(group.preemptions for group in groups),
-                steps=self._steps,
-                collective_bytes={collective.value: count for collective, count in self._sent.items()},
-                pages=sum(group.pool.pages for group in groups),
-                leased_pages=sum(group.pool.pages - group.pool.available for group in groups),
-                cached_pages=sum(group.pool.idle for group in groups),
-                verify_steps=sum(group.acceptance.steps for group in groups),
-                drafted_tokens=sum(group.acceptance.drafted for group in groups),
-                accepted_tokens=sum(group.acceptance.accepted for group in groups),
-            )
-        )
+        return self._post_and_wait(self._gather_stats)
 
     def check(self) -> None:
-        self.check_process()
-        if self._failure:
-            raise EngineError(str(self._failure)) from self._failure
-
-    def check_process(self) -> None:
-        """A forked child has a copy of the engine, but none of its threads. It would wait for ever for an answer."""
+        """Raise `EngineError` if the engine has stopped, or if this is a forked child."""
+        # A forked child has a copy of the engine, but none of its threads. It would wait for ever for a result.
         if os.getpid() != self._pid:
             raise EngineError(
                 f"This engine belongs to process {self._pid}, and cannot be used in a forked child. "
                 "Use it from threads, start another Engine in the child, or share one through `seamline serve`."
             )
+        if self._stop_reason:
+            raise EngineError(str(self._stop_reason)) from self._stop_reason
 
     def close(self) -> None:
-        """In a forked child it does nothing, since the ranks are the parent's."""
+        """Stop the loop and the ranks. In a forked child it does nothing, since the ranks are the parent's."""
         if os.getpid() != self._pid:
             return
-        if not self._failure:
+        if not self._stop_reason:
             self._script_failure = self._script.failure()
-            self._failure = self._failure or self._shutdown
-        self._inbox.put(lambda: None)
-        if self._watchdog.ident and threading.current_thread() not in (self._thread, self._watchdog):
+            self._stop(self._clean_shutdown)
+        self._inbox.put(lambda: None)  # wakes an idle loop
+        has_started = self._watchdog.ident is not None
+        on_own_thread = threading.current_thread() in (self._thread, self._watchdog)
+        if has_started and not on_own_thread:
             self._close_workers()  # this ends a step that runs in other processes
             self._watchdog.join()
 
-    def _close_workers(self) -> None:
-        self._workers.close(self._script_failure if self._failure is self._shutdown else self._failure)
-
     def _post(self, task: Callable[[], None]) -> None:
-        # A stopping loop notes why and then empties the inbox, so either it meets this task or we see the failure.
+        """Have the loop's thread run `task` between two steps."""
         self.check()
         if not self._thread.ident:
             raise EngineError("The engine has no weights yet. They load when the block of `Engine.starting` ends.")
         self._inbox.put(task)
+        # A stopping loop sets its reason and then drains the inbox. So either it runs this task, or we see the reason.
         self.check()
 
-    def _ask(self, question: Callable[[], T]) -> T:
-        answer: Future[T] = Future()
-        self._post(lambda: answer.set_result(question()))
-        return answer.result()
+    def _post_and_wait(self, task: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._post(lambda: future.set_result(task()))
+        return future.result()
 
-    def _serve(self) -> None:
+    # These run on the loop's thread.
+
+    def _run(self) -> None:
         try:
-            while not self._failure:
-                self._turn()
+            while not self._stop_reason:
+                self._run_once()
         except EngineError as error:
-            self._failure = self._failure or error
+            self._stop(error)
         except BaseException as error:
-            failure = EngineError(f"The engine stopped: its loop failed with {error!r}")
-            failure.__cause__ = error
-            self._failure = self._failure or failure
+            reason = EngineError(f"The engine stopped: its loop failed with {error!r}")
+            reason.__cause__ = error
+            self._stop(reason)
         try:
             self._close_workers()
         finally:
             self._fail_requests()
 
-    def _watch(self) -> None:
+    def _run_once(self) -> None:
+        """Take in new requests, submit every step that there is room for, and wait for one to end."""
+        self._drain_inbox()
+        any_busy = False
+        any_room = False
+        for replica, scheduler in enumerate(self._schedulers):
+            self._submit_steps(replica, scheduler)
+            any_busy = any_busy or scheduler.is_busy
+            any_room = any_room or scheduler.has_room
+        if not any_busy:
+            self._wait_while_idle()
+            return
+        finished_step = self._collect(INBOX_POLL_SECONDS if any_room else IDLE_POLL_SECONDS)
+        if finished_step:
+            replica, replies = finished_step
+            self._schedulers[replica].complete(replies)
+
+    def _submit_steps(self, replica: int, scheduler: Scheduler) -> None:
+        while descriptor := scheduler.next_step():
+            self._workers.submit(replica, descriptor)
+            self._num_steps += 1
+            if self._traffic:
+                self._collective_bytes.update(self._traffic(descriptor))
+
+    def _collect(self, timeout: float) -> tuple[int, list[Reply]] | None:
+        self._collecting = True
+        try:
+            finished_step = self._workers.collect(timeout)
+        finally:
+            self._collecting = False
+        if self._stop_reason:  # the watchdog may be failing the step's requests
+            return None
+        return finished_step
+
+    def _wait_while_idle(self) -> None:
+        self._workers.check()
+        awaits_grammar = any(group.num_requests for group in self._groups)  # nothing else keeps them out of a step
+        try:
+            task = self._inbox.get(timeout=GRAMMAR_POLL_SECONDS if awaits_grammar else IDLE_POLL_SECONDS)
+        except queue.Empty:
+            return
+        task()
+
+    def _drain_inbox(self) -> None:
+        while not self._inbox.empty():
+            task = self._inbox.get()
+            task()
+
+    def _gather_stats(self) -> Stats:
+        groups = self._groups
+        pools = [group.pool for group in groups]
+        acceptances = [group.output_processor.acceptance for group in groups]
+        return Stats(
+            waiting=sum(len(group.waiting) for group in groups),
+            running=sum(len(group.running) for group in groups),
+            preemptions=sum(group.num_preemptions for group in groups),
+            steps=self._num_steps,
+            collective_bytes={collective.value: count for collective, count in self._collective_bytes.items()},
+            pages=sum(pool.num_pages for pool in pools),
+            leased_pages=sum(pool.num_pages - pool.num_available for pool in pools),
+            cached_pages=sum(pool.num_evictable for pool in pools),
+            verify_steps=sum(acceptance.steps for acceptance in acceptances),
+            drafted_tokens=sum(acceptance.drafted for acceptance in acceptances),
+            accepted_tokens=sum(acceptance.accepted for acceptance in acceptances),
+        )
+
+    # These stop the engine, from whichever thread finds that it must.
+
+    def _run_watchdog(self) -> None:
         """It ends with the loop's thread, or `STEP_END_SECONDS` after the engine has stopped within a step."""
-        while self._thread.is_alive() and not (self._failure and self._collecting):
-            self._thread.join(WATCH_SECONDS)
+        while self._thread.is_alive():
+            if self._stop_reason and self._collecting:
+                break
+            self._thread.join(WATCHDOG_POLL_SECONDS)
             try:
-                self._workers.watch(WATCH_SECONDS)
+                self._workers.tick_watchdog(WATCHDOG_POLL_SECONDS)
             except EngineError as error:
-                self._failure = self._failure or error
+                self._stop(error)
         self._fail_requests()
         self._thread.join(STEP_END_SECONDS)
 
+    def _stop(self, reason: EngineError) -> None:
+        self._stop_reason = self._stop_reason or reason
+
+    def _close_workers(self) -> None:
+        if self._stop_reason is self._clean_shutdown:
+            self._workers.close(self._script_failure)
+        else:
+            self._workers.close(self._stop_reason)
+
     def _fail_requests(self) -> None:
-        with self._failing_requests:
-            self._empty_inbox()
+        with self._fail_requests_lock:
+            self._drain_inbox()
             for group in self._groups:
                 for request in (*group.running, *group.waiting):
-                    request.abort(str(self._failure))
-
-    def _turn(self) -> None:
-        self._empty_inbox()
-        busy = has_room = False
-        for replica, scheduler in enumerate(self._schedulers):
-            while descriptor := scheduler.next_step():
-                self._workers.submit(replica, descriptor)
-                self._steps += 1
-                if self._traffic:
-                    self._sent.update(self._traffic(descriptor))
-            busy = busy or bool(scheduler.in_flight)
-            has_room = has_room or scheduler.has_room
-        if not busy:
-            self._workers.check()
-            with suppress(queue.Empty):
-                self._inbox.get(timeout=MASK_SECONDS if any(group.load for group in self._groups) else IDLE_SECONDS)()
-        elif answered := self._collect(ARRIVAL_SECONDS if has_room else IDLE_SECONDS):
-            replica, answers = answered
-            self._schedulers[replica].complete(answers)
-
-    def _collect(self, seconds: float) -> tuple[int, list[Reply]] | None:
-        self._collecting = True
-        try:
-            answered = self._workers.collect(seconds)
-        finally:
-            self._collecting = False
-        return None if self._failure else answered  # the watchdog may be failing the step's requests
-
-    def _empty_inbox(self) -> None:
-        while not self._inbox.empty():
-            self._inbox.get()()
+                    request.abort(str(self._stop_reason))

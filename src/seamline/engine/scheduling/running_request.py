@@ -1,38 +1,48 @@
-"""One request while it holds pages: the segments that it sends, and what it makes of their replies."""
+"""The scheduler's record of a request that holds cache pages, and the queues in which such requests wait for a step."""
 
-from collections.abc import Sequence
+from collections import deque
 from dataclasses import dataclass, field
-from typing import cast
 
-from seamline.cache.page_pool import Lease, pages_for
+from seamline.cache.page_pool import Allocation, pages_for
 from seamline.engine.requests.request import Request
-from seamline.engine.scheduling.drafters import Drafter, ModelDrafter
-from seamline.engine.scheduling.waiting_queue import Call
-from seamline.executor.descriptor import Reply, Segment
+from seamline.engine.scheduling.drafters import DraftConfig, Drafter, ModelDrafter, NgramDrafter
+from seamline.engine.scheduling.request_status import TRANSITIONS, RequestStatus
+from seamline.engine.scheduling.waiting_queue import CallId
+from seamline.executor.descriptor import Segment
 from seamline.kernels.sampling import SampleRequest
 
 
 @dataclass(slots=True, eq=False)
 class RunningRequest:
-    """From a request's admission until it ends or is preempted."""
+    """It lasts from a request's admission until the request is freed or preempted."""
 
     request: Request
-    lease: Lease
-    state: int
-    num_scheduled: int  # tokens whose rows are cached, or on their way
-    num_verified: int = 0  # tokens whose rows led to finite logits; only these may serve as a prefix
-    in_flight: int = 0  # steps
-    awaits_decode: bool = False
-    prefix_published: bool = False  # its prompt, as a prefix
+    call: CallId
+    allocation: Allocation
+    slot: int  # the slot for recurrent state that it was admitted with. Every running request holds one
+    overtook: bool  # whether it was admitted ahead of a longer prompt
+
+    status: RequestStatus = RequestStatus.WAITING  # changed only by `move_to`
+    num_scheduled: int = field(init=False)  # tokens that are in the cache, or in a step in flight
+    num_verified: int = 0  # tokens that led to finite logits. Only these may be published as a prefix
+    num_prefill_tokens: int = field(init=False)  # those that it had to compute when it was admitted
+    num_steps_in_flight: int = 0  # the draft model's too
+    prefix_published: bool = False
+
     drafter: Drafter | None = None
-    spare: int | None = None  # a second slot, in which a recurrence tries a draft
-    slot: int = 0  # the one that it was admitted with
-    call: Call = None
-    out_of_turn: bool = False  # it was admitted ahead of a longer prompt
-    prefill_tokens: int = field(init=False)  # all that it had to compute when it was admitted
+    model_drafter: ModelDrafter | None = None  # the same object, if it drafts with a model
+    # A recurrent model verifies a draft on a copy of its state. The two slots swap roles if all is accepted.
+    state_slot: int = field(init=False)
+    spare_slot: int | None = None
 
     def __post_init__(self) -> None:
-        self.prefill_tokens = self.num_unscheduled
+        self.state_slot = self.slot
+        self.num_scheduled = self.allocation.num_cached_tokens
+        self.num_prefill_tokens = self.num_unscheduled
+
+    def move_to(self, status: RequestStatus) -> None:
+        assert status in TRANSITIONS[self.status], f"a request cannot go from {self.status.name} to {status.name}"
+        self.status = status
 
     @property
     def num_unscheduled(self) -> int:
@@ -40,45 +50,75 @@ class RunningRequest:
         return max(len(self.request.tokens) - self.num_scheduled, 0)
 
     @property
-    def draft_model(self) -> ModelDrafter | None:
-        return self.drafter if isinstance(self.drafter, ModelDrafter) else None
+    def num_publishable(self) -> int:
+        """The tokens that may serve as a prefix. The same pages must hold the draft model's keys for them too."""
+        if self.model_drafter:
+            return min(self.num_verified, self.model_drafter.num_fed)
+        return self.num_verified
 
-    @property
-    def shareable(self) -> int:
-        """The tokens that may serve as a prefix. A draft model's keys lie in the same pages."""
-        return min(self.num_verified, self.draft_model.fed) if self.draft_model else self.num_verified
+    def attach_drafter(self, config: DraftConfig) -> None:
+        spare_slot = self.slot + config.spare_slots
+        if config.model:
+            self.model_drafter = ModelDrafter(self.request, config.model, self.num_scheduled, self.slot, spare_slot)
+            self.drafter = self.model_drafter
+        else:
+            self.drafter = NgramDrafter(self.request)
+        if config.target_scans:
+            self.spare_slot = spare_slot
 
-    def segment(self, tokens: list[int], draws: list[SampleRequest]) -> Segment:
-        """Send the next tokens."""
+    def schedule_prefill(self, end: int) -> Segment:
+        """The prompt's next chunk, up to position `end`."""
         start = self.num_scheduled
-        self.num_scheduled += len(tokens)
-        self.in_flight += 1
-        segment = Segment(tokens, start, self.lease.pages[: pages_for(self.num_scheduled)], self.state, draws)
-        self.request.fill(segment)
-        if self.draft_model:
-            segment.taps += self.draft_model.model.taps
+        segment = self._schedule(self.request.tokens[start:end], self.request.draws(start, end))
+        if start == self.allocation.num_cached_tokens:
+            segment.restore = self.allocation.restore_slot
+        if not self.num_unscheduled:
+            self.move_to(RequestStatus.SAMPLING)
         return segment
 
-    def decode(self, draft: list[int]) -> Segment:
-        """The newest token and a draft after it. A recurrence also sees again what it had to take back."""
+    def schedule_decode(self, draft: list[int]) -> Segment:
+        """The newest token, and the draft after it. A recurrent model also recomputes what it had to roll back."""
         request = self.request
-        draws = [request.next_draw(draft[:length]) for length in range(len(draft) + 1)]
-        segment = self.segment(request.tokens[self.num_scheduled :] + draft, draws)
-        if draft and self.spare is not None:
-            segment.state, segment.restore = self.spare, self.state
-        self.awaits_decode = False
+        samples = [request.next_draw(draft[:length]) for length in range(len(draft) + 1)]
+        segment = self._schedule(request.tokens[self.num_scheduled :] + draft, samples)
+        if draft and self.spare_slot is not None:
+            segment.restore = self.state_slot
+            segment.state = self.spare_slot
+        self.move_to(RequestStatus.SAMPLING)
         return segment
 
-    def settle(self, segment: Segment, rejected: int) -> None:
-        """After a draft's verdict. Rejected keys are simply written over, but a recurrence must start again."""
-        if self.spare is None:
-            self.num_scheduled -= rejected
-        elif rejected:
+    def resolve_draft(self, segment: Segment, num_rejected: int) -> None:
+        """Keep the part of a verified draft that was accepted, and roll back the rest."""
+        if self.spare_slot is None:  # the next step simply overwrites the rejected keys
+            self.num_scheduled -= num_rejected
+        elif num_rejected:  # recurrent state cannot be rewound, so go back to the state before the segment
             self.num_scheduled = segment.start
         else:
-            self.state, self.spare = self.spare, self.state
+            self.state_slot, self.spare_slot = self.spare_slot, self.state_slot
 
-    def tapped(self, segment: Segment, replies: Sequence[Reply]) -> list[tuple[bytes, ...]]:
-        """For each of the segment's tokens, the rows of its taps."""
-        rows, count = cast(Sequence[bytes], replies[len(segment.draws) :]), len(segment.tokens)
-        return [tuple(rows[token::count]) for token in range(count)] if rows else []
+    def _schedule(self, tokens: list[int], samples: list[SampleRequest]) -> Segment:
+        start = self.num_scheduled
+        self.num_scheduled += len(tokens)
+        self.num_steps_in_flight += 1
+        pages = self.allocation.pages[: pages_for(self.num_scheduled)]
+        segment = Segment(tokens, start, pages, self.state_slot, samples)
+        self.request.fill(segment)
+        if self.model_drafter:
+            segment.taps += self.model_drafter.model.taps
+        return segment
+
+
+class RunQueues:
+    """The running requests of one DP group that wait for a step, by the kind of step. Each queue is oldest first."""
+
+    def __init__(self) -> None:
+        self.prefill: deque[RunningRequest] = deque()  # those that are PREFILLING
+        self.decode: deque[RunningRequest] = deque()  # those that are READY
+        # Those that need a step of the draft model. It follows the target through the prompt and to the very end, so
+        # these need not be DRAFTING, and may be in the prefill queue too.
+        self.draft: deque[RunningRequest] = deque()
+
+    def remove(self, running: RunningRequest) -> None:
+        for queue in (self.prefill, self.decode, self.draft):
+            if running in queue:
+                queue.remove(running)

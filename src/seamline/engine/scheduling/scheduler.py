@@ -1,103 +1,119 @@
-"""Continuous batching for one replica: turns its DP groups' requests into step descriptors. It knows no model."""
+"""The scheduler of one replica: joins its DP groups' batches into step descriptors, and hands back the replies."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seamline.engine.requests.request import Request
-from seamline.engine.scheduling.dp_group import DPGroup, Work
+from seamline.engine.scheduling.batch_builder import Batch, count_rows
+from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.executor.descriptor import Reply, StepDescriptor
 
-OVERLOAD_REQUESTS = 4  # a cached prefix is worth joining a group with this many requests more than the least loaded
+LayerRange = tuple[int, int]  # half-open
 
 
 @dataclass(frozen=True)
 class StepLimits:
-    rows: int  # the most in one step of one DP group
+    rows: int  # the token budget of one DP group in one step
     microbatches: int = 1  # the most steps in flight
-    layer_runs: Sequence[tuple[int, int]] = ()  # if any, a prefill pauses between them
+    layer_runs: Sequence[LayerRange] = ()  # for a split prefill, which pauses for a decode after each range
 
 
 class _ScheduledStep(NamedTuple):
-    work: list[Work]  # for each DP group
-    draft: bool = False
+    batches: list[Batch]  # one for each DP group
+    draft: bool = False  # whether the draft model runs it
 
 
 class Scheduler:
+    """It knows no model. `next_step` and `complete` alternate, with up to `microbatches` steps between them."""
+
     def __init__(self, groups: Sequence[DPGroup], limits: StepLimits) -> None:
         self.groups = groups
-        self.in_flight: deque[_ScheduledStep | None] = deque()  # None for a run of layers that answers nothing
         self._limits = limits
-        self._paused: list[Work] = []
-        self._layers_left: deque[tuple[int, int]] = deque()  # of the paused prefill
+        # Oldest first. None stands for a layer range of a split prefill that is not its last, and so has no replies.
+        self._in_flight: deque[_ScheduledStep | None] = deque()
+
+        self._split_prefill: list[Batch] = []  # the one that is under way
+        self._remaining_layers: deque[LayerRange] = deque()
         self._decode_is_due = False
 
     @property
+    def is_busy(self) -> bool:
+        """Whether a step is in flight."""
+        return bool(self._in_flight)
+
+    @property
     def has_room(self) -> bool:
-        return len(self.in_flight) < self._limits.microbatches
+        """Whether another step may be in flight."""
+        return len(self._in_flight) < self._limits.microbatches
 
     def next_step(self) -> StepDescriptor | None:
-        """The step to submit now, if there is room and work for one."""
+        """The step to submit now, if there is room and work for one. The draft model goes first."""
         if not self.has_room:
             return None
-        if descriptor := self._send([group.drafts(self._limits.rows) for group in self.groups], draft=True):
-            return descriptor
+        drafts = [group.batch_builder.schedule_drafts(self._limits.rows) for group in self.groups]
+        if any(drafts):
+            return self._start_step(drafts, draft=True)
         if self._limits.layer_runs:
             return self._next_split_step()
-        step = self._decodes()
-        for group, work in zip(self.groups, step, strict=True):
-            work += group.prefills(self._limits.rows - sum(len(segment.tokens) for _, segment in work))
-        return self._send(step)
+        return self._next_mixed_step()
 
-    def complete(self, answers: Sequence[Reply]) -> None:
-        """Take the answers of the oldest step in flight."""
-        step = self.in_flight.popleft()
+    def complete(self, replies: Sequence[Reply]) -> None:
+        """Take the replies of the oldest step in flight."""
+        step = self._in_flight.popleft()
         if step is None:
             return
         start = 0
-        for group, work in zip(self.groups, step.work, strict=True):
-            complete = group.complete_draft if step.draft else group.complete
-            for run, segment in work:
+        for group, batch in zip(self.groups, step.batches, strict=True):
+            processor = group.output_processor
+            process = processor.process_draft if step.draft else processor.process
+            for running, segment in batch:
                 end = start + segment.replies
-                complete(run, segment, answers[start:end])
+                process(running, segment, replies[start:end])
                 start = end
 
+    def _next_mixed_step(self) -> StepDescriptor | None:
+        """Chunked prefill: decodes come first, and prompts fill the rest of the budget."""
+        batches = self._schedule_decodes()
+        for group, batch in zip(self.groups, batches, strict=True):
+            budget = self._limits.rows - count_rows(batch)
+            batch.extend(group.batch_builder.schedule_prefills(budget))
+        return self._start_step(batches)
+
     def _next_split_step(self) -> StepDescriptor | None:
-        """Decodes and runs of a prefill's layers take turns, while there are both."""
-        if self._decode_is_due and (descriptor := self._send(self._decodes())):
-            self._decode_is_due = False
-            return descriptor
-        if not self._layers_left:
-            self._paused = [group.prefills(self._limits.rows) for group in self.groups]
-            if not any(self._paused):
-                return self._send(self._decodes())
-            self._layers_left.extend(self._limits.layer_runs)
+        """Split prefill: a decode and a range of the prefill's layers take turns, while there are both."""
+        if self._decode_is_due:
+            decode = self._start_step(self._schedule_decodes())
+            if decode:
+                self._decode_is_due = False
+                return decode
+
+        if not self._remaining_layers:
+            self._split_prefill = [group.batch_builder.schedule_prefills(self._limits.rows) for group in self.groups]
+            if not any(self._split_prefill):
+                return self._start_step(self._schedule_decodes())
+            self._remaining_layers.extend(self._limits.layer_runs)
+
         self._decode_is_due = True
-        layers = self._layers_left.popleft()
-        self.in_flight.append(None if self._layers_left else _ScheduledStep(self._paused))
-        return _describe(self._paused, layers)
+        layers = self._remaining_layers.popleft()
+        is_last_range = not self._remaining_layers
+        self._in_flight.append(_ScheduledStep(self._split_prefill) if is_last_range else None)
+        return _descriptor(self._split_prefill, layers=layers)
 
-    def _decodes(self) -> list[Work]:
-        return [group.decodes(self._limits.rows, self._limits.microbatches) for group in self.groups]
+    def _schedule_decodes(self) -> list[Batch]:
+        limits = self._limits
+        return [group.batch_builder.schedule_decodes(limits.rows, limits.microbatches) for group in self.groups]
 
-    def _send(self, step: list[Work], draft: bool = False) -> StepDescriptor | None:
-        if not any(step):
+    def _start_step(self, batches: list[Batch], draft: bool = False) -> StepDescriptor | None:
+        """Count the batches as in flight, unless all are empty."""
+        if not any(batches):
             return None
-        self.in_flight.append(_ScheduledStep(step, draft))
-        return _describe(step, None, draft)
+        self._in_flight.append(_ScheduledStep(batches, draft))
+        return _descriptor(batches, draft=draft)
 
 
-def route(request: Request, groups: Sequence[DPGroup]) -> DPGroup:
-    """The group that holds most of its prefix, among those not overloaded; of equals, the least loaded."""
-    if len(groups) == 1:
-        return groups[0]
-    most = min(group.load for group in groups) + OVERLOAD_REQUESTS
-    return max(
-        (group for group in groups if group.load <= most),
-        key=lambda group: (group.pool.cached(request.keys, request.first_needed), -group.load),
-    )
-
-
-def _describe(step: list[Work], layers: tuple[int, int] | None, draft: bool = False) -> StepDescriptor:
-    return StepDescriptor([[segment for _, segment in work] for work in step], layers, draft)
+def _descriptor(batches: list[Batch], layers: LayerRange | None = None, draft: bool = False) -> StepDescriptor:
+    groups = []
+    for batch in batches:
+        groups.append([segment for _, segment in batch])
+    return StepDescriptor(groups, layers, draft)

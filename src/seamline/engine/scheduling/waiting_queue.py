@@ -1,4 +1,4 @@
-"""The requests that wait for cache pages and a state slot, and whose turn it is."""
+"""The requests that wait for cache pages and a state slot, in an order that is fair between clients."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
@@ -6,23 +6,23 @@ from dataclasses import dataclass
 
 from seamline.engine.requests.request import Request
 
-Call = Hashable
-"""Equal for requests that were submitted together, such as the samples of one prompt or the prompts of one batch."""
+CallId = Hashable
+"""Equal for the requests of one API call, such as the samples of one prompt or the prompts of one batch."""
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
+class WaitingRequest:
     request: Request
-    call: Call
-    uncached_tokens: int  # what its prefill would have had to compute when it joined the queue
+    call: CallId
+    num_uncached_tokens: int  # what its prefill would have had to compute when it joined the queue
 
 
 class WaitingQueue:
-    """Each call has a line of its own, and the calls take turns. So a large batch holds up no other client."""
+    """Each call has a FIFO queue of its own, and the calls take turns. So a large batch holds up no other client."""
 
     def __init__(self) -> None:
-        self._lines: OrderedDict[Call, OrderedDict[Request, Ticket]] = OrderedDict()
-        self._call_of: dict[Request, Call] = {}
+        self._queues: OrderedDict[CallId, OrderedDict[Request, WaitingRequest]] = OrderedDict()
+        self._call_of: dict[Request, CallId] = {}
 
     def __len__(self) -> int:
         return len(self._call_of)
@@ -33,35 +33,39 @@ class WaitingQueue:
     def __contains__(self, request: Request) -> bool:
         return request in self._call_of
 
-    def append(self, ticket: Ticket) -> None:
-        self._lines.setdefault(ticket.call, OrderedDict())[ticket.request] = ticket
-        self._call_of[ticket.request] = ticket.call
+    def append(self, waiting: WaitingRequest) -> None:
+        queue = self._queues.setdefault(waiting.call, OrderedDict())
+        queue[waiting.request] = waiting
+        self._call_of[waiting.request] = waiting.call
 
-    def prepend(self, ticket: Ticket) -> None:
-        """For a preempted request, which has had its turn already."""
-        self.append(ticket)
-        self._lines[ticket.call].move_to_end(ticket.request, last=False)
-        self._lines.move_to_end(ticket.call, last=False)
+    def prepend(self, waiting: WaitingRequest) -> None:
+        """Put it first in its call, and its call first. For a preempted request, which has waited once already."""
+        self.append(waiting)
+        self._queues[waiting.call].move_to_end(waiting.request, last=False)
+        self._queues.move_to_end(waiting.call, last=False)
 
     def remove(self, request: Request) -> None:
         """The rest of its call goes behind the other calls."""
         call = self._call_of.pop(request)
-        del self._lines[call][request]
-        if self._lines[call]:
-            self._lines.move_to_end(call)
+        queue = self._queues[call]
+        del queue[request]
+        if queue:
+            self._queues.move_to_end(call)
         else:
-            del self._lines[call]
+            del self._queues[call]
 
-    def heads(self) -> Iterator[Ticket]:
+    def heads(self) -> Iterator[WaitingRequest]:
         """The first request of each call."""
-        return (next(iter(line.values())) for line in self._lines.values())
+        for queue in self._queues.values():
+            yield next(iter(queue.values()))
 
-    def next_in_turn(self, running_per_call: Counter[Call]) -> Ticket | None:
-        """From the call that has the fewest requests running. Of equals, from the one that has waited longest."""
+    def next_in_turn(self, running_per_call: Counter[CallId]) -> WaitingRequest | None:
+        """The head of the call that has the fewest requests running. A tie goes to the call that has waited longest."""
         best = None
-        for ticket in self.heads():
-            if not running_per_call[ticket.call]:
-                return ticket
-            if best is None or running_per_call[ticket.call] < running_per_call[best.call]:
-                best = ticket
+        for head in self.heads():
+            num_running = running_per_call[head.call]
+            if num_running == 0:
+                return head
+            if best is None or num_running < running_per_call[best.call]:
+                best = head
         return best

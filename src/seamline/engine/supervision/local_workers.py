@@ -109,7 +109,7 @@ class LocalWorkers(Workers):
             self._running = None
         return replica, drawn
 
-    def watch(self, seconds: float) -> None:
+    def tick_watchdog(self, seconds: float) -> None:
         if running := self._running:
             if running.watched_seconds >= self._watchdog:
                 raise EngineError(self._steps.overdue(running.replica, self._status_table, self._watchdog))

@@ -19,7 +19,7 @@ class Workers(ABC):
         Raises EngineError, naming the rank and the cause, if a rank has died or a step has outlasted the watchdog.
         """
 
-    def watch(self, seconds: float) -> None:
+    def tick_watchdog(self, seconds: float) -> None:
         """Raise that EngineError if a step that holds up `collect` is stuck. A second thread asks every `seconds`."""
         return None
 

@@ -1,0 +1,180 @@
+"""Chooses one DP group's tokens for a step: decodes, chunks of prompts, or the draft model's input.
+
+Each token is one row of the step, and a step has a budget of rows.
+"""
+
+import math
+
+from seamline.cache.page_pool import PagePool
+from seamline.engine.scheduling.admission import Admission
+from seamline.engine.scheduling.request_status import RequestStatus
+from seamline.engine.scheduling.running_request import RunningRequest, RunQueues
+from seamline.executor.descriptor import Segment
+from seamline.kernels.operands import PAGE_TOKENS
+
+SHORT_PROMPT_RATIO = 4  # a prompt is short beside one that is this many times as long
+PREFILL_SHARE = 1 / 4  # of a step's rows, which decodes and drafts leave to a prompt that needs them
+
+Batch = list[tuple[RunningRequest, Segment]]
+"""One DP group's part of a step."""
+
+
+def count_rows(batch: Batch) -> int:
+    return sum(len(segment.tokens) for _, segment in batch)
+
+
+class BatchBuilder:
+    def __init__(self, pool: PagePool, admission: Admission, queues: RunQueues) -> None:
+        self._pool = pool
+        self._admission = admission
+        self._queues = queues
+
+    def schedule_drafts(self, budget: int) -> Batch:
+        """The draft model's input, for the requests that need a step of it."""
+        batch: Batch = []
+        while budget and self._queues.draft:
+            running = self._queues.draft.popleft()
+            assert running.model_drafter
+            running.num_steps_in_flight += 1
+            segment = running.model_drafter.schedule(budget, running.allocation.pages)
+            batch.append((running, segment))
+            budget -= len(segment.tokens)
+        return batch
+
+    def schedule_decodes(self, budget: int, num_microbatches: int) -> Batch:
+        """The newest token and any draft, for this microbatch's share of the running requests."""
+        self._admission.begin_step()
+        self._admit_new_calls(budget, max_running=budget * num_microbatches)
+        if self._queues.prefill:
+            num_prompt_tokens = sum(running.num_unscheduled for running in self._queues.prefill)
+            budget -= min(int(budget * PREFILL_SHARE), num_prompt_tokens)
+        max_requests = math.ceil(len(self._admission.running) / num_microbatches)
+
+        batch: Batch = []
+        skipped = []
+        queue = self._queues.decode
+        while queue and budget and len(batch) < max_requests:
+            running = queue.popleft()
+            segment = self._schedule_decode(running, budget)
+            if segment is None:
+                skipped.append(running)
+                continue
+            batch.append((running, segment))
+            budget -= len(segment.tokens)
+
+        for running in reversed(skipped):
+            if running.status is RequestStatus.READY:  # an older request may have preempted it since
+                queue.appendleft(running)
+        return batch
+
+    def schedule_prefills(self, budget: int) -> Batch:
+        """Chunks of prompts, in their order of arrival. But up to half the rows go to much shorter prompts."""
+        if not budget:
+            return []
+        queue = self._queues.prefill
+        short_prompts: Batch = []
+        in_order: Batch = []
+
+        first = self._pop_next_prefill()
+        if first:
+            short_prompts = self._schedule_short_prefills(budget // 2, long_tokens=first.num_prefill_tokens)
+            queue.appendleft(first)
+            in_order = self._schedule_prefills_in_order(budget - count_rows(short_prompts))
+        elif blocked := self._admission.next_in_turn():  # it cannot start yet, so short prompts may have all the rows
+            short_prompts = self._schedule_short_prefills(budget, long_tokens=blocked.num_uncached_tokens)
+
+        # An unfinished prompt whose turn it was keeps its place. A short one that went ahead joins the queue's end.
+        for running, _ in reversed(in_order):
+            if running.status is RequestStatus.PREFILLING:
+                queue.appendleft(running)
+        for running, _ in short_prompts:
+            if running.status is RequestStatus.PREFILLING:
+                queue.append(running)
+        return short_prompts + in_order
+
+    def _admit_new_calls(self, budget: int, max_running: int) -> None:
+        """Let calls with nothing running into a full group, until their prompts would fill a step."""
+        while budget > 0:
+            running = self._admission.admit_by_preempting(max_running)
+            if running is None:
+                return
+            self._queues.prefill.append(running)
+            budget -= running.num_unscheduled
+
+    def _schedule_decode(self, running: RunningRequest, budget: int) -> Segment | None:
+        """Returns None if the request must wait: for rows, for its grammar's mask, or for a page."""
+        request = running.request
+        num_tokens = len(request.tokens)
+        rows_for_draft = budget - (num_tokens - running.num_scheduled)
+        if rows_for_draft < 0:
+            return None
+        if request.grammar_matcher and not request.grammar_matcher.is_ready():
+            return None
+        needs_page = num_tokens > len(running.allocation.pages) * PAGE_TOKENS
+        if needs_page and not self._admission.append_page(running):
+            return None
+
+        draft = running.drafter.tokens[:rows_for_draft] if running.drafter else []
+        segment = running.schedule_decode(draft)
+        if not draft:  # a draft may yet be rejected, so the state after it is not saved
+            segment.save = self._pool.allocate_snapshot(running.allocation, running.num_scheduled)
+        return segment
+
+    def _schedule_prefills_in_order(self, budget: int) -> Batch:
+        batch: Batch = []
+        while budget:
+            running = self._pop_next_prefill()
+            if running is None:
+                break
+            segment = self._schedule_chunk(running, budget)
+            batch.append((running, segment))
+            budget -= len(segment.tokens)
+        return batch
+
+    def _schedule_short_prefills(self, budget: int, long_tokens: int) -> Batch:
+        """Chunks of the prompts that are short beside one of `long_tokens`, the shortest first."""
+        batch: Batch = []
+        while budget:
+            running = self._pop_shortest_prefill(max_tokens=long_tokens // SHORT_PROMPT_RATIO)
+            if running is None:
+                break
+            segment = self._schedule_chunk(running, budget)
+            batch.append((running, segment))
+            budget -= len(segment.tokens)
+        return batch
+
+    def _pop_next_prefill(self) -> RunningRequest | None:
+        """The head of the prefill queue. If that is empty, the next waiting request, provided it can be admitted."""
+        if self._queues.prefill:
+            return self._queues.prefill.popleft()
+        waiting = self._admission.next_in_turn()
+        return self._admission.admit(waiting) if waiting else None
+
+    def _pop_shortest_prefill(self, max_tokens: int) -> RunningRequest | None:
+        """The prompt with the least left to compute, running or waiting, if that is at most `max_tokens`."""
+        shortest = min(self._queues.prefill, key=lambda running: running.num_unscheduled, default=None)
+        if shortest and shortest.num_unscheduled > max_tokens:
+            shortest = None
+        if shortest:
+            max_tokens = shortest.num_unscheduled - 1  # a waiting request must be shorter still
+
+        waiting = self._admission.shortest_waiting()
+        if waiting and waiting.num_uncached_tokens <= max_tokens:
+            admitted = self._admission.admit(waiting)
+            if admitted:
+                return admitted
+        if shortest:
+            self._queues.prefill.remove(shortest)
+        return shortest
+
+    def _schedule_chunk(self, running: RunningRequest, budget: int) -> Segment:
+        """The next tokens of a prompt. A chunk ends early where a snapshot of recurrent state is to be saved."""
+        start = running.num_scheduled
+        end = min(start + budget, len(running.request.tokens))
+        for point in running.allocation.snapshot_points:
+            if point > start:
+                end = min(end, point)
+                break
+        segment = running.schedule_prefill(end)
+        segment.save = self._pool.allocate_snapshot(running.allocation, end)
+        return segment
