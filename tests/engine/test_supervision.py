@@ -17,7 +17,7 @@ import pytest
 import seamline
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
-from seamline.engine.supervision import process_workers
+from seamline.engine.supervision import load_monitor
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import CheckpointError, EngineError
 from seamline.executor.descriptor import Segment, StepDescriptor
@@ -63,8 +63,8 @@ def start(tiny):
     with ExitStack() as stack:
 
         def start(progress=None, **flags):
-            job = prepare(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).job
-            return stack.enter_context(closing(start_workers(job, progress)))
+            rank_config = prepare(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).job
+            return stack.enter_context(closing(start_workers(rank_config, progress)))
 
         yield start
 
@@ -109,10 +109,10 @@ def test_replicas_and_pipelines_answer_their_steps_in_order(start, transport):
     for number, descriptor in enumerate(steps):
         workers.submit(number % 2, descriptor)
     answers = sorted((workers.collect(PATIENCE) for _ in steps), key=lambda answer: answer[0])
-    for descriptor, (_, drawn) in zip(steps[::2] + steps[1::2], answers, strict=True):
+    for descriptor, (_, replies) in zip(steps[::2] + steps[1::2], answers, strict=True):
         alone.submit(0, descriptor)
         expected = [entry.logprob for entry in alone.collect()[1]]
-        assert [entry.logprob for entry in drawn] == pytest.approx(expected, abs=1e-4)
+        assert [entry.logprob for entry in replies] == pytest.approx(expected, abs=1e-4)
     assert workers.collect(0) is None
 
 
@@ -122,15 +122,15 @@ def test_steps_and_answers_larger_than_a_socket_holds_do_not_deadlock(start):
     for _ in range(8):
         workers.submit(0, large)
     for _ in range(8):
-        assert [len(drawn.top) for drawn in workers.collect(PATIENCE)[1]] == [200] * 100
+        assert [len(replies.top) for replies in workers.collect(PATIENCE)[1]] == [200] * 100
 
 
 def test_steps_and_answers_of_megabytes_pass_each_other(start, prelude):
-    """Each rank answers with its descriptor's tokens, while the front still has later steps to write to it."""
+    """Each rank answers with its descriptor's tokens, while the engine still has later steps to write to it."""
     prelude("""
         from seamline.engine.ranks import rank_main
 
-        rank_main._run = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
+        rank_main._run_step = lambda rank, descriptor: [(0, bytes(descriptor.groups[0][0].tokens) * 4)]
     """)
     workers, tokens = start(pp_size=2), list(range(256)) * 4096
     for _ in range(3):
@@ -187,10 +187,10 @@ def test_a_rank_that_dies_while_loading_is_named(start, sabotage):
 def test_a_rank_that_is_stuck_while_loading_is_named(start, sabotage, monkeypatch):
     def grow_impatient(loaded):
         if loaded >= 0.5:
-            monkeypatch.setattr(process_workers, "LOADING_SECONDS", 0.5)
+            monkeypatch.setattr(load_monitor, "MIN_LOAD_TIMEOUT_SECONDS", 0.5)
 
     sabotage(1, "__init__", "signal.pause()")
-    with pytest.raises(EngineError, match=r"Loading has stood still for 0\.5 s: rank 1 is at 0%\. "):
+    with pytest.raises(EngineError, match=r"Loading has made no progress for 0\.5 s: rank 1 is at 0%\. "):
         start(grow_impatient, tp_size=2, watchdog_timeout=0.5)
 
 
@@ -231,12 +231,12 @@ def test_the_death_of_the_ranks_parent_is_reported_and_ends_them(start):
 
 def test_a_checkpoint_that_a_rank_cannot_read_is_the_users_error(tiny, tmp_path, capfd):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
-    job = prepare(Settings.from_flags(folder, tp_size=2)).job
+    rank_config = prepare(Settings.from_flags(folder, tp_size=2)).job
     for file in folder.glob("*.safetensors"):
         os.truncate(file, file.stat().st_size - 100)
     capfd.readouterr()
     with pytest.raises(CheckpointError, match="safetensors"):
-        start_workers(job)
+        start_workers(rank_config)
     assert capfd.readouterr() == ("", "")
 
 
@@ -331,10 +331,10 @@ def test_ranks_outlive_the_thread_that_started_them_and_close_from_another(start
 @pytest.mark.parametrize(
     ("transport", "death"), [("shm", signal.SIGKILL), ("shm", signal.SIGINT), ("gloo", signal.SIGKILL)]
 )
-def test_a_front_that_is_killed_or_interrupted_leaves_nothing(tiny, tmp_path, sabotage, transport, death):
+def test_a_script_that_is_killed_or_interrupted_leaves_nothing(tiny, tmp_path, sabotage, transport, death):
     """The script has no __main__ guard, and the signal goes to its process group, as a terminal's does."""
     sabotage(0, "step", "print('noise', flush=True)")
-    script = tmp_path / "front.py"
+    script = tmp_path / "script.py"
     source = f"""
         import seamline
         try:
@@ -350,15 +350,15 @@ def test_a_front_that_is_killed_or_interrupted_leaves_nothing(tiny, tmp_path, sa
     (scratch := tmp_path / "scratch").mkdir()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen([sys.executable, script], process_group=0, env=environment, **pipes) as front:
+    with subprocess.Popen([sys.executable, script], process_group=0, env=environment, **pipes) as engine_process:
         try:
-            assert front.stdout.readline() == "busy\n"
-            family = psutil.Process(front.pid).children(recursive=True)
+            assert engine_process.stdout.readline() == "busy\n"
+            family = psutil.Process(engine_process.pid).children(recursive=True)
             maps = [part for process in family for part in process.memory_maps(grouped=False)]
             shared = {part.path for part in maps if part.perms == "rw-s"}
         finally:
-            os.killpg(front.pid, death)
-        out, err = front.communicate(timeout=PATIENCE)
+            os.killpg(engine_process.pid, death)
+        out, err = engine_process.communicate(timeout=PATIENCE)
     assert (out, "Traceback" in err) == ("", False)
     assert len(family) == 3
     eventually(lambda: all(map(has_ended, family)))

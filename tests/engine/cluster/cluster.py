@@ -17,7 +17,7 @@ from seamline.engine.preparation.hosts import Address
 
 PATIENCE = 240  # seconds; it only keeps a broken build from hanging the suite
 KEY = "open sesame, said Ali Baba"
-FRONT = Path(__file__).with_name("front.py")
+USER_SCRIPT = Path(__file__).with_name("user_script.py")
 
 
 def free_port():
@@ -61,10 +61,12 @@ class Cluster:
         return process
 
     def engines(self, model, **flags):
-        """front.py on every host, once host 0's has loaded."""
-        fronts = [self.start(host, FRONT, model, json.dumps(flags | self.flags(host))) for host in range(self.hosts)]
-        assert fronts[0].hear() == "ready"
-        return fronts
+        """user_script.py on every host, once host 0's has loaded."""
+        scripts = [
+            self.start(host, USER_SCRIPT, model, json.dumps(flags | self.flags(host))) for host in range(self.hosts)
+        ]
+        assert scripts[0].hear() == "ready"
+        return scripts
 
     def command(self, host, *arguments):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.flags(host).items()]

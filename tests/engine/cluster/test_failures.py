@@ -12,9 +12,9 @@ sweep = pytest.mark.sweep
 WATCHDOG = 6  # a cut counts after half of it, so that the error names the link and not merely a stuck step
 
 
-def assert_ends_with(front, pattern):
-    front.wait(PATIENCE)
-    status, _, errors = front.end()
+def assert_ends_with(process, pattern):
+    process.wait(PATIENCE)
+    status, _, errors = process.end()
     assert status == 1
     assert re.search(f"EngineError: .*{pattern}", errors, re.DOTALL), errors
 
@@ -33,11 +33,11 @@ def test_a_cut_link_is_named_on_both_sides(cluster, tiny, count, state):
     hosts = cluster(count)
     if not hosts.isolated:
         pytest.skip("loopback has no link to cut")
-    fronts = hosts.engines(tiny("llama"), tp_size=count, watchdog_timeout=WATCHDOG)
-    fronts[0].ask(state)
+    scripts = hosts.engines(tiny("llama"), tp_size=count, watchdog_timeout=WATCHDOG)
+    scripts[0].ask(state)
     hosts.cut(1)
-    for host, front in enumerate(fronts):
-        assert_ends_with(front, f"{named(hosts, int(host != 1))} is down, or the link to it is cut")
+    for host, process in enumerate(scripts):
+        assert_ends_with(process, f"{named(hosts, int(host != 1))} is down, or the link to it is cut")
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,11 @@ def test_a_cut_link_is_named_on_both_sides(cluster, tiny, count, state):
 )
 def test_a_host_that_is_killed_is_named_on_all_others(cluster, tiny, count, victim, state):
     hosts = cluster(count)
-    fronts = hosts.engines(tiny("llama"), tp_size=count)
-    fronts[0].ask(state)
-    fronts.pop(victim).kill()
-    for front in fronts:
-        assert_ends_with(front, f"the process on {named(hosts, victim)} has ended")
+    scripts = hosts.engines(tiny("llama"), tp_size=count)
+    scripts[0].ask(state)
+    scripts.pop(victim).kill()
+    for process in scripts:
+        assert_ends_with(process, f"the process on {named(hosts, victim)} has ended")
 
 
 @sweep
@@ -83,7 +83,7 @@ def test_a_script_that_fails_on_host_0_fails_on_all(cluster, tiny, script, cause
 @sweep
 @pytest.mark.parametrize("script", ["engine = start()", "engine = start()\nsys.exit(0)"])
 def test_a_script_that_exits_cleanly_with_its_engine_open_ends_cleanly_on_all(cluster, tiny, script):
-    ends = [front.end() for front in scripts_on(cluster(2), tiny("llama"), script)]
+    ends = [process.end() for process in scripts_on(cluster(2), tiny("llama"), script)]
     assert [status for status, _, _ in ends] == [0, 0], ends
 
 
@@ -112,10 +112,10 @@ def test_a_second_signal_ends_a_host_that_waits_for_host_0(cluster, tiny):
 
 
 def test_a_crash_of_host_0s_scheduler_is_a_failure_on_all_hosts(cluster, tiny):
-    fronts = cluster(2).engines(tiny("llama"), tp_size=2)
-    fronts[0].ask("crash")
-    for front in fronts:
-        assert_ends_with(front, "its loop failed with ZeroDivisionError")
+    scripts = cluster(2).engines(tiny("llama"), tp_size=2)
+    scripts[0].ask("crash")
+    for process in scripts:
+        assert_ends_with(process, "its loop failed with ZeroDivisionError")
 
 
 @sweep
@@ -131,27 +131,27 @@ def test_a_prompt_that_host_0_refuses_at_the_start_ends_all_hosts_with_its_cause
 @pytest.mark.parametrize("who", ["rank 3", "the parent process of rank 2 to rank 3"])
 def test_a_process_that_dies_on_another_host_is_named_on_all(cluster, tiny, who):
     hosts = cluster(3)
-    fronts = hosts.engines(tiny("llama"), tp_size=5)
-    fronts[0].ask("busy")
-    rank = fronts[1].rank(3)
+    scripts = hosts.engines(tiny("llama"), tp_size=5)
+    scripts[0].ask("busy")
+    rank = scripts[1].rank(3)
     (rank if who == "rank 3" else rank.parent()).kill()
-    for front in fronts:
-        assert_ends_with(front, f"{who} on {named(hosts, 1)} was killed by SIGKILL")
+    for process in scripts:
+        assert_ends_with(process, f"{who} on {named(hosts, 1)} was killed by SIGKILL")
 
 
 @sweep
 def test_the_watchdog_says_where_the_ranks_of_every_host_stand(cluster, tiny):
-    """One rank of host 1 is stopped, and so is the front process of host 2, which therefore cannot say."""
-    fronts = cluster(3).engines(tiny("llama"), tp_size=5, watchdog_timeout=WATCHDOG)
-    fronts[1].rank(3).suspend()
-    (silent := fronts[2].rank(4).parent().parent()).suspend()
-    fronts[0].ask("busy")
-    fronts[0].wait(PATIENCE)
+    """One rank of host 1 is stopped, and so is the engine process of host 2, which therefore cannot say."""
+    scripts = cluster(3).engines(tiny("llama"), tp_size=5, watchdog_timeout=WATCHDOG)
+    scripts[1].rank(3).suspend()
+    (silent := scripts[2].rank(4).parent().parent()).suspend()
+    scripts[0].ask("busy")
+    scripts[0].wait(PATIENCE)
     silent.resume()
     statuses = [
         "2 is in step 0, waiting at",
         "3 is in step 0, before its first",
         "4 is in step 0, on a host that does not",
     ]
-    for front in fronts:
-        assert_ends_with(front, ".*rank ".join(["--watchdog-timeout", *statuses]))
+    for process in scripts:
+        assert_ends_with(process, ".*rank ".join(["--watchdog-timeout", *statuses]))

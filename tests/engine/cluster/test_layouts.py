@@ -10,7 +10,7 @@ import seamline
 from seamline.checkpoint.config import Config
 from seamline.models.registry import describe
 from tests.engine.cluster.cluster import KEY, eventually
-from tests.engine.cluster.front import GREEDY, score
+from tests.engine.cluster.user_script import GREEDY, score
 from tests.support.adapters import random_adapter
 from tests.support.drafts import drafted
 from tests.support.draws import draw_layout
@@ -65,17 +65,17 @@ def alone(folder):
         return score(engine, PROMPTS)
 
 
-def assert_all_end_cleanly(fronts):
-    for front in fronts:
-        status, out, errors = front.end()
+def assert_all_end_cleanly(scripts):
+    for process in scripts:
+        status, out, errors = process.end()
         assert (status, out, "Traceback" in errors) == (0, "", False), errors
 
 
-def listening(front):
+def listening(process):
     """Read from the namespace's own table, which psutil would not do."""
     found = []
     for name in ("tcp", "tcp6"):
-        for line in Path(f"/proc/{front.pid}/net/{name}").read_text().splitlines()[1:]:
+        for line in Path(f"/proc/{process.pid}/net/{name}").read_text().splitlines()[1:]:
             _, local, _, state, *_ = line.split()
             address, port = local.split(":")
             found += [(".".join(map(str, bytes.fromhex(address)[::-1])), int(port, 16))] * (state == "0A")
@@ -86,27 +86,29 @@ def test_tp_ep_and_pp_cross_three_hosts_whose_ports_get_visitors(cluster, tiny):
     """Each pipeline part has an attention group within a host, and one across two. The shards are unequal too."""
     hosts, layout = cluster(3), {"pp_size": 2, "tp_size": 4, "attn_dp_size": 2, "ep_size": 4, **DISPATCH}
     unequal = {"rank_weights": [3, 2, 2, 1], "pp_layers": [describe(Config.read(tiny("qwen3_moe"))).layers - 1, 1]}
-    fronts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout, **unequal)
-    assert [len(front.family()) - 1 for front in fronts] == [3, 3, 2]
-    assert not [child for front in fronts for child in front.family() if KEY in str([child.cmdline(), child.environ()])]
+    scripts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout, **unequal)
+    assert [len(process.family()) - 1 for process in scripts] == [3, 3, 2]
+    assert not [
+        child for process in scripts for child in process.family() if KEY in str([child.cmdline(), child.environ()])
+    ]
     visitors = []
     if hosts.isolated:
-        ports = [listening(front) for front in fronts]
+        ports = [listening(process) for process in scripts]
         assert [{address for address, _ in each} for each in ports] == [{hosts.address(host)} for host in range(3)]
         assert hosts.port not in dict(map(reversed, ports[0]))
         visitors.append(hosts.start(1, "-c", VISITOR, json.dumps([port for each in ports for port in each])))
         assert visitors[0].hear() == "visited"
-    assert fronts[0].ask("score", PROMPTS) == alone(tiny("qwen3_moe"))
-    assert_all_end_cleanly(fronts + visitors)
+    assert scripts[0].ask("score", PROMPTS) == alone(tiny("qwen3_moe"))
+    assert_all_end_cleanly(scripts + visitors)
 
 
 @sweep
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_layout_gives_the_bits_of_one_rank(cluster, tiny, name):
     count, family, layout = LAYOUTS[name]
-    fronts = cluster(count).engines(tiny(family), audit=True, **EXACT, **layout)
-    assert fronts[0].ask("score", PROMPTS) == alone(tiny(family))
-    assert_all_end_cleanly(fronts)
+    scripts = cluster(count).engines(tiny(family), audit=True, **EXACT, **layout)
+    assert scripts[0].ask("score", PROMPTS) == alone(tiny(family))
+    assert_all_end_cleanly(scripts)
 
 
 @sweep
@@ -114,20 +116,20 @@ def test_drafts_adapters_and_hidden_states_cross_hosts_that_speak_ipv6(cluster, 
     folder, flags = drafted(tiny("llama"), "EAGLE3")
     flags |= EXACT | {"lora_paths": [f"a={random_adapter(folder)}"]}
     options = {"lora_path": ["a", None, "a"], "return_hidden_states": True}
-    fronts = cluster(2, ipv6=True).engines(folder, tp_size=3, pp_size=2, **flags)
+    scripts = cluster(2, ipv6=True).engines(folder, tp_size=3, pp_size=2, **flags)
     with seamline.Engine(folder, **flags) as engine:
-        assert fronts[0].ask("score", PROMPTS, options) == score(engine, PROMPTS, options)
-    assert_all_end_cleanly(fronts)
+        assert scripts[0].ask("score", PROMPTS, options) == score(engine, PROMPTS, options)
+    assert_all_end_cleanly(scripts)
 
 
 @sweep
 def test_padded_steps_cross_hosts(cluster, tiny):
     """These are a GPU's exchanges, with Gloo in the place of NCCL."""
     folder, flags = tiny("qwen3_moe"), {"pad_steps": True, "max_total_tokens": 512}
-    fronts = cluster(2).engines(folder, tp_size=2, pp_size=2, ep_size=2, **flags)
-    for found, expected in zip(fronts[0].ask("score", PROMPTS), alone(folder), strict=True):
+    scripts = cluster(2).engines(folder, tp_size=2, pp_size=2, ep_size=2, **flags)
+    for found, expected in zip(scripts[0].ask("score", PROMPTS), alone(folder), strict=True):
         assert found[1:] == [pytest.approx(entry, abs=TOLERANCE) for entry in expected[1:]]
-    assert_all_end_cleanly(fronts)
+    assert_all_end_cleanly(scripts)
 
 
 @sweep
@@ -137,13 +139,13 @@ def test_a_drawn_layout_matches_transformers(cluster, tiny, seed):
     count, folder = rng.choice([2, 3]), tiny(rng.choice(["qwen2_moe", "deepseek_v3", "nemotron_h"]))
     layouts = iter(lambda: draw_layout(rng, most_ranks=8), None)
     layout = next(each for each in layouts if each["tp_size"] * each["pp_size"] > count)
-    fronts = cluster(count).engines(folder, audit=True, max_total_tokens=512, **layout)
+    scripts = cluster(count).engines(folder, audit=True, max_total_tokens=512, **layout)
     prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (37, 2, 18), strict=True)]
-    for prompt, scored in zip(prompts, fronts[0].ask("score", prompts), strict=True):
+    for prompt, scored in zip(prompts, scripts[0].ask("score", prompts), strict=True):
         expected = reference_logprobs(folder, tuple(prompt))
         for row, (logprob, token) in zip(expected, scored[1:], strict=False):
             assert logprob == pytest.approx(float(row[token]), abs=TOLERANCE)
-    assert_all_end_cleanly(fronts)
+    assert_all_end_cleanly(scripts)
 
 
 @sweep
@@ -189,10 +191,10 @@ def test_bench_reports_on_host_0(cluster, tiny):
 def test_a_server_answers_on_host_0_and_a_signal_to_any_host_or_to_all_drains_it(cluster, tiny, signalled):
     hosts = cluster(2)
     flags = [f"--host={hosts.address(0)}", "--port=0"]  # which host 1 could not bind
-    fronts = [hosts.command(host, "serve", tiny("llama"), "--tp-size=2", "--exact", *flags) for host in range(2)]
-    url = eventually(lambda: fronts[0].log.read_text().partition("Serving")[2].partition(" at ")[2].strip())
-    processes = hosts.survivors() if signalled == "all" else [fronts[signalled]]
-    (rank := fronts[1].rank(1)).suspend()  # so that the request is surely open during the drain
+    scripts = [hosts.command(host, "serve", tiny("llama"), "--tp-size=2", "--exact", *flags) for host in range(2)]
+    url = eventually(lambda: scripts[0].log.read_text().partition("Serving")[2].partition(" at ")[2].strip())
+    processes = hosts.survivors() if signalled == "all" else [scripts[signalled]]
+    (rank := scripts[1].rank(1)).suspend()  # so that the request is surely open during the drain
     body = {"input_ids": PROMPTS[0], "sampling_params": GREEDY, "stream": True}
     asker = hosts.start(1, "-c", DRAINED_CLIENT, url, json.dumps(body))
     assert asker.hear() == "open"
@@ -201,4 +203,4 @@ def test_a_server_answers_on_host_0_and_a_signal_to_any_host_or_to_all_drains_it
     assert asker.hear() == "closed"
     rank.resume()
     assert asker.hear()["output_ids"] == [token for _, token in alone(tiny("llama"))[0][-4:]]
-    assert_all_end_cleanly([*fronts, asker])
+    assert_all_end_cleanly([*scripts, asker])

@@ -1,4 +1,4 @@
-"""The hosts' meeting, up to the start of the ranks. Here each host is a thread, on loopback."""
+"""The hosts' rendezvous, up to the start of the ranks. Here each host is a thread, on loopback."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from torch.distributed import TCPStore
 from seamline import _native
 from seamline.advice.budget import PROCESS_BYTES
 from seamline.cli.main import main
-from seamline.engine.cluster import consistency, handshake, listener, rendezvous
+from seamline.engine.cluster import connector, consistency, handshake, listener, rendezvous
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.preparation import devices
 from seamline.engine.preparation.hosts import Address
@@ -38,10 +38,10 @@ def port():
 
 @pytest.fixture
 def host(tiny, port):
-    """`host(number, **flags)` starts one of three. Its future holds its job, or the error that it raised."""
+    """`host(number, **flags)` starts one of three. Its future holds its RankConfig, or the error that it raised."""
     folder = tiny("llama")
 
-    def meet(number, model=folder, has=None, **flags):
+    def run_host(number, model=folder, has=None, **flags):
         vars(own).clear()
         vars(own).update(has or {})
         flags = {"tp_size": 3, "nnodes": 3, "node_rank": number, "dist_init_addr": f"127.0.0.1:{port}"} | flags
@@ -53,7 +53,7 @@ def host(tiny, port):
         return deployed.job
 
     with ThreadPoolExecutor(4) as threads:
-        yield lambda *arguments, **flags: threads.submit(meet, *arguments, **flags)
+        yield lambda *arguments, **flags: threads.submit(run_host, *arguments, **flags)
 
 
 @pytest.fixture
@@ -74,9 +74,9 @@ def assert_all_are_told(hosts, *phrases):
 def test_paths_threads_and_the_way_a_config_was_saved_may_differ(host, copy):
     config = json.loads((copy / "config.json").read_text()) | {"transformers_version": "4.0", "_name_or_path": "x"}
     (copy / "config.json").write_text(json.dumps(dict(reversed(config.items()))), encoding="utf-16")
-    jobs = outcomes(host(2, copy, watchdog_timeout=300), host(1, threads=5), host(0))
-    assert [job.settings.node_rank for job in jobs] == [2, 1, 0]
-    assert jobs[0].folder == str(copy)
+    rank_configs = outcomes(host(2, copy, watchdog_timeout=300), host(1, threads=5), host(0))
+    assert [rank_config.settings.node_rank for rank_config in rank_configs] == [2, 1, 0]
+    assert rank_configs[0].folder == str(copy)
 
 
 def test_other_flags_are_named_before_the_model_is_looked_for(host, tmp_path):
@@ -96,15 +96,15 @@ def test_another_config_is_named_by_its_key(host, copy):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "phrase"),
     [("double", "the names, types and shapes of the model's"), ("neg", "the values of the model's")],
 )
-def test_other_weights_are_noticed(host, copy, change, words):
+def test_other_weights_are_noticed(host, copy, change, phrase):
     tensors = load_file(copy / "model.safetensors")
     tensors["model.norm.weight"] = getattr(tensors["model.norm.weight"], change)()
     save_file(tensors, copy / "changed")
     (copy / "changed").replace(copy / "model.safetensors")
-    assert_all_are_told([host(0, copy), host(1), host(2)], words, "on host 0; ")
+    assert_all_are_told([host(0, copy), host(1), host(2)], phrase, "on host 0; ")
 
 
 def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path):
@@ -112,7 +112,9 @@ def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tiny("llama"))}
     flags |= {"lora_paths": [f"a={adapter}"], "nnodes": 2}
     moved = {"speculative_draft_model_path": str(copy), "lora_paths": [f"a={shutil.copytree(adapter, tmp_path / 'a')}"]}
-    assert [job.draft_folder for job in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(copy)
+    assert [rank_config.draft_folder for rank_config in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(
+        copy
+    )
     changed = {"speculative_draft_model_path": str(near_copy(copy)), "lora_paths": [f"a={other}"]}
     hosts = [host(0, **flags), host(1, **flags | changed)]
     assert_all_are_told(hosts, "the values of the draft's weights", "the values of adapter a's weights")
@@ -160,12 +162,12 @@ def test_all_hosts_multiply_in_the_fastest_way_that_each_of_them_can(host, monke
     with monkeypatch.context() as patch:
         patch.setattr(_native, "instruction_sets", lambda: ["avx512_bf16"] * own.dots + ["avx2", "portable"])
         hosts = [host(number, has={"dots": number in hosts_with_dots}, dtype=dtype, exact=True) for number in range(3)]
-        jobs = outcomes(*hosts)
-    assert [job.arithmetic for job in jobs] == [agreed] * 3
+        rank_configs = outcomes(*hosts)
+    assert [rank_config.arithmetic for rank_config in rank_configs] == [agreed] * 3
     opened = []
     monkeypatch.setattr(_native, "Backend", lambda pool, isa, rounds_inputs: opened.append((isa, rounds_inputs)))
-    for job in jobs:
-        open_backend(job, 1, None)
+    for rank_config in rank_configs:
+        open_backend(rank_config, 1, None)
     assert opened == [(real[0], agreed == "bfloat16-dot")] * 3
 
 
@@ -173,31 +175,33 @@ def test_exact_mode_refuses_gpus_of_two_generations(host, monkeypatch):
     def probe(*_):
         return [devices.Device(1 << 36, index, "GPU", each, 227 << 10) for index, each in enumerate(own.cards)]
 
-    def meet(first, second, **flags):
+    def run_host(first, second, **flags):
         flags |= {"nnodes": 2, "tp_size": 4, "device": "cuda"}
         return host(0, has={"cards": first}, **flags), host(1, has={"cards": second}, **flags)
 
     monkeypatch.setattr(devices, "_probe", probe)
-    assert [job.arithmetic for job in outcomes(*meet((90, 90), (100, 100)))] == ["triton"] * 2
-    assert [job.arithmetic for job in outcomes(*meet((90, 90), (90, 90), exact=True))] == ["triton-sm90"] * 2
-    assert_all_are_told(meet((90, 90), (100, 100), exact=True), "triton-sm90 on host 0; triton-sm100 on host 1")
-    assert_all_are_told(meet((90, 90), (90, 100), exact=True), "triton-sm90 on cuda 0; triton-sm100 on cuda 1")
+    assert [rank_config.arithmetic for rank_config in outcomes(*run_host((90, 90), (100, 100)))] == ["triton"] * 2
+    assert [rank_config.arithmetic for rank_config in outcomes(*run_host((90, 90), (90, 90), exact=True))] == [
+        "triton-sm90"
+    ] * 2
+    assert_all_are_told(run_host((90, 90), (100, 100), exact=True), "triton-sm90 on host 0; triton-sm100 on host 1")
+    assert_all_are_told(run_host((90, 90), (90, 100), exact=True), "triton-sm90 on cuda 0; triton-sm100 on cuda 1")
 
 
-def test_strangers_at_the_port_and_a_host_that_starts_again_do_no_harm(host, port, monkeypatch):
-    monkeypatch.setattr(listener, "MOST_STRANGERS", 8)
+def test_other_clients_at_the_port_and_a_host_that_starts_again_do_no_harm(host, port, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_UNAUTHENTICATED", 8)
     first = host(0)
-    no_key = handshake.stretch("")
-    listener.connect("127.0.0.1", lambda: port, no_key, rendezvous.HostHello(1, 3, {}), PATIENCE).socket.close()
+    no_key = handshake.stretch_key("")
+    connector.connect("127.0.0.1", lambda: port, no_key, rendezvous.HostHello(1, 3, {}), PATIENCE).socket.close()
     for message in (rendezvous.RankHello(1), [[1]]):
-        listener.connect("127.0.0.1", lambda: port, no_key, message, PATIENCE).socket.close()
+        connector.connect("127.0.0.1", lambda: port, no_key, message, PATIENCE).socket.close()
     greetings = [b"GET / HTTP/1.1\r\n\r\n", frame("hello"), raw_frame(handshake.GREETING + bytes(32)), bytes(8)]
-    with ExitStack() as strangers:
+    with ExitStack() as other_clients:
         for greeting in [b"", b"\x10"] * 6 + greetings:
-            stranger = strangers.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
-            stranger.sendall(greeting)
-        assert stranger.recv(1) == b""
-        assert [job.settings.node_rank for job in outcomes(first, host(1), host(2))] == [0, 1, 2]
+            other_client = other_clients.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
+            other_client.sendall(greeting)
+        assert other_client.recv(1) == b""
+        assert [rank_config.settings.node_rank for rank_config in outcomes(first, host(1), host(2))] == [0, 1, 2]
 
 
 def test_only_a_host_with_the_key_joins_and_a_wrong_key_stops_nobody_else(host, caplog, monkeypatch):
@@ -206,21 +210,21 @@ def test_only_a_host_with_the_key_joins_and_a_wrong_key_stops_nobody_else(host, 
         assert_all_are_told([host(2, **wrong)], "do not have the same cluster key")
     assert "A process at 127.0.0.1 was refused" in caplog.text
     monkeypatch.setenv("SEAMLINE_CLUSTER_KEY", f"{KEY}\n")
-    jobs = outcomes(first, second, host(2))
-    assert [job.settings.node_rank for job in jobs] == [0, 1, 2]
+    rank_configs = outcomes(first, second, host(2))
+    assert [rank_config.settings.node_rank for rank_config in rank_configs] == [0, 1, 2]
     assert KEY not in caplog.text + repr(Settings.from_flags("model", cluster_key=KEY))
-    assert KEY.encode() not in b"".join(map(frame, jobs))
+    assert KEY.encode() not in b"".join(map(frame, rank_configs))
 
 
 def test_a_host_tells_nothing_to_a_host_0_that_cannot_prove_the_key(host, port):
     with socket.create_server(("127.0.0.1", port)) as server:
-        caller = host(1, cluster_key=KEY)
+        client = host(1, cluster_key=KEY)
         with server.accept()[0] as end:
             channel = Channel(end)
             channel.receive(PATIENCE)
-            channel.send(raw_frame(handshake.Handshake(bytes(32), calling=False).greeting))
-            channel.send(raw_frame(channel.receive(PATIENCE)))  # the caller's own proof
-            assert_all_are_told([caller], "do not have the same cluster key")
+            channel.send(raw_frame(handshake.Handshake(bytes(32), is_client=False).greeting))
+            channel.send(raw_frame(channel.receive(PATIENCE)))  # the client's own proof
+            assert_all_are_told([client], "do not have the same cluster key")
             assert end.recv(1) == b""
 
 
@@ -244,21 +248,21 @@ def relay(server, port, connections, change=lambda chunk: chunk):
     with ExitStack() as ends, ThreadPoolExecutor(2 * connections) as pumps:
         ways = []
         for _ in range(connections):
-            caller, host_0 = ends.enter_context(server.accept()[0]), ends.enter_context(eventually(connect))
-            ways += [pumps.submit(pump, caller, host_0), pumps.submit(pump, host_0, caller, change)]
+            client, host_0 = ends.enter_context(server.accept()[0]), ends.enter_context(eventually(connect))
+            ways += [pumps.submit(pump, client, host_0), pumps.submit(pump, host_0, client, change)]
         return [way.result(PATIENCE) for way in ways]
 
 
-def test_a_meeting_cannot_be_read_replayed_or_changed_on_its_way(host, port):
+def test_a_rendezvous_cannot_be_read_replayed_or_changed_on_its_way(host, port):
     flags = {"nnodes": 2, "tp_size": 2, "cluster_key": KEY}
     with socket.create_server(("127.0.0.1", 0)) as server:
         relayed = flags | {"dist_init_addr": f"127.0.0.1:{server.getsockname()[1]}"}
         hosts = host(0, **flags), host(1, **relayed)
         carried = relay(server, port, connections=2)
-        assert [job.settings.node_rank for job in outcomes(*hosts)] == [0, 1]
+        assert [rank_config.settings.node_rank for rank_config in outcomes(*hosts)] == [0, 1]
         assert len(carried[0]) > 1000
-        for word in (KEY, "Hello", "--tp-size", "Welcome", "Knock", "Agreed"):
-            assert word.encode() not in b"".join(carried)
+        for text in (KEY, "Hello", "--tp-size", "Welcome", "HostCapacity", "ClusterConfig"):
+            assert text.encode() not in b"".join(carried)
 
         def damage(chunk):
             is_handshake = len(chunk) in (8 + len(handshake.GREETING) + 32, 8 + 32)
@@ -269,19 +273,19 @@ def test_a_meeting_cannot_be_read_replayed_or_changed_on_its_way(host, port):
         assert "a message from host 0 (127.0.0.1) was changed on its way" in str(outcomes(*hosts)[1])
 
     first = host(0, **flags)
-    listener.connect(
-        "127.0.0.1", lambda: port, handshake.stretch(KEY), None, PATIENCE
+    connector.connect(
+        "127.0.0.1", lambda: port, handshake.stretch_key(KEY), None, PATIENCE
     ).socket.close()  # it listens by now
     with socket.create_connection(("127.0.0.1", port), PATIENCE) as end:
         end.sendall(carried[0])
         replayer = Channel(end)
         assert replayer.receive(PATIENCE).startswith(handshake.GREETING)
         assert replayer.receive(PATIENCE) == b""
-    assert [job.settings.node_rank for job in outcomes(first, host(1, **flags))] == [0, 1]
+    assert [rank_config.settings.node_rank for rank_config in outcomes(first, host(1, **flags))] == [0, 1]
 
 
 def test_a_host_that_never_comes_is_named(host, monkeypatch):
-    monkeypatch.setattr(rendezvous, "ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "MIN_TIMEOUT_SECONDS", 0)
     (error,) = outcomes(host(0, watchdog_timeout=0.01))
     assert "for host 1 and host 2. Start the same command there" in str(error)
     (error,) = outcomes(host(1, watchdog_timeout=0.01))
@@ -298,7 +302,7 @@ def test_a_port_that_belongs_to_something_else_is_named(host, port):
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "phrase"),
     [
         ("--node-rank 1", "--node-rank 1 is not among the hosts of --nnodes 1"),
         ("--nnodes 2", "2 hosts cannot share 1 rank"),
@@ -310,9 +314,9 @@ def test_a_port_that_belongs_to_something_else_is_named(host, port):
         ("--nnodes 2 --tp-size 2 --dist-init-addr 127.0.0.1:99999", "--dist-init-addr cannot be"),
     ],
 )
-def test_flags_that_describe_no_hosts_are_refused(tiny, capsys, flags, words):
+def test_flags_that_describe_no_hosts_are_refused(tiny, capsys, flags, phrase):
     assert main(["generate", str(tiny("llama")), "--input-ids", "1", *flags.split()]) == 2
-    assert words in capsys.readouterr().err
+    assert phrase in capsys.readouterr().err
 
 
 def test_addresses_are_read_as_people_write_them():
@@ -320,7 +324,7 @@ def test_addresses_are_read_as_people_write_them():
     assert str(Address.parse("[::1]:5000")) == "[::1]:5000"
 
 
-def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earlier_run(host):
+def test_hosts_connect_though_torchruns_store_holds_the_port_and_remembers_an_earlier_run(host):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
@@ -330,7 +334,7 @@ def test_hosts_meet_though_torchruns_store_holds_the_port_and_remembers_an_earli
         hosts = [
             host(number, **with_torchrun({"nnodes": 2}, variables | {"GROUP_RANK": str(number)})) for number in (1, 0)
         ]
-        assert [job.settings.node_rank for job in outcomes(*hosts)] == [1, 0]
+        assert [rank_config.settings.node_rank for rank_config in outcomes(*hosts)] == [1, 0]
     assert store.check(["seamline/port"])
     with pytest.raises(SystemExit, match="0"):
         with_torchrun({"tp_size": 6}, variables | {"LOCAL_RANK": "1"})
@@ -343,7 +347,9 @@ def test_the_four_variables_of_a_scheduler_are_enough_and_flags_come_first():
     three = {"pp_size": 3}
     assert with_torchrun(three, variables) == three | {"nnodes": 3, "node_rank": 2, "dist_init_addr": "[::1]:5000"}
     assert with_torchrun(three | {"node_rank": 1}, variables)["node_rank"] == 1
-    assert with_torchrun({"tp_size": 2}, variables | {"LOCAL_RANK": "1"}) == {"tp_size": 2}  # too few for the job
+    assert with_torchrun({"tp_size": 2}, variables | {"LOCAL_RANK": "1"}) == {
+        "tp_size": 2
+    }  # too few for the rank_config
     assert with_torchrun({"nnodes": 1}, variables | {"LOCAL_RANK": "1"}) == {"nnodes": 1}
     assert with_torchrun({}, {"RANK": "2"}) == {}
     with pytest.raises(InputError, match="The variable RANK cannot be 'two'"):

@@ -1,1 +1,6 @@
-"""Several hosts: how they meet, what they must agree on, and what a host other than 0 does."""
+"""An engine on several hosts. Host 0 schedules, and every other host is a `follower` that only runs ranks.
+
+At the start the hosts hold a `rendezvous`: each uses the `connector` to reach host 0's `listener`, both ends prove the
+cluster key in a `handshake`, and `consistency` checks that all run the same model. What remains is a `host_group`, with
+a `host_link` between host 0 and each follower. At the end, all hosts take over host 0's `exit_status`.
+"""

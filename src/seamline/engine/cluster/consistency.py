@@ -1,4 +1,4 @@
-"""What hosts must have in common, as named facts, and the words for where they differ."""
+"""Checks that all hosts run the same version, flags and model, and says where they differ."""
 
 import hashlib
 import json
@@ -16,95 +16,124 @@ from seamline.checkpoint.header import Stored, read_header
 from seamline.checkpoint.index import stored_in
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.settings import Settings, adapter_paths
+from seamline.errors import InputError
 from seamline.flags import spelled
 
 Facts = dict[str, str]
+"""What must be equal on all hosts. Both the names and the values are written as an error message shows them."""
 
-OWN_FLAGS = {"node_rank", "dist_init_addr", "threads", "trace"}  # each host's own affair
+PER_HOST_FLAGS = {"node_rank", "dist_init_addr", "threads", "trace"}
 PATH_FLAGS = {"speculative_draft_model_path", "lora_paths"}  # what they point to must agree, wherever it lies
-IDLE_KEYS = {"_name_or_path", "base_model_name_or_path", "transformers_version"}  # they tell only how it was saved
-MOST_LINES = 12
+IGNORED_CONFIG_KEYS = {"_name_or_path", "base_model_name_or_path", "transformers_version"}  # only how it was saved
+MAX_LISTED_DIFFERENCES = 12
+
+
+def check_consistency(facts_by_host: Mapping[int, Facts]) -> None:
+    """Raise InputError, with a line for each fact that differs between the hosts."""
+    all_facts: Facts = {}
+    for facts in facts_by_host.values():
+        all_facts |= facts
+
+    lines = []
+    for name in all_facts:
+        hosts_by_value = defaultdict(list)
+        for host, facts in sorted(facts_by_host.items()):
+            hosts_by_value[facts.get(name, "absent")].append(host)
+        if len(hosts_by_value) > 1:
+            variants = [f"{value} on {_list_hosts(hosts)}" for value, hosts in hosts_by_value.items()]
+            lines.append(f"  {name}: {'; '.join(variants)}")
+    if not lines:
+        return
+    if len(lines) > MAX_LISTED_DIFFERENCES:
+        num_omitted = len(lines) - MAX_LISTED_DIFFERENCES
+        lines = [*lines[:MAX_LISTED_DIFFERENCES], f"  and {num_omitted} more"]
+    raise InputError("\n".join(["The hosts disagree. Start each with the same version, flags and model.", *lines]))
 
 
 def launch_facts(settings: Settings) -> Facts:
     """What is known before the model is looked for."""
-    sources = sorted(Path(seamline.__file__).parent.rglob("*.py"))
+    source_files = sorted(Path(seamline.__file__).parent.rglob("*.py"))
+    source_digest = _digest(path.read_bytes() for path in source_files)
+    torch_version, _, _build = version("torch").partition("+")
     return {
-        "Seamline's version": f"{version('seamline')} (source {_digest(map(Path.read_bytes, sources))})",
-        "PyTorch's version": version("torch").partition("+")[0],
-        "the names in --lora-paths": _shown(list(adapter_paths(settings))),
+        "Seamline's version": f"{version('seamline')} (source {source_digest})",
+        "PyTorch's version": torch_version,
+        "the names in --lora-paths": _format_value(list(adapter_paths(settings))),
         **_flag_facts(settings),
     }
 
 
-def model_facts(job: RankConfig) -> Facts:
-    """The flags count again, now that each `auto` is resolved. The job's stamps tie the facts to what ranks load."""
-    facts, real = _flag_facts(job.settings), job.settings.load_format != "dummy"
-    with job.stamps.checked():
-        for title, name in (("the model", job.folder), ("the draft", job.draft_folder)):
-            if not name:
-                continue
-            facts |= _config_facts(title, Path(name, CONFIG))
-            if Path(name, QUANT_CONFIG).exists():
-                facts[f"{title}'s {QUANT_CONFIG}"] = _shown(read_json(Path(name, QUANT_CONFIG)))
-            if real:
-                facts |= _weight_facts(title, stored_in(Path(name)))
-        for name, folder in zip(adapter_paths(job.settings), job.adapter_folders, strict=True):
+def model_facts(rank_config: RankConfig) -> Facts:
+    """What is known once the model is prepared. That includes the flags again, now that each `auto` is resolved."""
+    settings = rank_config.settings
+    has_weights = settings.load_format != "dummy"
+    facts = _flag_facts(settings)
+    with rank_config.stamps.checked():  # so that these are the same files as the ranks will load
+        facts |= _checkpoint_facts("the model", Path(rank_config.folder), has_weights)
+        if rank_config.draft_folder:
+            facts |= _checkpoint_facts("the draft", Path(rank_config.draft_folder), has_weights)
+        for name, folder in zip(adapter_paths(settings), rank_config.adapter_folders, strict=True):
             title = f"adapter {name}"
             facts |= _config_facts(title, Path(folder, ADAPTER_CONFIG))
             facts |= _weight_facts(title, read_header(Path(folder, ADAPTER_WEIGHTS)))
     return facts
 
 
-def disagreement(hosts: Mapping[int, Facts]) -> str | None:
-    lines = []
-    for name in dict.fromkeys(name for facts in hosts.values() for name in facts):
-        holders = defaultdict(list)
-        for host, facts in sorted(hosts.items()):
-            holders[facts.get(name, "absent")].append(str(host))
-        if len(holders) > 1:
-            sides = (f"{value} on host{'s' * (len(who) > 1)} {', '.join(who)}" for value, who in holders.items())
-            lines.append(f"  {name}: {'; '.join(sides)}")
-    if len(lines) > MOST_LINES:
-        lines[MOST_LINES:] = [f"  and {len(lines) - MOST_LINES} more"]
-    opening = "The hosts disagree. Start each with the same version, flags and model."
-    return "\n".join([opening, *lines]) if lines else None
-
-
 def _flag_facts(settings: Settings) -> Facts:
-    return {
-        spelled(entry.name): _shown(getattr(owner, entry.name))
-        for owner in (settings.layout, settings)
-        for entry in fields(owner)
-        if "doc" in entry.metadata and entry.name not in OWN_FLAGS | PATH_FLAGS
-    }
+    facts = {}
+    for owner in (settings.layout, settings):
+        for field in fields(owner):
+            is_flag = "doc" in field.metadata
+            if is_flag and field.name not in PER_HOST_FLAGS | PATH_FLAGS:
+                facts[spelled(field.name)] = _format_value(getattr(owner, field.name))
+    return facts
+
+
+def _checkpoint_facts(title: str, folder: Path, has_weights: bool) -> Facts:
+    facts = _config_facts(title, folder / CONFIG)
+    if (folder / QUANT_CONFIG).exists():
+        facts[f"{title}'s {QUANT_CONFIG}"] = _format_value(read_json(folder / QUANT_CONFIG))
+    if has_weights:
+        facts |= _weight_facts(title, stored_in(folder))
+    return facts
 
 
 def _config_facts(title: str, path: Path) -> Facts:
-    return {
-        f"{key} in {title}'s config": _shown(value) for key, value in read_json(path).items() if key not in IDLE_KEYS
-    }
+    facts = {}
+    for key, value in read_json(path).items():
+        if key not in IGNORED_CONFIG_KEYS:
+            facts[f"{key} in {title}'s config"] = _format_value(value)
+    return facts
 
 
 def _weight_facts(title: str, tensors: Mapping[str, Stored]) -> Facts:
-    """Neither depends on how the tensors are dealt to files. Two tunings of one model differ only in the second."""
+    """Neither depends on how the tensors are split into files. Two fine-tunes of a model differ only in the second."""
     names = sorted(tensors)
-    headers = _digest(f"{name} {tensors[name].dtype} {tensors[name].shape}\n".encode() for name in names)
+    header_digest = _digest(f"{name} {tensors[name].dtype} {tensors[name].shape}\n".encode() for name in names)
     return {
-        f"the names, types and shapes of {title}'s weights": f"{len(names)} tensors with digest {headers}",
+        f"the names, types and shapes of {title}'s weights": f"{len(names)} tensors with digest {header_digest}",
         f"the values of {title}'s weights": f"digest {digest_of_weights(tensors)}",
     }
 
 
-def _shown(value: object) -> str:
-    """Short, and equal only for equal values. Neither the order of keys counts, nor 5 against 5.0."""
-    text = json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True, ensure_ascii=False)
-    short = brief(json.loads(text))
-    return text if short == text else f"{short} (digest {_digest([text.encode()])})"
+def _format_value(value: object) -> str:
+    """A short text that is equal only for equal values. The order of keys does not count, nor does 5 against 5.0."""
+    normalised = json.loads(json.dumps(value), parse_float=_int_if_whole)
+    text = json.dumps(normalised, sort_keys=True, ensure_ascii=False)
+    shortened = brief(json.loads(text))
+    if shortened == text:
+        return text
+    return f"{shortened} (digest {_digest([text.encode()])})"
 
 
-def _number(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
+def _int_if_whole(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _list_hosts(hosts: list[int]) -> str:
+    noun = "host" if len(hosts) == 1 else "hosts"
+    return f"{noun} {', '.join(map(str, hosts))}"
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -1,4 +1,7 @@
-"""How host 0's program ends, as far as an engine can see it. The other hosts end in the same way."""
+"""Finds out whether the program on host 0 succeeds or fails, so that the other hosts can exit in the same way.
+
+That program is either a user's `Script` or a `seamline` `Command`.
+"""
 
 import sys
 import threading
@@ -11,38 +14,45 @@ from seamline.errors import EngineError, InputError
 
 
 class Script:
-    """The program that is starting an engine. This keeps no exception, whose frames would keep the engine alive."""
+    """The program that starts an engine. This holds no exception, whose frames would keep the engine alive."""
 
     def __init__(self) -> None:
-        self._handled_at_start = _identity(sys.exception())
+        self._error_at_start = _identity(sys.exception())
 
     def failure(self) -> Exception | None:
-        """Why the program shuts its engine down now, if that is a failure.
-
-        In `__exit__` and in a `finally` block it is the exception being handled, unless the engine was started in that
-        same handler. At the interpreter's exit it is the one that nothing caught; of a `SystemExit`, Python keeps no
-        record by then, and `HostGroup.end` waits for the exit status.
-        """
-        error = sys.exception()
-        if _identity(error) == self._handled_at_start:
-            error = None
-        exiting, interactive = not threading.main_thread().is_alive(), hasattr(sys, "ps1")
-        if error is None and exiting and not interactive:
-            error = getattr(sys, "last_value", None)
+        """Why the program shuts its engine down now, if that is a failure."""
+        error = self._current_error()
         if error is None or isinstance(error, GeneratorExit):
             return None
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return None
-        return InputError(str(error)) if isinstance(error, InputError) else EngineError(f"It was ended by {error!r}.")
+        if isinstance(error, InputError):
+            return InputError(str(error))
+        return EngineError(f"It was ended by {error!r}.")
+
+    def _current_error(self) -> BaseException | None:
+        # In `__exit__` or a `finally` block it is the exception being handled, unless the engine was started within
+        # that same handler.
+        error = sys.exception()
+        if error is not None and _identity(error) != self._error_at_start:
+            return error
+        # At the interpreter's exit it is the exception that nothing caught. Python keeps no record of a `SystemExit` by
+        # then, so `HostGroup.end` waits for the exit status.
+        main_thread_ended = not threading.main_thread().is_alive()
+        is_interactive = hasattr(sys, "ps1")
+        if main_thread_ended and not is_interactive:
+            return getattr(sys, "last_value", None)
+        return None
+
+
+def _identity(error: BaseException | None) -> tuple[int, str]:
+    """Tells one exception from another without holding a reference. An id alone may be reused."""
+    return id(error), repr(error)
 
 
 def is_exiting() -> bool:
     """Whether all of the program's own threads have ended, so that only its exit handlers are left."""
     return not any(thread.is_alive() and not thread.daemon for thread in threading.enumerate())
-
-
-def _identity(error: BaseException | None) -> tuple[int, str]:
-    return id(error), repr(error)
 
 
 @dataclass
@@ -52,7 +62,7 @@ class Command:
     drains: bool = False  # whether it ends by itself once `stop_asked` is set
     stop_asked: threading.Event = field(default_factory=threading.Event)  # another host got SIGTERM or SIGINT
     status: int = 0
-    on_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)  # each is told the outcome
+    on_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)  # called with any failure
 
 
 current_command: ContextVar[Command | None] = ContextVar("current_command", default=None)
@@ -61,15 +71,17 @@ current_command: ContextVar[Command | None] = ContextVar("current_command", defa
 @contextmanager
 def as_command() -> Iterator[Command]:
     """The other hosts of an engine that shuts down within this block stay until the block ends."""
-    token = current_command.set(command := Command())
+    command = Command()
+    token = current_command.set(command)
     failure: BaseException | None = None
     try:
         yield command
-        failure = SystemExit(command.status) if command.status else None
+        if command.status:
+            failure = SystemExit(command.status)
     except BaseException as error:
         failure = error
         raise
     finally:
         current_command.reset(token)
-        for farewell in command.on_exit:
-            farewell(failure)
+        for callback in command.on_exit:
+            callback(failure)

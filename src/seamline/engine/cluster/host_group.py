@@ -1,4 +1,4 @@
-"""The hosts of an engine, as one of them sees the rest once they have met."""
+"""One host's connections to the engine's other hosts, and how host 0 tells them that the engine has ended."""
 
 import socket
 import time
@@ -7,28 +7,29 @@ from dataclasses import dataclass, field
 
 from seamline.engine.cluster.exit_status import Command, current_command, is_exiting
 from seamline.engine.cluster.host_link import HostLink
-from seamline.engine.ranks.channel import Channel, HostExit, frame
+from seamline.engine.ranks.channel import Channel, frame
+from seamline.engine.ranks.messages import HostExit
 from seamline.transport.interface import Network
 
-HANG_UP_SECONDS = 2.0  # for the other hosts to hear of the end, and to hang up
+HANG_UP_SECONDS = 2.0  # for the other hosts to receive `HostExit`, and to hang up
 
 
 @dataclass
 class HostGroup:
-    """It is empty where there is one host."""
+    """The rendezvous fills it in. It stays empty if there is only one host."""
 
-    links: list[HostLink] = field(
-        default_factory=list
-    )  # from host 0 to each other host in order, or from another to it
-    ranks: dict[int, Channel] = field(default_factory=dict)  # this host's end of each connection from a rank to host 0
+    # Host 0 has a link to each other host, in order. Any other host has one, to host 0.
+    links: list[HostLink] = field(default_factory=list)
+    # By rank: this host's end of each connection between host 0 and a rank on another host.
+    rank_channels: dict[int, Channel] = field(default_factory=dict)
     network: Network | None = None
-    store: socket.socket | None = None  # on host 0, for its first rank to serve
+    store_socket: socket.socket | None = None  # on host 0, where rank 0 will serve the ranks' store on it
     command: Command | None = field(default_factory=current_command.get)  # None in a user's script
 
-    def end(self, fault: BaseException | None) -> None:
-        """For host 0, when its engine ends. A clean end is told last, since a command or a script may yet fail."""
-        if fault or not self.links:
-            self.send_exit(fault)
+    def end(self, error: BaseException | None) -> None:
+        """For host 0, when its engine ends. A clean end is sent as late as can be, since the program may yet fail."""
+        if error or not self.links:
+            self.send_exit(error)
         elif self.command:
             self.command.on_exit.append(self.send_exit)
         elif is_exiting():
@@ -36,29 +37,36 @@ class HostGroup:
         else:
             self.send_exit(None)
 
-    def send_exit(self, fault: BaseException | None) -> None:
+    def send_exit(self, error: BaseException | None) -> None:
         """For host 0: tell the others why the engine ends, and close."""
-        ended, deadline = HostExit.by(fault) if fault else HostExit(), time.monotonic() + HANG_UP_SECONDS
+        message = HostExit.from_error(error) if error else HostExit()
+        deadline = time.monotonic() + HANG_UP_SECONDS
         for link in self.links:
-            link.channel.send(frame(ended))
-        for link in self.links:  # were we to hang up first, a reset could overtake the message
+            link.channel.send(frame(message))
+        for link in self.links:  # if we hung up first, a TCP reset could overtake the message
             with suppress(EOFError):
                 while link.channel.receive(deadline - time.monotonic()) is not None:
                     pass
         self.close()
 
+    def close(self) -> None:
+        for link in self.links:
+            link.channel.socket.close()
+        for channel in self.rank_channels.values():
+            channel.socket.close()
+        if self.store_socket:
+            self.store_socket.close()
+        self.links = []
+        self.rank_channels = {}
+
     def _send_exit_if_status_is_0(self) -> None:
-        """With any other status the links just end, which the other hosts take for a failure."""
+        """Leave the message to a C exit handler, since Python cannot see the process's exit status.
+
+        With any other status the links just end, which the other hosts take for a failure.
+        """
         from seamline import _native
 
-        for channel in (link.channel for link in self.links):
-            message = bytes(channel.sealed(frame(HostExit())))
-            _native.send_at_clean_exit(channel.socket.fileno(), message, HANG_UP_SECONDS)
+        for link in self.links:
+            message = bytes(link.channel.wire_bytes(frame(HostExit())))
+            _native.send_at_clean_exit(link.channel.socket.fileno(), message, HANG_UP_SECONDS)
         self.close()
-
-    def close(self) -> None:
-        for channel in (*(link.channel for link in self.links), *self.ranks.values()):
-            channel.socket.close()
-        if self.store:
-            self.store.close()
-        self.links, self.ranks = [], {}

@@ -1,44 +1,49 @@
-"""The connection between host 0 and another host, and how its loss is noticed."""
+"""The control connection between host 0 and another host, and how its loss is noticed."""
 
 import errno
 import math
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from seamline.engine.ranks.channel import Channel
 
-LEAST_SILENCE_SECONDS, MOST_SILENCE_SECONDS = 2.0, 86400.0  # TCP's probes come in whole seconds
+MIN_KEEPALIVE_TIMEOUT = 2.0  # seconds. TCP's probes come in whole seconds
+MAX_KEEPALIVE_TIMEOUT = 86400.0
+PROBES_PER_TIMEOUT = 10
 
 
 @dataclass
 class HostLink:
-    """The connection to another host's front process. It carries no steps, so it is nearly always silent."""
+    """The connection to another host's engine process. It carries no steps, so it is nearly always silent."""
 
     host: int
     channel: Channel
-    address: str = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.address = self.channel.peer
+    @property
+    def address(self) -> str:
+        return self.channel.peer_address
 
     def __str__(self) -> str:
         return f"host {self.host} ({self.address})"
 
-    def guard(self, watchdog: float) -> None:
-        """Have Linux probe the other end, so that a cut is found even while idle, and a busy process is no cut.
+    def enable_keepalive(self, watchdog_timeout: float) -> None:
+        """Have Linux probe the other end. That finds a cut link even while idle, and takes no busy process for one.
 
-        A frame that is sent into the silence starts its count anew, so it may last only half the watchdog's time.
+        Sending a frame into the silence restarts TCP's timer, so the timeout may be only half the watchdog's.
         """
-        silence, end = min(max(watchdog / 2, LEAST_SILENCE_SECONDS), MOST_SILENCE_SECONDS), self.channel.socket
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * silence))
-        for name in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-            end.setsockopt(socket.IPPROTO_TCP, name, math.ceil(silence / 10))
+        timeout = min(max(watchdog_timeout / 2, MIN_KEEPALIVE_TIMEOUT), MAX_KEEPALIVE_TIMEOUT)
+        probe_interval = math.ceil(timeout / PROBES_PER_TIMEOUT)
+        sock = self.channel.socket
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * timeout))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
 
-    def loss(self) -> str:
-        """For a link whose channel has ended."""
-        if (fault := self.channel.fault) is None or isinstance(fault, ConnectionError):
+    def describe_loss(self) -> str:
+        """The error message for a link whose connection has ended."""
+        error = self.channel.error
+        if error is None or isinstance(error, ConnectionError):
             return f"The engine stopped: the process on {self} has ended."
-        if fault.errno == errno.EBADMSG:
+        if error.errno == errno.EBADMSG:
             return f"The engine stopped: a message from {self} was changed on its way."
-        return f"The engine stopped: {self} is down, or the link to it is cut ({fault.strerror})."
+        return f"The engine stopped: {self} is down, or the link to it is cut ({error.strerror})."

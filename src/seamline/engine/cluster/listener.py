@@ -1,4 +1,4 @@
-"""How the TCP connections between hosts are made: host 0's port, and a call to it."""
+"""Host 0's TCP port during the rendezvous: accepts connections, and authenticates them."""
 
 import errno
 import ipaddress
@@ -7,173 +7,143 @@ import selectors
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
 
-from seamline.engine.cluster.handshake import MOST_HANDSHAKE_BYTES, Handshake, Proofs
+from seamline.engine.cluster.handshake import MAX_HANDSHAKE_BYTES, Handshake, SessionSecrets
 from seamline.engine.preparation.hosts import Address
-from seamline.engine.ranks.channel import Channel, frame, raw_frame
+from seamline.engine.ranks.channel import Channel, raw_frame
 from seamline.engine.ranks.encryption import EncryptedRecords
-from seamline.engine.settings import CLUSTER_KEY_VARIABLE
-from seamline.errors import EngineError, InputError
+from seamline.errors import InputError
 
 logger = logging.getLogger("seamline")
 
 T = TypeVar("T")
 
-MOST_FIRST_MESSAGE_BYTES = 1 << 20
-MOST_STRANGERS = 256  # connections that have yet to prove the key. The oldest makes room
-MOST_REFUSALS_LOGGED = 16
-RETRY_SECONDS, ATTEMPT_SECONDS = 0.1, 5.0
+MAX_FIRST_MESSAGE_BYTES = 1 << 20
+MAX_UNAUTHENTICATED = 256  # connections that have yet to prove the key. Beyond that, the oldest is closed
+MAX_LOGGED_REFUSALS = 16
 
 
 @dataclass(eq=False)
 class _PendingConnection:
-    channel: Channel  # it has records once the visitor has proved the key
-    proofs: Proofs | None = None  # once it has greeted
+    """One that has yet to send its first message."""
+
+    channel: Channel
+    secrets: SessionSecrets | None = None  # once it has sent its greeting
+
+    @property
+    def is_authenticated(self) -> bool:
+        return self.channel.encryption is not None
 
 
 class Listener(Generic[T]):
-    """Host 0's port. Whoever does not prove the key and then send a `T` learns nothing, and holds nobody up."""
+    """A client must prove the cluster key and then send a `T`. Any other learns nothing, and delays nobody."""
 
-    def __init__(self, name: str, port: int, key: bytes, decode: Callable[[bytearray], T]) -> None:
-        self._listener = listen(name, port)
-        self._listener.setblocking(False)
-        self.address = Address(*self._listener.getsockname()[:2])
-        self.refused: list[str] = []  # the first addresses from which a wrong proof came
-        self._key, self._decode = key, decode
-        self._visitors: list[_PendingConnection] = []
+    def __init__(self, name: str, port: int, stretched_key: bytes, decode: Callable[[bytearray], T]) -> None:
+        self._socket = listen(name, port)
+        self._socket.setblocking(False)
+        self.address = Address(*self._socket.getsockname()[:2])
+        self.refused_addresses: list[str] = []  # the first ones from which a wrong proof came
+        self._stretched_key = stretched_key
+        self._decode = decode
+        self._pending: list[_PendingConnection] = []  # oldest first
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._socket, selectors.EVENT_READ)
 
-    def arrival(self, seconds: float) -> tuple[Channel, T] | None:
-        """The next connection that gets so far within `seconds`, with what it has said."""
+    def accept(self, seconds: float) -> tuple[Channel, T] | None:
+        """The next authenticated connection with its first message, or None after `seconds`."""
         deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            for key, _ in self._selector.select(left)[:1]:  # serving one may close another
-                if key.data is None:
-                    self._admit()
-                elif (message := self._hear(key.data)) is not None:
-                    return self._release(key.data), message
+        while (seconds_left := deadline - time.monotonic()) > 0:
+            events = self._selector.select(seconds_left)
+            if not events:
+                continue
+            selector_key, _ = events[0]  # one at a time, since serving one connection may close another
+            pending = selector_key.data
+            if pending is None:
+                self._accept_socket()
+                continue
+            message = self._read(pending)
+            if message is not None:
+                self._forget(pending)
+                return pending.channel, message
         return None
 
     def close(self) -> None:
         self._selector.close()
-        for end in (self._listener, *(visitor.channel.socket for visitor in self._visitors)):
-            end.close()
+        self._socket.close()
+        for pending in self._pending:
+            pending.channel.socket.close()
 
-    def _admit(self) -> None:
-        with suppress(OSError):  # it has left already
-            visitor = _PendingConnection(_channel(*self._listener.accept()))
-            self._selector.register(visitor.channel.socket, selectors.EVENT_READ, visitor)
-            self._visitors.append(visitor)
-        strangers = [visitor for visitor in self._visitors if not visitor.channel.records]
-        if len(strangers) > MOST_STRANGERS:
-            self._release(strangers[0]).socket.close()
+    def _accept_socket(self) -> None:
+        with suppress(OSError):  # the client has left already
+            sock, address = self._socket.accept()
+            pending = _PendingConnection(Channel.over_tcp(sock, address[0]))
+            self._selector.register(sock, selectors.EVENT_READ, pending)
+            self._pending.append(pending)
+        unauthenticated = [pending for pending in self._pending if not pending.is_authenticated]
+        if len(unauthenticated) > MAX_UNAUTHENTICATED:
+            self._drop(unauthenticated[0])
 
-    def _hear(self, visitor: _PendingConnection) -> T | None:
-        channel = visitor.channel
+    def _read(self, pending: _PendingConnection) -> T | None:
+        """Take what has arrived. Returns the first message after the handshake, once that is complete."""
+        max_bytes = MAX_FIRST_MESSAGE_BYTES if pending.is_authenticated else MAX_HANDSHAKE_BYTES
         try:
-            body = channel.receive(0, MOST_FIRST_MESSAGE_BYTES if channel.records else MOST_HANDSHAKE_BYTES)
-            if body is not None and channel.records:
+            body = pending.channel.receive(0, max_bytes)
+            if body is None:
+                return None
+            if pending.is_authenticated:
                 return self._decode(body)
-            if body is not None:
-                self._shake_hands(visitor, bytes(body))
+            self._continue_handshake(pending, bytes(body))
         except (EOFError, ValueError, RecursionError, msgspec.DecodeError):
-            self._release(visitor).socket.close()
+            self._drop(pending)
         return None
 
-    def _shake_hands(self, visitor: _PendingConnection, message: bytes) -> None:
-        channel = visitor.channel
-        if visitor.proofs is None:
-            handshake = Handshake(self._key, calling=False)
-            visitor.proofs = handshake.proofs(message)
+    def _continue_handshake(self, pending: _PendingConnection, message: bytes) -> None:
+        """`message` is the client's greeting, or after that its proof. Raises ValueError if it is wrong."""
+        channel = pending.channel
+        if pending.secrets is None:
+            handshake = Handshake(self._stretched_key, is_client=False)
+            pending.secrets = handshake.derive_secrets(message)
             channel.send(raw_frame(handshake.greeting))
-        elif visitor.proofs.accept(message):
-            channel.send(raw_frame(visitor.proofs.ours))
-            channel.records = EncryptedRecords(visitor.proofs.session)
+        elif pending.secrets.verify(message):
+            channel.send(raw_frame(pending.secrets.own_proof))
+            channel.encryption = EncryptedRecords(pending.secrets.cipher_state)
         else:
-            if channel.peer not in self.refused and len(self.refused) < MOST_REFUSALS_LOGGED:
-                self.refused.append(channel.peer)
-                logger.warning("A process at %s was refused, since it does not know the cluster's key.", channel.peer)
+            self._log_refusal(channel.peer_address)
             channel.send(raw_frame(b""))
             raise ValueError("a wrong proof")
 
-    def _release(self, visitor: _PendingConnection) -> Channel:
-        self._visitors.remove(visitor)
-        self._selector.unregister(visitor.channel.socket)
-        return visitor.channel
+    def _log_refusal(self, address: str) -> None:
+        if address not in self.refused_addresses and len(self.refused_addresses) < MAX_LOGGED_REFUSALS:
+            self.refused_addresses.append(address)
+            logger.warning("A process at %s was refused, since it does not know the cluster's key.", address)
+
+    def _forget(self, pending: _PendingConnection) -> None:
+        self._pending.remove(pending)
+        self._selector.unregister(pending.channel.socket)
+
+    def _drop(self, pending: _PendingConnection) -> None:
+        self._forget(pending)
+        pending.channel.socket.close()
 
 
 def listen(name: str, port: int) -> socket.socket:
-    """On that one address. Port 0 takes a free one."""
+    """A socket that listens on that one address. Port 0 takes a free one."""
     try:
-        family, *_, address = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
-        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        candidates = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 before IPv6
+        sock = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
-        foreign = isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL
-        remedy = "If this is not host 0, give its --node-rank." if foreign else "Choose another --dist-init-addr."
+        if isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
+            remedy = "If this is not host 0, give its --node-rank."
+        else:
+            remedy = "Choose another --dist-init-addr."
         raise InputError(f"Host 0 cannot listen on {Address(name, port)}: {error}. {remedy}") from None
-    if ipaddress.ip_address(address[0]).is_loopback and name not in (address[0], "localhost"):
-        logger.warning(
-            "Here %s means %s, which no other machine can reach. Give host 0's IP address.", name, address[0]
-        )
-    return listener
-
-
-def connect(name: str, port: Callable[[], int | None], key: bytes, message: object, patience: float) -> Channel:
-    """Connect to host 0, which may have yet to start. Send it `message` once both have proved the key."""
-    deadline, cause = time.monotonic() + patience, f"{name} has named no port"
-    while time.monotonic() < deadline:
-        if number := port():
-            address = Address(name, number)
-            try:
-                with ExitStack() as unless_proved:
-                    end = unless_proved.enter_context(socket.create_connection((name, number), ATTEMPT_SECONDS))
-                    if end.getsockname() != end.getpeername():  # TCP can connect a socket to itself if nobody listens
-                        channel = _channel(end, end.getpeername())
-                        _prove(channel, key, address, deadline)
-                        channel.send(frame(message))
-                        unless_proved.pop_all()
-                        return channel
-            except (OSError, UnicodeError) as error:
-                cause = f"{address} gives {error}"
-            except EOFError:
-                cause = f"{address} hangs up, as another version of Seamline would"
-        time.sleep(RETRY_SECONDS)
-    raise EngineError(
-        f"Host 0 could not be reached for {patience:g} s: {cause}. "
-        "Check that it runs with the same --dist-init-addr, and that no firewall is between."
-    )
-
-
-def _prove(channel: Channel, key: bytes, address: Address, deadline: float) -> None:
-    def exchange(message: bytes) -> bytes:
-        channel.send(raw_frame(message))
-        if (answer := channel.receive(deadline - time.monotonic(), MOST_HANDSHAKE_BYTES)) is None:
-            raise TimeoutError("no answer")
-        return bytes(answer)
-
-    handshake = Handshake(key, calling=True)
-    try:
-        proofs = handshake.proofs(exchange(handshake.greeting))
-        proved = proofs.accept(exchange(proofs.ours))
-    except ValueError:
-        raise EngineError(
-            f"What listens at {address} does not answer as Seamline does. Check --dist-init-addr."
-        ) from None
-    if not proved:
-        raise InputError(
-            f"This host and the process at {address} do not have the same cluster key. "
-            f"Give every host the same {CLUSTER_KEY_VARIABLE} or --cluster-key."
-        )
-    channel.records = EncryptedRecords(proofs.session)
-
-
-def _channel(end: socket.socket, peer: tuple[str, int]) -> Channel:
-    end.setblocking(True)
-    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Channel(end, peer[0])
+    ip = address[0]
+    if ipaddress.ip_address(ip).is_loopback and name not in (ip, "localhost"):
+        logger.warning("Here %s means %s, which no other machine can reach. Give host 0's IP address.", name, ip)
+    return sock

@@ -1,36 +1,41 @@
-"""How the hosts meet before any rank starts.
+"""The rendezvous: how the hosts connect and agree on a configuration, before any rank starts.
 
-1. Each host calls host 0 and states its version and flags, so that a slip is told before a download.
-2. Each connects once more for each of its ranks, whose steps will travel there. Host 0 then closes its port.
-3. Each prepares the model by itself, and states what it is, how much cache it affords and which arithmetics it can do.
-   All take the least cache, and the fastest arithmetic that they share.
+    another host                      host 0
+    HostHello     ------------------>           its version and flags, so that a slip is found before a download
+                  <------------------ HostWelcome
+    RankHello     ------------------>           on a new connection for each of its ranks, which will carry the steps.
+                                                Host 0 then closes its port, and each host prepares the model by itself
+    HostCapacity  ------------------>           its model, the cache that it has room for, and its arithmetics
+                  <------------------ ClusterConfig: the smallest cache, and the fastest arithmetic that all share
 
-Every connection begins with a proof of the cluster's key from both ends, and is encrypted from then on.
-At any point host 0 may answer with `HostExit` instead, and every host then raises the same error.
+Every connection begins with a proof of the cluster key from both ends, and is encrypted from then on.
+At any point host 0 may reply with `HostExit` instead, and every host then raises the same error.
 """
 
 import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 
-from seamline.engine.cluster.consistency import Facts, disagreement, launch_facts, model_facts
-from seamline.engine.cluster.handshake import stretch
+from seamline.engine.cluster.connector import connect
+from seamline.engine.cluster.consistency import Facts, check_consistency, launch_facts, model_facts
+from seamline.engine.cluster.handshake import stretch_key
 from seamline.engine.cluster.host_group import HostGroup
 from seamline.engine.cluster.host_link import HostLink
-from seamline.engine.cluster.listener import Listener, connect, listen
-from seamline.engine.cluster.torchrun import TorchrunAgent
+from seamline.engine.cluster.listener import Listener, listen
+from seamline.engine.cluster.torchrun import TorchrunStore
 from seamline.engine.preparation.arithmetic import shared_arithmetics
 from seamline.engine.preparation.deployment import Deployment, prepare
 from seamline.engine.preparation.hosts import TORCHRUN, Address, host_of, ranks_on
 from seamline.engine.preparation.memory import CacheConfig
-from seamline.engine.ranks.channel import HostExit, frame
+from seamline.engine.ranks.channel import frame
+from seamline.engine.ranks.messages import HostExit
 from seamline.engine.settings import CLUSTER_KEY_VARIABLE, Settings
 from seamline.errors import EngineError, InputError
 from seamline.transport.interface import Network
@@ -40,24 +45,26 @@ logger = logging.getLogger("seamline")
 T = TypeVar("T")
 Progress = Callable[[int, int], None] | None
 
-ARRIVAL_SECONDS = 60.0  # the least that hosts wait for each other, since people start them by hand
-MOST_ARRIVAL_SECONDS = 1e6
-MOST_MESSAGE_BYTES = 1 << 24
+MIN_TIMEOUT_SECONDS = 60.0  # the least that hosts wait for each other, since people start them by hand
+MAX_TIMEOUT_SECONDS = 1e6
+DISCONNECT_POLL_SECONDS = 0.5  # how often host 0 looks whether a host that came early has left again
+MAX_MESSAGE_BYTES = 1 << 24
 SECRET_BYTES = 32
-LOOK_SECONDS = 0.5  # how often host 0 looks whether a host that came early has left again
 
 
 class HostHello(msgspec.Struct, tag=True):
-    """This and `HostExit` must keep their form, so that any two versions can tell that they differ."""
+    """This and `HostExit` must keep their names and fields, so that any two versions can tell that they differ."""
 
     host: int
-    hosts: int
+    hosts: int  # its --nnodes
     facts: Facts
 
 
 class HostWelcome(msgspec.Struct, tag=True):
+    """What the ranks need in order to form their process groups."""
+
     store_port: int
-    secret: bytes  # for `Network`
+    secret: bytes
 
 
 class RankHello(msgspec.Struct, tag=True):
@@ -70,7 +77,7 @@ class HostCapacity(msgspec.Struct, tag=True):
     arithmetics: list[str]
 
     @classmethod
-    def of(cls, deployment: Deployment) -> "HostCapacity":
+    def of(cls, deployment: Deployment) -> Self:
         return cls(model_facts(deployment.job), deployment.job.sizes, deployment.arithmetics)
 
 
@@ -79,126 +86,192 @@ class ClusterConfig(msgspec.Struct, tag=True):
     arithmetic: str
 
 
-def rendezvous(settings: Settings, cluster_key: str | None, progress: Progress) -> tuple[Deployment, HostGroup]:
-    host_group, address = HostGroup(), Address.parse(settings.dist_init_addr)
+HelloListener = Listener[HostHello | RankHello]
+
+
+def rendezvous(settings: Settings, cluster_key: str, progress: Progress) -> tuple[Deployment, HostGroup]:
+    """Every host calls this. It returns the deployment that all have agreed on, and this host's connections."""
+    address = Address.parse(settings.dist_init_addr)
     if not cluster_key and not address.is_loopback():
         raise InputError(
             f"Other machines can reach {address}, so the hosts need a key. Set {CLUSTER_KEY_VARIABLE} to the same "
             "secret on every host, or give --cluster-key. `openssl rand -hex 32` makes one."
         )
-    key = stretch(cluster_key or "")
-    patience = min(max(settings.watchdog_timeout, ARRIVAL_SECONDS), MOST_ARRIVAL_SECONDS)
+    key = stretch_key(cluster_key)
+    timeout = min(max(settings.watchdog_timeout, MIN_TIMEOUT_SECONDS), MAX_TIMEOUT_SECONDS)
+
+    host_group = HostGroup()
+    is_host_0 = settings.node_rank == 0
     try:
-        (_join if settings.node_rank else _accept_hosts)(host_group, settings, address, key, patience)
-        deployment, agreed = (_report_capacity if settings.node_rank else _decide_config)(
-            host_group, settings, progress
-        )
-    except BaseException as error:
-        if settings.node_rank:
-            host_group.close()
+        if is_host_0:
+            _accept_followers(host_group, settings, address, key, timeout)
+            deployment, agreed = _decide_config(host_group, settings, progress)
         else:
+            _join_host_0(host_group, settings, address, key, timeout)
+            deployment, agreed = _report_capacity(host_group, settings, progress)
+    except BaseException as error:
+        if is_host_0:
             host_group.send_exit(error)
+        else:
+            host_group.close()
         raise
-    job = replace(deployment.job, sizes=agreed.sizes, arithmetic=agreed.arithmetic)
-    return replace(deployment, job=job), host_group
+    rank_config = replace(deployment.job, sizes=agreed.sizes, arithmetic=agreed.arithmetic)
+    return replace(deployment, job=rank_config), host_group
 
 
-def _accept_hosts(host_group: HostGroup, settings: Settings, address: Address, key: bytes, patience: float) -> None:
-    agent = TorchrunAgent(address, patience) if address.scheme == TORCHRUN else None
-    decode: Callable[[bytearray], HostHello | RankHello] = msgspec.msgpack.Decoder(HostHello | RankHello).decode
-    with closing(Listener(address.name, 0 if agent else address.port, key, decode)) as listener:
-        if agent:
-            agent.post(listener.address.port)
+# Host 0's side.
+
+
+def _accept_followers(host_group: HostGroup, settings: Settings, address: Address, key: bytes, timeout: float) -> None:
+    torchrun_store = TorchrunStore(address, timeout) if address.scheme == TORCHRUN else None
+    port = 0 if torchrun_store else address.port
+    decoder = msgspec.msgpack.Decoder(HostHello | RankHello)
+    listener: HelloListener = Listener(address.name, port, key, decoder.decode)
+    with closing(listener):
+        if torchrun_store:
+            torchrun_store.set_port(listener.address.port)
         logger.warning("Host 0 of %d waits for the others at %s.", settings.nnodes, listener.address)
-        _require_agreement(_await_hosts(host_group, settings, listener, patience))
-        own = host_group.links[0].channel.socket.getsockname()[0]
-        host_group.store = listen(own, 0)
-        welcome = HostWelcome(host_group.store.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
-        host_group.network = Network(own, own, welcome.store_port, welcome.secret, host_group.store.fileno())
-        for link in host_group.links:
-            link.channel.send(frame(welcome))
-        _await_ranks(host_group, settings, listener, patience)
+        _accept_hosts(host_group, settings, listener, timeout)
+        _welcome_hosts(host_group)
+        _accept_ranks(host_group, settings, listener, timeout)
 
 
-def _await_hosts(
-    host_group: HostGroup, settings: Settings, listener: Listener[HostHello | RankHello], patience: float
-) -> dict[int, Facts]:
-    deadline = time.monotonic() + patience
+def _accept_hosts(host_group: HostGroup, settings: Settings, listener: HelloListener, timeout: float) -> None:
+    """Wait for every host's hello, and check that their versions and flags agree."""
+    deadline = time.monotonic() + timeout
     hellos = {0: HostHello(0, settings.nnodes, launch_facts(settings))}
-    # A host that counts fewer hosts may be right, and then the rest would be waited for in vain.
+    # A host that counts fewer hosts may be right, and then we would wait for the rest in vain.
     while len(hellos) < min(hello.hosts for hello in hellos.values()):
         if time.monotonic() > deadline:
-            _require_agreement({host: hello.facts for host, hello in hellos.items()})
-            absent = " and ".join(f"host {host}" for host in range(settings.nnodes) if host not in hellos)
-            refused = f" A process at {listener.refused[0]} came with another cluster key." if listener.refused else ""
-            raise EngineError(
-                f"Host 0 has waited {patience:g} s at {listener.address} for {absent}. Start the same command there, "
-                f"with its own --node-rank. To wait longer, raise --watchdog-timeout above that.{refused}"
-            )
-        arrival = listener.arrival(LOOK_SECONDS)
-        for link in [link for link in host_group.links if _has_left(link)]:  # it may be started again
-            host_group.links.remove(link)
-            link.channel.socket.close()
-            del hellos[link.host]
-        match arrival:
-            case channel, HostHello(host) as hello:
-                host_group.links.append(link := HostLink(host, channel))
-                link.guard(settings.watchdog_timeout)
-                if host in hellos:
-                    places = " and ".join(each.address for each in host_group.links if each.host == host)
-                    raise InputError(f"Two hosts have --node-rank {host}: {places}. Give each its own number.")
-                hellos[host] = hello
-            case channel, _:
-                channel.socket.close()
+            _check_hellos(hellos)  # a difference in flags may explain who is missing
+            missing_hosts = [host for host in range(settings.nnodes) if host not in hellos]
+            raise _missing_hosts_error(missing_hosts, listener, timeout)
+
+        accepted = listener.accept(DISCONNECT_POLL_SECONDS)
+        for link in list(host_group.links):
+            if _has_disconnected(link):  # it may be started again
+                host_group.links.remove(link)
+                link.channel.socket.close()
+                del hellos[link.host]
+        if accepted is None:
+            continue
+        channel, hello = accepted
+        if not isinstance(hello, HostHello):
+            channel.socket.close()
+            continue
+
+        link = HostLink(hello.host, channel)
+        host_group.links.append(link)  # even a duplicate, so that it is told the error
+        link.enable_keepalive(settings.watchdog_timeout)
+        if hello.host in hellos:
+            addresses = " and ".join(other.address for other in host_group.links if other.host == hello.host)
+            raise InputError(f"Two hosts have --node-rank {hello.host}: {addresses}. Give each its own number.")
+        hellos[hello.host] = hello
+
     host_group.links.sort(key=lambda link: link.host)
-    return {host: hello.facts for host, hello in hellos.items()}
+    _check_hellos(hellos)
 
 
-def _await_ranks(
-    host_group: HostGroup, settings: Settings, listener: Listener[HostHello | RankHello], patience: float
-) -> None:
-    deadline = time.monotonic() + patience
-    absent = set(range(ranks_on(settings).stop, settings.layout.ranks))
-    while absent:
-        match listener.arrival(LOOK_SECONDS):
-            case channel, RankHello(rank) if rank in absent:
-                host_group.ranks[rank] = channel
-                absent.remove(rank)
-            case channel, _:
-                channel.socket.close()
-            case None:
-                late = host_group.links[host_of(settings, min(absent)) - 1]
-                if _has_left(late):
-                    raise EngineError(late.loss())
-                if time.monotonic() > deadline:
-                    raise EngineError(f"The engine stopped: {late} has not connected its ranks in {patience:g} s.")
+def _check_hellos(hellos: dict[int, HostHello]) -> None:
+    check_consistency({host: hello.facts for host, hello in hellos.items()})
 
 
-def _join(host_group: HostGroup, settings: Settings, address: Address, key: bytes, patience: float) -> None:
-    port = TorchrunAgent(address, patience).port if address.scheme == TORCHRUN else lambda: address.port
-    logger.warning("Host %d of %d looks for host 0 at %s.", settings.node_rank, settings.nnodes, address)
-    hello = HostHello(settings.node_rank, settings.nnodes, launch_facts(settings))
-    host_group.links.append(link := HostLink(0, connect(address.name, port, key, hello, patience)))
-    link.guard(settings.watchdog_timeout)
-    own, listener = link.channel.socket.getsockname()[0], port()
-    welcome = _receive(link, HostWelcome, 2 * patience)
-    host_group.network = Network(own, link.address, welcome.store_port, welcome.secret)
-    for rank in ranks_on(settings):
-        host_group.ranks[rank] = connect(link.address, lambda: listener, key, RankHello(rank), patience)
+def _missing_hosts_error(missing_hosts: list[int], listener: HelloListener, timeout: float) -> EngineError:
+    names = " and ".join(f"host {host}" for host in missing_hosts)
+    message = (
+        f"Host 0 has waited {timeout:g} s at {listener.address} for {names}. Start the same command there, "
+        "with its own --node-rank. To wait longer, raise --watchdog-timeout above that."
+    )
+    if listener.refused_addresses:
+        message += f" A process at {listener.refused_addresses[0]} came with another cluster key."
+    return EngineError(message)
+
+
+def _welcome_hosts(host_group: HostGroup) -> None:
+    """Open the port of the ranks' store, on the address at which the other hosts have reached this one."""
+    own_ip = host_group.links[0].channel.socket.getsockname()[0]
+    store_socket = listen(own_ip, 0)
+    host_group.store_socket = store_socket
+    welcome = HostWelcome(store_port=store_socket.getsockname()[1], secret=secrets.token_bytes(SECRET_BYTES))
+    host_group.network = Network(own_ip, own_ip, welcome.store_port, welcome.secret, store_socket.fileno())
+    for link in host_group.links:
+        link.channel.send(frame(welcome))
+
+
+def _accept_ranks(host_group: HostGroup, settings: Settings, listener: HelloListener, timeout: float) -> None:
+    """Wait for a connection for each rank of the other hosts."""
+    deadline = time.monotonic() + timeout
+    missing_ranks = set(range(ranks_on(settings).stop, settings.layout.ranks))
+    while missing_ranks:
+        accepted = listener.accept(DISCONNECT_POLL_SECONDS)
+        if accepted is None:
+            late_host = host_of(settings, min(missing_ranks))
+            link = host_group.links[late_host - 1]
+            if _has_disconnected(link):
+                raise EngineError(link.describe_loss())
+            if time.monotonic() > deadline:
+                raise EngineError(f"The engine stopped: {link} has not connected its ranks in {timeout:g} s.")
+            continue
+        channel, hello = accepted
+        if isinstance(hello, RankHello) and hello.rank in missing_ranks:
+            host_group.rank_channels[hello.rank] = channel
+            missing_ranks.remove(hello.rank)
+        else:
+            channel.socket.close()
+
+
+def _has_disconnected(link: HostLink) -> bool:
+    """For a link on which no message is due. One that sends something anyway counts as disconnected too."""
+    try:
+        return link.channel.receive(seconds=0, max_bytes=0) is not None
+    except (EOFError, ValueError):
+        return True
 
 
 def _decide_config(host_group: HostGroup, settings: Settings, progress: Progress) -> tuple[Deployment, ClusterConfig]:
     deployment = prepare(settings, progress)
-    offers = {0: HostCapacity.of(deployment)}
-    offers |= {link.host: _receive(link, HostCapacity) for link in host_group.links}
-    _require_agreement({host: offer.facts for host, offer in offers.items()})
-    afforded = [asdict(offer.sizes) for offer in offers.values()]
-    sizes = CacheConfig(**{name: min(each[name] for each in afforded) for name in afforded[0]})
-    arithmetics = shared_arithmetics({f"host {host}": offer.arithmetics for host, offer in offers.items()})
-    agreed = ClusterConfig(sizes, arithmetics[0])
+    capacities = {0: HostCapacity.of(deployment)}
+    for link in host_group.links:
+        capacities[link.host] = _receive(link, HostCapacity)
+    check_consistency({host: capacity.facts for host, capacity in capacities.items()})
+
+    sizes = _smallest_sizes([capacity.sizes for capacity in capacities.values()])
+    arithmetics = shared_arithmetics({f"host {host}": capacity.arithmetics for host, capacity in capacities.items()})
+    agreed = ClusterConfig(sizes, arithmetic=arithmetics[0])  # the fastest
     for link in host_group.links:
         link.channel.send(frame(agreed))
     return deployment, agreed
+
+
+def _smallest_sizes(configs: Sequence[CacheConfig]) -> CacheConfig:
+    """The minimum of each field."""
+    smallest = {}
+    for name in asdict(configs[0]):
+        smallest[name] = min(getattr(config, name) for config in configs)
+    return CacheConfig(**smallest)
+
+
+# The other hosts' side.
+
+
+def _join_host_0(host_group: HostGroup, settings: Settings, address: Address, key: bytes, timeout: float) -> None:
+    torchrun_store = TorchrunStore(address, timeout) if address.scheme == TORCHRUN else None
+
+    def get_port() -> int | None:
+        return torchrun_store.get_port() if torchrun_store else address.port
+
+    logger.warning("Host %d of %d looks for host 0 at %s.", settings.node_rank, settings.nnodes, address)
+    hello = HostHello(settings.node_rank, settings.nnodes, launch_facts(settings))
+    link = HostLink(0, connect(address.name, get_port, key, hello, timeout))
+    host_group.links.append(link)
+    link.enable_keepalive(settings.watchdog_timeout)
+    own_ip = link.channel.socket.getsockname()[0]
+    port = get_port()
+
+    welcome = _receive(link, HostWelcome, 2 * timeout)  # longer than host 0 waits, so that its error arrives
+    host_group.network = Network(own_ip, link.address, welcome.store_port, welcome.secret)
+    for rank in ranks_on(settings):
+        host_group.rank_channels[rank] = connect(link.address, lambda: port, key, RankHello(rank), timeout)
 
 
 def _report_capacity(host_group: HostGroup, settings: Settings, progress: Progress) -> tuple[Deployment, ClusterConfig]:
@@ -207,32 +280,23 @@ def _report_capacity(host_group: HostGroup, settings: Settings, progress: Progre
         deployment = prepare(settings, progress)
         link.channel.send(frame(HostCapacity.of(deployment)))
     except Exception as error:
-        link.channel.send(frame(HostExit.by(error)))
+        link.channel.send(frame(HostExit.from_error(error)))
         raise
     return deployment, _receive(link, ClusterConfig)
 
 
-def _require_agreement(hosts: dict[int, Facts]) -> None:
-    if complaint := disagreement(hosts):
-        raise InputError(complaint)
+# Both sides.
 
 
-def _receive(link: HostLink, kind: type[T], patience: float = math.inf) -> T:
-    """The next message, which is a `kind` unless that host has failed."""
+def _receive(link: HostLink, message_type: type[T], timeout: float = math.inf) -> T:
+    """The next message, which must have that type. If the other host has failed, its error is raised."""
     try:
-        body = link.channel.receive(patience, MOST_MESSAGE_BYTES)
-        message: T | HostExit = msgspec.msgpack.decode(body or b"", type=kind | HostExit)
+        body = link.channel.receive(timeout, MAX_MESSAGE_BYTES)
+        message: T | HostExit = msgspec.msgpack.decode(body or b"", type=message_type | HostExit)
     except EOFError:
-        raise EngineError(link.loss()) from None
+        raise EngineError(link.describe_loss()) from None
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise EngineError(f"What listens as {link} does not answer as Seamline does. Check --dist-init-addr.") from None
     if isinstance(message, HostExit):
-        raise message.error(link)
+        raise message.to_error(link)
     return message
-
-
-def _has_left(link: HostLink) -> bool:
-    """For a link on which nothing is due."""
-    with suppress(EOFError, ValueError):
-        return link.channel.receive(0, 0) is not None
-    return True

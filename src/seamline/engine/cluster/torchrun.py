@@ -1,76 +1,89 @@
-"""What torchrun tells the processes that it starts, and the store that its agent keeps.
+"""Running under torchrun: turns its environment variables into flags, and finds host 0's port through its store.
 
 torchrun counts processes, and the engine counts hosts, since it starts a host's ranks itself. So the first process on
-each host stands for that host, and any others have nothing to do. A layout with fewer ranks than torchrun has processes
-is not meant for them all: each then has an engine of its own, as in a training job.
+each host represents that host, and any others have nothing to do. A layout with fewer ranks than torchrun has processes
+is not meant for them all: each then has an engine of its own, as in a training run.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from math import prod
 from typing import Any
 
 from seamline.engine.preparation.hosts import TORCHRUN, Address
 from seamline.engine.settings import resolve_synonyms
 from seamline.errors import EngineError, InputError
 
-_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
-_KEY = "seamline/port"
+_REQUIRED_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
+_PORT_KEY = "seamline/port"
 
 
 def with_torchrun(flags: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
-    """`flags`, with the hosts' flags that they lack. Ends a process that is not the first on its host."""
-    if flags.get("nnodes") == 1 or not all(environment.get(name) for name in _VARIABLES):
+    """`flags`, with defaults for the hosts' flags from torchrun. Exits a process that is not the first on its host."""
+    under_torchrun = all(environment.get(name) for name in _REQUIRED_VARIABLES)
+    if not under_torchrun or flags.get("nnodes") == 1:
         return dict(flags)
 
-    def number(name: str, default: int = 0) -> int:
-        if not (text := environment.get(name, str(default)).strip()).isdecimal():
+    def read_int(name: str, default: int = 0) -> int:
+        text = environment.get(name, str(default)).strip()
+        if not text.isdecimal():
             raise InputError(f"The variable {name} cannot be {text!r}. Set a whole number, or give --nnodes 1.")
         return int(text)
 
-    if "nnodes" not in flags and _ranks(flags) < number("WORLD_SIZE"):
+    world_size = read_int("WORLD_SIZE")
+    if "nnodes" not in flags and _num_ranks(flags) < world_size:
         return dict(flags)
-    # Schedulers that imitate torchrun set only the four variables, for one process on each host.
-    each = max(number("LOCAL_WORLD_SIZE", 1), 1)
-    if number("LOCAL_RANK", number("RANK") % each):
+    # Schedulers that imitate torchrun set only the four required variables, for one process on each host.
+    processes_per_host = max(read_int("LOCAL_WORLD_SIZE", default=1), 1)
+    process_rank = read_int("RANK")
+    local_rank = read_int("LOCAL_RANK", default=process_rank % processes_per_host)
+    if local_rank != 0:
         raise SystemExit(0)
-    address = Address(environment["MASTER_ADDR"].strip("[]"), number("MASTER_PORT"))
-    taken = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+    address = Address(environment["MASTER_ADDR"].strip("[]"), read_int("MASTER_PORT"))
+    agent_holds_port = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return {
-        "nnodes": number("GROUP_WORLD_SIZE", number("WORLD_SIZE") // each),
-        "node_rank": number("GROUP_RANK", number("RANK") // each),
-        "dist_init_addr": f"{TORCHRUN}://{address}" if taken else str(address),
+        "nnodes": read_int("GROUP_WORLD_SIZE", default=world_size // processes_per_host),
+        "node_rank": read_int("GROUP_RANK", default=process_rank // processes_per_host),
+        "dist_init_addr": f"{TORCHRUN}://{address}" if agent_holds_port else str(address),
         **flags,
     }
 
 
-def _ranks(flags: Mapping[str, Any]) -> int:
-    sizes = (resolve_synonyms(dict(flags)).get(name) for name in ("tp_size", "pp_size", "dp_size"))
-    return prod(size for size in sizes if isinstance(size, int))
+def _num_ranks(flags: Mapping[str, Any]) -> int:
+    """The flags have yet to be validated, so a size that is no integer is skipped here."""
+    resolved = resolve_synonyms(dict(flags))
+    num_ranks = 1
+    for name in ("tp_size", "pp_size", "dp_size"):
+        size = resolved.get(name)
+        if isinstance(size, int):
+            num_ranks *= size
+    return num_ranks
 
 
-class TorchrunAgent:
-    """torchrun's agent holds MASTER_PORT. Host 0 therefore takes a free port, and leaves its number with the agent."""
+class TorchrunStore:
+    """The store of torchrun's agent. It occupies MASTER_PORT, so host 0 takes a free port and publishes it here."""
 
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: Address, timeout: float) -> None:
         from torch._C._distributed_c10d import TCPStore  # only here, since it is slow to import
 
         self._address = address
-        with self._asking():
-            self._store = TCPStore(address.name, address.port, is_master=False, timeout=timedelta(seconds=patience))
+        with self._translating_errors():
+            self._store = TCPStore(address.name, address.port, is_master=False, timeout=timedelta(seconds=timeout))
 
-    def post(self, port: int) -> None:
-        with self._asking():
-            self._store.set(_KEY, str(port))
+    def set_port(self, port: int) -> None:
+        with self._translating_errors():
+            self._store.set(_PORT_KEY, str(port))
 
-    def port(self) -> int | None:
-        """After a restart, this is the last run's until host 0 has posted again."""
-        with self._asking():
-            return int(self._store.get(_KEY)) if self._store.check([_KEY]) else None
+    def get_port(self) -> int | None:
+        """None until host 0 has set it. After a restart, it is the last run's until host 0 has set it again."""
+        with self._translating_errors():
+            if not self._store.check([_PORT_KEY]):
+                return None
+            return int(self._store.get(_PORT_KEY))
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

@@ -1,175 +1,129 @@
-"""The socket between the front process and a rank, the ranks' parent or another host, and what travels on it."""
+"""Length-prefixed frames of MessagePack over a stream socket, between two processes of an engine."""
 
 import math
 import select
 import socket
 import struct
 import time
-import traceback
 from collections.abc import Iterator
+from typing import Self
 
 import msgspec
 
 from seamline.engine.ranks.encryption import EncryptedRecords
-from seamline.errors import EngineError, InputError
-from seamline.executor.descriptor import Reply
 
-_LENGTH = struct.Struct("<Q")  # a step with hidden states or images can pass 4 GiB
+_HEADER = struct.Struct("<Q")  # the body's length. A step with hidden states or images can pass 4 GiB
 _CHUNK_BYTES = 1 << 16  # small enough that the allocator serves it without a system call
-LONGEST_POLL_SECONDS = 3600.0
-
-
-class LoadProgress(msgspec.Struct, array_like=True, tag=0):
-    fraction: float
-
-
-class Ready(msgspec.Struct, array_like=True, tag=1):
-    pass
-
-
-class StepOutput(msgspec.Struct, array_like=True, tag=2):
-    answer: list[tuple[int, Reply]]  # each with its index among the step's replies
-
-
-class Failed(msgspec.Struct, array_like=True, tag=3):
-    kind: str  # the name of the exception's class
-    message: str
-    trace: str
-
-
-class Exited(msgspec.Struct, array_like=True, tag=4):
-    """From the ranks' parent, on the first of them to end."""
-
-    rank: int | None  # None for the parent itself, whose host then says so
-    status: int  # negative for a signal
-
-
-class StatusReply(msgspec.Struct, array_like=True, tag=5):
-    """A host's part of the board, in answer to a `StatusRequest`."""
-
-    memory: bytes
-
-
-class Signalled(msgspec.Struct, array_like=True, tag=6):
-    """From a host that has got SIGTERM or SIGINT, and now waits for host 0 to end."""
-
-    name: str
-
-
-Report = LoadProgress | Ready | StepOutput | Failed | Exited | StatusReply | Signalled
-
-
-class StatusRequest(msgspec.Struct, tag=True):
-    pass
-
-
-class HostExit(msgspec.Struct, tag=True):
-    """A host's last word to another."""
-
-    failure: str | None = None
-    bad_input: bool = False
-
-    @classmethod
-    def by(cls, error: BaseException) -> "HostExit":
-        own = isinstance(error, (InputError, EngineError))
-        return cls(str(error) if own else f"It was ended by {error!r}.", isinstance(error, InputError))
-
-    def error(self, sender: object) -> Exception:
-        return (InputError if self.bad_input else EngineError)(f"From {sender}: {self.failure}")
+MAX_POLL_SECONDS = 3600.0
 
 
 def frame(message: object) -> bytes:
+    """Encode a message for `Channel.send`."""
     return raw_frame(msgspec.msgpack.encode(message))
 
 
 def raw_frame(body: bytes | bytearray) -> bytes:
-    return _LENGTH.pack(len(body)) + body
+    return _HEADER.pack(len(body)) + body
 
 
-def wait(poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
-    """`poll` for any number of seconds. A very long wait ends early."""
-    return poll.poll(1000 * min(max(seconds, 0), LONGEST_POLL_SECONDS))
+def poll_for(poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
+    """`poll.poll` with any timeout in seconds, even a negative or an infinite one. A very long wait ends early."""
+    seconds = min(max(seconds, 0), MAX_POLL_SECONDS)
+    return poll.poll(1000 * seconds)
 
 
 class Channel:
-    """Frames over a stream socket, which may be blocking or not."""
+    """One end of a connection. Its socket may be blocking or not."""
 
-    def __init__(self, end: socket.socket, peer: str = "") -> None:
-        self.socket = end
-        self.peer = peer  # its address, if the other end is on a network
-        self.fault: OSError | None = None  # what broke the connection, unless it was simply closed
-        self.records: EncryptedRecords | None = None  # between hosts, once both ends have proved the cluster's key
+    def __init__(self, sock: socket.socket, peer_address: str = "") -> None:
+        self.socket = sock
+        self.peer_address = peer_address  # if the other end is on a network
+        self.error: OSError | None = None  # what broke the connection, unless it was simply closed
+        self.encryption: EncryptedRecords | None = None  # between hosts, once both ends have proved the cluster key
         self._incoming = bytearray()
         self._outgoing = bytearray()
 
+    @classmethod
+    def over_tcp(cls, sock: socket.socket, peer_address: str) -> Self:
+        sock.setblocking(True)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return cls(sock, peer_address)
+
     def send(self, framed: bytes) -> bool:
         """Queue a frame, and `flush`."""
-        self._outgoing += self.sealed(framed)
+        self._outgoing += self.wire_bytes(framed)
         return self.flush()
 
-    def sealed(self, framed: bytes) -> bytes | bytearray:
-        """A frame as it travels. It must be the next thing that is sent."""
-        return self.records.seal(framed) if self.records else framed
+    def wire_bytes(self, framed: bytes) -> bytes | bytearray:
+        """A frame as it travels. Encrypting it uses up a nonce, so it must be the next thing that is sent."""
+        return self.encryption.encrypt(framed) if self.encryption else framed
 
     def flush(self) -> bool:
-        """Write what the socket will take, and say whether that was all. A closed end is left for `read` to find."""
+        """Write what the socket will take. Returns whether that was all. A closed peer is left for `read` to find."""
         try:
             while self._outgoing:
-                del self._outgoing[: self.socket.send(self._outgoing, socket.MSG_NOSIGNAL)]
+                num_sent = self.socket.send(self._outgoing, socket.MSG_NOSIGNAL)
+                del self._outgoing[:num_sent]
         except BlockingIOError:
             return False
         except OSError as error:
-            self.fault = self.fault or error
+            self.error = self.error or error
             self._outgoing.clear()
         return True
 
-    def read(self, most_bytes: int = _CHUNK_BYTES) -> list[bytearray] | None:
-        """Read once. Returns the frames which that completes, or None if the other end has closed."""
+    def read(self, max_bytes: int = _CHUNK_BYTES) -> list[bytearray] | None:
+        """Read once. Returns the bodies of the frames which that completes, or None if the connection has ended."""
         try:
-            chunk = self.socket.recv(most_bytes)
-            plain = self.records.open(chunk) if self.records else chunk
+            chunk = self.socket.recv(max_bytes)
+            plaintext = self.encryption.decrypt(chunk) if self.encryption else chunk
         except OSError as error:
-            self.fault = self.fault or error
+            self.error = self.error or error
             return None
         if not chunk:
             return None
-        incoming, frames = self._incoming, []
-        incoming += plain
-        while len(incoming) >= _LENGTH.size and len(incoming) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
-        ):
-            frames.append(incoming[_LENGTH.size : end])
-            del incoming[:end]
-        return frames
 
-    def receive(self, seconds: float = math.inf, most_bytes: float = math.inf) -> bytearray | None:
-        """One frame, or None after `seconds`. What follows it stays in the socket.
+        incoming = self._incoming
+        incoming += plaintext
+        bodies = []
+        while len(incoming) >= _HEADER.size:
+            (body_length,) = _HEADER.unpack_from(incoming)
+            frame_end = _HEADER.size + body_length
+            if len(incoming) < frame_end:
+                break
+            bodies.append(incoming[_HEADER.size : frame_end])
+            del incoming[:frame_end]
+        return bodies
 
-        Raises EOFError if the other end has closed, and ValueError for a frame of more than `most_bytes`.
+    def receive(self, seconds: float = math.inf, max_bytes: float = math.inf) -> bytearray | None:
+        """One frame's body, or None after `seconds`. The next stays in the socket, for a process that takes over.
+
+        Raises EOFError if the connection has ended, and ValueError for a body of more than `max_bytes`.
         """
-        readable, deadline = select.poll(), time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
+        readable = select.poll()
         readable.register(self.socket, select.POLLIN)
         while True:
-            length = _LENGTH.unpack_from(self._incoming)[0] if len(self._incoming) >= _LENGTH.size else 0
-            if length > most_bytes:
-                raise ValueError(f"a frame of {length} bytes")
-            if wait(readable, deadline - time.monotonic()):
-                # A frame ends with a record, so reading either to its end takes nothing of the next frame.
-                missing = self.records.missing_bytes if self.records else _LENGTH.size + length - len(self._incoming)
-                if (frames := self.read(min(missing, _CHUNK_BYTES))) is None:
-                    raise EOFError
-                if frames:
-                    return frames[0]
-            elif time.monotonic() >= deadline:
-                return None
+            body_length = 0  # until the header has arrived
+            if len(self._incoming) >= _HEADER.size:
+                (body_length,) = _HEADER.unpack_from(self._incoming)
+            if body_length > max_bytes:
+                raise ValueError(f"a frame of {body_length} bytes")
+            if not poll_for(readable, deadline - time.monotonic()):
+                if time.monotonic() >= deadline:
+                    return None
+                continue
+
+            if self.encryption:  # a frame ends with a record, so reading a record to its end takes nothing of the next
+                missing_bytes = self.encryption.missing_bytes
+            else:
+                missing_bytes = _HEADER.size + body_length - len(self._incoming)
+            bodies = self.read(min(missing_bytes, _CHUNK_BYTES))
+            if bodies is None:
+                raise EOFError
+            if bodies:
+                return bodies[0]
 
     def frames(self) -> Iterator[bytearray]:
-        """All frames until the other end closes. The socket must be a blocking one."""
-        while (frames := self.read()) is not None:
-            yield from frames
-
-    def fail(self, error: Exception) -> None:
-        """Tell the front, and stay until it ends us. To leave would make others fail too, and blur the cause."""
-        self.send(frame(Failed(type(error).__name__, str(error), "".join(traceback.format_exception(error)))))
-        for _ in self.frames():
-            pass
+        """Every frame's body, until the connection ends. The socket must be a blocking one."""
+        while (bodies := self.read()) is not None:
+            yield from bodies

@@ -1,1 +1,6 @@
-"""All ranks as the front process holds them: starting them, sending steps, and noticing a death or a stall."""
+"""All ranks as the engine process sees them: starting them, sending them steps, and noticing a death or a stall.
+
+`launch` starts one of the two kinds of `workers`: `local_workers` in this process, or `process_workers` in processes of
+their own. Both count steps with a `step_tracker`. The second also uses `rank_sockets`, `load_monitor` and
+`failure_diagnosis`.
+"""

@@ -1,7 +1,7 @@
-"""The steps of a start: settle the flags, deploy the model on all hosts, and start the ranks.
+"""Starts an engine: resolves the flags, prepares the model on all hosts, and starts the ranks.
 
-Each kind of engine imports only what it needs. A front process is spared PyTorch, and an engine in one process runs
-without msgspec, which a bare GPU machine may lack.
+The imports are late, so that each kind of engine pays only for what it needs. An engine whose ranks have processes is
+spared PyTorch, and an engine in one process runs without msgspec, which a bare GPU machine may lack.
 """
 
 from __future__ import annotations
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
 
 
 def settings_for(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Settings:
-    """As `Settings.from_flags`, with the layout of `--auto-layout` chosen and the file of `--trace` begun."""
-    settings = (auto_settings if flags.get("auto_layout") is True else Settings.from_flags)(model, **flags)
+    """As `Settings.from_flags`, but also chooses the layout for `--auto-layout` and creates the file of `--trace`."""
+    if flags.get("auto_layout") is True:
+        settings = auto_settings(model, **flags)
+    else:
+        settings = Settings.from_flags(model, **flags)
     if settings.trace:
         from seamline.executor.timeline import start_timeline
 
@@ -35,24 +38,27 @@ def settings_for(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Set
 def deploy(
     settings: Settings, progress: Callable[[int, int], None] | None = None
 ) -> tuple[Deployment, HostGroup | None]:
-    """`prepare`, in agreement with the other hosts if there are any."""
+    """Prepare the model, in agreement with the other hosts if there are any. `progress` follows the download."""
     check_hosts(settings)
-    cluster_key = (settings.keys.cluster_key or os.environ.get(CLUSTER_KEY_VARIABLE, "")).strip()
-    settings = replace(settings, keys=Keys())  # the job, which is sent to the ranks, holds no key
+    cluster_key = settings.keys.cluster_key or os.environ.get(CLUSTER_KEY_VARIABLE, "")
+    settings = replace(settings, keys=Keys())  # the settings are sent to the ranks, which must get no key
     if settings.nnodes == 1:
         return prepare(settings, progress), None
     from seamline.engine.cluster.rendezvous import rendezvous
 
-    return rendezvous(settings, cluster_key, progress)
+    return rendezvous(settings, cluster_key.strip(), progress)
 
 
 @contextmanager
-def on_host_0(job: RankConfig, host_group: HostGroup | None) -> Iterator[None]:
-    """Only host 0 runs the block, and tells the others if that fails. They run their ranks until it ends, and exit."""
-    if host_group and job.settings.node_rank:
-        from seamline.engine.cluster.follower import follow
+def on_host_0(rank_config: RankConfig, host_group: HostGroup | None) -> Iterator[None]:
+    """Only host 0 runs the block, and it tells the other hosts if the block fails.
 
-        follow(job, host_group)
+    On any other host this never returns. It runs that host's ranks until host 0 ends, and then exits or raises.
+    """
+    if host_group and rank_config.settings.node_rank != 0:
+        from seamline.engine.cluster.follower import run_follower
+
+        run_follower(rank_config, host_group)
     try:
         yield
     except BaseException as error:
@@ -62,13 +68,13 @@ def on_host_0(job: RankConfig, host_group: HostGroup | None) -> Iterator[None]:
 
 
 def start_workers(
-    job: RankConfig, progress: Callable[[float], None] | None = None, host_group: HostGroup | None = None
+    rank_config: RankConfig, progress: Callable[[float], None] | None = None, host_group: HostGroup | None = None
 ) -> Workers:
-    """Return once every rank has loaded. `progress` is told the loaded fraction of all ranks' weights."""
-    if job.settings.in_process:
+    """Return once every rank has loaded. `progress` is called with the loaded fraction of all ranks' weights."""
+    if rank_config.settings.in_process:
         from seamline.engine.supervision.local_workers import LocalWorkers
 
-        return LocalWorkers(job, progress)
+        return LocalWorkers(rank_config, progress)
     from seamline.engine.supervision.process_workers import ProcessWorkers
 
-    return ProcessWorkers(job, progress, host_group)
+    return ProcessWorkers(rank_config, progress, host_group)

@@ -1,4 +1,4 @@
-"""All ranks in this process. They share one backend, and take turns on the thread that collects."""
+"""Runs steps on ranks in this process. They share one backend, and take turns on the thread that calls `collect`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.ranks.rank import Rank, open_backend
-from seamline.engine.supervision.step_tracker import Answer, StepTracker
+from seamline.engine.supervision.step_tracker import RankReplies, StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.executor.descriptor import Reply, StepDescriptor
@@ -25,143 +25,157 @@ from seamline.transport.status_table import RankStatus, StatusTable
 
 if TYPE_CHECKING:
     from seamline.engine.preparation.deployment import RankConfig
+    from seamline.kernels.backend import Backend
 
 
-class _Mover(Protocol):
+class _TransferCounter(Protocol):
+    """Counts what a rank's transport sends and receives. If no rank's count changes, the ranks are deadlocked."""
+
     @property
     def moves(self) -> int: ...
 
 
 @dataclass(slots=True)
-class _Member:
-    number: int  # within the engine
+class _LocalRank:
+    global_rank: int
     rank: Rank
-    mover: _Mover
-    queue: deque[Generator[None, None, Answer]] = field(default_factory=deque)  # its steps; the first may have begun
+    transfers: _TransferCounter
+    steps: deque[Generator[None, None, RankReplies]] = field(default_factory=deque)  # the first may have begun
 
 
 @dataclass(slots=True)
-class _Running:
-    """The step that `collect` is running."""
-
+class _RunningStep:
     replica: int
-    watched_seconds: float = 0.0  # no clock counts these, since a process that was suspended is not stuck
+    seconds: float = 0.0  # counted in the watchdog's ticks and not by a clock, since a suspended process is not stuck
 
 
 class LocalWorkers(Workers):
-    """A step runs to its end within `collect`, so its timeout has nothing to wait for. `watch` times it."""
+    """A step runs to its end within `collect`, whose timeout is therefore unused. `tick_watchdog` times the step."""
 
-    def __init__(self, job: RankConfig, progress: Callable[[float], None] | None) -> None:
-        layout = job.settings.layout
-        (affinity,) = Machine.detect().affinities(1, job.settings.threads)
-        # Each thread has a current device of its own, and the one that steps is not the one that loads.
-        self._on_device = partial(torch.accelerator.device_index, job.device_index)
-        self._step_threads = job.settings.threads if job.settings.kernels == "reference" else None
-        self._steps = StepTracker(layout)
-        self._status_table = StatusTable.create(layout.ranks)
-        self._order: deque[int] = deque()  # the replica of each step in flight
-        self._failure: str | None = None
-        self._watchdog = job.settings.watchdog_timeout
-        self._running: _Running | None = None
+    def __init__(self, rank_config: RankConfig, progress: Callable[[float], None] | None) -> None:
+        settings = rank_config.settings
+        # Each thread has a current device of its own, and the thread that runs steps is not the one that loads.
+        self._on_device = partial(torch.accelerator.device_index, rank_config.device_index)
+        self._torch_threads_in_steps = settings.threads if settings.kernels == "reference" else None
+        self._watchdog_timeout = settings.watchdog_timeout
+        self._steps = StepTracker(settings.layout)
+        self._status_table = StatusTable.create(settings.layout.ranks)
+        self._submitted: deque[int] = deque()  # the replica of each step in flight, oldest first
+        self._running_step: _RunningStep | None = None
+        self._stop_message: str | None = None
+        self._replicas: list[list[_LocalRank]] = []
 
-        def report(number: int, loaded: float) -> None:
-            if progress:
-                progress((number + loaded) / layout.ranks)
-
-        self._replicas: list[list[_Member]] = []
+        (affinity,) = Machine.detect().affinities(1, settings.threads)
         # OpenMP's threads do not survive a fork, and the thread that forked would wait for them in its next shared op.
-        with self._on_device(), _torch_threads(1 if is_forked() else job.settings.threads):
-            backend = open_backend(job, affinity.threads, affinity.cores)
+        torch_threads_in_loading = 1 if is_forked() else settings.threads
+        with self._on_device(), _torch_threads(torch_threads_in_loading):
+            backend = open_backend(rank_config, affinity.threads, affinity.cores)
             disown_after_fork(backend)
             disown_after_fork(self)
-            for replica in range(layout.dp_size):
-                numbers, members = self._steps.ranks_of(replica), []
-                for index, (transport, mover) in enumerate(
-                    _connect(job, list(map(self._status_table.rank_status, numbers)))
-                ):
-                    rank = Rank(job, index, backend, transport, partial(report, numbers[index]))
-                    members.append(_Member(numbers[index], rank, mover))
-                self._replicas.append(members)
+            for replica in range(settings.layout.dp_size):
+                self._replicas.append(self._load_replica(rank_config, replica, backend, progress))
 
     def submit(self, replica: int, descriptor: StepDescriptor) -> None:
-        replicas = self._replicas
+        replicas = self._replicas  # before the check, since another thread may close the workers after it
         self.check()
-        self._steps.submit(replica)
-        self._order.append(replica)
-        for member in replicas[replica]:
-            member.queue.append(member.rank.step(descriptor))
+        self._steps.add_step(replica)
+        self._submitted.append(replica)
+        for local in replicas[replica]:
+            local.steps.append(local.rank.step(descriptor))
 
     def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
-        replicas = self._replicas
+        replicas = self._replicas  # as in `submit`
         self.check()
-        if not self._order:
+        if not self._submitted:
             return None
-        replica = self._order.popleft()
-        self._running = _Running(replica)
+        replica = self._submitted.popleft()
+        self._running_step = _RunningStep(replica)
         try:
-            with self._on_device(), _torch_threads(self._step_threads):
-                while (drawn := self._steps.take(replica)) is None:
-                    self._take_turns(replica, replicas[replica])
+            with self._on_device(), _torch_threads(self._torch_threads_in_steps):
+                while (replies := self._steps.pop_finished(replica)) is None:
+                    self._run_round(replica, replicas[replica])
         except BaseException as error:  # the ranks are stranded within a step, so there is no going on
-            self._failure = str(error) if isinstance(error, EngineError) else "A step was interrupted."
+            self._stop_message = str(error) if isinstance(error, EngineError) else "A step was interrupted."
             raise
         finally:
-            self._running = None
-        return replica, drawn
+            self._running_step = None
+        return replica, replies
 
     def tick_watchdog(self, seconds: float) -> None:
-        if running := self._running:
-            if running.watched_seconds >= self._watchdog:
-                raise EngineError(self._steps.overdue(running.replica, self._status_table, self._watchdog))
-            running.watched_seconds += seconds
+        step = self._running_step
+        if step is None:
+            return
+        if step.seconds >= self._watchdog_timeout:
+            raise EngineError(self._steps.describe_timeout(step.replica, self._status_table, self._watchdog_timeout))
+        step.seconds += seconds
 
-    def _take_turns(self, replica: int, members: list[_Member]) -> None:
-        """Let each rank run until it ends a step or must wait."""
-        moved = False
-        for member in members:
-            if not member.queue:
+    def check(self) -> None:
+        if self._stop_message:
+            raise EngineError(self._stop_message)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._stop_message = self._stop_message or "The engine was shut down."
+        self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
+
+    def _load_replica(
+        self, rank_config: RankConfig, replica: int, backend: Backend, progress: Callable[[float], None] | None
+    ) -> list[_LocalRank]:
+        def report_progress(global_rank: int, fraction: float) -> None:
+            if progress:  # the ranks load one after another
+                progress((global_rank + fraction) / rank_config.settings.layout.ranks)
+
+        global_ranks = self._steps.ranks_of(replica)
+        statuses = [self._status_table.rank_status(global_rank) for global_rank in global_ranks]
+        local_ranks = []
+        for index, (transport, transfers) in enumerate(_make_transports(rank_config, statuses)):
+            global_rank = global_ranks[index]
+            rank = Rank(rank_config, index, backend, transport, partial(report_progress, global_rank))
+            local_ranks.append(_LocalRank(global_rank, rank, transfers))
+        return local_ranks
+
+    def _run_round(self, replica: int, local_ranks: list[_LocalRank]) -> None:
+        """Let each rank run until it finishes a step, or must wait for another rank."""
+        made_progress = False
+        for local in local_ranks:
+            if not local.steps:
                 continue
-            moves = member.mover.moves
+            transfers_before = local.transfers.moves
             try:
-                next(member.queue[0])
-                moved |= member.mover.moves != moves
+                next(local.steps[0])
             except StopIteration as end:
-                member.queue.popleft()
-                self._steps.answer(member.number, end.value)
-                moved = True
+                local.steps.popleft()
+                self._steps.add_replies(local.global_rank, end.value)
+                made_progress = True
             except EngineError:
                 raise
             except Exception as error:
-                raise EngineError(f"The engine stopped: rank {member.number} failed with {error!r}") from error
-        if not moved:
+                raise EngineError(f"The engine stopped: rank {local.global_rank} failed with {error!r}") from error
+            else:
+                if local.transfers.moves != transfers_before:
+                    made_progress = True
+        if not made_progress:
             raise EngineError(f"No rank can go on.\n{self._steps.describe_ranks(replica, self._status_table)}")
-
-    def check(self) -> None:
-        if self._failure:
-            raise EngineError(self._failure)
-
-    def close(self, fault: BaseException | None = None) -> None:
-        self._failure = self._failure or "The engine was shut down."
-        self._replicas = []  # a step that is running on another thread keeps its ranks until it ends
 
 
 @contextmanager
 def _torch_threads(count: int | None) -> Iterator[None]:
-    """For PyTorch's ops within the block. The process is the caller's, so its own setting comes back afterwards."""
+    """Set PyTorch's thread count within the block. The process is the caller's, so its setting comes back after."""
     if count is None:
         yield
         return
-    before = torch.get_num_threads()
+    previous = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)
 
 
-def _connect(job: RankConfig, statuses: list[RankStatus]) -> Iterator[tuple[Transport, _Mover]]:
-    """The transports of one replica."""
-    if job.settings.pad_steps:
+def _make_transports(
+    rank_config: RankConfig, statuses: list[RankStatus]
+) -> Iterator[tuple[Transport, _TransferCounter]]:
+    """One for each rank of a replica. Where it would wait for another rank, it gives up its turn instead."""
+    if rank_config.settings.pad_steps:
         posts: Posts = {}
         for rank, rank_status in enumerate(statuses):
             links = LocalLinks(posts, rank, rank_status)
@@ -169,7 +183,7 @@ def _connect(job: RankConfig, statuses: list[RankStatus]) -> Iterator[tuple[Tran
         return
     from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion, Waiting  # devices do without C++
 
-    segment = SharedRegion(job.topology)
+    region = SharedRegion(rank_config.topology)
     for rank, rank_status in enumerate(statuses):
-        transport = SharedMemoryTransport(segment, rank, rank_status, Waiting.GIVE_UP)
+        transport = SharedMemoryTransport(region, rank, rank_status, Waiting.GIVE_UP)
         yield transport, transport

@@ -1,4 +1,4 @@
-"""What the engine's loop needs of its ranks, wherever they run."""
+"""The interface through which the engine loop drives its ranks, wherever they run."""
 
 from abc import ABC, abstractmethod
 
@@ -6,7 +6,7 @@ from seamline.executor.descriptor import Reply, StepDescriptor
 
 
 class Workers(ABC):
-    """All ranks of all replicas, loaded and ready. A replica answers its steps in the order of their submission."""
+    """All ranks of all replicas, loaded and ready. A replica finishes its steps in the order of their submission."""
 
     @abstractmethod
     def submit(self, replica: int, descriptor: StepDescriptor) -> None:
@@ -14,19 +14,22 @@ class Workers(ABC):
 
     @abstractmethod
     def collect(self, timeout: float | None = None) -> tuple[int, list[Reply]] | None:
-        """A replica and the answers of its oldest step, or None after `timeout` seconds.
+        """Wait for a step to finish. Returns its replica and its replies, or None after `timeout` seconds.
 
         Raises EngineError, naming the rank and the cause, if a rank has died or a step has outlasted the watchdog.
         """
 
     def tick_watchdog(self, seconds: float) -> None:
-        """Raise that EngineError if a step that holds up `collect` is stuck. A second thread asks every `seconds`."""
+        """A second thread calls this every `seconds`. Raises EngineError if `collect` itself is stuck in a step."""
         return None
 
     @abstractmethod
     def check(self) -> None:
-        """Raise that EngineError now if a rank has died. For an engine with nothing in flight."""
+        """Raise EngineError now if a rank has died. For an engine with no step in flight."""
 
     @abstractmethod
-    def close(self, fault: BaseException | None = None) -> None:
-        """Leave no process and no segment, and tell other hosts of any `fault`. Safe to call twice, from any thread."""
+    def close(self, error: BaseException | None = None) -> None:
+        """End all processes, free all shared memory, and tell other hosts of any `error`.
+
+        It is safe to call twice, and from any thread.
+        """

@@ -1,4 +1,4 @@
-"""A user's script, the same on every host: `front.py MODEL FLAGS`. It takes orders as lines of JSON."""
+"""A user's script, the same on every host: `user_script.py MODEL FLAGS`. It takes orders as lines of JSON."""
 
 import json
 import os

@@ -26,41 +26,41 @@ def ends():
 def test_records_give_back_what_was_sent_however_the_network_cuts_them():
     rng, (sender, receiver) = random.Random(0), ends()
     messages = [rng.randbytes(size) for size in (1, 65518, 65519, 65520, 200_000, 7)]
-    wire, opened = b"".join(map(sender.seal, messages)), b""
+    wire, decrypted = b"".join(map(sender.encrypt, messages)), b""
     while wire:
         cut = rng.choice([1, 2, 1000, 70_000])
-        opened, wire = opened + receiver.open(wire[:cut]), wire[cut:]
-    assert opened == b"".join(messages)
+        decrypted, wire = decrypted + receiver.decrypt(wire[:cut]), wire[cut:]
+    assert decrypted == b"".join(messages)
 
 
 @pytest.mark.parametrize("fault", ["changed", "repeated", "dropped", "sent back", "empty"])
-def test_a_record_that_is_not_the_next_one_sent_does_not_open(fault):
+def test_a_record_that_is_not_the_next_one_sent_fails_to_decrypt(fault):
     sender, receiver = ends()
-    first, second = bytes(sender.seal(b"first")), bytes(sender.seal(b"second"))
+    first, second = bytes(sender.encrypt(b"first")), bytes(sender.encrypt(b"second"))
     wire = {
         "changed": first[:3] + bytes([first[3] ^ 1]) + first[4:],
         "repeated": first + first,
         "dropped": second,
-        "sent back": bytes(receiver.seal(b"first")),
+        "sent back": bytes(receiver.encrypt(b"first")),
         "empty": bytes(2),
     }
     with pytest.raises(OSError, match="changed on its way"):
-        receiver.open(wire[fault])
+        receiver.decrypt(wire[fault])
 
 
 def test_receiving_one_frame_leaves_the_next_for_whoever_takes_the_connection_over():
     with ExitStack() as sockets:
         sender, receiver = (Channel(sockets.enter_context(end)) for end in socket.socketpair())
-        sender.records, receiver.records = ends()
+        sender.encryption, receiver.encryption = ends()
         for body in (b"a" * 70_000, b"next"):
             sender.send(raw_frame(body))
         assert receiver.receive(PATIENCE) == b"a" * 70_000
-        heir = Channel(receiver.socket)
-        heir.records = EncryptedRecords(receiver.records.session)
-        assert heir.receive(PATIENCE) == b"next"
+        successor = Channel(receiver.socket)
+        successor.encryption = EncryptedRecords(receiver.encryption.state)
+        assert successor.receive(PATIENCE) == b"next"
 
 
-def test_the_store_shows_a_stranger_nothing_and_notices_a_forgery():
+def test_the_store_shows_an_outsider_nothing_and_notices_a_forgery():
     shared = HashStore()
     store = SealedStore(shared, ONE)
     store.set("rank 0", b"10.0.0.1:4000")
