@@ -15,7 +15,8 @@ from seamline.checkpoint.config import Config
 from seamline.engine.cluster.host_link import HostLink
 from seamline.engine.cluster.rendezvous import HostCapacity, HostHello, RankHello, _receive
 from seamline.engine.preparation.memory import CacheConfig
-from seamline.engine.ranks.channel import Channel, Failed, Report, StepOutput, frame
+from seamline.engine.ranks.channel import Channel, frame
+from seamline.engine.ranks.messages import Failed, Report, StepOutput
 from seamline.errors import EngineError, InputError
 from seamline.executor.descriptor import Segment, StepDescriptor
 from seamline.kernels.sampling import SampleRequest, SampleResult
