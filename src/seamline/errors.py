@@ -4,6 +4,8 @@
 class InputError(ValueError):
     """A flag, file or request is wrong. The message names the cause and a way forward. Exit status 2."""
 
+    param: str | None = None  # the name of the flag, key or field that is wrong, where it is just one
+
 
 class LayoutError(InputError):
     """The layout flags do not describe a grid of ranks."""

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from statistics import median
 
+from seamline import values
 from seamline.cli.options import add_engine_arguments, flags_from, model_from
 from seamline.cli.peak_memory import PeakMemory
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
-from seamline.engine.requests import values
 from seamline.errors import EngineError
 from seamline.flags import spelled
 
@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sizes = {name: values.whole(spelled(name), getattr(args, name), at[1], _MOST) for name, at in _SIZES.items()}
+    sizes = {
+        name: values.Integer(at[1], _MOST).check(spelled(name), getattr(args, name)) for name, at in _SIZES.items()
+    }
     memory, start = PeakMemory(), time.perf_counter()
     with memory.watching():
         engine = Engine(model_from(args), **flags_from(args))

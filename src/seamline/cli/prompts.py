@@ -9,14 +9,14 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
 
+from seamline import values
 from seamline.checkpoint.files import nests_beyond, opened
 from seamline.engine.engine import Engine
-from seamline.engine.requests import values
 from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.parser import OPTIONS, is_batch
 from seamline.engine.requests.request import Request
 from seamline.errors import InputError
-from seamline.flags import one_of
+from seamline.values import one_of
 
 Record = dict[str, Any]
 
@@ -67,22 +67,24 @@ def requests_for(record: Record, defaults: Defaults, engine: Engine) -> list[Req
         raise InputError(f"Give exactly one of {one_of(_SOURCES)}.")
     own = record.get("sampling_params")
     if not isinstance(own, dict | None):
-        raise values.refusal("sampling_params", own, "an object in braces")
+        raise values.invalid("sampling_params", own, "an object in braces")
     sampling = defaults.sampling_params | (own or {})
     options = {name: record.get(name) for name in OPTIONS}
     (key,), prompt, ids, rules = given, None, None, TextRules()
     if key == "input_ids":
         ids = record[key]
     elif key == "messages" or defaults.chat:
-        turns = record[key] if key == "messages" else [{"role": "user", "content": values.text(key, record[key])}]
+        turns = (
+            record[key] if key == "messages" else [{"role": "user", "content": values.unicode_text(key, record[key])}]
+        )
         prompt = _rendered(turns, defaults.system, engine)
         options["add_special_tokens"] = options["add_special_tokens"] or False  # the template writes its own
         may_demand_space = any(sampling.get(grammar) is not None for grammar in ("regex", "lark"))
         rules = TextRules(starts_text=not may_demand_space)
     else:
-        prompt = values.text(key, record[key])
+        prompt = values.unicode_text(key, record[key])
     if is_batch(prompt, ids):
-        raise values.refusal("input_ids", ids, "one list of token ids")
+        raise values.invalid("input_ids", ids, "one list of token ids")
     return engine.parser.requests(prompt, sampling, ids, rules, **options)
 
 
@@ -119,9 +121,9 @@ def _record(line: str) -> Record | InputError:
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):
-        return values.refusal("A line", value, 'an object such as {"prompt": "Hello"}')
+        return values.invalid("A line", value, 'an object such as {"prompt": "Hello"}')
     if unknown := [key for key in value if key not in _KEYS]:
-        return values.refusal("A key", unknown[0], f"{one_of(_KEYS)}; sampling keys go in sampling_params")
+        return values.invalid("A key", unknown[0], f"{one_of(_KEYS)}; sampling keys go in sampling_params")
     return value
 
 

@@ -12,9 +12,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 
+from seamline import values
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.progress import progress_bar
-from seamline.engine.requests import values
 from seamline.engine.requests.image_inputs import ImageInputs
 from seamline.engine.requests.output_builder import OutputBuilder, Result
 from seamline.engine.requests.parser import RequestParser, is_batch
@@ -97,8 +97,8 @@ class Engine:
         the iteration, and are aborted if it is abandoned.
         """
         requests = self.parser.requests(prompt, sampling_params, input_ids, **options)
-        incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
-        results = self.run(requests, stream=values.boolean("stream", stream), incremental=incremental)
+        incremental = values.BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
+        results = self.run(requests, stream=values.BOOLEAN.check("stream", stream), incremental=incremental)
         return results if stream else _in_order(results, is_batch(prompt, input_ids))
 
     async def async_generate(
@@ -116,8 +116,8 @@ class Engine:
         prepare = partial(self.parser.requests, prompt, sampling_params, input_ids, **options)
         with abandoned_on_exit():
             requests = await asyncio.wrap_future(self._preparers.submit(copy_context().run, prepare))
-        incremental = values.boolean("incremental_streaming_output", incremental_streaming_output)
-        results = self.async_run(requests, stream=values.boolean("stream", stream), incremental=incremental)
+        incremental = values.BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
+        results = self.async_run(requests, stream=values.BOOLEAN.check("stream", stream), incremental=incremental)
         return results if stream else _in_order([result async for result in results], is_batch(prompt, input_ids))
 
     def run(

@@ -13,6 +13,7 @@ from seamline.errors import ContextLengthError, InputError
 from seamline.server.chat_format import ChatFormat
 from seamline.server.chat_grammar import TurnGrammar
 from seamline.server.fields import Json
+from seamline.server.limits import CHOICES, TOP_LOGPROBS
 from seamline.server.logprobs import OutputLogprobs, Scored, spelling
 from seamline.server.openai_format import OpenAIFormat, ending, limit_length, requests_for, sampling_params
 from seamline.server.reasoning import CLOSE, OPEN, ReasoningReader
@@ -28,6 +29,8 @@ class Chats:
 
     def call(self, body: ChatRequest) -> Call:
         service, chat_format = self._service, self.chat_format
+        CHOICES.check("n", 1 if body.n is None else body.n)
+        TOP_LOGPROBS.check("top_logprobs", body.top_logprobs or 0)
         name, adapter = service.names.choose(body.model, body.lora_path)
         service.check_images(len(body.images))
         functions = _callable(body)

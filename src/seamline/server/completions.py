@@ -8,6 +8,7 @@ from seamline.engine.requests.output_builder import Result
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.server.fields import Json
+from seamline.server.limits import CHOICES, TOP_LOGPROBS
 from seamline.server.logprobs import OutputLogprobs, Scored, scored, spelling
 from seamline.server.openai_format import OpenAIFormat, ending, limit_length, requests_for, sampling_params
 from seamline.server.schemas import CompletionRequest
@@ -21,7 +22,8 @@ class Completions:
         self._service = service
 
     def call(self, body: CompletionRequest) -> Call:
-        service, n = self._service, body.n or 1
+        service, n = self._service, CHOICES.check("n", 1 if body.n is None else body.n)
+        TOP_LOGPROBS.check("logprobs", body.logprobs or 0)
         batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         prompts = cast(list[str | list[int]], body.prompt if batched else [body.prompt])
         service.check_size(len(prompts) * n, max(len(one) if isinstance(one, str) else 0 for one in prompts))

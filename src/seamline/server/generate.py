@@ -11,8 +11,9 @@ from seamline.engine.requests.parser import OPTIONS, is_batch
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.sampling_params import GRAMMARS
 from seamline.errors import InputError
+from seamline.server.limits import CHOICES, TOP_LOGPROBS
 from seamline.server.logprobs import with_finite_logprobs
-from seamline.server.schemas import MOST_CHOICES, MOST_TOP_LOGPROBS, GenerateRequest
+from seamline.server.schemas import GenerateRequest
 from seamline.server.service import Call, Service
 
 MOST_GRAMMARS = 16  # different ones in a request: each may take seconds to compile
@@ -25,13 +26,10 @@ def generate_call(service: Service, body: GenerateRequest) -> Call:
     samplings = _listed(body.sampling_params or {})
     n = _largest([params.get("n") for params in samplings])
     grammars = {repr(params[key]) for params in samplings for key in GRAMMARS if params.get(key) is not None}
-    for name, value, most in (
-        ("n", n, MOST_CHOICES),
-        ("The number of different grammars", len(grammars), MOST_GRAMMARS),
-        ("top_logprobs_num", _largest(_listed(body.top_logprobs_num)), MOST_TOP_LOGPROBS),
-    ):
-        if value > most:
-            raise InputError(f"{name} is too large. Use at most {most}.")
+    CHOICES.check("n", n)
+    TOP_LOGPROBS.check("top_logprobs_num", _largest(_listed(body.top_logprobs_num)))
+    if len(grammars) > MOST_GRAMMARS:
+        raise InputError(f"The number of different grammars is too large. Use at most {MOST_GRAMMARS}.")
     prompts = len(body.text or body.input_ids or ()) if batched else 1
     service.check_size(prompts * n, max(map(len, _listed(body.text or ""))))
     images = sum(len(_listed(entry)) for entry in _listed(body.image_data) if entry is not None)

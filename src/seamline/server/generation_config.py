@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from seamline.engine.requests import values
+from seamline import values
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.errors import InputError
 from seamline.server.fields import Json
@@ -32,7 +32,7 @@ def model_defaults(generation: Mapping[str, Any], vocabulary: int, context: int,
     defaults = {key: given[key] for key in _SAME_NAME if key in given}
     ignored = [key for key, neutral in NOT_APPLIED.items() if given.get(key, neutral) != neutral]
     try:
-        if not values.boolean("do_sample", given.get("do_sample", True)):
+        if not values.BOOLEAN.check("do_sample", given.get("do_sample", True)):
             defaults["temperature"] = 0
         if "stop_strings" in given:
             defaults["stop"] = given["stop_strings"]
@@ -43,7 +43,10 @@ def model_defaults(generation: Mapping[str, Any], vocabulary: int, context: int,
             defaults["logit_bias"] = dict.fromkeys(map(str, banned), -math.inf)
         if phrases := [word for word in words if len(word) > 1]:
             defaults["bad_words_ids"] = phrases
-        if "max_new_tokens" not in given and values.whole("max_length", given.get("max_length", context), 0) < context:
+        if (
+            "max_new_tokens" not in given
+            and values.Integer(0).check("max_length", given.get("max_length", context)) < context
+        ):
             ignored.append("max_length")
         SamplingParams.parse(defaults, vocabulary)
     except InputError as error:
@@ -57,5 +60,5 @@ def model_defaults(generation: Mapping[str, Any], vocabulary: int, context: int,
 
 def _bad_words(given: object, vocabulary: int) -> list[list[int]]:
     if not isinstance(given, list):
-        raise values.refusal("bad_words_ids", given, "a list of lists of token ids")
+        raise values.invalid("bad_words_ids", given, "a list of lists of token ids")
     return [values.token_ids("bad_words_ids", word, vocabulary) for word in given]

@@ -15,7 +15,7 @@ from seamline.server.tool_calls import FORMS
 @dataclass(frozen=True)
 class Options:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other hosts in.")
-    port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0)
+    port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0, most=65535)
     api_key: str | None = secret_flag("Require this bearer token, except for the health checks and /metrics.")
     allowed_origins: tuple[str, ...] = flag(
         (), "Web pages that may use the server through CORS, such as http://localhost:3000, or '*'.", kind=str
@@ -42,7 +42,9 @@ class Options:
     max_body_bytes: int | None = flag(
         None, "A larger request gets a 413. Default: 8 MiB, or 64 MiB for a model that takes images.", kind=int
     )
-    client_timeout: float = flag(60.0, "Seconds that a client may take to send a request, or may leave a reply unread.")
+    client_timeout: float = flag(
+        60.0, "Seconds that a client may take to send a request, or may leave a reply unread.", most=86400
+    )
     drain_timeout: float = flag(30.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", least=0)
     log_level: str = flag(
         "warning", "info also logs a line for each request.", choices=("debug", "info", "warning", "error")
@@ -50,10 +52,6 @@ class Options:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        if self.port > 65535:
-            raise InputError(f"--port cannot be {self.port}. Use a whole number from 0 to 65535.")
-        if self.client_timeout > 86400:
-            raise InputError(f"--client-timeout cannot be {self.client_timeout:g}. Use at most a day, 86400.")
         # An unset shell variable must not leave the server open, or open to other hosts.
         if self.api_key is not None and not (self.api_key.isascii() and self.api_key.split() == [self.api_key]):
             raise InputError(

@@ -1,4 +1,4 @@
-"""The requests' fields and their types. The engine's intake has the last word on their values."""
+"""The requests' fields and their types. Their ranges are the engine's, and those of `limits`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,8 +7,6 @@ from pydantic import Field, model_validator
 from seamline.server.fields import Content, Json, List, Settings, described
 from seamline.server.messages import Message
 
-MOST_CHOICES = 128  # `n`, as at OpenAI
-MOST_TOP_LOGPROBS = 128
 MOST_TOOLS = 128
 
 _Adapters = Annotated[str | List[str | None] | None, described("an adapter's name, or a name or null for each prompt")]
@@ -44,12 +42,12 @@ class Sampled(Settings):
     """What completions and chats share."""
 
     model: str | None = Field(None, description="An adapter, as `name` or `base:name`. Any other name is the model's.")
-    max_tokens: int | None = Field(None, ge=0)
-    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: int | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     logit_bias: Json | None = Field(None, description="From token ids to numbers.")
     seed: int | None = None
     stop: Annotated[str | List[str] | None, described("a string or a list of strings")] = None
@@ -82,7 +80,7 @@ class CompletionRequest(Sampled):
         Field(examples=["The capital of France is"], json_schema_extra={"minLength": 1, "minItems": 1}),
     ]
     echo: bool | None = None
-    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    logprobs: int | None = None
     best_of: int | None = Field(None, description="Must equal n, and so has no effect.")
 
     @model_validator(mode="after")
@@ -116,9 +114,9 @@ class AllowedToolsChoice(Settings):
 
 class ChatRequest(Sampled):
     messages: List[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Why is the sky blue?"}]])
-    max_completion_tokens: int | None = Field(None, ge=0, description="Replaces max_tokens.")
+    max_completion_tokens: int | None = Field(None, description="Replaces max_tokens.")
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    top_logprobs: int | None = None
     tools: List[Tool] | None = Field(None, max_length=MOST_TOOLS)
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | Tool | AllowedToolsChoice | None,

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from seamline import values
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.requests import values
 from seamline.engine.requests.prompt_images import EncodedImage
 from seamline.errors import CheckpointError, InputError
 from seamline.vision.config import PREFIX, VisionConfig
@@ -89,7 +89,7 @@ class ImageInputs:
         self.require()
         sources = []
         for index, image in enumerate(images):
-            with values.about(f"Image {index}"):
+            with values.error_prefix(f"Image {index}"):
                 sources.append(self._sources.of(image))
         counts = [source.tokens for source in sources]
         tokens, starts = _expanded(tokens, self._spec.placeholder, counts, most_tokens)
@@ -97,7 +97,7 @@ class ImageInputs:
         def encode() -> list[EncodedImage]:
             pictures = []
             for index, (start, source) in enumerate(zip(starts, sources, strict=True)):
-                with values.about(f"Image {index}"):
+                with values.error_prefix(f"Image {index}"):
                     encoded = self._loaded().encode(source)
                 pictures.append(
                     EncodedImage(start, (1, encoded.rows, encoded.columns), encoded.features, source.digest)

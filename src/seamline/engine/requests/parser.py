@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from seamline import values
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.requests import values
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.grammar import GrammarCache
 from seamline.engine.requests.image_inputs import ImageInputs, MeasuredImages
@@ -19,8 +19,8 @@ from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import adapter_paths
 from seamline.errors import ContextLengthError, InputError
 from seamline.executor.descriptor import FINAL
-from seamline.flags import one_of
 from seamline.kernels.operands import PAGE_TOKENS
+from seamline.values import one_of
 
 OPTIONS = (
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
@@ -66,7 +66,7 @@ class RequestParser:
                 "Give either prompt or input_ids." if prompt is None else "Give prompt or input_ids, not both."
             )
         many = is_batch(prompt, input_ids)
-        given: Any = values.plain(input_ids) if prompt is None else prompt
+        given: Any = values.array_to_list(input_ids) if prompt is None else prompt
         prompts = given if many else [given]
         samplings = _for_each("sampling_params", sampling_params, len(prompts))
         columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
@@ -75,7 +75,7 @@ class RequestParser:
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
         for index, one in enumerate(prompts):
             self._check()
-            with values.about(f"Prompt {index}" if many else None):
+            with values.error_prefix(f"Prompt {index}" if many else None):
                 own = {name: column[index] for name, column in columns.items()}
                 tokens = self._tokens(one, own["add_special_tokens"], is_text=prompt is not None)
                 sampling = samplings[index]
@@ -92,15 +92,19 @@ class RequestParser:
                 "Send fewer at once, or lower --max-image-tokens."
             )
         for index, measured, samples in pictured:
-            with values.about(f"Prompt {index}" if many else None):
+            with values.error_prefix(f"Prompt {index}" if many else None):
                 pictures = PromptImages(measured.encode())
             for request in samples:
                 request.pictures = pictures
         return requests
 
     def _tokens(self, prompt: object, add_special_tokens: object, *, is_text: bool) -> list[int]:
-        adds = add_special_tokens is None or values.boolean("add_special_tokens", add_special_tokens)
-        ids = self._tokenizer.encode(values.text("prompt", prompt), add_special_tokens=adds) if is_text else prompt
+        adds = add_special_tokens is None or values.BOOLEAN.check("add_special_tokens", add_special_tokens)
+        ids = (
+            self._tokenizer.encode(values.unicode_text("prompt", prompt), add_special_tokens=adds)
+            if is_text
+            else prompt
+        )
         tokens = values.token_ids("The prompt's ids" if is_text else "input_ids", ids, self._vocabulary)
         if not tokens or (is_text and not prompt):
             raise InputError("The prompt is empty. Give at least one token.")
@@ -144,7 +148,7 @@ class RequestParser:
             return 0
         if name not in self._adapters:
             wanted = one_of(map(repr, [*self._adapters, None])) if self._adapters else "--lora-paths to load adapters"
-            raise values.refusal("lora_path", name, wanted)
+            raise values.invalid("lora_path", name, wanted)
         return 1 + self._adapters.index(name)
 
     def _glance(self, tokens: list[int], images: object) -> MeasuredImages | None:
@@ -162,13 +166,13 @@ class RequestParser:
     def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
         name = "return_hidden_states"
         if isinstance(wanted, (list, tuple)) and wanted:
-            taps = tuple(values.whole(f"A layer in {name}", layer, FINAL, self._layers) for layer in wanted)
+            taps = tuple(values.Integer(FINAL, self._layers).check(f"A layer in {name}", layer) for layer in wanted)
             if len(set(taps)) < len(taps):
-                raise values.refusal(name, wanted, "each layer once")
+                raise values.invalid(name, wanted, "each layer once")
         elif wanted is None or isinstance(wanted, bool):
             taps = (FINAL,) if wanted else ()
         else:
-            raise values.refusal(name, wanted, "true, false or a list of layers")
+            raise values.invalid(name, wanted, "true, false or a list of layers")
         if (numbers := len(taps) * tokens * self._hidden) > MOST_HIDDEN_NUMBERS:
             raise InputError(
                 f"{name} could come to {numbers:,} numbers, and the limit is {MOST_HIDDEN_NUMBERS:,}. "
@@ -202,10 +206,10 @@ class RequestParser:
         def given(name: str, default: object) -> tuple[str, object]:
             return name, default if arguments[name] is None else arguments[name]
 
-        start = values.whole(*given("logprob_start_len", -1), -1, prompt)
-        top = values.whole(*given("top_logprobs_num", 0), 0, self._vocabulary)
-        with_text = values.boolean(*given("return_text_in_logprobs", False))
-        if not values.boolean(*given("return_logprob", start >= 0 or top > 0 or with_text)):
+        start = values.Integer(-1, prompt).check(*given("logprob_start_len", -1))
+        top = values.Integer(0, self._vocabulary).check(*given("top_logprobs_num", 0))
+        with_text = values.BOOLEAN.check(*given("return_text_in_logprobs", False))
+        if not values.BOOLEAN.check(*given("return_logprob", start >= 0 or top > 0 or with_text)):
             return None
         if with_text:
             self._tokenizer.require("Texts in logprobs")
@@ -217,8 +221,12 @@ def is_batch(prompt: object, input_ids: object) -> bool:
         if isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], int):
             raise InputError("prompt must be text. Pass token ids as input_ids.")
         return isinstance(prompt, (list, tuple)) and len(prompt) > 0
-    ids = values.plain(input_ids)
-    return isinstance(ids, (list, tuple)) and len(ids) > 0 and isinstance(values.plain(ids[0]), (list, tuple, range))
+    ids = values.array_to_list(input_ids)
+    return (
+        isinstance(ids, (list, tuple))
+        and len(ids) > 0
+        and isinstance(values.array_to_list(ids[0]), (list, tuple, range))
+    )
 
 
 def _refuse_unknown(options: Mapping[str, object]) -> None:

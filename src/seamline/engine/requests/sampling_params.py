@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from seamline.engine.requests import values
+from seamline import values
 from seamline.errors import InputError
 
 DEFAULT_NEW_TOKENS = 128
@@ -68,7 +68,7 @@ class SamplingParams:
         if given is None:
             return cls()
         if not isinstance(given, Mapping):
-            raise values.refusal("sampling_params", given, "a dict, or a list with one dict for each prompt")
+            raise values.invalid("sampling_params", given, "a dict, or a list with one dict for each prompt")
         checks = _checks(vocabulary)
         parsed: dict[str, Any] = {}
         for key, value in given.items():
@@ -98,26 +98,26 @@ class SamplingParams:
 
 def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
     return {
-        "max_new_tokens": partial(values.whole, least=0),
-        "min_new_tokens": partial(values.whole, least=0),
+        "max_new_tokens": values.Integer(least=0).check,
+        "min_new_tokens": values.Integer(least=0).check,
         "temperature": _temperature,
         "top_k": partial(_top_k, vocabulary),
-        "top_p": partial(values.real, least=0, most=1),  # 0 keeps only the best token
-        "min_p": partial(values.real, least=0, most=1),
-        "frequency_penalty": partial(values.real, least=-2, most=2),
-        "presence_penalty": partial(values.real, least=-2, most=2),
-        "repetition_penalty": partial(values.real, least=1e-6, most=1e6),
+        "top_p": values.Number(least=0, most=1).check,  # 0 keeps only the best token
+        "min_p": values.Number(least=0, most=1).check,
+        "frequency_penalty": values.Number(least=-2, most=2).check,
+        "presence_penalty": values.Number(least=-2, most=2).check,
+        "repetition_penalty": values.Number(least=1e-6, most=1e6).check,
         "logit_bias": partial(_logit_bias, vocabulary),
-        "no_repeat_ngram_size": partial(values.whole, least=0, most=MOST_NGRAM_TOKENS),
+        "no_repeat_ngram_size": values.Integer(least=0, most=MOST_NGRAM_TOKENS).check,
         "bad_words_ids": partial(_bad_words, vocabulary),
         "begin_suppress_tokens": partial(_token_set, vocabulary),
-        "sampling_seed": partial(values.whole, least=-(2**63), most=2**64 - 1),
-        "n": partial(values.whole, least=1, most=MOST_SAMPLES),
+        "sampling_seed": values.Integer(least=-(2**63), most=2**64 - 1).check,
+        "n": values.Integer(least=1, most=MOST_SAMPLES).check,
         "stop": _stop,
         "stop_token_ids": partial(_token_set, vocabulary),
-        "ignore_eos": values.boolean,
-        "no_stop_trim": values.boolean,
-        "skip_special_tokens": values.boolean,
+        "ignore_eos": values.BOOLEAN.check,
+        "no_stop_trim": values.BOOLEAN.check,
+        "skip_special_tokens": values.BOOLEAN.check,
         "json_schema": _json_schema,
         "regex": _grammar,
         "lark": _grammar,
@@ -125,53 +125,53 @@ def _checks(vocabulary: int) -> dict[str, Callable[[str, Any], object]]:
 
 
 def _temperature(name: str, value: object) -> float:
-    temperature = values.real(name, value, 0, 1e30)
+    temperature = values.Number(0, 1e30).check(name, value)
     return 0.0 if temperature < GREEDY_BELOW else temperature
 
 
 def _top_k(vocabulary: int, name: str, value: object) -> int:
     """SGLang keeps all tokens at -1, and transformers and vLLM at 0."""
-    kept = values.whole(name, value, -1)
+    kept = values.Integer(-1).check(name, value)
     return kept if 0 < kept < vocabulary else -1
 
 
 def _logit_bias(vocabulary: int, name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise values.refusal(name, value, "a dict from token ids to numbers")
+        raise values.invalid(name, value, "a dict from token ids to numbers")
     if len(value) > MOST_BIASES:
         raise InputError(f"{name} has {len(value)} entries. Use at most {MOST_BIASES}, or a regex.")
     bias = {}
     for key, amount in value.items():
         is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are text
-        token = values.token_id(f"A key of {name}", int(key) if is_digits else key, vocabulary)
+        token = values.TokenId(vocabulary).check(f"A key of {name}", int(key) if is_digits else key)
         bans = isinstance(amount, float) and amount == -math.inf
-        bias[token] = -math.inf if bans else values.real(f"{name}[{token}]", amount, -_MOST_BIAS, _MOST_BIAS)
+        bias[token] = -math.inf if bans else values.Number(-_MOST_BIAS, _MOST_BIAS).check(f"{name}[{token}]", amount)
     return bias
 
 
 def _bad_words(vocabulary: int, name: str, value: object) -> tuple[list[int], ...]:
     wanted = f"at most {MOST_LISTED_IDS} lists, each of 1 to {MOST_NGRAM_TOKENS} token ids"
     if not isinstance(value, (list, tuple)) or len(value) > MOST_LISTED_IDS:
-        raise values.refusal(name, value, wanted)
+        raise values.invalid(name, value, wanted)
     words = tuple(values.token_ids(f"{name}[{index}]", word, vocabulary) for index, word in enumerate(value))
     if not all(0 < len(word) <= MOST_NGRAM_TOKENS for word in words):
-        raise values.refusal(name, value, wanted)
+        raise values.invalid(name, value, wanted)
     return words
 
 
 def _stop(name: str, value: object) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, (list, tuple)) or len(stops) > MOST_STOPS:
-        raise values.refusal(name, value, f"a string, or a list of at most {MOST_STOPS} strings")
+        raise values.invalid(name, value, f"a string, or a list of at most {MOST_STOPS} strings")
     for stop in stops:
-        if len(values.text(f"A {name} string", stop)) > MOST_STOP_CHARACTERS:
-            raise values.refusal(f"A {name} string", stop, f"at most {MOST_STOP_CHARACTERS} characters")
+        if len(values.unicode_text(f"A {name} string", stop)) > MOST_STOP_CHARACTERS:
+            raise values.invalid(f"A {name} string", stop, f"at most {MOST_STOP_CHARACTERS} characters")
     return tuple(stop for stop in stops if stop)  # an empty string is how some clients say "none"
 
 
 def _json_schema(name: str, value: object) -> Grammar:
     if not isinstance(value, (str, dict)):
-        raise values.refusal(name, value, "a JSON schema, as a dict or as text")
+        raise values.invalid(name, value, "a JSON schema, as a dict or as text")
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -180,7 +180,7 @@ def _json_schema(name: str, value: object) -> Grammar:
 
 
 def _grammar(name: str, value: object) -> Grammar:
-    text = values.text(name, value)
+    text = values.unicode_text(name, value)
     if len(text) > MOST_GRAMMAR_CHARACTERS:
         raise InputError(f"{name} has {len(text)} characters. Use at most {MOST_GRAMMAR_CHARACTERS}.")
     return Grammar(name, text)

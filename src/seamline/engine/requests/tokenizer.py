@@ -11,9 +11,9 @@ from typing import Any
 
 import tokenizers
 
+from seamline import values
 from seamline.checkpoint.contents import PROCESSOR_TEMPLATE, TEMPLATES, VOCABULARIES
 from seamline.checkpoint.files import read_text
-from seamline.engine.requests import values
 from seamline.engine.requests.byte_level import BYTE_OF
 from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer_files import SETTINGS, load_tokenizer, optional_json
@@ -97,7 +97,7 @@ class Tokenizer:
         if self._settings.get("sanitize_control_tokens"):
             self._refuse_control_tokens(json.dumps([messages, variables], ensure_ascii=False), template)
         variables = {"add_generation_prompt": True, **self._named_tokens, **variables}
-        return values.text("The chat", self._renderer.render(messages, template, variables))
+        return values.unicode_text("The chat", self._renderer.render(messages, template, variables))
 
     def chat_template(self, *, with_tools: bool = False, with_parts: bool = False) -> str:
         """A model may keep other templates: for chats with tools, and its processor's for messages with images."""
