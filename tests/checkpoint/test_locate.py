@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from seamline.checkpoint.contents import COMPANIONS, INDEX, QUANT_CONFIG, SINGLE
-from seamline.checkpoint.locate import locate
+from seamline.checkpoint.locate import locate, locate_adapter, locate_tokenizer
 from seamline.errors import CheckpointError
 
 MODEL = "owner/model"
@@ -33,7 +33,10 @@ class Hub(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         hub.on_request(self.path)
         # The hub's `files` are those of its `commit`, to which main points. `older` has those of other commits.
-        commit = next((commit for commit in hub.older if commit in self.path), hub.commit)
+        path = self.path
+        for branch, commit in hub.branches.items():
+            path = path.replace(f"/{branch}", f"/{commit}")
+        commit = next((commit for commit in hub.older if commit in path), hub.commit)
         files, headers["X-Repo-Commit"] = hub.older.get(commit, hub.files), commit
         if hub.refusal:
             status, body, headers["X-Error-Code"] = hub.refusal[0], b"{}", hub.refusal[1]
@@ -66,6 +69,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.requests, server.refusal = NEEDED | UNNEEDED, [], None
         server.commit, server.older, server.on_request = "c" * 40, {}, lambda path: None
+        server.branches = {}  # other than main, each with its commit
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -215,6 +219,83 @@ def test_a_revision_and_a_folder_for_downloads_can_be_named(hub, tmp_path):
     folder = locate(MODEL, weights=True, revision="a" * 40, download_dir=str(tmp_path / "elsewhere"))
     assert contents(folder) == NEEDED
     assert folder.is_relative_to(tmp_path / "elsewhere")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_branch_is_cached_apart_from_main_and_then_needs_no_network(hub, tmp_path):
+    tuned = NEEDED | {"a.safetensors": b"tuned"}
+    hub.older, hub.branches = {"a" * 40: tuned}, {"tuned": "a" * 40}
+    download_dir = str(tmp_path / "elsewhere")
+    for _ in range(2):
+        hub.requests.clear()
+        assert contents(locate(MODEL, weights=True, revision="tuned", download_dir=download_dir)) == tuned
+        assert contents(locate(MODEL, weights=True, download_dir=download_dir)) == NEEDED
+    assert not hub.requests
+    assert not (tmp_path / "cache").exists()
+
+
+def test_an_unknown_revision_is_named(hub):
+    hub.refusal = (404, "RevisionNotFound")
+    with refused("has no branch, tag or commit v9"):
+        locate(MODEL, weights=True, revision="v9")
+
+
+def test_a_folder_for_downloads_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with refused("Give another --download-dir"):
+        locate(MODEL, weights=True, download_dir=str(tmp_path / "file" / "downloads"))
+
+
+def test_shards_are_downloaded_in_parallel(hub):
+    both_requested = threading.Barrier(2, timeout=30)
+
+    def wait_for_the_other_shard(path):
+        if path.endswith(".safetensors"):
+            both_requested.wait()
+
+    hub.on_request = wait_for_the_other_shard
+    assert contents(locate(MODEL, weights=True)) == NEEDED
+    assert not both_requested.broken
+
+
+TOKENIZER = {name: NEEDED[name] for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")}
+
+
+def test_a_tokenizer_needs_no_config_and_no_weights(hub, tmp_path):
+    folder = folder_of(tmp_path, "tokenizer.json")
+    assert locate_tokenizer(str(folder)) == locate_tokenizer(str(folder / "tokenizer.json")) == folder
+    assert not hub.requests
+
+    hub.older, hub.files = {"a" * 40: TOKENIZER}, {}
+    for _ in range(2):
+        hub.requests.clear()
+        downloaded = locate_tokenizer(MODEL, "a" * 40, str(tmp_path / "elsewhere"))
+        assert contents(downloaded) == TOKENIZER
+        assert downloaded.is_relative_to(tmp_path / "elsewhere")
+    assert not hub.requests
+
+
+def test_a_whole_models_tokenizer_comes_without_its_weights():
+    assert contents(locate_tokenizer(MODEL)) == TOKENIZER | {"config.json": b"{}"}
+
+
+def test_a_tokenizer_without_a_vocabulary_is_refused(hub, tmp_path):
+    hub.files = {"config.json": b"{}", "tokenizer_config.json": b"{}"}
+    folder = folder_of(tmp_path, *hub.files)
+    for name in (str(folder), MODEL):
+        with refused("has no tokenizer"):
+            locate_tokenizer(name)
+    with refused("is a file"):
+        locate_tokenizer(str(folder / "config.json"))
+
+
+def test_an_adapter_is_downloaded_once(hub, tmp_path):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"factors"}
+    hub.files = adapter | UNNEEDED
+    for _ in range(2):
+        hub.requests.clear()
+        assert contents(locate_adapter(MODEL, download_dir=str(tmp_path / "elsewhere"))) == adapter
+    assert not hub.requests
     assert not (tmp_path / "cache").exists()
 
 

@@ -27,7 +27,7 @@ def check_base(base: str, model: str, config: Config) -> None:
 
 
 def _is_on_hub(model: str) -> bool:
-    return "/" in model and bool(hub.ID.fullmatch(model)) and not os.access(model, os.F_OK)
+    return "/" in model and bool(hub.REPO_ID.fullmatch(model)) and not os.access(model, os.F_OK)
 
 
 def _words(model: str) -> list[str]:

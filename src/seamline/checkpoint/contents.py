@@ -1,24 +1,34 @@
-"""The names of a checkpoint's files, and what a list of names says of it, whether in a folder or on the hub."""
+"""The names of a checkpoint's files, and checks on a list of such names, from a folder or from the hub."""
 
 from collections.abc import Collection
 
 from seamline.errors import CheckpointError
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, which config.json need not repeat
 DESCRIPTION = (CONFIG, QUANT_CONFIG)  # enough to plan a model
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 PROCESSOR_TEMPLATE = "chat_template.json"
-PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
+
+# All that a tokenizer is built from. A config, where there is one, helps to choose its class.
+TOKENIZER_SOURCES = (*TOKENIZER_FILES, *TEMPLATES.values(), PROCESSOR_TEMPLATE, CONFIG)
 # All that is read beside the description and the weights.
 COMPANIONS = (GENERATION_CONFIG, *TEMPLATES.values(), PROCESSOR_TEMPLATE, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES)
 # Without one of these a model still runs, but gives other answers. Whatever needs any other file says that it lacks it.
 SILENT_IF_MISSING = (
+    CONFIG,  # beside a tokenizer
     QUANT_CONFIG,
     GENERATION_CONFIG,
     PROCESSOR,
@@ -33,15 +43,15 @@ MISMATCH = "Check that config.json and the weights belong to the same model."
 
 
 def require_config(model: str, names: Collection[str]) -> None:
-    """Refuse a checkpoint whose file `names` lack a config, as what it seems to be."""
+    """Refuse a checkpoint whose file `names` lack a config. The message says what it seems to be instead."""
     if CONFIG in names:
         return
     if ADAPTER_CONFIG in names:
         raise CheckpointError(
             f"{model} is an adapter, not a whole model. Give its base model, and --lora-paths for it."
         )
-    if gguf := [name for name in names if name.endswith(".gguf")]:
-        entry_file(model, gguf)
+    if any(name.endswith(".gguf") for name in names):
+        raise gguf_error(model)
     raise CheckpointError(f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it.")
 
 
@@ -50,10 +60,10 @@ def entry_file(model: str, names: Collection[str]) -> str:
     for name in (SINGLE, INDEX):  # transformers' order, which matters when an old index was left behind.
         if name in names:
             return name
-    strays = sorted(name for name in names if name.endswith(".safetensors"))
-    if strays:
+    unindexed = sorted(name for name in names if name.endswith(".safetensors"))
+    if unindexed:
         raise CheckpointError(
-            f"{model} has {strays[0]}, but neither {SINGLE} nor {INDEX}. "
+            f"{model} has {unindexed[0]}, but neither {SINGLE} nor {INDEX}. "
             f"Fetch the index of a sharded model, or rename a lone file to {SINGLE}."
         )
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
@@ -62,14 +72,27 @@ def entry_file(model: str, names: Collection[str]) -> str:
             "Use a safetensors copy of the model; transformers' save_pretrained writes one."
         )
     if any(name.endswith(".gguf") for name in names):
-        raise CheckpointError(
-            f"{model} has its weights only as GGUF. "
-            "Use the safetensors model that they were made from, with --quantization to make it smaller."
-        )
+        raise gguf_error(model)
     raise CheckpointError(
         f"{model} has no weights: neither {SINGLE} nor {INDEX} is there. "
         "Download them, or pass --load-format dummy to run on random ones."
     )
+
+
+def gguf_error(model: str) -> CheckpointError:
+    return CheckpointError(
+        f"{model} has its weights only as GGUF. "
+        "Use the safetensors model that they were made from, with --quantization to make it smaller."
+    )
+
+
+def require_tokenizer(tokenizer: str, names: Collection[str]) -> None:
+    """Refuse a folder whose file `names` lack a vocabulary."""
+    if not any(name in names for name in VOCABULARIES):
+        raise CheckpointError(
+            f"{tokenizer} has no tokenizer: none of {', '.join(VOCABULARIES)} is there. "
+            "Give a tokenizer as transformers' save_pretrained writes it."
+        )
 
 
 def require_adapter(names: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Text and JSON files, read as people and their editors really save them. All text of a user's comes this way."""
+"""Reading a user's text and JSON files, with limits on their size and nesting."""
 
 import io
 import json
@@ -20,7 +20,7 @@ _NOT_IN_PATHS = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """A file's bytes. It may be a pipe."""
+    """Open a file or a pipe to read its bytes. Any failure is a CheckpointError that names it."""
     try:
         with path.open("rb") as file:
             if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
     if len(data) > MOST_BYTES:
         raise CheckpointError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB. Check that it is the right file.")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), encoding=json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = 1 + error.object.count(b"\n", 0, error.start)
         raise CheckpointError(f"{path} is neither UTF-8 nor UTF-16 (see line {line}). Save it as UTF-8.") from None
@@ -52,14 +52,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(text: str, source: str, remedy: str) -> dict[str, Any]:
     """The JSON object in `text`, nested at most `MOST_NESTING` deep. Infinity and NaN are numbers."""
+    if not text.strip():
+        raise CheckpointError(f"{source} is not valid JSON: it is empty. {remedy}")
     try:
         values = json.loads(text, object_hook=_untag_float)
         too_deep = nests_beyond(values, MOST_NESTING)
     except RecursionError:
         too_deep = True
     except ValueError as error:
-        cause = f"{error}. JSON allows no comments, and no comma after a last entry" if text.strip() else "it is empty"
-        raise CheckpointError(f"{source} is not valid JSON: {cause}. {remedy}") from None
+        raise CheckpointError(
+            f"{source} is not valid JSON: {error}. JSON allows no comments, and no comma after a last entry. {remedy}"
+        ) from None
     if too_deep:
         raise CheckpointError(f"{source} nests more than {MOST_NESTING} levels deep. {remedy}")
     if not isinstance(values, dict):
@@ -68,17 +71,22 @@ def parse_json(text: str, source: str, remedy: str) -> dict[str, Any]:
 
 
 def is_plain_path(path: str) -> bool:
-    """Whether it can be opened, shown in a message and sent to a rank as text. Any space or letter can."""
+    """Whether a path can be opened, shown in a message and sent to a rank as text. Any space or letter can."""
     return not _NOT_IN_PATHS.search(path)
 
 
 def nests_beyond(value: object, levels: int) -> bool:
-    """What a parser can just read may be too deep for the next function that recurses over it."""
-    level: list[Any] = [[value]]
-    for _ in range(levels + 1):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, (dict, list))]
-    return bool(level)
+    """Whether lists and dicts nest deeper than `levels`.
+
+    What a parser can just read may be too deep for the next function that recurses over it.
+    """
+    containers = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(levels):
+        children: list[Any] = []
+        for container in containers:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        containers = [child for child in children if isinstance(child, (dict, list))]
+    return bool(containers)
 
 
 def brief(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Models from the Hugging Face hub, through its shared cache.
+"""Models, tokenizers and adapters from the Hugging Face hub, downloaded and cached by huggingface_hub.
 
 A branch is resolved once, and every file then comes from that commit. A commit whose weights are cached stays in use,
 and the network is needed only for files that it has and the cache lacks.
@@ -16,26 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.contents import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    COMPANIONS,
-    CONFIG,
-    DESCRIPTION,
-    GENERATION_CONFIG,
-    INDEX,
-    SILENT_IF_MISSING,
-    SINGLE,
-    entry_file,
-    require_adapter,
-    require_config,
-)
+from seamline.checkpoint import contents
+from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, DESCRIPTION, INDEX, SINGLE
 from seamline.checkpoint.index import shard_names
 from seamline.errors import CheckpointError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,146 +33,173 @@ class Repository:
     cache_dir: str | None = None  # by default, the hub's own
 
 
-def fetch(repo: Repository, weights: bool, progress: Progress | None, before_weights: Callable[[Path], object]) -> Path:
-    """The cached snapshot of a model, with its description or, with `weights`, all that is needed to run it."""
-    snapshot = _cached_snapshot(repo, CONFIG)
-    if snapshot and (not weights or _has_weights(snapshot)):
-        _complete(repo, snapshot, (*DESCRIPTION, *COMPANIONS) if weights else DESCRIPTION, progress)
-        return snapshot
+@dataclass(frozen=True)
+class _Snapshot:
+    """The folder that holds the downloaded files of one commit."""
 
-    names = _top_level_names(repo)
-    require_config(repo.id, names)
-    entry = entry_file(repo.id, names) if weights else None
-    snapshot = _latest_snapshot(repo, CONFIG)
-    _download(repo, snapshot, (*DESCRIPTION, INDEX) if entry == INDEX else DESCRIPTION)
-    if entry is None:
-        return snapshot
+    repo: Repository
+    commit: str
+    folder: Path
 
-    before_weights(snapshot)
-    shards = shard_names(snapshot) if entry == INDEX else [SINGLE]
-    listed = _listing(repo, snapshot) or {}
-    if absent := [name for name in shards if listed and name not in listed]:
-        raise CheckpointError(f"{repo.id} lacks {absent[0]}, which its index names. Use another copy of the model.")
-    _download(repo, snapshot, (*COMPANIONS, *shards), progress)
-    return snapshot
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def has_weights(self) -> bool:
+        if self.has(SINGLE):
+            return True
+        return self.has(INDEX) and all(self.has(name) for name in shard_names(self.folder))
+
+    def file_sizes(self) -> dict[str, int] | None:
+        """The size of each file of the commit, downloaded or not. None if the client has not cached that list."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            files = get_cached_repo_tree(self.repo.id, revision=self.commit, cache_dir=self.repo.cache_dir)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {file.path: file.size for file in files}
+
+    def missing(self, names: Collection[str]) -> list[str]:
+        """The `names` that are not downloaded, but for those that the commit is known not to have."""
+        sizes = self.file_sizes()
+        return [name for name in names if not self.has(name) and (sizes is None or name in sizes)]
+
+
+def fetch_model(
+    repo: Repository, weights: bool, progress: Progress | None, before_weights: Callable[[Path], object]
+) -> Path:
+    """The folder of a model, with its description or, with `weights`, all that is needed to run it."""
+    cached = _cached_snapshot(repo)
+    if cached and cached.has(CONFIG):
+        if not weights:
+            return _complete(cached, DESCRIPTION)
+        if cached.has_weights():
+            return _complete(cached, (*DESCRIPTION, *contents.COMPANIONS), progress)
+
+    names = _list_top_level(repo)
+    contents.require_config(repo.id, names)
+    if not weights:
+        return _download_latest(repo, DESCRIPTION).folder
+
+    is_sharded = contents.entry_file(repo.id, names) == INDEX
+    snapshot = _download_latest(repo, (*DESCRIPTION, INDEX) if is_sharded else DESCRIPTION)
+    before_weights(snapshot.folder)
+
+    shards = shard_names(snapshot.folder) if is_sharded else [SINGLE]
+    sizes = snapshot.file_sizes()
+    for shard in shards:
+        if sizes and shard not in sizes:
+            raise CheckpointError(f"{repo.id} lacks {shard}, which its index names. Use another copy of the model.")
+    _download_missing(snapshot, (*contents.COMPANIONS, *shards), progress)
+    return snapshot.folder
+
+
+def fetch_tokenizer(repo: Repository) -> Path:
+    """The folder of a tokenizer and its chat templates."""
+    cached = _cached_snapshot(repo)
+    if cached and any(cached.has(name) for name in contents.VOCABULARIES):
+        return _complete(cached, contents.TOKENIZER_SOURCES)
+    contents.require_tokenizer(repo.id, _list_top_level(repo))
+    return _download_latest(repo, contents.TOKENIZER_SOURCES).folder
 
 
 def fetch_adapter(repo: Repository) -> Path:
-    """The cached snapshot of a PEFT adapter."""
-    snapshot = _cached_snapshot(repo, ADAPTER_CONFIG)
-    if snapshot and (snapshot / ADAPTER_WEIGHTS).is_file():
-        return snapshot
-    require_adapter(_top_level_names(repo))
-    snapshot = _latest_snapshot(repo, ADAPTER_CONFIG)
-    _download(repo, snapshot, [ADAPTER_WEIGHTS])
-    return snapshot
+    """The folder of a PEFT adapter."""
+    cached = _cached_snapshot(repo)
+    if cached and cached.has(ADAPTER_CONFIG) and cached.has(ADAPTER_WEIGHTS):
+        return cached.folder
+    contents.require_adapter(_list_top_level(repo))
+    return _download_latest(repo, (ADAPTER_CONFIG, ADAPTER_WEIGHTS)).folder
 
 
-def _has_weights(snapshot: Path) -> bool:
-    if (snapshot / SINGLE).is_file():
-        return True
-    return (snapshot / INDEX).is_file() and all((snapshot / name).is_file() for name in shard_names(snapshot))
+def _cached_snapshot(repo: Repository) -> _Snapshot | None:
+    """The commit that the revision named when it was last downloaded. This needs no network."""
+    from huggingface_hub import errors, resolve_revision, snapshot_download
+
+    offline: dict[str, Any] = {"cache_dir": repo.cache_dir, "local_files_only": True}
+    with _explain_failures(repo):
+        try:
+            commit = resolve_revision(repo.id, revision=repo.revision, **offline).resolved
+            folder = snapshot_download(repo.id, revision=commit, allow_patterns=[], **offline)
+        except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError):
+            return None
+    return _Snapshot(repo, commit, Path(folder))
 
 
-def _complete(repo: Repository, snapshot: Path, wanted: Collection[str], progress: Progress | None) -> None:
-    """Fetch the `wanted` files that a snapshot lacks. Without the hub, go on unless that would change answers."""
-    missing = _missing(repo, snapshot, wanted)
-    if not missing:
-        return
+def _complete(snapshot: _Snapshot, names: Collection[str], progress: Progress | None = None) -> Path:
+    """Fetch the `names` that a cached snapshot lacks. Without the hub, go on unless that would change answers."""
+    if not snapshot.missing(names):
+        return snapshot.folder
     try:
-        _reach(repo)
-        _download(repo, snapshot, missing, progress)
+        _check_reachable(snapshot.repo)
+        _download_missing(snapshot, names, progress)
     except CheckpointError as error:
-        needed = [name for name in _missing(repo, snapshot, wanted) if name in SILENT_IF_MISSING]
-        if needed and _listing(repo, snapshot):
+        needed = [name for name in snapshot.missing(names) if name in contents.SILENT_IF_MISSING]
+        if needed and snapshot.file_sizes():
             raise CheckpointError(f"The hub cache lacks {', '.join(needed)}. {error}") from error
-        if GENERATION_CONFIG in needed:
+        if contents.GENERATION_CONFIG in needed:
             logging.getLogger("seamline").warning(
                 "The hub cache has no %s for %s, and the hub cannot be asked whether there is one.",
-                GENERATION_CONFIG,
-                repo.id,
+                contents.GENERATION_CONFIG,
+                snapshot.repo.id,
             )
+    return snapshot.folder
 
 
-def _missing(repo: Repository, snapshot: Path, wanted: Collection[str]) -> list[str]:
-    """The `wanted` files that are not cached, but for those that the commit is known not to have."""
-    listed = _listing(repo, snapshot)
-    return [name for name in wanted if (listed is None or name in listed) and not (snapshot / name).is_file()]
-
-
-def _cached_snapshot(repo: Repository, having: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with _failures_explained(repo):
-        file = try_to_load_from_cache(repo.id, having, cache_dir=repo.cache_dir, revision=repo.revision)
-    return Path(file).parent if isinstance(file, str) else None
-
-
-def _latest_snapshot(repo: Repository, having: str) -> Path:
-    """Follow the branch, and fetch one file. The snapshot's name is then its commit."""
-    from huggingface_hub import hf_hub_download
-
-    with _failures_explained(repo):
-        file = hf_hub_download(
-            repo.id, having, revision=repo.revision, cache_dir=repo.cache_dir, tqdm_class=_bar_class(lambda _: None)
-        )
-    return Path(file).parent
-
-
-def _listing(repo: Repository, snapshot: Path) -> dict[str, int] | None:
-    """The size of each file of the commit, if a `snapshot_download` has left the list in the cache."""
-    from huggingface_hub import errors, get_cached_repo_tree
-
-    try:
-        files = get_cached_repo_tree(repo.id, revision=snapshot.name, cache_dir=repo.cache_dir)
-    except errors.CachedRepoTreeNotFoundError:
-        return None
-    return {file.path: file.size for file in files}
-
-
-def _reach(repo: Repository) -> None:
+def _check_reachable(repo: Repository) -> None:
     """The client's other calls retry for over 20 seconds. This one tells at once that the hub is out of reach."""
     from huggingface_hub import HfApi, constants
 
-    with _failures_explained(repo):
+    with _explain_failures(repo):
         HfApi().model_info(repo.id, revision=repo.revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
 
-def _top_level_names(repo: Repository) -> list[str]:
+def _list_top_level(repo: Repository) -> list[str]:
     from huggingface_hub import HfApi
 
-    _reach(repo)
-    with _failures_explained(repo):
+    _check_reachable(repo)
+    with _explain_failures(repo):
         return [entry.path for entry in HfApi().list_repo_tree(repo.id, revision=repo.revision)]
 
 
-def _download(repo: Repository, snapshot: Path, names: Collection[str], progress: Progress | None = None) -> None:
-    """Those of the `names` that the snapshot's commit has, several at a time."""
+def _download_latest(repo: Repository, names: Collection[str]) -> _Snapshot:
+    """Download from the commit that the revision names now."""
+    from huggingface_hub import HfApi
+
+    with _explain_failures(repo):
+        commit = HfApi().resolve_revision(repo.id, revision=repo.revision, cache_dir=repo.cache_dir).resolved
+    return _Snapshot(repo, commit, _download(repo, commit, names, on_bytes=lambda done: None))
+
+
+def _download_missing(snapshot: _Snapshot, names: Collection[str], progress: Progress | None) -> None:
+    sizes = snapshot.file_sizes() or {}
+    total_bytes = sum(sizes.get(name, 0) for name in snapshot.missing(names))
+
+    def on_bytes(done_bytes: int) -> None:
+        if progress and total_bytes:
+            progress(min(done_bytes, total_bytes), total_bytes)
+
+    _download(snapshot.repo, snapshot.commit, names, on_bytes)
+    on_bytes(total_bytes)
+
+
+def _download(repo: Repository, commit: str, names: Collection[str], on_bytes: Callable[[int], None]) -> Path:
+    """Download those of the `names` that the commit has and the cache lacks, several at a time."""
     from huggingface_hub import snapshot_download
 
-    sizes = _listing(repo, snapshot) or {}
-    total = sum(sizes.get(name, 0) for name in names if not (snapshot / name).is_file())
-
-    def report(done: int) -> None:
-        if progress and total:
-            progress(min(done, total), total)
-
-    # The client warns if no pattern matches, so the file that began the snapshot is named too.
-    present = [name for name in (CONFIG, ADAPTER_CONFIG) if (snapshot / name).is_file()]
-    patterns = [glob.escape(name) for name in (*present, *names)]
-    with _failures_explained(repo):
-        snapshot_download(
+    with _explain_failures(repo):
+        folder = snapshot_download(
             repo.id,
-            revision=snapshot.name,
+            revision=commit,
             cache_dir=repo.cache_dir,
-            allow_patterns=patterns,
-            tqdm_class=_bar_class(report),
+            allow_patterns=[glob.escape(name) for name in names],
+            tqdm_class=_reporting_tqdm(on_bytes),
         )
-    report(total)
+    return Path(folder)
 
 
-def _bar_class(report: Callable[[int], None]) -> Any:
-    """A tqdm that draws nothing. The client makes several bars, and the furthest of those for bytes is reported."""
+def _reporting_tqdm(on_bytes: Callable[[int], None]) -> Any:
+    """A tqdm class that draws nothing. The client makes several bars; the furthest of those for bytes is reported."""
     from huggingface_hub.utils.tqdm import tqdm
 
     lock = threading.Lock()
@@ -192,49 +207,51 @@ def _bar_class(report: Callable[[int], None]) -> Any:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-            self._in_bytes = options.get("unit") == "B"
+            options["disable"] = True
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            self._counts_bytes = options.get("unit") == "B"
 
         def update(self, count: float | None = 1) -> None:
             nonlocal furthest
             with lock:
                 self.n += int(count or 0)
-                if self._in_bytes and self.n > furthest:
+                if self._counts_bytes and self.n > furthest:
                     furthest = self.n
-                    report(furthest)
+                    on_bytes(furthest)
 
     return Bar
 
 
 @contextmanager
-def _failures_explained(repo: Repository) -> Iterator[None]:
+def _explain_failures(repo: Repository) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The client's HTTP library, and so the base of its errors, changes between versions.
-        raise CheckpointError(_explain(repo, error)) from error
+        raise CheckpointError(_explanation(repo, error)) from error
 
 
-def _explain(repo: Repository, error: Exception) -> str:
+def _explanation(repo: Repository, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
-    model = repo.id
-    if isinstance(error, errors.GatedRepoError):
-        return f"{model} is gated. Accept its terms at {constants.ENDPOINT}/{model}, then run `hf auth login`."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{model} has no branch, tag or commit {repo.revision or 'main'}. Check the spelling."
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo.id} is gated. Accept its terms at {constants.ENDPOINT}/{repo.id}, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo.id} has no branch, tag or commit {repo.revision or 'main'}. Check the spelling."
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
         return (
-            f"{model} is neither a folder here nor a model that the hub will give you. "
+            f"{repo.id} is neither a folder here nor a model that the hub will give you. "
             "Check the spelling, or run `hf auth login` if it is private."
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{model} is not whole in the hub cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
+        return f"{repo.id} is not whole in the hub cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     if isinstance(error, OSError) and error.filename:
-        cache = repo.cache_dir or constants.HF_HUB_CACHE
-        return f"Cannot save {model} in {cache}: {error.strerror}. Point HF_HUB_CACHE elsewhere."
-    cause = f"HTTP {status}" if status else (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".")
+        cache_dir = repo.cache_dir or constants.HF_HUB_CACHE
+        return f"Cannot save {repo.id} in {cache_dir}: {error.strerror}. Give another --download-dir."
+
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    cause = f"HTTP {status}" if status else first_line or type(error).__name__
     return (
-        f"Cannot download {model} from {constants.ENDPOINT}: {cause}. "
+        f"Cannot download {repo.id} from {constants.ENDPOINT}: {cause}. "
         "Check the connection and the free disk space and try again, or give a folder."
     )
