@@ -4,7 +4,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from seamline.engine.settings import SYNONYMS, Keys, Settings
+from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings
 from seamline.flag_hints import INSTEAD
 from seamline.flags import spelled
 from seamline.planning.layout import Layout
@@ -38,6 +38,7 @@ def page():
     lines = [OPENING]
     for title, owner in (("Layout", Layout), ("Engine", Settings), ("Server", Options)):
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        lines += [row(entry) for entry in fields(Locations) if owner is Settings]
         lines += [row(entry) for entry in fields(owner) if "doc" in entry.metadata]
         lines += [row(entry) for entry in fields(Keys) if owner is Settings]
         lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]

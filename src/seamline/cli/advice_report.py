@@ -68,7 +68,8 @@ def _choice(estimate: Estimate, concurrency: int, spec: SearchSpec) -> Choice:
     layout, capacity = estimate.layout, estimate.capacity
     one_rank = [] if layout.tp_size > 1 else ["--tp-size", "1"]
     flags = one_rank + plan_flags(layout, spec.question.numerics)
-    launch_flags = one_rank + flags_of(layout) + flags_of(_as_costed(estimate, spec))
+    launch_flags = one_rank + flags_of(layout) + flags_of(spec.settings.locations)
+    launch_flags += flags_of(_as_costed(estimate, spec))
     command = ["seamline", "serve", spec.settings.model_path, *launch_flags]
     shares = {bound.value: share for bound, share in estimate.shares}
     return Choice(

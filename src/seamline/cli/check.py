@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import track
 
 from seamline.advice.command_line import plan_flags
-from seamline.checkpoint.config import load_config
 from seamline.cli.costing import layout_from
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
+from seamline.engine.preparation.model_files import read_config
 from seamline.errors import InputError
 from seamline.models.registry import describe
 from seamline.planning.layout import MOST_RANKS
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     layouts = _layouts(args, Setup(layout_from(args), settings.numerics))
-    config = load_config(settings.model_path, settings.json_model_override_args)
+    config = read_config(settings)
     decoder = describe(config)
     notes = [*decoder.idle_flags(settings.layout, settings.numerics), *filter(None, [config.unloadable])]
     if settings.speculative_algorithm not in (None, "NGRAM"):

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from seamline.engine.settings import SYNONYMS, Keys, Settings, engine_flags
+from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings, engine_flags
 from seamline.errors import InputError
 from seamline.flags import spelled
 from seamline.planning.layout import Layout
@@ -20,6 +20,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) 
         parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     add_fields(parser.add_argument_group("layout"), Layout)
     engine = parser.add_argument_group("engine")
+    add_fields(engine, Locations)
     add_fields(engine, Settings)
     add_fields(engine, Keys)
     for name, doc in SYNONYMS.items():

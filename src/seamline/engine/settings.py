@@ -40,10 +40,30 @@ class Keys:
 
 
 @dataclass(frozen=True)
+class Locations:
+    """Where this host finds the files. Hosts may differ in these, since they compare the files that they found."""
+
+    revision: str | None = flag(None, "The model's branch, tag or commit on the hub. Default: main.", kind=str)
+    download_dir: str | None = flag(
+        None, "Where models, drafts and adapters from the hub are kept. Default: the hub's cache.", kind=str
+    )
+    tokenizer_path: str | None = flag(
+        None, "The tokenizer and its chat template, as a hub id or a folder. Default: the model's.", kind=str
+    )
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+        for name, value in vars(self).items():
+            if value is not None and not value.strip():  # as from an unset shell variable
+                raise InputError(f"{spelled(name)} is empty. Give it a value, or leave the flag out.")
+
+
+@dataclass(frozen=True)
 class Settings:
     model_path: str
     layout: Layout = field(default_factory=Layout)
     keys: Keys = field(default_factory=Keys, repr=False, compare=False)
+    locations: Locations = field(default_factory=Locations)
 
     gather_dtype: str = flag("auto", "Round a MoE's input, and gather it that narrow.", choices=("auto", "fp8", "fp4"))
     exact: bool = flag(False, "Give the same bits on every layout and in every batch.")
@@ -150,6 +170,11 @@ class Settings:
         return Numerics(self.gather_dtype, self.exact, with_adapters=bool(self.lora_paths))
 
     @property
+    def reads_weights(self) -> bool:
+        """Whether the weights come from the checkpoint's files, and are not drawn at random."""
+        return self.load_format != "dummy"
+
+    @property
     def in_process(self) -> bool:
         """Whether the ranks run in the caller's process."""
         return self.transport == "local" or (self.transport == "auto" and self.layout.ranks == 1)
@@ -162,6 +187,7 @@ class Settings:
             logger.warning("--enable-dp-attention has no effect: --dp-size is 1.")
         layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
         keys = {name: flags.pop(name) for name in flag_names(Keys) if name in flags}
+        locations = {name: flags.pop(name) for name in flag_names(Locations) if name in flags}
         for name in [name for name in flags if name in NEEDLESS]:
             logger.warning("%s changes nothing, since %s.", name, NEEDLESS[name])
             del flags[name]
@@ -170,12 +196,12 @@ class Settings:
                 raise InputError(refusal(name, list(map(spelled, engine_flags())), "Engine"))
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
-        return cls(os.fspath(model_path), Layout(**layout), Keys(**keys), **flags)
+        return cls(os.fspath(model_path), Layout(**layout), Keys(**keys), Locations(**locations), **flags)
 
 
 def engine_flags() -> list[str]:
     """The keywords of `Engine(...)`."""
-    return [*flag_names(Layout), *flag_names(Settings), *flag_names(Keys), *SYNONYMS]
+    return [*flag_names(Layout), *flag_names(Locations), *flag_names(Settings), *flag_names(Keys), *SYNONYMS]
 
 
 def adapter_paths(settings: Settings) -> dict[str, str]:

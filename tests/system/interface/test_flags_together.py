@@ -58,6 +58,7 @@ def draw_everything(rng, folder, tmp_path):
         answer_flags["load_format"] = rng.choice(["auto", "dummy"])
         answer_flags["json_model_override_args"] = flags["json_model_override_args"]
     del flags["json_model_override_args"]
+    flags |= {"revision": "main", "download_dir": str(tmp_path / "downloads"), "tokenizer_path": str(drawn.model)}
     if rng.random() < 0.3:
         flags["trace"] = str(tmp_path / "trace.json")
     if flags["dp_size"] == 1 and rng.random() < 0.3:
@@ -90,7 +91,8 @@ def test_the_draws_reach_every_flag_and_each_value_reaches_the_ranks(tiny, tmp_p
         if given.get("enable_dp_attention"):
             given |= {"attn_dp_size": given["dp_size"], "dp_size": 1}
         job = prepare(settings).job
-        for name, value in (shown_flags(job.settings) | shown_flags(job.settings.layout)).items():
+        received = shown_flags(job.settings) | shown_flags(job.settings.layout) | shown_flags(job.settings.locations)
+        for name, value in received.items():
             if given.get(name, "auto") != "auto":
                 assert (list(value) if isinstance(value, tuple) else value) == given[name], name
     assert set(engine_flags()) - reached == HELD_ELSEWHERE

@@ -27,7 +27,7 @@ def open_adapters(settings: Settings, config: Config, decoder: Decoder, stamps: 
     shapes = _projections(decoder) if paths else {}
     for name, path in paths.items():
         try:
-            folder = locate_adapter(path)
+            folder = locate_adapter(path, download_dir=settings.locations.download_dir)
             if stamps:
                 stamps.add(folder, (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
             adapters.append(Adapter(folder, decoder.name_map, shapes))

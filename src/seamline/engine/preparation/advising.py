@@ -10,12 +10,13 @@ from seamline.advice.search import Question, least_ranks, with_listed_sizes
 from seamline.advice.serving import Limits, Workload
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.stored import as_stored
-from seamline.checkpoint.config import Config, load_config
+from seamline.checkpoint.config import Config
 from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
 from seamline.engine.preparation.draft_and_adapter_memory import left_out
 from seamline.engine.preparation.memory import precision_of
+from seamline.engine.preparation.model_files import read_config
 from seamline.engine.settings import Settings, resolve_synonyms
 from seamline.errors import InputError
 from seamline.flags import flag_names
@@ -49,7 +50,7 @@ def search_spec(
     pins = with_listed_sizes({name: flags.pop(name) for name in flag_names(Layout) if name in flags})
     settings, least, workload = Settings.from_flags(model, **flags), least_ranks(pins), Workload(**lengths)
     profile = None if hardware == "local" else load_hardware(hardware)
-    config = load_config(settings.model_path, settings.json_model_override_args)
+    config = read_config(settings)
     decoder = describe(config)
 
     # A quantised config often names no dtype, which elsewhere means float32.

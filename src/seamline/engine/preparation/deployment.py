@@ -10,7 +10,6 @@ from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import COMPANIONS, DESCRIPTION
 from seamline.checkpoint.index import stamp_weights
-from seamline.checkpoint.locate import locate
 from seamline.checkpoint.stamps import Stamps
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import open_adapters
@@ -19,12 +18,12 @@ from seamline.engine.preparation.draft_and_adapter_memory import memory_with_com
 from seamline.engine.preparation.draft_model import (
     DraftModel,
     PlannedDraft,
-    find_draft,
     open_draft,
     plan_draft,
 )
 from seamline.engine.preparation.idle_flags import idle_flags
 from seamline.engine.preparation.memory import CacheConfig, precision_of, size_caches, tensor_shapes, with_dtypes
+from seamline.engine.preparation.model_files import find_draft, find_model, find_tokenizer
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.loading.counting import CountingLoader
@@ -56,6 +55,7 @@ class RankConfig:
 @dataclass(frozen=True)
 class Deployment:
     folder: Path
+    tokenizer_folder: Path
     config: Config
     decoder: Decoder
     plan: Plan
@@ -68,13 +68,13 @@ class Deployment:
 
 def prepare(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
     """Whatever the config alone can refuse is refused before any weight is downloaded."""
-    real = settings.load_format != "dummy"
-    folder = locate(
-        settings.model_path, real, progress, before_weights=lambda folder: _planned(settings, folder, Stamps())
-    )
+    tokenizer_folder = find_tokenizer(settings)
+    folder = find_model(settings, progress, before_weights=lambda folder: _planned(settings, folder, Stamps()))
     stamps = Stamps()
     with stamps.checked():
         deployment = _planned(settings, folder, stamps)
+        if tokenizer_folder:
+            deployment = replace(deployment, tokenizer_folder=tokenizer_folder)
         return _with_checked_tensors(deployment)
 
 
@@ -117,7 +117,7 @@ def _planned(settings: Settings, folder: Path, stamps: Stamps) -> Deployment:
         adapter_folders=tuple(str(adapter.folder) for adapter in adapters),
         stamps=stamps,
     )
-    return Deployment(folder, config, decoder, plan, notes, job, placed.arithmetics, draft)
+    return Deployment(folder, folder, config, decoder, plan, notes, job, placed.arithmetics, draft)
 
 
 def _stamp(folder: Path, names: Sequence[str], weights: bool, stamps: Stamps) -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 from seamline.advice.budget import RankMemory
 from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.locate import locate
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.memory import precision_to_count, rank_memory, tensor_shapes
 from seamline.engine.settings import Settings
-from seamline.errors import CheckpointError, InputError
+from seamline.errors import CheckpointError
 from seamline.loading.counting import CountingLoader
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
@@ -37,15 +36,6 @@ class DraftModel:
     own_tap: int = 0  # which stands in for them after the first drafted token
     input_embed_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
     target_ids: Sequence[int] | None = None  # of a reduced vocabulary
-
-
-def find_draft(settings: Settings) -> Path | None:
-    """The folder of a draft that does not lie in the target's."""
-    path = settings.speculative_draft_model_path
-    if settings.speculative_algorithm == "NEXTN" and path not in (None, settings.model_path):
-        raise InputError("NEXTN drafts come from the model's own checkpoint. Leave out --speculative-draft-model-path.")
-    apart = path and settings.speculative_algorithm != "NEXTN"
-    return locate(path, weights=settings.load_format != "dummy") if path and apart else None
 
 
 def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> PlannedDraft | None:

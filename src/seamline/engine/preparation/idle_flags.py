@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config, flattened
@@ -21,6 +22,8 @@ def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str
             if idle and getattr(settings, name) != getattr(Settings, name):
                 reasons.setdefault(name, reason)
     own = [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
+    if settings.locations.revision and Path(settings.model_path).expanduser().exists():
+        own.append("--revision has no effect: the model is a folder on this machine.")
     return [*decoder.idle_flags(settings.layout, settings.numerics), *own, *_mistyped_overrides(settings, config)]
 
 
