@@ -1,44 +1,59 @@
-"""What to tell someone who gives a flag that Seamline does not have. A hint names only flags that are then accepted."""
+"""Other engines' flags, and what to tell someone who gives a flag that Seamline does not have."""
 
 import difflib
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
 _FLAG = re.compile(r"--[a-z][a-z0-9-]*")
-_LEAST_LIKENESS = 0.8
+_MIN_SIMILARITY = 0.8
 
-ALIASES = {  # SGLang's other names for flags of ours. `seamline serve` accepts them
-    "--model": "--model-path",
-    "--tensor-parallel-size": "--tp-size",
-    "--data-parallel-size": "--dp-size",
-    "--pipeline-parallel-size": "--pp-size",
-    "--expert-parallel-size": "--ep-size",
-    "--ep": "--ep-size",
-    "--attention-data-parallel-size": "--attn-dp-size",
-    "--attention-context-parallel-size": "--attn-cp-size",
-    "--moe-data-parallel-size": "--moe-dp-size",
-    "--nccl-init-addr": "--dist-init-addr",
-    "--speculative-draft-model": "--speculative-draft-model-path",
-}
-NEEDLESS = {  # SGLang's switches that change nothing here, and why. `seamline serve` accepts them with a note
-    "--enable-metrics": "/metrics is always served",
-    "--enable-cache-report": "cached_tokens is always reported",
-    "--enable-multimodal": "a model that can take images always does",
-    "--enable-mixed-chunk": "prefills and decodes always share steps",
-    "--sleep-on-idle": "idle ranks always sleep",
-    "--skip-server-warmup": "no request is run at the start",
-    "--trust-remote-code": "a checkpoint's code never runs",
-}
-INSTEAD = {  # everyday flags of other engines, and what to do here
+
+@dataclass(frozen=True)
+class Alias:
+    """Another name for a flag of ours. `seamline serve` accepts it."""
+
+    flag: str
+
+    def __str__(self) -> str:
+        return f"Use {self.flag}."
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    """A switch that changes nothing here. `seamline serve` accepts it with a note."""
+
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Leave it out, since {self.reason}."
+
+
+# For each engine, its everyday flags. A key may list several. Plain text is the advice with which they are refused.
+FOREIGN_FLAGS: dict[str, dict[str, Alias | NoEffect | str]] = {
     "SGLang": {
+        "--model": Alias("--model-path"),
+        "--tensor-parallel-size": Alias("--tp-size"),
+        "--data-parallel-size": Alias("--dp-size"),
+        "--pipeline-parallel-size": Alias("--pp-size"),
+        "--expert-parallel-size --ep": Alias("--ep-size"),
+        "--attention-data-parallel-size": Alias("--attn-dp-size"),
+        "--attention-context-parallel-size": Alias("--attn-cp-size"),
+        "--moe-data-parallel-size": Alias("--moe-dp-size"),
+        "--nccl-init-addr": Alias("--dist-init-addr"),
+        "--speculative-draft-model": Alias("--speculative-draft-model-path"),
+        "--enable-metrics": NoEffect("/metrics is always served"),
+        "--enable-cache-report": NoEffect("cached_tokens is always reported"),
+        "--enable-multimodal": NoEffect("a model that can take images always does"),
+        "--enable-mixed-chunk": NoEffect("prefills and decodes always share steps"),
+        "--sleep-on-idle": NoEffect("idle ranks always sleep"),
+        "--skip-server-warmup": NoEffect("no request is run at the start"),
+        "--trust-remote-code": NoEffect("a checkpoint's code never runs"),
         "--mem-fraction-static": "Size the cache with --max-total-tokens.",
         "--max-prefill-tokens": "Use --chunked-prefill-size.",
         "--attention-backend": "Use --kernels.",
         "--disable-cuda-graph": "Use --disable-replay.",
         "--base-gpu-id": "Choose among GPUs with CUDA_VISIBLE_DEVICES.",
-        "--download-dir": "Set HF_HUB_CACHE.",
-        "--revision": "Download that revision, and give its folder.",
-        "--tokenizer-path": "Put the tokenizer in the model's folder.",
         "--speculative-num-draft-tokens": "A draft is a chain, and --speculative-num-steps sets its length.",
         "--speculative-eagle-topk": "Leave it out: a draft is a chain, as with a value of 1.",
         "--max-lora-rank": "Leave it out: each adapter brings its own rank.",
@@ -50,6 +65,7 @@ INSTEAD = {  # everyday flags of other engines, and what to do here
         "--ssl-certfile --ssl-keyfile": "Put a proxy in front for TLS.",
     },
     "vLLM": {
+        "--tokenizer": Alias("--tokenizer-path"),
         "--max-model-len": "Use --context-length.",
         "--max-num-seqs": "Use --max-running-requests.",
         "--max-num-batched-tokens": "Use --chunked-prefill-size.",
@@ -77,7 +93,6 @@ INSTEAD = {  # everyday flags of other engines, and what to do here
         "--hf-overrides --rope-scaling --rope-theta": "Put the config's keys in --json-model-override-args.",
         "--seed": "Use --random-seed.",
         "--enforce-eager": "Use --disable-replay.",
-        "--tokenizer": "Put the tokenizer in the model's folder.",
         "--mm-processor-kwargs": "Limit an image's size with --max-image-tokens.",
         "--generation-config": "Use --sampling-defaults.",
         "--enable-auto-tool-choice": "Leave it out: tool calls are parsed by default, as --tool-call-parser says.",
@@ -89,33 +104,48 @@ INSTEAD = {  # everyday flags of other engines, and what to do here
 }
 
 
-def refusal(given: str, accepted: Collection[str], taker: str) -> str:
-    """The error for a flag or a keyword. `accepted` are the flags of `taker`, as the command line spells them."""
-    name = _normal(given)
-
-    def usable(hint: str) -> bool:
-        return set(_FLAG.findall(hint)) <= set(accepted)
-
-    def as_given(hint: str) -> str:
-        return hint if given.startswith("-") else _FLAG.sub(lambda flag: flag[0][2:].replace("-", "_"), hint)
-
-    for engine, remedies in INSTEAD.items():
-        for names, remedy in remedies.items():
-            if name in map(_normal, names.split()) and usable(remedy):
-                return f"{given} is a flag of {engine} that Seamline does not have. {as_given(remedy)}"
-    hints = [f"Use {ALIASES[name]}."] if name in ALIASES else []
-    hints += [f"Leave it out, since {NEEDLESS[name]}."] if name in NEEDLESS else []
-    hints += [f"Did you mean --{close}?" for close in _closest(name, accepted)]
-    hint = next(filter(usable, hints), None)
-    lister = taker if given.startswith("-") else "seamline generate"
-    return f"`{taker}` has no flag {given}. {as_given(hint) if hint else f'`{lister} --help` lists them.'}"
+def foreign_flags() -> list[tuple[str, str, Alias | NoEffect | str]]:
+    """Each flag of the table by itself: its engine, its name, and what becomes of it here."""
+    flags = []
+    for engine, table in FOREIGN_FLAGS.items():
+        for names, verdict in table.items():
+            flags += [(engine, name, verdict) for name in names.split()]
+    return flags
 
 
-def _normal(flag: str) -> str:
+def refusal(given: str, accepted: Collection[str], command: str) -> str:
+    """The error for an unknown flag, or for an unknown keyword of `Engine`.
+
+    `accepted` are the flags of `command`, as the command line spells them. A hint names no others.
+    """
+    is_keyword = not given.startswith("-")
+    opening, hint = _explain(given, accepted, command)
+    if hint is None:
+        return f"{opening} `{'seamline generate' if is_keyword else command} --help` lists them."
+    return f"{opening} {_with_keywords(hint) if is_keyword else hint}"
+
+
+def _explain(given: str, accepted: Collection[str], command: str) -> tuple[str, str | None]:
+    """What is wrong, and what to do instead if we can tell."""
+    flag = _normalized(given)
+    unknown = f"`{command}` has no flag {given}."
+    for engine, name, verdict in foreign_flags():
+        hint = str(verdict)
+        if _normalized(name) == flag and set(_FLAG.findall(hint)) <= set(accepted):
+            if isinstance(verdict, str):
+                return f"{given} is a flag of {engine} that Seamline does not have.", hint
+            return unknown, hint
+    # Without their dashes, which would make any two short flags look alike.
+    names = [name.removeprefix("--") for name in accepted if name.startswith("--")]
+    similar = difflib.get_close_matches(flag.removeprefix("--"), names, 1, _MIN_SIMILARITY)
+    return unknown, f"Did you mean --{similar[0]}?" if similar else None
+
+
+def _normalized(flag: str) -> str:
     """`tp_size`, `--tp_size` and `-tp-size` all mean `--tp-size`."""
     return "--" + flag.lstrip("-").replace("_", "-").lower()
 
 
-def _closest(name: str, flags: Collection[str]) -> list[str]:
-    """Without their dashes, which would make any two short flags look alike."""
-    return difflib.get_close_matches(name[2:], [flag[2:] for flag in flags], 1, _LEAST_LIKENESS)
+def _with_keywords(hint: str) -> str:
+    """With `tp_size` for each `--tp-size`."""
+    return _FLAG.sub(lambda flag: flag[0].removeprefix("--").replace("-", "_"), hint)

@@ -11,9 +11,9 @@ import seamline
 from seamline.cli.main import COMMANDS, _Parser, main
 from seamline.cli.options import shown_in_help
 from seamline.engine.settings import Settings, engine_flags
-from seamline.flag_hints import ALIASES, INSTEAD, NEEDLESS
+from seamline.flag_hints import foreign_flags
 
-FOREIGN = [name for remedies in INSTEAD.values() for names in remedies for name in names.split()]
+FOREIGN = [name for _, name, _ in foreign_flags()]
 REFUSED_LATER = {"plan": "--auto-layout", "check": "--auto-layout", "compare": "--nnodes"}  # by the command's `run`
 
 
@@ -73,21 +73,21 @@ def test_a_flag_of_vllm_gets_a_pointer_to_ours(theirs, ours, capsys):
 def test_a_long_name_that_only_serve_takes_gets_a_pointer_elsewhere():
     assert "Use --tp-size." in complaint(parser_of("bench"), "--tensor-parallel-size")
     assert "Use tp_size." in keyword_complaint("tensor_parallel_size")
+    assert "Use tokenizer_path." in keyword_complaint("tokenizer")
 
 
-def test_each_flag_of_the_table_is_refused_with_its_remedy():
+def test_each_flag_of_the_table_is_accepted_or_refused_with_its_remedy():
     """So none has become a flag of ours, or is taken for the beginning of one."""
     parser = parser_of("serve")
-    for engine, remedies in INSTEAD.items():
-        for names, remedy in remedies.items():
-            for name in names.split():
-                assert complaint(parser, name) == f"{name} is a flag of {engine} that Seamline does not have. {remedy}"
+    for engine, name, verdict in foreign_flags():
+        refusal = f"{name} is a flag of {engine} that Seamline does not have. {verdict}"
+        assert complaint(parser, name) == (refusal if isinstance(verdict, str) else None)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_hint_names_only_flags_that_the_command_takes(command):
     rng, parser, hinted = random.Random(command), parser_of(command), set()
-    names = [*FOREIGN, *ALIASES, *NEEDLESS, *shown_in_help(parser_of("serve")), *shown_in_help(parser)]
+    names = [*FOREIGN, *shown_in_help(parser_of("serve")), *shown_in_help(parser)]
     for word in [*names, *(misspelt(rng, name) for name in names for _ in range(2))]:
         hinted |= set(re.findall(r"--[\w-]+", (complaint(parser, word) or "").replace(word, "", 1)))
     assert len(hinted) > 0.9 * len(engine_flags())
@@ -96,7 +96,7 @@ def test_a_hint_names_only_flags_that_the_command_takes(command):
 
 def test_a_hint_names_only_keywords_that_the_engine_takes():
     rng, hinted = random.Random(0), set()
-    names = [*map(keyword, [*FOREIGN, *ALIASES, *NEEDLESS, *shown_in_help(parser_of("serve"))])]
+    names = [*map(keyword, [*FOREIGN, *shown_in_help(parser_of("serve"))])]
     for word in [*names, *(misspelt(rng, name) for name in names for _ in range(2))]:
         hint = (keyword_complaint(word) or "").partition(". ")[2]
         assert "--" not in hint.replace("--help", "")

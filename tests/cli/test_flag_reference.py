@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings
-from seamline.flag_hints import INSTEAD
+from seamline.flag_hints import FOREIGN_FLAGS
 from seamline.flags import spelled
 from seamline.planning.layout import Layout
 from seamline.server.options import Options
@@ -43,7 +43,8 @@ def page():
         lines += [row(entry) for entry in fields(Keys) if owner is Settings]
         lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]
         lines.append("")
-    for engine, remedies in INSTEAD.items():
+    for engine, table in FOREIGN_FLAGS.items():
+        remedies = {names: advice for names, advice in table.items() if isinstance(advice, str)}
         lines += [f"## Coming from {engine}", "", "These flags are refused, with this advice.", ""]
         lines += [f"| {engine}'s flag | Here |", "|---|---|"]
         lines += [f"| {as_code(names.replace(' ', ', '))} | {as_code(remedy)} |" for names, remedy in remedies.items()]

@@ -1,10 +1,12 @@
 import os
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
-from seamline.cli import generate
+from seamline.cli import bench, generate, serve
 from seamline.cli.main import COMMANDS, main
 from seamline.errors import EngineError, InputError
 
@@ -14,6 +16,24 @@ def test_every_command_has_help_with_the_engines_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert "--tp-size" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [[], ["generate"], ["serve"], ["bench"]], ids=" ".join)
+def test_help_starts_with_examples_that_parse_and_then_the_common_flags(command, capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--help"])
+    text = capsys.readouterr().out.replace("\\\n", "")
+    sections = re.findall(r"^([a-z ]+):$", text, re.MULTILINE)
+    assert sections[:3] == ["examples", "positional arguments", "common flags" if command else "options"]
+    flags = re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)
+    assert len(flags) == len(set(flags))
+
+    for module in (bench, generate, serve):
+        monkeypatch.setattr(module, "run", lambda args: 0)
+    examples = [line for line in re.findall(r"^  seamline (.*)", text, re.MULTILINE) if "--help" not in line]
+    assert len(examples) >= 2
+    for example in examples:
+        assert main(shlex.split(example)) == 0
 
 
 @pytest.mark.parametrize(

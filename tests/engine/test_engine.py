@@ -59,7 +59,7 @@ def test_one_prompt_gives_a_result_and_a_list_gives_a_list_in_order(engine):
 
 
 def test_prompts_that_share_their_sampling_params_share_one_parsed_copy(engine):
-    first, second = engine.parser.requests(None, {"logit_bias": {1: 2}}, [[1], [2]])
+    first, second = engine.prepare(None, {"logit_bias": {1: 2}}, [[1], [2]])
     assert first.params is second.params
 
 

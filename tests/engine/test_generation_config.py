@@ -66,7 +66,7 @@ def test_each_key_of_a_generation_config_means_what_it_means_to_transformers(by_
     plain = by_transformers()
     first, second, third = plain[0][:3]
     with seamline.Engine(tiny("llama"), **FLAGS) as engine:
-        eos_ids = engine.deployment.config.eos_ids
+        eos_ids = engine.info.eos_ids
 
         def ours(**keys):
             keys = {"do_sample": False, "max_new_tokens": 12} | keys

@@ -13,8 +13,8 @@ import pytest
 
 import seamline
 from seamline.engine.requests import grammar_trial
-from seamline.engine.requests.grammar import GrammarMatcher
-from seamline.engine.requests.sampling_params import MOST_GRAMMAR_CHARACTERS
+from seamline.engine.requests.grammar_matcher import GrammarMatcher
+from seamline.engine.requests.sampling_params import MAX_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
 from tests.support.drafts import steered
 
@@ -107,7 +107,7 @@ def chain_of_references(length):
         ({"json_schema": 3}, "json_schema cannot be 3"),
         ({"json_schema": chain_of_references(3500)}, "nests too deeply"),
         ({"regex": "(a"}, "unclosed group"),
-        ({"regex": "a" * (MOST_GRAMMAR_CHARACTERS + 1)}, f"at most {MOST_GRAMMAR_CHARACTERS}"),
+        ({"regex": "a" * (MAX_GRAMMAR_CHARACTERS + 1)}, f"at most {MAX_GRAMMAR_CHARACTERS}"),
         ({"lark": "start: <unknown>"}, "unknown special token"),
         ({"lark": "start: start"}, "lark cannot be compiled"),
         ({"regex": "a", "json_schema": {}}, "cannot both hold"),
@@ -138,11 +138,11 @@ def test_a_request_that_exhausts_a_grammar_spoils_it_for_no_other(byte_engine):
 
 
 def test_a_slow_mask_holds_up_only_its_own_request(byte_engine, monkeypatch):
-    others_are_done, compute = threading.Event(), GrammarMatcher._masks_after
+    others_are_done, compute = threading.Event(), GrammarMatcher._compute_masks
     monkeypatch.setattr(
-        GrammarMatcher, "_masks_after", lambda *arguments: others_are_done.wait(30) and compute(*arguments)
+        GrammarMatcher, "_compute_masks", lambda *arguments: others_are_done.wait(30) and compute(*arguments)
     )
-    results = byte_engine.run(byte_engine.parser.requests(["x", "x"], [{"regex": PATTERN}, FREE]))
+    results = byte_engine.run(byte_engine.prepare(["x", "x"], [{"regex": PATTERN}, FREE]))
     assert next(results)["index"] == 1
     others_are_done.set()
     assert re.fullmatch(PATTERN, next(results)["text"])

@@ -14,7 +14,7 @@ import pytest
 import sentencepiece
 
 import seamline
-from seamline.engine.requests.detokenizer import Detokenizer, TextRules
+from seamline.engine.records import RequestPolicy
 from tests.engine import byte_model
 from tests.support import vocabularies
 from tests.support.vocabularies import BYTE_OF, SIZE
@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
 def run(model, cases, **how):
     """The results of each case, which is its sampling and whether it is a chat's answer."""
     requests = [
-        model.engine.parser.requests("Say", sampling, None, TextRules(starts_text=is_chat), **LOGPROBS)[0]
+        model.engine.prepare("Say", sampling, None, RequestPolicy(starts_text=is_chat), **LOGPROBS)[0]
         for sampling, is_chat in cases
     ]
     results = [[] for _ in cases]
@@ -162,22 +162,24 @@ def joined(deltas):
     return {"text": "".join(delta["text"] for delta in deltas), "output_ids": ids, "meta_info": last | lists}
 
 
-def shares_of(model, request, deltas):
+def token_texts_of(model, request, deltas):
     """What a chat's logprob entries are made of, as a stream releases them."""
-    detokenizer, shares, sent = Detokenizer(model.engine.tokenizer, request.text_rules), [], ""
+    aligner, token_texts, sent = model.engine.token_aligner(request), [], ""
     for delta in deltas:
         for token in delta["output_ids"]:
-            detokenizer.add(token)
+            aligner.add(token)
         if delta["meta_info"]["finish_reason"]:
-            detokenizer.finish()
-        shares += detokenizer.take_shares()
+            aligner.finish()
+        token_texts += aligner.take_token_texts()
         sent += delta["text"]
-        assert sent.startswith(b"".join(share.data for share in shares).decode(errors="replace").rstrip("\ufffd"))
-    return shares
+        assert sent.startswith(
+            b"".join(token_text.data for token_text in token_texts).decode(errors="replace").rstrip("\ufffd")
+        )
+    return token_texts
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 20))])
-def test_text_ids_entries_and_deltas_tell_one_story(seed, model):
+def test_text_ids_entries_and_deltas_agree(seed, model):
     cases, seen = draw_cases(model, random.Random(seed), 240), Counter()
     requests, wholes = run(model, cases)
     streams, increments = (run(model, cases, stream=True, incremental=each)[1] for each in (False, True))
@@ -187,9 +189,9 @@ def test_text_ids_entries_and_deltas_tell_one_story(seed, model):
         seen[check_against_ids(model, sampling, is_chat, whole)] += 1
         assert stream == [joined(deltas[:count]) for count in range(1, len(deltas) + 1)]
         assert stream[-1] == whole
-        shares = shares_of(model, request, deltas)
-        assert len(shares) == len(whole["output_ids"])
-        assert b"".join(share.data for share in shares).decode(errors="replace") == whole["text"]
+        token_texts = token_texts_of(model, request, deltas)
+        assert len(token_texts) == len(whole["output_ids"])
+        assert b"".join(token_text.data for token_text in token_texts).decode(errors="replace") == whole["text"]
     assert min(seen[ending] for ending in ENDINGS) >= 10, seen
 
 
@@ -198,10 +200,18 @@ def test_the_tokenizers_end_token_ends_a_turn_although_the_config_names_another(
     assert (result["output_ids"], result["text"]) == ([model.eos], "")
 
 
-@pytest.mark.parametrize("stop", ["<end>", "end"])
-def test_a_stop_string_matches_a_special_token_that_the_text_skips(stop, model):
+@pytest.mark.parametrize(("stop", "tokens"), [("<end>", 1), ("<end><end>", 2)])
+def test_a_stop_string_matches_special_tokens_that_the_text_skips(stop, tokens, model):
     result = model.engine.generate("Say", {"logit_bias": {model.eos: 100}, "ignore_eos": True, "stop": stop})
-    assert (result["output_ids"], result["meta_info"]["finish_reason"]["matched"]) == ([model.eos], stop)
+    assert (result["output_ids"], result["meta_info"]["finish_reason"]["matched"]) == ([model.eos] * tokens, stop)
+
+
+@pytest.mark.parametrize("stop", ["e", "end", "<end", "end>", "><", "<end><"])
+def test_a_stop_string_never_matches_part_of_a_skipped_token(stop, model):
+    sampling = {"logit_bias": {model.eos: 100}, "ignore_eos": True, "stop": stop, "max_new_tokens": 3}
+    assert model.engine.generate("Say", sampling)["meta_info"]["finish_reason"]["type"] == "length"
+    shown = model.engine.generate("Say", sampling | {"skip_special_tokens": False})
+    assert shown["meta_info"]["finish_reason"]["matched"] == stop
 
 
 def test_the_entries_of_a_scored_prompt_join_to_it(model):

@@ -71,6 +71,22 @@ def test_the_text_does_not_depend_on_how_its_bytes_are_cut_into_tokens(seed):
         assert detokenizer.take_text() == text[: end - length]
 
 
+class PiecesWithSpecials(Pieces):
+    def is_special(self, token):
+        return self[token].startswith(b"<")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("s", "ab"), ("a<s>b", ""), ("ab", ""), ("<s>", "a"), ("s>b", None), ("a<", None), (">", None)],
+)
+def test_a_stop_string_covers_a_skipped_token_whole_or_leaves_it_out(stop, text):
+    detokenizer = Detokenizer(PiecesWithSpecials([b"a", b"<s>", b"b", b"s"]), TextRules([stop]))
+    assert any(map(detokenizer.add, range(4))) == (text is not None)
+    detokenizer.finish()
+    assert detokenizer.take_text() == ("abs" if text is None else text)
+
+
 @pytest.mark.parametrize("eos", [EOS, END_OF_TURN], ids=["in both configs", "only in the generation config"])
 def test_every_eos_id_stops_and_ignore_eos_ignores_it(eos, byte_engine):
     forced = {"logit_bias": {eos: 1000}, "max_new_tokens": 4}
@@ -124,6 +140,14 @@ def test_a_folder_without_a_tokenizer_serves_ids_and_says_why_not_text(tiny):
             engine.generate("Hi")
         with pytest.raises(ValueError, match="Grammars need a tokenizer"):
             engine.generate(None, {"regex": "a"}, [10])
+
+
+def test_tokenizer_path_gives_the_tokenizer_and_the_chat_template(tiny, byte_folder):
+    with seamline.Engine(tiny("llama"), tokenizer_path=byte_folder, max_total_tokens=64) as engine:
+        assert engine.info.tokenizer_path == str(byte_folder)
+        assert engine.render_chat(CHAT, None, {}) == "<s>user: Hi<end>assistant: "
+        by_text = engine.generate("Hi", {"temperature": 0, "max_new_tokens": 2}, add_special_tokens=False)
+        assert by_text == engine.generate(None, {"temperature": 0, "max_new_tokens": 2}, [*b"Hi"])
 
 
 @pytest.mark.real

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.requests.tokenizer_files import load_quickly
+from seamline.errors import InputError
 from tests.support import vocabularies
 from tests.support.families import RUNNABLE
 from tests.support.tiny_families import FAMILIES
@@ -149,6 +150,22 @@ def test_an_added_token_is_written_as_it_is_spelled(write, tmp_path):
     tokenizer = Tokenizer(write(with_model_type(tmp_path, "llama")))
     [token] = tokenizer.encode("čaj", add_special_tokens=False)
     assert tokenizer.piece(token).decode() == "čaj"
+
+
+def test_a_class_in_the_checkpoints_code_and_sizes_that_transformers_refuses_do_not_matter(tmp_path):
+    plain = Tokenizer(vocabularies.write_byte_level(with_model_type(tmp_path, "llama"))).encode(TEXTS[0])
+    vocabularies.write_byte_level(tmp_path, tokenizer_class="Own", auto_map={"AutoTokenizer": ["absent.Own", None]})
+    for config in ({"model_type": "own"}, {"model_type": "llama", "hidden_size": 7, "num_attention_heads": 2}):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert Tokenizer(tmp_path).encode(TEXTS[0]) == plain
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_that_only_transformers_can_build_must_be_in_plain_utf8(encoding, tmp_path):
+    file = vocabularies.write_sentencepiece(with_model_type(tmp_path, "llama")) / "tokenizer_config.json"
+    file.write_text(file.read_text(), encoding)
+    with pytest.raises(InputError, match="UTF-8 without a BOM"):
+        Tokenizer(tmp_path).encode("Hi")
 
 
 def test_a_common_tokenizer_is_read_without_transformers(tmp_path):

@@ -19,7 +19,7 @@ from tests.server import puppet
 from tests.server.served import WEATHER, Served, events
 
 CACHE_TOKENS = 640
-MOST_GROWTH = 0.02  # of resident memory, from the second fifth of the soak to the last
+MAX_GROWTH = 0.02  # of resident memory, from the second fifth of the soak to the last
 PREAMBLES = [letter * 120 for letter in "abc"]
 QUIET = {"chat_template_kwargs": {"enable_thinking": False}}
 MALFORMED = [
@@ -141,7 +141,7 @@ def soak(server, seconds, crowd, period):
     print(f"Resident MiB of all processes, in each fifth of the soak: {memory}")
     filled = server.complete([5] * CACHE_TOKENS, max_tokens=1).usage.prompt_tokens  # it needs every page
     checks = {
-        "memory grew": memory[-1] > memory[1] * (1 + MOST_GROWTH),
+        "memory grew": memory[-1] > memory[1] * (1 + MAX_GROWTH),
         "sockets stayed open": spare_files > crowd,  # each client may keep one
         "cache pages stayed out": (stats["leased_pages"], stats["cached_pages"], filled) != (0, 0, CACHE_TOKENS),
         "a reply had a status of 5xx": any("http_responses_total" in name and name[-3] == "5" for name in metrics),

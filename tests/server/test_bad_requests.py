@@ -12,6 +12,12 @@ USER = {"role": "user", "content": "Hello"}
 PICTURE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}
 BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": "{"}}]}
 HUGE_SCHEMA = {"enum": [str(number) for number in range(30_000)]}
+
+
+def with_part(part):
+    return {"messages": [{"role": "user", "content": [{"type": "text", "text": "Look."}, part]}]}
+
+
 COMPLETIONS = [
     ({"prompt": [1, VOCABULARY]}, r"prompt\[1\].*vocabulary"),
     ({"logit_bias": {VOCABULARY: 1}}, "logit_bias.*vocabulary"),
@@ -42,6 +48,11 @@ CHATS = [
     ({"messages": []}, "messages: .*at least 1"),
     ({"messages": [PICTURE]}, "reads only text, so it takes no images"),
     ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, r"messages\[0\].content: .*audio"),
+    (with_part({"type": "image_url", "image_url": "aGk=", "crop": [1]}), "content: Part 1: .*the key .+crop"),
+    (with_part({"type": "image_url", "image_url": {"url": "aGk=", "fps": 2}}), "content: Part 1: .*the key .+fps"),
+    (with_part({"type": "text", "text": "Hi", "image": "aGk="}), "content: Part 1: .*the key .+image"),
+    ({"n": 0}, "n cannot be 0"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens cannot be -1"),
     ({"lora_path": "sql"}, "--lora-paths"),
     ({"messages": [{"role": "user"}]}, "needs content"),
     ({"messages": [{"role": "narrator", "content": ""}]}, r"messages\[0\].role"),
@@ -111,6 +122,18 @@ def test_a_bad_completion_is_refused_before_its_stream_begins(server, fields, pa
 def test_a_bad_chat_is_refused(server, fields, pattern):
     with pytest.raises(openai.BadRequestError, match=pattern):
         server.chat(**fields)
+
+
+def test_an_error_that_ends_in_a_question_gets_no_full_stop(server):
+    reply = server.http.post("/v1/chat/completions", json={"messages": [USER | {"Content": "Hi"}]})
+    assert message_of(reply, 400).endswith("Did you mean content?")
+
+
+@pytest.mark.parametrize("field", ["temperature", "max_tokens", "min_tokens", "n", "logprobs"])
+def test_a_value_out_of_range_is_named_in_param(server, field):
+    reply = server.http.post("/v1/completions", json={"prompt": "Hi", field: -1})
+    assert message_of(reply, 400).startswith(f"{field} cannot be -1")
+    assert reply.json()["error"]["param"] == field
 
 
 @pytest.mark.parametrize(("body", "words"), GENERATIONS, ids=cause)

@@ -18,6 +18,12 @@ CLOCK = {"type": "function", "function": {"name": 'the "time"'}}
 USER = {"role": "user", "content": "Hello"}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
 CALLED = [USER, {"role": "assistant", "content": None, "tool_calls": [CALL]}, {"role": "tool", "content": "Sunny"}]
+THINKING_OFF = [
+    {"enable_thinking": False},
+    {"reasoning_effort": "none"},
+    {"chat_template_kwargs": {"enable_thinking": False}},
+    {"chat_template_kwargs": {"thinking": False}},
+]
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role + ': ' + message.content + '\n' }}{% endfor %}"
 
 
@@ -86,7 +92,7 @@ def test_add_special_tokens_adds_or_leaves_out_the_bos_on_every_route(server, te
     assert first_logprobs(server, [USER], add_special_tokens=True)[1][0] == best(ids)
 
 
-@pytest.mark.parametrize("off", [{"enable_thinking": False}, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("off", THINKING_OFF, ids=str)
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
 def test_thinking_is_turned_off_even_under_a_template_with_no_switch(engine, tmp_path, off, opening):
     def message(**fields):
@@ -97,6 +103,15 @@ def test_thinking_is_turned_off_even_under_a_template_with_no_switch(engine, tmp
     client = client_of(engine, chat_template=str(tmp_path / "chat.jinja"))
     assert (message()["content"], message()["reasoning_content"]) == ("", "Paris")
     assert message(**off) == {"role": "assistant", "content": "Paris", "refusal": None}
+
+
+@pytest.mark.parametrize("off", [THINKING_OFF[0], *THINKING_OFF[2:]], ids=str)
+@pytest.mark.parametrize("parser", ["auto", "none"])
+def test_thinking_off_beside_an_effort_is_refused_whether_or_not_the_model_reasons(engine, off, parser):
+    body = {"messages": [USER], "reasoning_effort": "high"} | off
+    reply = client_of(engine, reasoning_parser=parser).post("/v1/chat/completions", json=body)
+    assert reply.status_code == 400
+    assert "contradicts reasoning_effort" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("script", ["emoji by bytes", "emoji by halves"])
@@ -158,7 +173,7 @@ def test_reasoning_is_split_from_the_answer(server):
 
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_grammar_lets_the_model_reason_first(server, opened):
-    fields = say("goes on thinking" if opened else "thinks") | {"chat_template_kwargs": {"thinking": opened}}
+    fields = say("goes on thinking") | {"chat_template_kwargs": {"thinking": True}} if opened else say("thinks")
     assert server.chat_both_ways(regex="yes/\n\\/", **fields) == ("yes/\n/", "Hmm, so.", [], "stop")
     assert server.chat_both_ways(json_schema='{"const": [1]}', **fields) == ("[1]", "Hmm, so.", [], "stop")
     forced = server.chat_both_ways(tools=[CLOCK], tool_choice="required", **fields)

@@ -88,6 +88,15 @@ def test_a_photo_of_many_megabytes_fits_beside_tools(server):
     assert reply.usage.prompt_tokens > 13 * 18 + len(str(WEATHER["function"]))
 
 
+def test_an_image_may_come_with_a_detail_beside_it_or_a_mime_type(server):
+    def reply_to(part):
+        return server.chat([user({"type": "image_url"} | part)], temperature=0, max_tokens=2).choices
+
+    plain = reply_to({"image_url": data_url(TALL)})
+    assert reply_to({"image_url": data_url(TALL), "detail": "low"}) == plain
+    assert reply_to({"image_url": {"url": data_url(TALL), "mime_type": "image/png"}}) == plain
+
+
 def test_generate_takes_images_for_each_prompt(server, folder):
     batch = [([*TEXT, *SLOT, *SLOT], [WIDE, TALL]), (TEXT, []), ([*SLOT, *TEXT], [TALL])]
     results = server.generate(

@@ -52,6 +52,8 @@ SAMPLING_EFFECTS = {
     "presence_penalty": ([0, 1], REPEATS),
     "repetition_penalty": ([1, 1e-4], {}),
     "no_repeat_ngram_size": ([0, 2], REPEATS),
+    "bad_words_ids": ([[], [[IDS[b"OP"]] * 2]], REPEATS),
+    "begin_suppress_tokens": ([[], [IDS[b"OP"]]], REPEATS),
     "logit_bias": ([{}, {5: 100}], {}),
     "stop": (["", "two", ["PED", "four"]], SAYS_STOP),
     "stop_token_ids": ([[], [IDS[b"OP"]]], SAYS_STOP),
@@ -191,11 +193,7 @@ def test_each_value_of_a_field_gives_another_reply(client, path, field):
 
 
 def test_each_value_of_a_sampling_key_gives_another_reply_on_generate(client):
-    effects = SAMPLING_EFFECTS | {
-        "lark": ([None, 'start: "b"'], {}),
-        "bad_words_ids": ([[], [[IDS[b"OP"]] * 2]], REPEATS),
-        "begin_suppress_tokens": ([[], [IDS[b"OP"]]], REPEATS),
-    }
+    effects = SAMPLING_EFFECTS | {"lark": ([None, 'start: "b"'], {})}
     assert {ENGINE_NAMES.get(key, key) for key in effects} == sampling_params._checks(1).keys()
     for key, (values, beside) in effects.items():
         replies = {reply_to(client, GENERATE, as_sampling(SAMPLED | beside | {key: value})) for value in values}
@@ -220,6 +218,7 @@ def test_inert_fields_change_nothing_and_unsupported_ones_are_refused_by_name(cl
     ("path", "fields", "advice"),
     [
         (CHAT, {"do_sample": False}, "temperature 0"),
+        (CHAT, {"do_sample": True}, "any temperature above 0 samples"),
         (CHAT, {"think": False}, "enable_thinking"),
         (CHAT, {"enableThinking": False}, "Did you mean enable_thinking"),
         (CHAT, {"add_special_token": False}, "Did you mean add_special_tokens"),
@@ -260,7 +259,9 @@ def contradicts(path, body):
     kind = body.get("response_format", {}).get("type", "text")
     has_schema, choice = fields["json_schema"] is not None, body.get("tool_choice", "auto")
     offered = body.get("tools", [])
-    switch = False if body.get("reasoning_effort") == "none" else body.get("enable_thinking")
+    thinking = {body.get("enable_thinking"), *body.get("chat_template_kwargs", {}).values()}
+    if "reasoning_effort" in body:
+        thinking.add(body["reasoning_effort"] != "none")
     return any(
         [
             (fields["min_tokens"] or 0) > most,
@@ -274,8 +275,7 @@ def contradicts(path, body):
             choice == allowed("auto", WEATHER) and WEATHER not in offered,
             body.get("continue_final_message") and body["messages"][-1] != BEGUN,
             body.get("continue_final_message") and body.get("add_generation_prompt"),
-            body.get("enable_thinking") and switch is False,
-            switch is not None and any(value != switch for value in body.get("chat_template_kwargs", {}).values()),
+            thinking >= {False, True},
         ]
     )
 

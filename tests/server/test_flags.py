@@ -10,7 +10,7 @@ import pytest
 from seamline.cli import serve
 from seamline.cli.main import main
 from seamline.cli.options import flags_from
-from seamline.flag_hints import NEEDLESS
+from seamline.flag_hints import NoEffect, foreign_flags
 from tests.server import puppet
 from tests.server.served import Served
 
@@ -43,7 +43,7 @@ def test_the_docs_sort_sglangs_flags_as_the_parser_does(ours):
         return set(re.findall(r"`(--[\w-]+)", " ".join(rows)))
 
     assert listed("same") | listed("different") <= ours
-    assert listed("no effect") - ours == NEEDLESS.keys()
+    assert listed("no effect") - ours == {name for _, name, verdict in foreign_flags() if isinstance(verdict, NoEffect)}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from seamline.server.replies import BYTES_A_TURN, send_events
+from seamline.server.responses import BYTES_PER_TURN, send_events
 from tests.server.in_process import client_of, engine_of
 from tests.server.puppet import EOS
 from tests.server.served import events
@@ -65,7 +65,7 @@ def test_a_stream_with_a_backlog_of_large_events_gives_way_after_each():
 
     class Large:
         def events(self, result):
-            return ["a" * BYTES_A_TURN]
+            return ["a" * BYTES_PER_TURN]
 
         def last_events(self):
             return []

@@ -2,12 +2,12 @@
 
 import pytest
 
-from seamline.server.names import Names
-from seamline.server.refusals import Refusal
+from seamline.server.http_errors import ApiError
+from seamline.server.model_names import ModelNames
 
-PLAIN = Names("qwen:7b", [], model_path="owner/model")
-ENABLED = Names("qwen:7b", [], enable_lora=True)
-ADAPTED = Names("qwen:7b", ["sql", "7b", "a:b"])
+PLAIN = ModelNames("qwen:7b", [], model_path="owner/model")
+ENABLED = ModelNames("qwen:7b", [], enable_lora=True)
+ADAPTED = ModelNames("qwen:7b", ["sql", "7b", "a:b"])
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ ADAPTED = Names("qwen:7b", ["sql", "7b", "a:b"])
     ],
 )
 def test_a_name_chooses_the_base_or_an_adapter_or_gets_a_404(names, served, unknown):
-    assert {model: names.choose(model, None)[0] for model in served} == served
+    assert {model: names.resolve(model, None)[0] for model in served} == served
     for model in unknown:
-        with pytest.raises(Refusal, match=r"404.*This server has qwen:7b"):
-            names.choose(model, None)
+        with pytest.raises(ApiError, match=r"404.*This server has qwen:7b"):
+            names.resolve(model, None)

@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from seamline.server.logprobs import FLOOR, with_finite_logprobs
-from seamline.server.reasoning import ReasoningReader
-from seamline.server.tool_calls import GRANITE, HERMES, LLAMA, CallReader
+from seamline.server.reasoning import ReasoningParser
+from seamline.server.tool_calls import GRANITE, HERMES, LLAMA, ToolCallParser
 
 F = '{"name": "f", "arguments": {"x": 1}}'
 CALL = ("f", {"x": 1})
@@ -23,7 +23,7 @@ def read(reader, pieces):
 
 
 def calls_in(form, text):
-    content, calls = read(CallReader(form, {"f"}), [text])
+    content, calls = read(ToolCallParser(form, {"f"}), [text])
     return content, [(call.name, json.loads(call.arguments)) for call in calls]
 
 
@@ -77,8 +77,8 @@ def test_each_form_reads_what_it_writes(form):
 
 
 def test_no_cutting_changes_what_is_read():
-    readers = [lambda form=form: CallReader(form, {"f"}) for form in (HERMES, LLAMA, GRANITE)]
-    readers += [lambda opened=opened: ReasoningReader(opened=opened) for opened in (False, True)]
+    readers = [lambda form=form: ToolCallParser(form, {"f"}) for form in (HERMES, LLAMA, GRANITE)]
+    readers += [lambda opened=opened: ReasoningParser(opened=opened) for opened in (False, True)]
     rng = random.Random(0)
     for _ in range(1500):
         text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 7)))

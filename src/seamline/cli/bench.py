@@ -4,87 +4,106 @@ import argparse
 import json
 import random
 import time
-from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from statistics import median
 
-from seamline import values
-from seamline.cli.options import add_engine_arguments, flags_from, model_from
+from seamline.cli.help import add_examples, list_first
+from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.peak_memory import PeakMemory
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
 from seamline.errors import EngineError
-from seamline.flags import spelled
+from seamline.flags import check_flags, flag, flag_names, spelled
 
-_SIZES = {  # each with its default and its least
-    "input_len": (128, 1, "Tokens in each prompt."),
-    "output_len": (64, 2, "Tokens generated for each."),
-    "concurrency": (16, 1, "Requests at once, for the throughput."),
-    "rounds": (3, 1, "Timed rounds, after one to warm up. Their medians are reported."),
-}
-_MOST = 1 << 20
+EXAMPLES = """
+    # Time a model on one rank, and then on two.
+    seamline bench HuggingFaceTB/SmolLM2-135M-Instruct
+    seamline bench HuggingFaceTB/SmolLM2-135M-Instruct --tp-size 2
+
+    # Time long prompts on random weights, which need no download.
+    seamline bench Qwen/Qwen3-0.6B --load-format dummy --input-len 1024 --json
+"""
+MAX_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    input_len: int = flag(128, "Tokens in each prompt.", most=MAX_SIZE)
+    output_len: int = flag(64, "Tokens generated for each.", least=2, most=MAX_SIZE)
+    concurrency: int = flag(16, "Requests at once, for the throughput.", most=MAX_SIZE)
+    rounds: int = flag(3, "Timed rounds, after one to warm up. Their medians are reported.", most=MAX_SIZE)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name, (default, _, doc) in _SIZES.items():
-        parser.add_argument(spelled(name), type=int, default=default, metavar="N", help=f"{doc} Default: {default}.")
+    add_fields(parser.add_argument_group("workload"), Workload)
     add_engine_arguments(parser)
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
+    list_first(parser, [*map(spelled, flag_names(Workload)), "--tp-size", "--threads", "--load-format", "--json"])
 
 
 def run(args: argparse.Namespace) -> int:
-    sizes = {
-        name: values.Integer(at[1], _MOST).check(spelled(name), getattr(args, name)) for name, at in _SIZES.items()
-    }
-    memory, start = PeakMemory(), time.perf_counter()
+    workload = Workload(**{name: getattr(args, name) for name in flag_names(Workload) if name in args})
+    memory = PeakMemory()
+    start = time.perf_counter()
     with memory.watching():
         engine = Engine(model_from(args), **flags_from(args))
-    load_s = time.perf_counter() - start
+    load_seconds = time.perf_counter() - start
 
+    rng = random.Random(0)
+    rounds = []
     with engine, progress_bar("Measuring") as report:
-        time_round = _timer(engine, args.input_len, args.output_len, args.concurrency)
         report(0)
         with memory.watching():  # reading it takes time, so no timed round is watched
-            time_round()
-        rounds = []
-        for done in range(1, args.rounds + 1):
-            report(done, args.rounds + 1)
-            rounds.append(time_round())
-    figures = {name: median(each[name] for each in rounds) for name in rounds[0]}
+            _time_round(engine, workload, rng)
+        for done in range(1, workload.rounds + 1):
+            report(done, workload.rounds + 1)
+            rounds.append(_time_round(engine, workload, rng))
 
-    if args.json:
-        print(json.dumps(sizes | {"load_s": load_s} | figures | {"peak_memory_bytes": memory.bytes}))
-    else:
-        print(f"Prompts of {args.input_len} tokens, {args.output_len} new ones each; medians of {args.rounds} rounds.")
-        print(f"load                 {load_s:10.2f} s")
-        print(f"time to first token  {figures['ttft_ms']:10.1f} ms, one request")
-        print(f"decode               {figures['decode_tokens_per_s']:10.1f} tokens/s, one request")
-        print(
-            f"throughput           {figures['throughput_tokens_per_s']:10.1f} new tokens/s, {args.concurrency} at once"
-        )
-        print(f"peak memory          {memory.bytes / 1e6:10.0f} MB, proportional, over all processes")
+    figures = {"load_s": load_seconds}
+    for name in rounds[0]:
+        figures[name] = median(timings[name] for timings in rounds)
+    figures["peak_memory_bytes"] = memory.bytes
+    print(json.dumps(asdict(workload) | figures) if args.json else _as_text(workload, figures))
     return 0
 
 
-def _timer(engine: Engine, input_len: int, output_len: int, concurrency: int) -> Callable[[], dict[str, float]]:
-    rng, vocabulary = random.Random(0), range(engine.deployment.decoder.vocabulary)
-    sampling = {"temperature": 0, "max_new_tokens": output_len, "ignore_eos": True}
+def _time_round(engine: Engine, workload: Workload, rng: random.Random) -> dict[str, float]:
+    alone = _token_times(engine, workload, rng, num_requests=1)
+    together = _token_times(engine, workload, rng, num_requests=workload.concurrency)
+    return {
+        "ttft_ms": 1000 * alone[0],
+        "decode_tokens_per_s": (len(alone) - 1) / (alone[-1] - alone[0]),
+        "throughput_tokens_per_s": len(together) / together[-1],
+    }
 
-    def arrivals(requests: int) -> list[float]:
-        """The seconds until each token. No prefix is cached."""
-        prompts = [rng.choices(vocabulary, k=input_len) for _ in range(requests)]
-        engine.flush_cache()
-        start, seconds = time.perf_counter(), []
-        for result in engine.generate(input_ids=prompts, sampling_params=sampling, stream=True):
-            seconds.append(time.perf_counter() - start)
-            if (finish := result["meta_info"]["finish_reason"]) and finish["type"] == "abort":
-                raise EngineError(finish["message"])
-        return seconds
 
-    def time_round() -> dict[str, float]:
-        alone, together = arrivals(1), arrivals(concurrency)
-        return {
-            "ttft_ms": 1000 * alone[0],
-            "decode_tokens_per_s": (len(alone) - 1) / (alone[-1] - alone[0]),
-            "throughput_tokens_per_s": len(together) / together[-1],
-        }
+def _token_times(engine: Engine, workload: Workload, rng: random.Random, *, num_requests: int) -> list[float]:
+    """The seconds until each token of so many requests arrives. No prefix is cached."""
+    vocabulary = range(engine.info.vocab_size)
+    prompts = [rng.choices(vocabulary, k=workload.input_len) for _ in range(num_requests)]
+    sampling = {"temperature": 0, "max_new_tokens": workload.output_len, "ignore_eos": True}
+    engine.flush_cache()
+    seconds = []
+    start = time.perf_counter()
+    for result in engine.generate(input_ids=prompts, sampling_params=sampling, stream=True):
+        seconds.append(time.perf_counter() - start)
+        finish_reason = result["meta_info"]["finish_reason"]
+        if finish_reason and finish_reason["type"] == "abort":
+            raise EngineError(finish_reason["message"])
+    return seconds
 
-    return time_round
+
+def _as_text(workload: Workload, figures: dict[str, float]) -> str:
+    sizes = f"Prompts of {workload.input_len} tokens, {workload.output_len} new ones each"
+    lines = [
+        f"{sizes}; medians of {workload.rounds} rounds.",
+        f"load                 {figures['load_s']:10.2f} s",
+        f"time to first token  {figures['ttft_ms']:10.1f} ms, one request",
+        f"decode               {figures['decode_tokens_per_s']:10.1f} tokens/s, one request",
+        f"throughput           {figures['throughput_tokens_per_s']:10.1f} new tokens/s, {workload.concurrency} at once",
+        f"peak memory          {figures['peak_memory_bytes'] / 1e6:10.0f} MB, proportional, over all processes",
+    ]
+    return "\n".join(lines)

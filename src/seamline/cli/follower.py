@@ -10,5 +10,6 @@ from seamline.engine.engine import Engine
 
 def follow_unless_first(args: argparse.Namespace) -> None:
     """Returns only on host 0. The others take no port, read no prompts and print no results."""
-    if with_torchrun(flags_from(args), os.environ).get("node_rank"):
-        Engine(model_from(args), **flags_from(args))
+    flags = flags_from(args)
+    if with_torchrun(flags, os.environ).get("node_rank"):
+        Engine(model_from(args), **flags)  # there it runs this host's ranks, and then ends the process

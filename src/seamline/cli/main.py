@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from seamline.cli.help import add_examples
 from seamline.cli.options import settle_lists, shown_in_help
 from seamline.engine.cluster.exit_status import as_command
 from seamline.errors import EngineError, InputError
@@ -21,11 +22,25 @@ COMMANDS = {
     "generate": "Stream a completion, or complete a file of prompts.",
     "serve": "Serve the OpenAI and SGLang routes over HTTP.",
     "bench": "Measure time to first token, decode speed, throughput and peak memory.",
-    "plan": "Print each boundary's steps, and the memory of each rank.",
+    "plan": "Print what a layout exchanges between ranks, and the memory of each rank.",
     "check": "Prove a layout's plan, or every layout's.",
     "advise": "Rank the layouts for a workload on given hardware.",
     "compare": "Run a layout beside one rank, and name the first stage that diverges.",
 }
+EXAMPLES = """
+    # Ask a model one question.
+    seamline generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Why is the sky blue?"
+
+    # Serve it to OpenAI clients, split over two ranks.
+    seamline serve HuggingFaceTB/SmolLM2-135M-Instruct --tp-size 2
+
+    # See a command's own examples and flags.
+    seamline serve --help
+"""
+
+FAULT_STATUS = 1
+INPUT_ERROR_STATUS = 2
+SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,52 +51,63 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()  # so that a closed pipe is met here, not while the interpreter exits
         return command.status
     except InputError as error:
-        return _fail(error, 2)
+        return _fail(error, INPUT_ERROR_STATUS)
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return SIGNAL_STATUS + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail again
+        return SIGNAL_STATUS + signal.SIGPIPE
     except (EngineError, OSError) as error:
-        return _fail(error, 1)
+        return _fail(error, FAULT_STATUS)
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        return _fail(f"{type(error).__name__}: {error}. This is a bug; PYTHONDEVMODE=1 shows where.", 1)
+        return _fail(f"{type(error).__name__}: {error}. This is a bug; PYTHONDEVMODE=1 shows where.", FAULT_STATUS)
 
 
 def _run(argv: list[str]) -> int:
+    if argv and argv[0] in COMMANDS:
+        return _run_command(argv[0], argv[1:])
+
     parser = _Parser(prog="seamline", description="Any model, on any layout, with the same answer.")
     parser.add_argument("--version", action="store_true", help="Print the version.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    parsers = {name: commands.add_parser(name, help=doc, description=doc) for name, doc in COMMANDS.items()}
-    if argv and argv[0] in COMMANDS:
-        command = importlib.import_module(f"seamline.cli.{argv[0]}")
-        command.add_arguments(parsers[argv[0]])
-        args = parsers[argv[0]].parse_strictly(argv[1:])
-        settle_lists(parsers[argv[0]], args)
-        return int(command.run(args))
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    add_examples(parser, "COMMAND MODEL [flags]", EXAMPLES)
     if parser.parse_strictly(argv).version:
         print(f"seamline {version('seamline')}")
         return 0
     parser.print_help(sys.stderr)
-    return 2
+    return INPUT_ERROR_STATUS
+
+
+def _run_command(name: str, argv: list[str]) -> int:
+    command = importlib.import_module(f"seamline.cli.{name}")
+    parser = _Parser(prog=f"seamline {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    args = parser.parse_strictly(argv)
+    settle_lists(parser, args)
+    return int(command.run(args))
 
 
 class _Parser(argparse.ArgumentParser):
     """Says what is wrong in one line, where argparse would first print the usage of some fifty flags."""
 
     def error(self, message: str) -> NoReturn:
-        message = re.sub(r"^(ambiguous option: [^=]*)=.* could match", r"\1 could match", message)  # it may be a key
+        # The value of an ambiguous flag may be a key, so it is not repeated.
+        message = re.sub(r"^(ambiguous option: [^=]*)=.* could match", r"\1 could match", message)
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
-        args, unknown = self.parse_known_args(argv)
-        for word in unknown:
+        """An unknown flag gets a hint."""
+        args, unknown_words = self.parse_known_args(argv)
+        for word in unknown_words:
             if re.match(r"--?[a-zA-Z]", word):
-                raise InputError(refusal(word.partition("=")[0], shown_in_help(self), self.prog))
-        if unknown:
-            self.error(f"{unknown[0]!r} belongs to no flag (text with spaces needs quotes)")
+                flag, _, _ = word.partition("=")
+                raise InputError(refusal(flag, shown_in_help(self), self.prog))
+        if unknown_words:
+            self.error(f"{unknown_words[0]!r} belongs to no flag (text with spaces needs quotes)")
         return args
 
 

@@ -18,38 +18,41 @@ class PeakMemory:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Sample while the block runs, and once at its end."""
-        over = threading.Event()
+        block_ended = threading.Event()
 
         def watch() -> None:
-            last = False
-            while not last:
-                last = over.wait(SAMPLE_SECONDS)
-                self.bytes = max(self.bytes, sum(map(_pss_bytes, _family())))
+            is_last = False
+            while not is_last:
+                is_last = block_ended.wait(SAMPLE_SECONDS)
+                self.bytes = max(self.bytes, sum(map(_pss_bytes, _process_tree())))
 
         watcher = threading.Thread(target=watch, name="seamline-memory", daemon=True)
         watcher.start()
         try:
             yield
         finally:
-            over.set()
+            block_ended.set()
             watcher.join()
 
 
-def _family() -> list[int]:
+def _process_tree() -> list[int]:
     children = defaultdict(list)
     for process in Path("/proc").iterdir():
         if process.name.isdecimal():
             with suppress(OSError):  # it has ended meanwhile
-                _, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+                after_name = (process / "stat").read_bytes().rpartition(b")")[2]  # the name may hold anything
+                _state, parent, *_ = after_name.split()
                 children[int(parent)].append(int(process.name))
-    family = [os.getpid()]
-    for member in family:
-        family += children[member]
-    return family
+    pids = [os.getpid()]
+    for pid in pids:  # which grows on the way
+        pids += children[pid]
+    return pids
 
 
 def _pss_bytes(pid: int) -> int:
     for name in ("smaps_rollup", "smaps"):  # some sandboxes have only the second, which is slower to read
         with suppress(OSError):
-            return 1024 * sum(map(int, re.findall(rb"^Pss: +(\d+)", Path(f"/proc/{pid}/{name}").read_bytes(), re.M)))
+            mappings = Path(f"/proc/{pid}/{name}").read_bytes()
+            kibibytes = re.findall(rb"^Pss: +(\d+)", mappings, re.MULTILINE)
+            return 1024 * sum(map(int, kibibytes))
     return 0

@@ -3,31 +3,30 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
 
-from seamline import values
 from seamline.checkpoint.files import nests_beyond, opened
 from seamline.engine.engine import Engine
-from seamline.engine.requests.detokenizer import TextRules
-from seamline.engine.requests.parser import OPTIONS, is_batch
-from seamline.engine.requests.request import Request
+from seamline.engine.records import RequestHandle, RequestPolicy
+from seamline.engine.requests.arguments import OPTIONS, is_batch
 from seamline.errors import InputError
-from seamline.values import one_of
+from seamline.values import invalid, one_of, unicode_text
 
 Record = dict[str, Any]
+Line = tuple[int, Record | InputError]  # its number, and its record or the reason why it has none
 
-MOST_NESTING = 64  # as in a body sent to the server, since a line may hold a JSON schema
-MOST_LINE_CHARACTERS = 1 << 27
+MAX_NESTING = 64  # as in a body sent to the server, since a line may hold a JSON schema
+MAX_LINE_CHARACTERS = 1 << 27
 
-_SOURCES = ("prompt", "text", "input_ids", "messages")  # `text` is /generate's word for `prompt`
-_KEYS = (*_SOURCES, "sampling_params", *OPTIONS, "id")
+_PROMPT_KEYS = ("prompt", "text", "input_ids", "messages")  # `text` is /generate's word for `prompt`
+_KEYS = (*_PROMPT_KEYS, "sampling_params", *OPTIONS, "id")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_OBJECT = re.compile(r'\{\s*"')
-_STRAYS = "\ufeff\x1a"  # the BOM of an appended file, and DOS's end of file
+_START_OF_OBJECT = re.compile(r'\{\s*"')
+_FILE_MARKS = "\ufeff\x1a"  # the BOM of an appended file, and DOS's end of file
 
 
 @dataclass(frozen=True)
@@ -39,95 +38,107 @@ class Defaults:
     system: str | None
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, Record | InputError]]:
-    """Each line that is not blank, with its number, as a record or as the reason why it is none.
+def read_lines(path: Path) -> Iterator[Line]:
+    """Each line that is not blank. Lines are read as they are asked for, so the file may have any size.
 
     A file is JSON Lines if its name says so, or if it starts with a JSON object. Plain lines lose their outer spaces.
-    Lines are read as they are asked for, so the file may have any size.
     """
     lines = _stripped_lines(path)
-    if (start := next(lines, None)) is None:
+    first_line = next(lines, None)
+    if first_line is None:
         raise InputError(f"{path} holds no prompt. Write one on each line.")
-    first = start[1]
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or _OBJECT.match(first)
-    if is_json and (first == "{" or first.startswith("[")):
+    _, first_text = first_line
+    all_lines = chain([first_line], lines)
+
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _START_OF_OBJECT.match(first_text)
+    if not is_json:
+        return ((number, {"prompt": text}) for number, text in all_lines)
+    if first_text == "{" or first_text.startswith("["):
         raise InputError(f"{path} is JSON, but not JSON Lines. Write one whole object on each line, as `jq -c` does.")
-    return ((number, _record(line) if is_json else {"prompt": line}) for number, line in chain([start], lines))
+    return ((number, _parse_record(text)) for number, text in all_lines)
 
 
 def count_lines(path: Path) -> int | None:
     """Reads a file through, which refuses a wrong encoding before any work is done. A pipe can be read only once."""
-    return sum(1 for _ in _stripped_lines(path)) if path.is_file() else None
+    if not path.is_file():
+        return None
+    return sum(1 for _ in _stripped_lines(path))
 
 
-def requests_for(record: Record, defaults: Defaults, engine: Engine) -> list[Request]:
+def requests_for(record: Record, defaults: Defaults, engine: Engine) -> Sequence[RequestHandle]:
     """The record's `n` requests. Its own sampling keys win over the flags."""
-    given = [key for key in _SOURCES if record.get(key) is not None]
-    if len(given) != 1:
-        raise InputError(f"Give exactly one of {one_of(_SOURCES)}.")
-    own = record.get("sampling_params")
-    if not isinstance(own, dict | None):
-        raise values.invalid("sampling_params", own, "an object in braces")
-    sampling = defaults.sampling_params | (own or {})
+    given_keys = [key for key in _PROMPT_KEYS if record.get(key) is not None]
+    if len(given_keys) != 1:
+        raise InputError(f"Give exactly one of {one_of(_PROMPT_KEYS)}.")
+    key = given_keys[0]
+    own_sampling = record.get("sampling_params")
+    if not isinstance(own_sampling, dict | None):
+        raise invalid("sampling_params", own_sampling, "an object in braces")
+    sampling = defaults.sampling_params | (own_sampling or {})
     options = {name: record.get(name) for name in OPTIONS}
-    (key,), prompt, ids, rules = given, None, None, TextRules()
+
     if key == "input_ids":
-        ids = record[key]
-    elif key == "messages" or defaults.chat:
-        turns = (
-            record[key] if key == "messages" else [{"role": "user", "content": values.unicode_text(key, record[key])}]
-        )
-        prompt = _rendered(turns, defaults.system, engine)
-        options["add_special_tokens"] = options["add_special_tokens"] or False  # the template writes its own
-        may_demand_space = any(sampling.get(grammar) is not None for grammar in ("regex", "lark"))
-        rules = TextRules(starts_text=not may_demand_space)
+        if is_batch(None, record[key]):
+            raise invalid(key, record[key], "one list of token ids")
+        return engine.prepare(None, sampling, record[key], **options)
+
+    if key == "messages":
+        messages = record[key]
     else:
-        prompt = values.unicode_text(key, record[key])
-    if is_batch(prompt, ids):
-        raise values.invalid("input_ids", ids, "one list of token ids")
-    return engine.parser.requests(prompt, sampling, ids, rules, **options)
+        text = unicode_text(key, record[key])
+        if not defaults.chat:
+            return engine.prepare(text, sampling, **options)
+        messages = [{"role": "user", "content": text}]
+    prompt = _render_chat(messages, defaults.system, engine)
+    options["add_special_tokens"] = options["add_special_tokens"] or False  # the template writes its own
+    may_demand_space = sampling.get("regex") is not None or sampling.get("lark") is not None
+    return engine.prepare(prompt, sampling, None, RequestPolicy(starts_text=not may_demand_space), **options)
 
 
 def _stripped_lines(path: Path) -> Iterator[tuple[int, str]]:
     with opened(path) as file:
         buffered = cast(io.BufferedReader, file)
-        text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors="surrogateescape")
+        text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
         for number in count(1):
             try:
-                line = text.readline(MOST_LINE_CHARACTERS + 1)
-                line.encode()  # fails for the bytes that were escaped, so an error has the right line
-            except UnicodeError:
-                raise InputError(f"{path} is neither UTF-8 nor UTF-16 (see line {number}). Save it as UTF-8.") from None
-            if len(line) > MOST_LINE_CHARACTERS:
+                line = text.readline(MAX_LINE_CHARACTERS + 1)
+            except UnicodeDecodeError as error:
+                bad_line = number + error.object.count(b"\n", 0, error.start)  # it decodes ahead of the line it reads
                 raise InputError(
-                    f"Line {number} of {path} is over the limit of {MOST_LINE_CHARACTERS:,} characters. "
-                    "Check that it is the right file."
-                )
+                    f"{path} is neither UTF-8 nor UTF-16 (see line {bad_line}). Save it as UTF-8."
+                ) from None
             if not line:
                 return
-            if stripped := line.removesuffix("\n").strip(_STRAYS).strip():
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"Line {number} of {path} is over the limit of {MAX_LINE_CHARACTERS:,} characters. "
+                    "Check that it is the right file."
+                )
+            stripped = line.removesuffix("\n").strip(_FILE_MARKS).strip()
+            if stripped:
                 yield number, stripped
 
 
-def _record(line: str) -> Record | InputError:
+def _parse_record(line: str) -> Record | InputError:
     try:
         value = json.loads(line)
     except json.JSONDecodeError as error:
         return InputError(f"This is not JSON ({error.msg}, column {error.colno}). Write one object on each line.")
     except (RecursionError, ValueError):
         return InputError("This JSON nests too deeply, or holds too long a number.")
-    if nests_beyond(value, MOST_NESTING):
-        return InputError(f"This JSON nests more than {MOST_NESTING} levels deep.")
+    if nests_beyond(value, MAX_NESTING):
+        return InputError(f"This JSON nests more than {MAX_NESTING} levels deep.")
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):
-        return values.invalid("A line", value, 'an object such as {"prompt": "Hello"}')
-    if unknown := [key for key in value if key not in _KEYS]:
-        return values.invalid("A key", unknown[0], f"{one_of(_KEYS)}; sampling keys go in sampling_params")
+        return invalid("A line", value, 'an object such as {"prompt": "Hello"}')
+    for key in value:
+        if key not in _KEYS:
+            return invalid("A key", key, f"{one_of(_KEYS)}; sampling keys go in sampling_params")
     return value
 
 
-def _rendered(given: object, system: str | None, engine: Engine) -> str:
+def _render_chat(given: object, system: str | None, engine: Engine) -> str:
     """Messages are checked and rendered as the server's are. Their own system message wins over the flag."""
     # Only a chat needs these, and pydantic is slow to import.
     from seamline.server.chat_format import ChatFormat
@@ -137,7 +148,8 @@ def _rendered(given: object, system: str | None, engine: Engine) -> str:
     messages = checked_messages(given)
     if any(message.images for message in messages):
         raise InputError("A message's content cannot hold an image here. Give a prompt with image_data.")
-    turns = list(map(ChatFormat(engine.tokenizer, Options()).for_template, messages))
+    chat_format = ChatFormat(engine, Options())
+    turns = [chat_format.message_for_template(message) for message in messages]
     if system is not None and messages[0].role not in ("system", "developer"):
         turns.insert(0, {"role": "system", "content": system})
-    return engine.tokenizer.render_chat(turns, None, {})
+    return engine.render_chat(turns, None, {})

@@ -2,43 +2,90 @@
 
 import argparse
 import gc
-from dataclasses import asdict, fields
+import logging
+from dataclasses import asdict
+from typing import Any
 
 from seamline.cli.follower import follow_unless_first
+from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.plan_report import report_on
-from seamline.cli.sglang_flags import add_sglang_flags
 from seamline.engine.cluster.exit_status import Command, current_command
 from seamline.engine.engine import Engine
+from seamline.engine.records import EngineInfo
+from seamline.flag_hints import Alias, NoEffect, foreign_flags
+from seamline.flags import flag_names
 from seamline.server.options import Options
+
+logger = logging.getLogger("seamline")
+
+EXAMPLES = """
+    # Serve at http://127.0.0.1:30000/v1, for any OpenAI client.
+    seamline serve HuggingFaceTB/SmolLM2-135M-Instruct
+
+    # Split the model over two ranks, and let in other hosts that know the key.
+    seamline serve HuggingFaceTB/SmolLM2-135M-Instruct --tp-size 2 --host 0.0.0.0 --api-key "$KEY"
+"""
+COMMON_FLAGS = (
+    "--host",
+    "--port",
+    "--api-key",
+    "--served-model-name",
+    "--tp-size",
+    "--context-length",
+    "--max-total-tokens",
+    "--quantization",
+    "--device",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_arguments(parser, json=False)
     add_fields(parser.add_argument_group("server"), Options)
-    add_sglang_flags(parser)
+    add_engine_arguments(parser, json=False)
+    _accept_foreign_flags(parser)
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
+    list_first(parser, COMMON_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Options(**{entry.name: getattr(args, entry.name) for entry in fields(Options) if entry.name in args})
+    options = Options(**{name: getattr(args, name) for name in flag_names(Options) if name in args})
     model = model_from(args)
     command = current_command.get() or Command()
     command.drains = True
     follow_unless_first(args)
     # These take a second to import, which --help and a mistyped flag should not wait for.
     from seamline.server.app import create_app
-    from seamline.server.lifecycle import Server, reserve, url_of
+    from seamline.server.lifecycle import Server, bind_port, url_of
     from seamline.server.service import Service
 
-    with reserve(options) as listener:
+    with bind_port(options) as listener:
         with Engine.starting(model, **flags_from(args)) as engine:  # a bad template or name is refused at once
-            plan = asdict(report_on(engine.deployment.plan, [], engine.deployment.notes))
-            del plan["memory_per_rank"]  # `seamline plan` predicts it for hardware that it is told of
             service = Service(engine, options)
-            app = create_app(service, plan)
+            app = create_app(service, _plan_as_json(engine.info))
         with engine:
             engine.warm_up()
             gc.freeze()  # a full collection of all that is loaded by now would pause every stream
             greeting = f"Serving {service.model_name} at {url_of(listener)}"
             Server(app, engine, options, greeting, command.stop_asked).run([listener])
     return 0
+
+
+def _plan_as_json(info: EngineInfo) -> dict[str, Any]:
+    plan = asdict(report_on(info.plan, [], list(info.notes)))
+    del plan["memory_per_rank"]  # `seamline plan` predicts it for hardware that it is told of
+    return plan
+
+
+def _accept_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    """Let a launch line of SGLang carry over. None of these flags shows in --help."""
+    for _, name, verdict in foreign_flags():
+        if isinstance(verdict, Alias):
+            parser._option_string_actions[name] = parser._option_string_actions[verdict.flag]
+        elif isinstance(verdict, NoEffect):
+            hidden = argparse.SUPPRESS
+            parser.add_argument(name, action=_WarnOfNoEffect, nargs=0, const=verdict, default=hidden, help=hidden)
+
+
+class _WarnOfNoEffect(argparse.Action):
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        logger.warning("%s changes nothing, since %s.", self.option_strings[0], self.const.reason)

@@ -1,37 +1,45 @@
-"""The public `Engine`."""
+"""The public `Engine`.
+
+`generate` is two halves, which the server and the commands call apart. `prepare` checks and tokenises the arguments on
+the caller's thread. `run` hands the requests to the loop's thread, and builds results from their progress.
+"""
 
 import asyncio
 import logging
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from seamline import values
+from seamline.engine.call import Call, Update
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.progress import progress_bar
+from seamline.engine.records import EngineInfo, RequestHandle, RequestPolicy, Result, TokenAligner, TokenText
+from seamline.engine.requests.arguments import is_batch
+from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.image_inputs import ImageInputs
-from seamline.engine.requests.output_builder import OutputBuilder, Result
-from seamline.engine.requests.parser import RequestParser, is_batch
-from seamline.engine.requests.request import FinishReason, Request
+from seamline.engine.requests.parser import DEFAULT_POLICY, RequestParser
+from seamline.engine.requests.request import Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.assembly import loop_for
-from seamline.engine.scheduling.engine_loop import EngineLoop, Stats
+from seamline.engine.scheduling.engine_loop import Stats
+from seamline.engine.settings import adapter_paths
 from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
+from seamline.flags import shown_flags
+from seamline.kernels.operands import PAGE_TOKENS
 from seamline.threads import DaemonPool
+from seamline.values import BOOLEAN
 from seamline.vision.cancellation import abandoned_on_exit
 
 logger = logging.getLogger("seamline")
 
-PREPARING_THREADS = 32  # on which `async_generate` tokenises, and waits for grammars and images
-
-Update = tuple[int, int, FinishReason | None]  # a request's index in its call, its tokens of output, and its end
+PREPARE_THREADS = 32  # on which `async_generate` tokenises, and waits for grammars and images
 
 
 class Engine:
@@ -50,7 +58,7 @@ class Engine:
     def starting(cls, model_path: str | os.PathLike[str], **flags: Any) -> Iterator[Self]:
         """An engine whose weights load when the block ends, so that whatever the block refuses costs no wait.
 
-        Until then it has its `deployment`, `tokenizer` and `parser`, and can run nothing.
+        Until then it has its `info`, and can `prepare` requests and work with text, but can run nothing.
         """
         engine = cls.__new__(cls)
         with engine._starting(model_path, flags):
@@ -66,14 +74,17 @@ class Engine:
         with on_host_0(deployment.job, host_group):
             self.deployment = deployment
             self._loop = loop_for(deployment)
-            self.tokenizer = Tokenizer(deployment.folder)
-            self.image_inputs = ImageInputs(deployment, self._loop.check)
-            self.parser = RequestParser(deployment, self.tokenizer, self.image_inputs, self._loop.check)
-            self._preparers = DaemonPool(PREPARING_THREADS, "seamline-prepare")
+            self.tokenizer = Tokenizer(deployment.tokenizer_folder)
+            self._image_inputs = ImageInputs(deployment, self._loop.check)
+            self.parser = RequestParser(deployment, self.tokenizer, self._image_inputs, self._loop.check)
+            self._prepare_pool = DaemonPool(PREPARE_THREADS, "seamline-prepare")
+            self.info = self._describe()
             yield
             with progress_bar("Loading") as report:
                 self._loop.start(start_workers(deployment.job, report, host_group))
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
+
+    # Generating
 
     def generate(
         self,
@@ -96,10 +107,13 @@ class Engine:
         It holds everything so far, or with `incremental_streaming_output` only what is new. Its requests start with
         the iteration, and are aborted if it is abandoned.
         """
-        requests = self.parser.requests(prompt, sampling_params, input_ids, **options)
-        incremental = values.BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
-        results = self.run(requests, stream=values.BOOLEAN.check("stream", stream), incremental=incremental)
-        return results if stream else _in_order(results, is_batch(prompt, input_ids))
+        stream = BOOLEAN.check("stream", stream)
+        incremental = BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
+        requests = self.prepare(prompt, sampling_params, input_ids, **options)
+        results = self.run(requests, stream=stream, incremental=incremental)
+        if stream:
+            return results
+        return _in_order(results, is_batch(prompt, input_ids))
 
     async def async_generate(
         self,
@@ -113,37 +127,59 @@ class Engine:
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator. Cancelling it aborts its requests."""
         self.check()  # in a forked child, the pool's threads are gone
-        prepare = partial(self.parser.requests, prompt, sampling_params, input_ids, **options)
+        stream = BOOLEAN.check("stream", stream)
+        incremental = BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
+        prepare = partial(self.prepare, prompt, sampling_params, input_ids, **options)
         with abandoned_on_exit():
-            requests = await asyncio.wrap_future(self._preparers.submit(copy_context().run, prepare))
-        incremental = values.BOOLEAN.check("incremental_streaming_output", incremental_streaming_output)
-        results = self.async_run(requests, stream=values.BOOLEAN.check("stream", stream), incremental=incremental)
-        return results if stream else _in_order([result async for result in results], is_batch(prompt, input_ids))
+            requests = await asyncio.wrap_future(self._prepare_pool.submit(copy_context().run, prepare))
+        results = self.async_run(requests, stream=stream, incremental=incremental)
+        if stream:
+            return results
+        finished = [result async for result in results]
+        return _in_order(finished, is_batch(prompt, input_ids))
+
+    def prepare(
+        self,
+        prompt: object = None,
+        sampling_params: object = None,
+        input_ids: object = None,
+        policy: RequestPolicy = DEFAULT_POLICY,
+        /,
+        **options: object,
+    ) -> Sequence[RequestHandle]:
+        """Turn `generate`'s arguments into `n` requests for each prompt, in order, or refuse them all.
+
+        It tokenises, compiles grammars and encodes images, so it may take seconds. Nothing is queued yet.
+        """
+        return self.parser.requests(prompt, sampling_params, input_ids, policy, **options)
 
     def run(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[RequestHandle],
         *,
         stream: bool = False,
         incremental: bool = False,
-        most_open: int | None = None,
+        max_unfinished: int | None = None,
     ) -> Generator[Result, None, None]:
-        """Run requests from `parser`, and yield each result with its `index` as soon as it is there.
+        """Run prepared requests, and yield each result with its `index` as soon as it is there.
 
-        With `most_open`, a request is taken from the iterable only while fewer than that await their last result.
+        With `max_unfinished`, a request is taken from the iterable only while fewer than that await their last result.
         """
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        untaken = iter(requests)
-        with _Call(self._loop, self.tokenizer, updates.put, stream, incremental) as call:
-            call.start(list(islice(untaken, most_open)))
-            while call.unfinished:
-                yield call.result(updates.get())
-                if most_open and (more := list(islice(untaken, most_open - len(call.unfinished)))):
-                    call.start(more)
+        remaining = cast(Iterator[Request], iter(requests))
+        with Call(self._loop, self.tokenizer, updates.put, stream=stream, incremental=incremental) as call:
+            call.submit(list(islice(remaining, max_unfinished)))
+            while call.num_unfinished:
+                yield call.result_for(updates.get())
+                if max_unfinished:
+                    further = list(islice(remaining, max_unfinished - call.num_unfinished))
+                    if further:
+                        call.submit(further)
 
     async def async_run(
-        self, requests: Sequence[Request], *, stream: bool = False, incremental: bool = False
+        self, requests: Sequence[RequestHandle], *, stream: bool = False, incremental: bool = False
     ) -> AsyncGenerator[Result, None]:
+        """As `run`. Closing the generator, or cancelling its task, aborts the requests."""
         updates: asyncio.Queue[Update] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
@@ -151,18 +187,63 @@ class Engine:
             with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
                 event_loop.call_soon_threadsafe(updates.put_nowait, update)
 
-        with _Call(self._loop, self.tokenizer, deliver, stream, incremental) as call:
-            call.start(requests)
-            while call.unfinished:
-                yield call.result(await updates.get())
+        with Call(self._loop, self.tokenizer, deliver, stream=stream, incremental=incremental) as call:
+            call.submit(cast(Sequence[Request], requests))
+            while call.num_unfinished:
+                yield call.result_for(await updates.get())
+
+    # Text
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def token_offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Where in `text` each token of `encode` starts."""
+        return self.tokenizer.offsets(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, token_ids: Iterable[int]) -> tuple[str, list[TokenText]]:
+        """The text of a prompt, special tokens included, and each token's part in it."""
+        detokenizer = Detokenizer(self.tokenizer, TextRules(skip_special=False, starts_text=True))
+        for token in token_ids:
+            detokenizer.add(token)
+        detokenizer.finish()
+        return detokenizer.take_text(), detokenizer.take_token_texts()
+
+    def token_id(self, text: str) -> int | None:
+        """The one token that spells `text`, if there is one."""
+        return self.tokenizer.token_id(text)
+
+    def token_bytes(self, token: int, *, is_first: bool = False) -> bytes:
+        """They may be only part of a character. A text's first token lacks the space that SentencePiece gives it."""
+        return self.tokenizer.piece(token, is_first=is_first)
+
+    def token_aligner(self, request: RequestHandle) -> TokenAligner:
+        """For a caller that must know where in the text of this request's results each token stands."""
+        return Detokenizer(self.tokenizer, cast(Request, request).text_rules)
+
+    def chat_template(self, *, with_tools: bool = False) -> str:
+        """The model's own. Raises `InputError` if it has none."""
+        return self.tokenizer.chat_template(with_tools=with_tools)
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], template: str | None, variables: Mapping[str, Any]
+    ) -> str:
+        """The prompt for the assistant's next turn. Without a `template`, it takes the model's own."""
+        return self.tokenizer.render_chat(messages, template, variables)
+
+    def require_images(self) -> None:
+        """Raise an `InputError` that says why, if this model takes no images."""
+        self._image_inputs.require()
+
+    # Operating
 
     def warm_up(self) -> None:
         """Load now what the first chat, grammar and image need. Later, that would pause the running requests."""
         with suppress(InputError):  # a model that cannot do them says so when it is asked to
             self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         with suppress(InputError):
-            self.parser.grammars.tokens()
-        self.image_inputs.warm_up()
+            self.parser.grammars.warm_up()
+        self._image_inputs.warm_up()
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests go on."""
@@ -187,48 +268,30 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-
-class _Call:
-    """The requests of one call, seen from the caller's side. Leaving it aborts those that have not finished."""
-
-    def __init__(
-        self, loop: EngineLoop, tokenizer: Tokenizer, deliver: Callable[[Update], None], stream: bool, incremental: bool
-    ) -> None:
-        self.unfinished: dict[int, OutputBuilder] = {}
-        self._loop = loop
-        self._tokenizer = tokenizer
-        self._deliver = deliver
-        self._stream, self._incremental = stream, incremental
-        self._started = 0
-
-    def start(self, requests: Sequence[Request]) -> None:
-        deliver = self._deliver
-
-        def listen(index: int, request: Request) -> None:
-            deliver((index, request.completion_tokens, request.finish))
-
-        for index, request in enumerate(requests, self._started):
-            self.unfinished[index] = OutputBuilder(request, self._tokenizer, incremental=self._incremental)
-            request.streams, request.listener = self._stream, partial(listen, index)
-        self._started += len(requests)
-        self._loop.submit(requests)
-
-    def result(self, update: Update) -> Result:
-        index, tokens, finish = update
-        if finish and finish["type"] == "abort":
-            self._loop.check()
-        output = self.unfinished.pop(index) if finish else self.unfinished[index]
-        return output.result(tokens, finish) | {"index": index}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self.unfinished:
-            self._loop.abort([output.request for output in self.unfinished.values()])
+    def _describe(self) -> EngineInfo:
+        deployment = self.deployment
+        settings = deployment.job.settings
+        layout = settings.layout
+        flags = {"model_path": settings.model_path, "arithmetic": deployment.job.arithmetic}
+        return EngineInfo(
+            model_path=settings.model_path,
+            tokenizer_path=settings.locations.tokenizer_path or settings.model_path,
+            flags=flags | shown_flags(settings.locations) | shown_flags(settings) | shown_flags(layout),
+            plan=deployment.plan,
+            notes=tuple(deployment.notes),
+            vocab_size=deployment.decoder.vocabulary,
+            eos_ids=deployment.config.eos_ids,
+            generation_config=deployment.config.generation,
+            has_tokenizer=self.tokenizer.usable,
+            takes_images=self._image_inputs.usable,
+            adapters=adapter_paths(settings),
+            max_model_len=self.parser.max_model_len,
+            max_running_requests=deployment.job.sizes.running * layout.attn_dp_size * layout.dp_size,
+            page_size=PAGE_TOKENS,
+        )
 
 
-def _in_order(results: Iterable[Result], batch: bool) -> Result | list[Result]:
+def _in_order(results: Iterable[Result], as_list: bool) -> Result | list[Result]:
     by_index = {result.pop("index"): result for result in results}
     ordered = [by_index[index] for index in range(len(by_index))]
-    return ordered if batch or len(ordered) > 1 else ordered[0]
+    return ordered if as_list or len(ordered) > 1 else ordered[0]

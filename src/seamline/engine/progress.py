@@ -14,11 +14,11 @@ def progress_bar(title: str, *, in_bytes: bool = False) -> Iterator[Callable[...
 
     from rich import console, progress  # only here, since most engines never draw a bar
 
-    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    amount_column = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
     bar = progress.Progress(
         title,
         progress.BarColumn(),
-        amount,
+        amount_column,
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True, soft_wrap=True),
         transient=True,

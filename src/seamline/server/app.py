@@ -4,102 +4,94 @@ import time
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import PlainTextResponse
 
-from seamline.engine.settings import adapter_paths
 from seamline.flags import shown_flags
-from seamline.server.bodies import JsonRoute
-from seamline.server.chat import Chats
-from seamline.server.completions import Completions
-from seamline.server.fields import Json
-from seamline.server.gate import Gate
-from seamline.server.generate import generate_call
-from seamline.server.refusals import answer_failures, documented
+from seamline.server.access import AccessMiddleware
+from seamline.server.chat import prepare_chat
+from seamline.server.completions import prepare_completion
+from seamline.server.generate import prepare_generate
+from seamline.server.http_errors import add_error_handlers, error_responses
+from seamline.server.json_body import JsonRoute
+from seamline.server.schema_base import Json
 from seamline.server.schemas import ChatRequest, CompletionRequest, GenerateRequest
 from seamline.server.service import Service
 
-_REPLY: dict[int | str, Json] = {
+_REPLY_RESPONSE: dict[int | str, Json] = {
     200: {"description": "The whole reply, or with `stream` its events.", "content": {"text/event-stream": {}}}
 }
-_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+_PROMETHEUS_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def create_app(service: Service, plan: Json) -> FastAPI:
-    """`plan` is spelled as `seamline plan --json` spells it."""
-    # The interactive pages would load their scripts from other sites.
+    """`plan` is as `seamline plan --json` prints it."""
     app = FastAPI(
         title="Seamline",
         version=version("seamline"),
-        docs_url=None,
+        docs_url=None,  # the interactive pages would load their scripts from other sites
         redoc_url=None,
-        responses=documented(401, 403, 503),
+        responses=error_responses(401, 403, 503),
     )
-    app.state.most_body_bytes, app.state.client_timeout = service.most_body_bytes, service.options.client_timeout
-    app.add_middleware(Gate, options=service.options, metrics=service.metrics)
-    answer_failures(app)
-    app.include_router(_generating(service))
-    app.include_router(_describing(service, plan))
-    app.include_router(_operating(service))
+    app.state.max_body_bytes = service.max_body_bytes
+    app.state.client_timeout = service.options.client_timeout
+    app.add_middleware(AccessMiddleware, options=service.options, metrics=service.metrics)
+    add_error_handlers(app)
+    app.include_router(_generation_routes(service))
+    app.include_router(_info_routes(service, plan))
+    app.include_router(_operation_routes(service))
     return app
 
 
-def _generating(service: Service) -> APIRouter:
-    router = APIRouter(route_class=JsonRoute, responses=_REPLY | documented(400, 404, 408, 413, 422, 429))
-    completions, chats = Completions(service), Chats(service)
+def _generation_routes(service: Service) -> APIRouter:
+    responses = _REPLY_RESPONSE | error_responses(400, 404, 408, 413, 422, 429)
+    router = APIRouter(route_class=JsonRoute, responses=responses)
 
     @router.post("/v1/completions")
     async def complete(body: CompletionRequest) -> Response:
         """Complete one prompt or several, as OpenAI's route does."""
-        return service.reply(partial(completions.call, body), stream=body.stream)
+        prepare = partial(prepare_completion, service, body)
+        return service.respond(prepare, stream=bool(body.stream))
 
     @router.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:
         """Write the assistant's next turn, as OpenAI's route does."""
-        return service.reply(partial(chats.call, body), stream=body.stream, with_images=bool(body.images))
+        prepare = partial(prepare_chat, service, body)
+        return service.respond(prepare, stream=bool(body.stream), has_images=bool(body.images))
 
     @router.post("/generate")
     async def generate(body: GenerateRequest) -> Response:
         """Call `Engine.generate`, as SGLang's route does."""
-        return service.reply(
-            partial(generate_call, service, body), stream=body.stream, with_images=bool(body.image_data)
-        )
+        prepare = partial(prepare_generate, service, body)
+        return service.respond(prepare, stream=bool(body.stream), has_images=bool(body.image_data))
 
     return router
 
 
-def _describing(service: Service, plan: Json) -> APIRouter:
-    router, name, job = APIRouter(), service.model_name, service.engine.deployment.job
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "seamline",
-        "root": job.settings.model_path,
-        "max_model_len": service.context,
+def _info_routes(service: Service, plan: Json) -> APIRouter:
+    router = APIRouter()
+    info = service.engine.info
+    cards = _model_cards(service)
+    resolved = {
+        "served_model_name": service.model_name,
+        "context_length": info.max_model_len,
+        "max_body_bytes": service.max_body_bytes,
     }
-    cards = {name: card} | {
-        adapter: card | {"id": adapter, "root": path, "parent": name}
-        for adapter, path in adapter_paths(job.settings).items()
-    }
-    flags: dict[str, Any] = {"model_path": job.settings.model_path, "arithmetic": job.arithmetic}
-    for owner in (job.settings, job.settings.layout, service.options):
-        flags |= shown_flags(owner)
-    flags |= {"served_model_name": name, "context_length": service.context, "max_body_bytes": service.most_body_bytes}
+    flags = {**info.flags, **shown_flags(service.options), **resolved}
 
     @router.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": list(cards.values())}
 
-    @router.get("/v1/models/{model:path}", responses=documented(400, 404, 422))
+    @router.get("/v1/models/{model:path}", responses=error_responses(400, 404, 422))
     async def model(model: str) -> Json:
-        if (found := service.names.adapter_in(model) or model) not in cards:
-            raise service.names.unknown()
-        return cards[found]
+        name = service.model_names.adapter_in(model) or model
+        if name not in cards:
+            raise service.model_names.not_found()
+        return cards[name]
 
-    @router.get("/get_server_info", include_in_schema=False)  # its older name
+    @router.get("/get_server_info", include_in_schema=False)  # SGLang's clients may use this name
     @router.get("/server_info")
     def server_info() -> Json:
         """The flags as resolved, the plan, and the queue and cache as they stand."""
@@ -108,15 +100,20 @@ def _describing(service: Service, plan: Json) -> APIRouter:
     @router.get("/get_model_info", include_in_schema=False)
     @router.get("/model_info")
     async def model_info() -> Json:
-        path = job.settings.model_path
-        return {"model_path": path, "tokenizer_path": path, "served_model_name": name, "is_generation": True}
+        return {
+            "model_path": info.model_path,
+            "tokenizer_path": info.tokenizer_path,
+            "served_model_name": service.model_name,
+            "is_generation": True,
+        }
 
     return router
 
 
-def _operating(service: Service) -> APIRouter:
+def _operation_routes(service: Service) -> APIRouter:
     """Routes that wait for the engine's loop are plain functions, which FastAPI runs on threads."""
-    router, engine = APIRouter(), service.engine
+    router = APIRouter()
+    engine = service.engine
 
     @router.get("/health", response_class=PlainTextResponse)
     async def health() -> str:
@@ -124,15 +121,15 @@ def _operating(service: Service) -> APIRouter:
         engine.check()
         return "ok\n"
 
-    @router.get("/health_generate", responses=documented(429))
+    @router.get("/health_generate", responses=error_responses(429))
     async def health_generate() -> Response:
         """Run one token through the ranks."""
         body = GenerateRequest(input_ids=[0], sampling_params={"max_new_tokens": 1, "sampling_seed": 0})
-        return service.reply(partial(generate_call, service, body), stream=False)
+        return service.respond(partial(prepare_generate, service, body), stream=False)
 
     @router.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
-        return Response(service.metrics.text(), media_type=_PROMETHEUS)
+        return Response(service.metrics.render(), media_type=_PROMETHEUS_MEDIA_TYPE)
 
     @router.get("/flush_cache", response_class=PlainTextResponse)  # SGLang takes both
     @router.post("/flush_cache", response_class=PlainTextResponse)
@@ -142,3 +139,20 @@ def _operating(service: Service) -> APIRouter:
         return "Cache flushed.\n"
 
     return router
+
+
+def _model_cards(service: Service) -> dict[str, Json]:
+    """The entries of /v1/models, by name: the model's, and then its adapters'."""
+    info = service.engine.info
+    base_card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "seamline",
+        "root": info.model_path,
+        "max_model_len": info.max_model_len,
+    }
+    cards = {service.model_name: base_card}
+    for adapter, path in info.adapters.items():
+        cards[adapter] = base_card | {"id": adapter, "root": path, "parent": service.model_name}
+    return cards

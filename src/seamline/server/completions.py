@@ -1,112 +1,140 @@
 """`POST /v1/completions`."""
 
 from collections.abc import Iterator
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
-from seamline.engine.requests.detokenizer import Detokenizer, TextRules
-from seamline.engine.requests.output_builder import Result
-from seamline.engine.requests.request import Request
-from seamline.engine.requests.tokenizer import Tokenizer
-from seamline.server.fields import Json
-from seamline.server.limits import CHOICES, TOP_LOGPROBS
-from seamline.server.logprobs import OutputLogprobs, Scored, scored, spelling
-from seamline.server.openai_format import OpenAIFormat, ending, limit_length, requests_for, sampling_params
+from seamline.engine.engine import Engine
+from seamline.engine.records import RequestHandle, Result
+from seamline.engine.requests.sampling_params import NEW_TOKENS
+from seamline.server import limits
+from seamline.server.generation_config import defaults_under_grammar
+from seamline.server.logprobs import OutputLogprobs, TokenLogprobs, token_logprobs, token_string
+from seamline.server.openai_reply import OpenAIFormatter, finish_fields
+from seamline.server.openai_sampling import prepare_requests, sampling_params
+from seamline.server.schema_base import Json
 from seamline.server.schemas import CompletionRequest
-from seamline.server.service import Call, Service
+from seamline.server.service import Generation, Service
 
-DEFAULT_TOKENS = 16  # OpenAI's
-
-
-class Completions:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def call(self, body: CompletionRequest) -> Call:
-        service, n = self._service, CHOICES.check("n", 1 if body.n is None else body.n)
-        TOP_LOGPROBS.check("logprobs", body.logprobs or 0)
-        batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        prompts = cast(list[str | list[int]], body.prompt if batched else [body.prompt])
-        service.check_size(len(prompts) * n, max(len(one) if isinstance(one, str) else 0 for one in prompts))
-        name, adapter = service.names.choose(body.model, body.lora_path)
-        wants_logprobs = body.logprobs is not None
-        requests = requests_for(
-            service.engine,
-            prompts,
-            sampling_params(body, body.max_tokens, service.sampling_defaults),
-            TextRules(),
-            return_logprob=wants_logprobs,
-            top_logprobs_num=body.logprobs,
-            logprob_start_len=0 if body.echo else -1,
-            lora_path=adapter,
-            add_special_tokens=body.add_special_tokens,
-        )
-        limit_length(requests, min(DEFAULT_TOKENS, service.sampling_defaults.get("max_new_tokens", DEFAULT_TOKENS)))
-        tokenizer = service.engine.tokenizer
-        echoes = [_Echo(tokenizer, prompt if body.echo else [], body.add_special_tokens) for prompt in prompts]
-        if body.echo and wants_logprobs:
-            for echo in echoes:
-                echo.locate_tokens()
-        choices = [_Choice(tokenizer, request, echoes[index // n]) for index, request in enumerate(requests)]
-        kind = "text_completion"
-        return Call(requests, OpenAIFormat(body, choices, name, "cmpl", (kind, kind)))
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
+def prepare_completion(service: Service, body: CompletionRequest) -> Generation:
+    engine = service.engine
+    prompts = _prompts(body)
+    n = limits.check_completions(len(prompts), body.n)
+    limits.TOP_LOGPROBS.check("logprobs", body.logprobs or 0)
+    NEW_TOKENS.check("max_tokens", body.max_tokens or 0)
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            limits.check_prompt_length(engine.info, prompt)
+    model_name, lora_path = service.model_names.resolve(body.model, body.lora_path)
+
+    defaults = service.sampling_defaults
+    if body.constrains_answer:
+        defaults = defaults_under_grammar(defaults)
+    default_tokens = min(DEFAULT_MAX_TOKENS, defaults.get("max_new_tokens", DEFAULT_MAX_TOKENS))
+    with_logprobs = body.logprobs is not None
+    requests = prepare_requests(
+        engine,
+        prompts,
+        sampling_params(body, body.max_tokens, defaults),
+        replace(service.policy, default_new_tokens=default_tokens),
+        return_logprob=with_logprobs,
+        top_logprobs_num=body.logprobs,
+        logprob_start_len=0 if body.echo else -1,
+        lora_path=lora_path,
+        add_special_tokens=body.add_special_tokens,
+    )
+
+    echoes = [_echo_of(engine, prompt, body) for prompt in prompts]
+    choices = [
+        _CompletionChoice(engine, request, echoes[index // n], with_logprobs=with_logprobs)
+        for index, request in enumerate(requests)
+    ]
+    formatter = OpenAIFormatter(body, choices, model_name=model_name, id_prefix="cmpl", object_name="text_completion")
+    return Generation(requests, formatter)
+
+
+def _prompts(body: CompletionRequest) -> list[str | list[int]]:
+    prompt = body.prompt
+    is_batch = isinstance(prompt, list) and len(prompt) > 0 and not isinstance(prompt[0], int)
+    return cast(list[str | list[int]], prompt if is_batch else [prompt])
+
+
+class _Location(NamedTuple):
+    """Where a token stands in a choice's text."""
+
+    offset: int
+    is_first: bool  # whether it lacks the space that SentencePiece puts before a text's first word
+
+
+@dataclass(frozen=True)
 class _Echo:
     """A prompt as its choices repeat it: a text as it came, and ids as they decode."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str | list[int], add_special_tokens: bool | None) -> None:
-        self.places: list[tuple[int, bool]] = []  # each token's offset, and whether it starts a text
-        self._tokenizer = tokenizer
-        self._add_special_tokens = add_special_tokens is not False
-        self._is_text = isinstance(prompt, str)
-        if isinstance(prompt, str):
-            self.text = prompt
-        else:
-            detokenizer = Detokenizer(tokenizer, TextRules(skip_special=False, starts_text=True))
-            for token in prompt:
-                detokenizer.add(token)
-            detokenizer.finish()
-            self.text = detokenizer.take_text()
-            self.places = [(share.offset, share.is_first) for share in detokenizer.take_shares()]
-
-    def locate_tokens(self) -> None:
-        """What the tokenizer added to a text, such as a BOS or a first space, takes no room in it."""
-        if self._is_text:
-            offsets = self._tokenizer.offsets(self.text, add_special_tokens=self._add_special_tokens)
-            self.places = [(offset, not self.text.startswith(" ", offset)) for offset in offsets]
+    text: str
+    locations: list[_Location]  # of its tokens, if logprobs need them
 
 
-class _Choice:
-    def __init__(self, tokenizer: Tokenizer, request: Request, echo: _Echo) -> None:
-        self._tokenizer = tokenizer
-        self._logprobs = OutputLogprobs(tokenizer, request) if request.logprobs else None
+def _echo_of(engine: Engine, prompt: str | list[int], body: CompletionRequest) -> _Echo:
+    if not body.echo:
+        return _Echo("", [])
+    if not isinstance(prompt, str):
+        text, token_texts = engine.decode(prompt)
+        return _Echo(text, [_Location(token.offset, token.is_first) for token in token_texts])
+    if body.logprobs is None:
+        return _Echo(prompt, [])
+    # What the tokenizer added to a text, such as a BOS or a first space, takes no room in it.
+    offsets = engine.token_offsets(prompt, add_special_tokens=body.add_special_tokens is not False)
+    return _Echo(prompt, [_Location(offset, is_first=not prompt.startswith(" ", offset)) for offset in offsets])
+
+
+class _CompletionChoice:
+    def __init__(self, engine: Engine, request: RequestHandle, echo: _Echo, *, with_logprobs: bool) -> None:
+        self._engine = engine
         self._echo = echo
-        self._begun = False
+        self._logprobs = OutputLogprobs(engine.token_aligner(request)) if with_logprobs else None
+        self._is_first_result = True
 
-    def pieces(self, result: Result, *, whole: bool) -> Iterator[Json]:
-        text = ("" if self._begun else self._echo.text) + result["text"]
-        piece = {"text": text} | ending(result)
-        tokens = []
+    def chunks(self, result: Result, *, whole: bool) -> Iterator[Json]:
+        text = result["text"]
+        if self._is_first_result:
+            text = self._echo.text + text
+        tokens = self._located_tokens(result, self._logprobs) if self._logprobs else []
+        self._is_first_result = False
+
+        finish = finish_fields(result)
+        if not (text or tokens or finish):
+            return
+        chunk = {"text": text} | finish
         if self._logprobs:
-            if not self._begun:
-                tokens = [(one, *place) for one, place in zip(scored(result, "input"), self._echo.places, strict=True)]
-            start = len(self._echo.text)
-            tokens += [(one, start + share.offset, share.is_first) for one, share in self._logprobs.read(result)]
-        self._begun = True
-        if text or tokens or len(piece) > 1:
-            yield piece | ({"logprobs": self._spelled(tokens)} if self._logprobs else {})
+            chunk["logprobs"] = self._logprobs_field(tokens)
+        yield chunk
 
-    def _spelled(self, tokens: list[tuple[Scored, int, bool]]) -> Json:
-        return {
-            "tokens": [spelling(self._tokenizer, one.token, is_first=is_first) for one, _, is_first in tokens],
-            "token_logprobs": [one.logprob for one, _, _ in tokens],
-            "top_logprobs": [None if one.logprob is None else self._top(one, is_first) for one, _, is_first in tokens],
-            "text_offset": [offset for _, offset, _ in tokens],
-        }
+    def _located_tokens(self, result: Result, logprobs: OutputLogprobs) -> list[tuple[TokenLogprobs, _Location]]:
+        tokens: list[tuple[TokenLogprobs, _Location]] = []
+        if self._is_first_result:
+            tokens += zip(token_logprobs(result, "input"), self._echo.locations, strict=True)
+        for entry, token_text in logprobs.take(result):
+            tokens.append((entry, _Location(len(self._echo.text) + token_text.offset, token_text.is_first)))
+        return tokens
 
-    def _top(self, one: Scored, is_first: bool) -> dict[str, float | None]:
+    def _logprobs_field(self, tokens: list[tuple[TokenLogprobs, _Location]]) -> Json:
+        field: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry, location in tokens:
+            field["tokens"].append(token_string(self._engine, entry.token, is_first=location.is_first))
+            field["token_logprobs"].append(entry.logprob)
+            field["top_logprobs"].append(self._top_logprobs(entry, location))
+            field["text_offset"].append(location.offset)
+        return field
+
+    def _top_logprobs(self, entry: TokenLogprobs, location: _Location) -> dict[str, float | None] | None:
         """The likeliest tokens and, as at OpenAI, the chosen one. Of two with one spelling, the likelier stays."""
+        if entry.logprob is None:
+            return None
         top: dict[str, float | None] = {}
-        for token, logprob in [*one.top, (one.token, one.logprob)]:
-            top.setdefault(spelling(self._tokenizer, token, is_first=is_first and token == one.token), logprob)
+        for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
+            is_first = location.is_first and token == entry.token
+            top.setdefault(token_string(self._engine, token, is_first=is_first), logprob)
         return top

@@ -21,13 +21,13 @@ from seamline.server.options import Options
 
 logger = logging.getLogger("seamline")
 
-TICK_SECONDS = 0.1
-PREPARING_THREADS = 64  # asyncio has only a few, which as many slow grammars would take from everyone else
+POLL_SECONDS = 0.1
+PREPARE_THREADS = 64  # asyncio has only a few, which as many slow grammars would take from everyone else
 HANG_UP_SECONDS = 1.0  # for clients to read their errors, once the engine has stopped
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 
 
-def reserve(options: Options) -> socket.socket:
+def bind_port(options: Options) -> socket.socket:
     """Bind before the model loads, so that a taken port is reported at once. Nothing listens until `serve`."""
     raise_file_limit()
     try:
@@ -76,18 +76,18 @@ class Server(uvicorn.Server):
             Connection, options.client_timeout, config=config, server_state=self.server_state, app_state={}
         )
         self._acceptor = Acceptor(self.server_state.connections, connect)
-        self._accepting: list[asyncio.Task[None]] = []
+        self._accept_tasks: list[asyncio.Task[None]] = []
         config.app = self._acceptor.closing_when_crowded(app)
         self._engine = engine
         self._drain_seconds = options.drain_timeout
         self._greeting = greeting
         self._stop_asked = stop_asked or Event()
-        self._signalled_at = math.inf
-        self._stop_at = math.inf
+        self._first_signal_at = math.inf
+        self._deadline = math.inf  # at which the open requests are failed
         self._failure: EngineError | None = None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PREPARING_THREADS))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PREPARE_THREADS))
         watch = asyncio.create_task(self._watch())
         await super().serve(sockets)
         watch.cancel()
@@ -98,32 +98,34 @@ class Server(uvicorn.Server):
         await super().startup([])  # the acceptor does the listening
         for listener in sockets or ():
             listener.listen(BACKLOG)
-            self._accepting.append(asyncio.create_task(self._acceptor.run(listener)))
+            self._accept_tasks.append(asyncio.create_task(self._acceptor.run(listener)))
         logger.warning("%s", self._greeting)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for task in self._accepting:
+        for task in self._accept_tasks:
             task.cancel()
-        await asyncio.wait(self._accepting)
+        await asyncio.wait(self._accept_tasks)
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again at the end: a drain is a clean exit."""
         now = time.monotonic()
-        self._signalled_at = min(self._signalled_at, now)
-        if now - self._signalled_at > REPEAT_SECONDS:
-            self._stop_at = now
+        self._first_signal_at = min(self._first_signal_at, now)
+        is_second_signal = now - self._first_signal_at > REPEAT_SECONDS  # and no mere copy of the first
+        if is_second_signal:
+            self._deadline = now
 
     async def _watch(self) -> None:
         """On `should_exit`, uvicorn stops listening and waits for the open requests. This makes sure that they end."""
         try:
-            while (now := time.monotonic()) < self._stop_at:
+            while time.monotonic() < self._deadline:
                 self._engine.check()
+                now = time.monotonic()
                 # Whoever sees the port closed can be sure that a further signal counts as the second.
-                if now - self._signalled_at > REPEAT_SECONDS or self._stop_asked.is_set():
-                    self._stop_at = min(self._stop_at, now + self._drain_seconds)
+                if now - self._first_signal_at > REPEAT_SECONDS or self._stop_asked.is_set():
+                    self._deadline = min(self._deadline, now + self._drain_seconds)
                     self.should_exit = True
-                await asyncio.sleep(TICK_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
         except EngineError as error:
             self._failure = error
         self.should_exit = True

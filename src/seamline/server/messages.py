@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from seamline.errors import InputError
-from seamline.server.fields import Content, Json, List, described, first_complaint
+from seamline.server.schema_base import ContentModel, Json, List, describe_error, expects
 
 
-class TextPart(Content):
+class TextPart(ContentModel):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Content):
+class RefusalPart(ContentModel):
     type: Literal["refusal"]
     refusal: str
 
@@ -22,37 +22,42 @@ class RefusalPart(Content):
         return self.refusal
 
 
-class ImageUrl(Content):
+class ImageUrl(ContentModel):
     keeps_other_keys: ClassVar[bool] = False
 
     url: str = Field(description="A data URL, or bare base64. No other URL is fetched.")
     detail: str | None = Field(None, description="Has no effect.")
+    mime_type: str | None = Field(None, description="Has no effect: the image's own bytes give its format.")
 
 
-class ImagePart(Content):
+class ImagePart(ContentModel):
     keeps_other_keys: ClassVar[bool] = False
 
     type: Literal["image_url"]
     image_url: ImageUrl | str
+    detail: str | None = Field(None, description="Has no effect.")
 
     @property
     def url(self) -> str:
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
-class CalledFunction(Content):
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+
+
+class CalledFunction(ContentModel):
     keeps_other_keys: ClassVar[bool] = False
 
     name: str
-    arguments: Annotated[str | Json, described("a JSON object, or its text")] = "{}"
+    arguments: Annotated[str | Json, expects("a JSON object, or its text")] = "{}"
 
 
-class ToolCall(Content):
+class PastToolCall(ContentModel):
     id: str | None = None
     function: CalledFunction
 
 
-class Message(Content):
+class Message(ContentModel):
     model_config = ConfigDict(
         json_schema_extra={
             "anyOf": [
@@ -64,22 +69,23 @@ class Message(Content):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | List[TextPart | RefusalPart | ImagePart] | None,
-        described(
-            'a string, or parts of the types "text" and "image_url" with only their own keys: '
-            "audio, video and files are absent"
+        str | List[ContentPart] | None,
+        expects(
+            'a string, or parts of the types "text" and "image_url". Seamline does not support audio, video or files',
+            names_keys=True,
         ),
     ] = None
     name: str | None = None
     refusal: str | None = Field(None, description="Counts as the assistant's text.")
     reasoning_content: str | None = None
-    tool_calls: List[ToolCall] | None = None
+    tool_calls: List[PastToolCall] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         reasoning = self.reasoning_content or (self.model_extra or {}).get("reasoning")
-        if self.content is None and not (self.role == "assistant" and (self.tool_calls or self.refusal or reasoning)):
+        may_lack_content = self.role == "assistant" and (self.tool_calls or self.refusal or reasoning)
+        if self.content is None and not may_lack_content:
             raise ValueError(f"A message of the role {self.role} needs content")
         return self
 
@@ -89,7 +95,9 @@ class Message(Content):
             texts = [part.text for part in self.content if not isinstance(part, ImagePart)]
         else:
             texts = [self.content] if self.content else []
-        return "\n".join([*texts, self.refusal] if self.refusal else texts)
+        if self.refusal:
+            texts.append(self.refusal)
+        return "\n".join(texts)
 
     @property
     def images(self) -> list[str]:
@@ -109,4 +117,5 @@ def checked_messages(given: Any) -> list[Message]:
         return _Conversation(messages=given).messages
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        raise InputError(first_complaint(error, error["loc"])[0]) from None
+        message, _ = describe_error(error, error["loc"])
+        raise InputError(message) from None

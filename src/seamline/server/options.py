@@ -7,9 +7,9 @@ from typing import Any
 
 from seamline.errors import InputError
 from seamline.flags import check_flags, flag, secret_flag
+from seamline.server.allowed_sites import AllowedSites
 from seamline.server.reasoning import ALREADY_THINKING, MAY_THINK
-from seamline.server.sites import Sites
-from seamline.server.tool_calls import FORMS
+from seamline.server.tool_calls import TOOL_CALL_FORMATS
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Options:
         choices=("model", "openai"),
     )
     tool_call_parser: str = flag(
-        "auto", "How the model writes tool calls; auto follows its chat template.", choices=("auto", *FORMS)
+        "auto", "How the model writes tool calls; auto follows its chat template.", choices=("auto", *TOOL_CALL_FORMATS)
     )
     reasoning_parser: str = flag(
         "auto",
@@ -63,13 +63,13 @@ class Options:
             )
         if not self.host:
             raise InputError("--host is empty. Use 127.0.0.1, or 0.0.0.0 to let other hosts in.")
-        self.sites()
+        self.allowed_sites()  # which checks them
 
-    def sites(self) -> Sites:
-        return Sites(self.allowed_origins, self.allowed_hosts)
+    def allowed_sites(self) -> AllowedSites:
+        return AllowedSites(self.allowed_origins, self.allowed_hosts)
 
     def address(self) -> tuple[socket.AddressFamily, Any]:
         """What to listen on: IPv4, if the name has both."""
-        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0])
+        candidates = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # AF_INET is the lower
         return family, address

@@ -1,4 +1,4 @@
-"""The forms in which models write tool calls, and a reader that tells calls from content."""
+"""The formats in which models write tool calls, and a parser that tells calls from content."""
 
 import json
 import re
@@ -6,16 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seamline.server.markers import cut
+from seamline.server.markers import split_at_marker
 
-TAG = re.compile(r"(<[^<>]+>)")
 CLOSING_TAG = "</tool_call>"
-_GAP = re.compile(rf"(?:\s*(?:;|{CLOSING_TAG}))*(?:\s*$)?")  # what ends a call
-_decode = json.JSONDecoder(strict=False).raw_decode  # models write raw line breaks within strings
+_END_OF_CALL = re.compile(rf"(?:\s*(?:;|{CLOSING_TAG}))*(?:\s*$)?")
+_JSON_DECODER = json.JSONDecoder(strict=False)  # models write raw line breaks within strings
 
 
 @dataclass(frozen=True)
-class Form:
+class ToolCallFormat:
     """Calls are JSON objects with a `name`, set between fixed texts."""
 
     before: str
@@ -23,22 +22,43 @@ class Form:
     after: str
     arguments_key: str
     markers: tuple[str, ...]  # any of them announces calls
-    bare: str | None = None  # an answer that starts so may be calls without a marker
+    unmarked_start: str | None = None  # an answer that starts with this character may be calls without a marker
 
     @property
     def tags(self) -> list[str]:
-        """All that the reader must see, even where the tokenizer makes them special tokens."""
+        """All that the parser must see, even where the tokenizer makes them special tokens."""
         return [*self.markers, CLOSING_TAG]
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """Each call is a function's name and its arguments."""
         objects = [json.dumps({"name": name, self.arguments_key: value}, ensure_ascii=False) for name, value in calls]
         return self.before + self.between.join(objects) + self.after
 
 
-HERMES = Form("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", "arguments", ("<tool_call>",))
-LLAMA = Form("<|python_tag|>", "; ", "", "parameters", ("<|python_tag|>",), bare="{")
-GRANITE = Form("<|tool_call|>[", ", ", "]", "arguments", ("<|tool_call|>", "<tool_call>"), bare="[")
-FORMS = {"hermes": HERMES, "qwen": HERMES, "qwen25": HERMES, "llama3": LLAMA, "granite": GRANITE}
+HERMES = ToolCallFormat(
+    before="<tool_call>\n",
+    between="\n</tool_call>\n<tool_call>\n",
+    after="\n</tool_call>",
+    arguments_key="arguments",
+    markers=("<tool_call>",),
+)
+LLAMA = ToolCallFormat(
+    before="<|python_tag|>",
+    between="; ",
+    after="",
+    arguments_key="parameters",
+    markers=("<|python_tag|>",),
+    unmarked_start="{",
+)
+GRANITE = ToolCallFormat(
+    before="<|tool_call|>[",
+    between=", ",
+    after="]",
+    arguments_key="arguments",
+    markers=("<|tool_call|>", "<tool_call>"),
+    unmarked_start="[",
+)
+TOOL_CALL_FORMATS = {"hermes": HERMES, "qwen": HERMES, "qwen25": HERMES, "llama3": LLAMA, "granite": GRANITE}
 
 
 @dataclass(frozen=True)
@@ -47,51 +67,60 @@ class ToolCall:
     arguments: str  # JSON
 
 
-class CallReader:
+class ToolCallParser:
     """Content flows until calls may begin. The rest is held to the end, so no client ever gets half a call."""
 
-    def __init__(self, form: Form, names: Collection[str]) -> None:
-        self._form = form
-        self._names = names
+    def __init__(self, call_format: ToolCallFormat, function_names: Collection[str]) -> None:
+        self._format = call_format
+        self._function_names = function_names
         self._held = ""
         self._at_start = True
-        self._holding = False
+        self._calls_may_have_begun = False
 
-    def read(self, fresh: str, *, final: bool) -> tuple[str, list[ToolCall]]:
+    def read(self, new_text: str, *, final: bool) -> tuple[str, list[ToolCall]]:
         """The content and the calls that are now certain. What is not a whole call of a known tool stays content."""
-        self._held += fresh
+        self._held += new_text
+        if self._at_start and self._held.strip():
+            self._at_start = False
+            self._calls_may_have_begun = self._held.lstrip()[0] == self._format.unmarked_start
         content = ""
-        if self._at_start and (start := self._held.lstrip()):
-            self._at_start, self._holding = False, start[0] == self._form.bare
-        if not self._holding:
-            content, self._held, self._holding = cut(self._held, self._form.markers, final=final)
+        if not self._calls_may_have_begun:
+            content, self._held, found_marker = split_at_marker(self._held, self._format.markers, final=final)
+            self._calls_may_have_begun = found_marker
         if not final:
             return content, []
-        rest, calls = self._held, []
-        while rest:
-            if found := self._calls_at_start(rest):
-                calls += found[0]
-                rest = found[1]
-            else:  # pass on to the next marker
-                skipped = len(rest) - len(rest.lstrip()) + 1
-                text, later, _ = cut(rest[skipped:], self._form.markers, final=True)
-                content, rest = content + rest[:skipped] + text, later
+        further_content, calls = self._parse(self._held)
+        return content + further_content, calls
+
+    def _parse(self, text: str) -> tuple[str, list[ToolCall]]:
+        content = ""
+        calls = []
+        while text:
+            try:
+                new_calls, text = self._parse_calls_at_start(text)
+                calls += new_calls
+            except (ValueError, RecursionError):  # it is content, up to the next marker
+                past_first_character = len(text) - len(text.lstrip()) + 1
+                before_marker, rest, _ = split_at_marker(text[past_first_character:], self._format.markers, final=True)
+                content += text[:past_first_character] + before_marker
+                text = rest
         return content, calls
 
-    def _calls_at_start(self, text: str) -> tuple[list[ToolCall], str] | None:
+    def _parse_calls_at_start(self, text: str) -> tuple[list[ToolCall], str]:
         """One call or a list of them, perhaps after a marker; and the text that follows."""
         text = text.lstrip()
-        for marker in self._form.markers:
+        for marker in self._format.markers:
             text = text.removeprefix(marker).lstrip()
-        try:
-            value, end = _decode(text)
-            calls = [self._call(one) for one in (value if isinstance(value, list) and value else [value])]
-        except (ValueError, RecursionError):
-            return None
-        return calls, _GAP.sub("", text[end:], count=1)
+        value, end = _JSON_DECODER.raw_decode(text)
+        objects = value if isinstance(value, list) and value else [value]
+        calls = [self._as_call(call) for call in objects]
+        return calls, _END_OF_CALL.sub("", text[end:], count=1)
 
-    def _call(self, value: object) -> ToolCall:
-        if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in self._names:
+    def _as_call(self, value: object) -> ToolCall:
+        if not isinstance(value, dict):
+            raise ValueError("not an object")
+        name = value.get("name")
+        if not isinstance(name, str) or name not in self._function_names:
             raise ValueError("not a call of a known tool")
         arguments = value.get("arguments", value.get("parameters", {}))
         if isinstance(arguments, str):
@@ -99,4 +128,5 @@ class CallReader:
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
         # Infinities and lone surrogates raise ValueErrors here, and could not be sent.
-        return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode())
+        encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        return ToolCall(name, encoded.decode())

@@ -20,8 +20,8 @@ from seamline.engine.ranks.messages import Failed, Report, StepOutput
 from seamline.errors import EngineError, InputError
 from seamline.executor.descriptor import Segment, StepDescriptor
 from seamline.kernels.sampling import SampleRequest, SampleResult
-from seamline.server.reasoning import CLOSE, OPEN, ReasoningReader
-from seamline.server.tool_calls import FORMS, CallReader
+from seamline.server.reasoning import THINK_END, THINK_START, ReasoningParser
+from seamline.server.tool_calls import TOOL_CALL_FORMATS, ToolCallParser
 from seamline.vision.config import VisionConfig
 from seamline.vision.files import FORMATS
 from seamline.vision.processor import Processor
@@ -78,22 +78,25 @@ def _pieces(text, rng):
 
 def tool_calls(rng, folder):
     """A model's output is never refused, and reads the same in any pieces."""
-    form = rng.choice(list(FORMS.values()))
+    form = rng.choice(list(TOOL_CALL_FORMATS.values()))
     calls = [("f", mutated({"a": [1, "é"], "b": {"c": 0.5}}, rng)), ("g", {})][: rng.choice([1, 2])]
     text = damaged(rng.choice(["", "Well. "]) + form.write(calls), rng, [*TEXTS, *form.markers, "[" * 3000, '"', ";"])
-    reader, content = CallReader(form, {"f", "g"}), ""
+    reader, content = ToolCallParser(form, {"f", "g"}), ""
     for piece in _pieces(text, rng):
         content += reader.read(piece, final=False)[0]
     rest, found = reader.read("", final=True)
-    assert (content + rest, found) == CallReader(form, {"f", "g"}).read(text, final=True)
+    assert (content + rest, found) == ToolCallParser(form, {"f", "g"}).read(text, final=True)
     assert all(isinstance(json.loads(call.arguments), dict) for call in found)
 
 
 def reasoning(rng, folder):
-    text, opened = damaged(f" {OPEN}\nHm. {CLOSE}\n\nYes.", rng, [OPEN, CLOSE, "<", "</", "\n"]), rng.random() < 0.5
-    reader = ReasoningReader(opened=opened)
+    text, opened = (
+        damaged(f" {THINK_START}\nHm. {THINK_END}\n\nYes.", rng, [THINK_START, THINK_END, "<", "</", "\n"]),
+        rng.random() < 0.5,
+    )
+    reader = ReasoningParser(opened=opened)
     parts = [reader.read(piece, final=False) for piece in _pieces(text, rng)] + [reader.read("", final=True)]
-    assert tuple(map("".join, zip(*parts, strict=True))) == ReasoningReader(opened=opened).read(text, final=True)
+    assert tuple(map("".join, zip(*parts, strict=True))) == ReasoningParser(opened=opened).read(text, final=True)
 
 
 @contextmanager

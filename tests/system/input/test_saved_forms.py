@@ -84,7 +84,7 @@ def test_an_adapter_gives_pefts_logprobs(tiny, home, resave):
 
 
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "with a token to add", "vocab.json and merges.txt"])
-def test_a_tokenizer_and_its_template_give_the_same_ids_also_through_transformers(vocabulary, home, resave):
+def test_a_tokenizer_and_its_template_give_the_same_ids_unless_transformers_must_read_them(vocabulary, home, resave):
     folder, config = byte_model.write(home), {"bos_token": "<s>", "eos_token": "</s>"}
     (folder / "chat_template.jinja").write_text("{% for m in messages %}\né{{ m.content }}\n{% endfor %}\n", "utf-8")
     if vocabulary == "with a token to add":
@@ -96,9 +96,16 @@ def test_a_tokenizer_and_its_template_give_the_same_ids_also_through_transformer
         (folder / "merges.txt").write_text("#version: 0.2\na b\n")
         config["tokenizer_class"] = "GPT2Tokenizer"
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    ids = Tokenizer(resave(folder)).encode_chat([{"role": "user", "content": "ab<né>"}])
+    chat = [{"role": "user", "content": "ab<né>"}]
+    ids = Tokenizer(folder).encode_chat(chat)
     inner = {"tokenizer.json": [*"ab<né>".encode()], "with a token to add": [*b"ab", 259]}
     assert ids == [*"é".encode(), *inner.get(vocabulary, [256, *"<né>".encode()]), *b"\n"]
+    resaved = Tokenizer(resave(folder))
+    if vocabulary == "tokenizer.json":
+        assert resaved.encode_chat(chat) == ids
+    else:
+        with pytest.raises(seamline.InputError, match="UTF-8 without a BOM"):
+            resaved.encode_chat(chat)
 
 
 def test_a_damaged_file_that_the_tokenizer_does_not_need_is_no_fault(tmp_path):

@@ -101,10 +101,10 @@ def test_warm_up_loads_what_the_first_grammar_needs(talking):
 def test_a_starting_engine_checks_requests_before_it_reads_a_weight(tiny):
     with watching() as inside:
         with seamline.Engine.starting(tiny("llama"), threads=1) as engine:
-            requests = engine.parser.requests(None, SHORT, TEXT)
+            requests = engine.prepare(None, SHORT, TEXT)
             assert not inside.read
             with pytest.raises(seamline.EngineError, match="no weights yet"):
-                list(engine.run(engine.parser.requests(None, SHORT, TEXT)))
+                list(engine.run(engine.prepare(None, SHORT, TEXT)))
         with engine:
             assert inside.read
             assert [len(result["output_ids"]) for result in engine.run(requests)] == [3]

@@ -1,1 +1,1 @@
-"""From a caller's arguments to requests, and from their progress to results."""
+"""From a caller's arguments to requests (`parser`), and from their progress to results (`output_builder`)."""

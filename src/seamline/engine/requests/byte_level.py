@@ -28,10 +28,10 @@ _KIMI_PATTERN = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KIMI_RESERVED_TOKENS = 256
-_MOST_ADDED_TOKENS = 1 << 16
+_MAX_ADDED_TOKENS = 1 << 16
 
 
-def split_bytes(pattern: str, *, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
+def byte_level_pre_tokenizer(pattern: str, *, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
     """Splits a text into the matches of `pattern`, and spells each in the byte alphabet."""
     words = pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated")
     letters = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
@@ -43,21 +43,19 @@ def read_tiktoken(path: Path, added: Mapping[str, Any], named: Collection[str]) 
 
     `added` is the `added_tokens_decoder` of its settings, which names some of the ids that follow the file's.
     """
-    entries = (line.split() for line in read_text(path).splitlines() if line.strip())
-    ranks = {base64.b64decode(token).decode("latin-1").translate(_LETTER_OF): int(rank) for token, rank in entries}
-    # tiktoken joins the two neighbours whose join has the lowest rank, however that token is cut in two.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    backend = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    backend.pre_tokenizer = split_bytes(_KIMI_PATTERN)
+    ranks = {}
+    for line in read_text(path).splitlines():
+        if line.strip():
+            encoded, rank = line.split()
+            spelling = base64.b64decode(encoded).decode("latin-1").translate(_LETTER_OF)
+            ranks[spelling] = int(rank)
+    backend = tokenizers.Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))
+    backend.pre_tokenizer = byte_level_pre_tokenizer(_KIMI_PATTERN)
     backend.decoder = decoders.ByteLevel()
 
-    end = max([len(ranks) + _KIMI_RESERVED_TOKENS, *(int(token_id) + 1 for token_id in added)])
-    if end > len(ranks) + _MOST_ADDED_TOKENS:
+    highest_added_id = max(map(int, added), default=0)
+    end = max(len(ranks) + _KIMI_RESERVED_TOKENS, highest_added_id + 1)
+    if end > len(ranks) + _MAX_ADDED_TOKENS:
         raise CheckpointError(f"added_tokens_decoder has the id {end - 1}, far beyond those of {path.name}")
     tokens = []
     for token_id in range(len(ranks), end):
@@ -66,3 +64,14 @@ def read_tiktoken(path: Path, added: Mapping[str, Any], named: Collection[str]) 
         tokens.append(AddedToken(entry["content"], special=special, normalized=False))
     backend.add_tokens(tokens)
     return backend
+
+
+def _merges(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
+    """tiktoken joins the two neighbours whose join has the lowest rank, however that token is cut in two."""
+    merges = []
+    for token in sorted(ranks, key=ranks.__getitem__):
+        for cut in range(1, len(token)):
+            left, right = token[:cut], token[cut:]
+            if left in ranks and right in ranks:
+                merges.append((left, right))
+    return merges

@@ -7,7 +7,10 @@ import bisect
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from seamline.engine.records import TokenText
+from seamline.engine.requests.stop_strings import StopFinder
 
 
 class Vocabulary(Protocol):
@@ -24,20 +27,8 @@ class TextRules:
     stop_ids: frozenset[int] = frozenset()
     keep_stop: bool = False
     skip_special: bool = True
-    unskipped: frozenset[int] = frozenset()  # special tokens that are shown all the same, such as a tool call's tag
+    shown_special_ids: frozenset[int] = frozenset()  # even with `skip_special`
     starts_text: bool = False  # as a chat's answer does, where a raw completion continues its prompt
-
-    def hides(self, token: int, vocabulary: Vocabulary) -> bool:
-        skipped = self.skip_special and vocabulary.is_special(token) and token not in self.unskipped
-        return skipped or (token in self.stop_ids and not self.keep_stop)
-
-
-class Share(NamedTuple):
-    """What one token adds to the text."""
-
-    offset: int  # of the character that holds its first byte
-    data: bytes  # nothing if it is skipped, and only a part if a stop string begins inside it
-    is_first: bool  # whether nothing came before it in a text that it starts
 
 
 class Detokenizer:
@@ -46,131 +37,127 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self._vocabulary = vocabulary
         self._rules = rules
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._at_start = rules.starts_text
-        self._decoded = 0  # characters so far
-        self._certain = 0  # how many of those belong to the text, whatever follows
-        self._unread = ""  # the last of them, which `take_text` has not returned
         self._finished = False
-        # A stop string may be spelled with skipped tokens, or around them, so it is sought both ways.
-        self._shown_stops = _StopFinder(rules.stops)
-        self._spelled_stops = _StopFinder(rules.stops)
-        self._shares: list[Share] = []
-        self._ends: list[int] = []  # for each token, the characters that it and those before it have begun
-        self._shares_taken = 0
+        self._num_decoded = 0  # characters so far
+        self._num_certain = 0  # how many of those belong to the text, whatever follows
+        self._untaken_text = ""  # the last of them, which `take_text` has not returned
+        # A stop string may be spelled around hidden tokens, or with them, so it is sought both ways.
+        self._stops_without_hidden = StopFinder(rules.stops)
+        self._stops_with_hidden = StopFinder(rules.stops)
+        self._token_texts: list[TokenText] = []
+        self._token_ends: list[int] = []  # for each token, the characters that it and those before it have begun
+        self._num_tokens_taken = 0
+
+    def hides(self, token: int) -> bool:
+        """Whether the text leaves this token out."""
+        rules = self._rules
+        if token in rules.stop_ids and not rules.keep_stop:
+            return True
+        return rules.skip_special and self._vocabulary.is_special(token) and token not in rules.shown_special_ids
 
     def add(self, token: int) -> str | None:
         """Returns the stop string that this token completes, if any. The text is then final."""
-        rules, vocabulary = self._rules, self._vocabulary
-        hidden = rules.hides(token, vocabulary)
-        piece = vocabulary.piece(token, is_first=self._at_start)
-        start = self._decoded
-        fresh = self._decode(b"" if hidden else piece)
-        self._at_start = self._at_start and (hidden or not vocabulary.piece(token))
+        rules = self._rules
+        hidden = self.hides(token)
+        piece = self._vocabulary.piece(token, is_first=self._at_start)
+        position = self._num_decoded
+        new_text = self._decode(b"" if hidden else piece)
+        if self._at_start and not hidden and self._vocabulary.piece(token):
+            self._at_start = False
 
         if token in rules.stop_ids or not rules.stops:
-            self._certain = self._decoded
+            self._num_certain = self._num_decoded
             return None
         if hidden:
-            spelled = piece.decode(errors="replace")
-            matches = self._spelled_stops.feed(spelled, [start] * len(spelled), shown=False)
+            matches = self._stops_with_hidden.feed(piece.decode(errors="replace"), position, hidden=True)
         else:
-            places = range(start, self._decoded)
-            matches = self._shown_stops.feed(fresh, places) + self._spelled_stops.feed(fresh, places)
+            matches = self._stops_without_hidden.feed(new_text, position)
+            matches += self._stops_with_hidden.feed(new_text, position)
         if not matches:
-            self._certain = min([self._decoded, *self._shown_stops.held[:1], *self._spelled_stops.held[:1]])
+            self._num_certain = min(
+                self._stops_without_hidden.certain_length(self._num_decoded),
+                self._stops_with_hidden.certain_length(self._num_decoded),
+            )
             return None
         # The stop that ends first wins, so that the outcome does not depend on how the text was cut into tokens.
         match = min(matches)
-        self._cut(match.end if rules.keep_stop else match.start)
+        self._truncate(match.end if rules.keep_stop else match.start)
         return match.stop
 
-    def spell(self, token: int, *, is_last: bool = False) -> str:
+    def preview(self, token: int, *, is_last: bool = False) -> str:
         """The characters that `token` would complete if it came next. A hidden token is spelled out all the same."""
         piece = self._vocabulary.piece(token, is_first=self._at_start)
-        unfinished = self._decoder.getstate()[0]
-        if self._rules.hides(token, self._vocabulary):
-            return _text(unfinished, is_last) + _text(piece, True)
-        return _text(unfinished + piece, is_last)
+        pending = self._pending_bytes()
+        if self.hides(token):
+            return _decode_utf8(pending, final=is_last) + _decode_utf8(piece, final=True)
+        return _decode_utf8(pending + piece, final=is_last)
 
     def finish(self) -> None:
         """Release what was held back. A character that was cut short becomes U+FFFD."""
-        if not self._finished:
-            rest = self._decoder.decode(b"", final=True)
-            self._unread += rest
-            self._decoded = self._certain = self._decoded + len(rest)
-            self._finished = True
+        if self._finished:
+            return
+        rest = self._utf8.decode(b"", final=True)
+        self._untaken_text += rest
+        self._num_decoded += len(rest)
+        self._num_certain = self._num_decoded
+        self._finished = True
 
     def take_text(self) -> str:
         """The text that has become certain since the last call."""
-        count = len(self._unread) - (self._decoded - self._certain)
-        text, self._unread = self._unread[:count], self._unread[count:]
+        num_uncertain = self._num_decoded - self._num_certain
+        length = len(self._untaken_text) - num_uncertain
+        text = self._untaken_text[:length]
+        self._untaken_text = self._untaken_text[length:]
         return text
 
-    def take_shares(self) -> list[Share]:
+    def take_token_texts(self) -> list[TokenText]:
         """One for each further token whose part in the text has become certain. In the end, they join to the text."""
-        first = self._shares_taken
-        self._shares_taken = len(self._shares) if self._finished else bisect.bisect_right(self._ends, self._certain)
-        return self._shares[first : self._shares_taken]
+        first = self._num_tokens_taken
+        if self._finished:
+            self._num_tokens_taken = len(self._token_texts)
+        else:
+            self._num_tokens_taken = bisect.bisect_right(self._token_ends, self._num_certain)
+        return self._token_texts[first : self._num_tokens_taken]
+
+    def _pending_bytes(self) -> bytes:
+        """The start of a character whose other bytes are still to come."""
+        return self._utf8.getstate()[0]
 
     def _decode(self, data: bytes) -> str:
-        unfinished = self._decoder.getstate()[0]
-        offset = self._decoded + (_characters(unfinished + data[:1]) - 1 if data else 0)
-        fresh = self._decoder.decode(data)
-        self._unread += fresh
-        self._decoded += len(fresh)
-        self._shares.append(Share(max(offset, self._shares[-1].offset if self._shares else 0), data, self._at_start))
-        self._ends.append(self._decoded + _characters(self._decoder.getstate()[0]))
-        return fresh
+        """Note one token's bytes, and return the characters that they complete."""
+        offset = self._num_decoded
+        if data:  # its first byte either continues the pending character or starts one after it
+            offset += _count_characters(self._pending_bytes() + data[:1]) - 1
+        if self._token_texts:
+            offset = max(offset, self._token_texts[-1].offset)
+        new_text = self._utf8.decode(data)
+        self._untaken_text += new_text
+        self._num_decoded += len(new_text)
+        self._token_texts.append(TokenText(offset, data, self._at_start))
+        self._token_ends.append(self._num_decoded + _count_characters(self._pending_bytes()))
+        return new_text
 
-    def _cut(self, length: int) -> None:
-        """End the text after `length` characters, and take what follows out of the tokens' shares."""
-        self._certain, self._finished = length, True
-        data = b"".join(share.data for share in self._shares)
-        kept = bisect.bisect_right(range(len(data) + 1), length, key=lambda end: _characters(data[:end])) - 1
-        surplus = len(data) - kept
-        for index in reversed(range(self._shares_taken, len(self._shares))):
-            offset, own, is_first = self._shares[index]
-            dropped = min(surplus, len(own))
-            self._shares[index] = Share(min(offset, length), own[: len(own) - dropped], is_first)
+    def _truncate(self, length: int) -> None:
+        """End the text after `length` characters, and take what follows away from the tokens that wrote it."""
+        self._num_certain = length
+        self._finished = True
+        data = b"".join(token_text.data for token_text in self._token_texts)
+        byte_counts = range(len(data) + 1)
+        kept_bytes = bisect.bisect_right(byte_counts, length, key=lambda count: _count_characters(data[:count])) - 1
+        surplus = len(data) - kept_bytes
+        for index in reversed(range(self._num_tokens_taken, len(self._token_texts))):
+            offset, own_data, is_first = self._token_texts[index]
+            dropped = min(surplus, len(own_data))
+            self._token_texts[index] = TokenText(min(offset, length), own_data[: len(own_data) - dropped], is_first)
             surplus -= dropped
 
 
-class _Match(NamedTuple):
-    end: int  # a position in the shown text, like `start`
-    start: int
-    stop: str
-
-
-class _StopFinder:
-    """Finds stop strings in characters that arrive piece by piece, each with its position in the shown text."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._tail = ""  # the longest ending that a stop string could continue
-        self.held: list[int] = []  # the positions of its characters
-
-    def feed(self, fresh: str, places: Sequence[int], *, shown: bool = True) -> list[_Match]:
-        """The stops that end within `fresh`. Characters that are not `shown` take no room in the text."""
-        text, places = self._tail + fresh, [*self.held, *places]
-        found = [(text.find(stop), stop) for stop in self._stops]
-        partial = min(_start_of_partial(text, stop) for stop in self._stops)
-        self._tail, self.held = text[partial:], places[partial:]
-        return [_Match(places[at + len(stop) - 1] + shown, places[at], stop) for at, stop in found if at >= 0]
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` begins that `stop` could continue; the length of `text` if there is none."""
-    at = text.find(stop[0], max(len(text) - len(stop), 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
-
-
-def _text(data: bytes, final: bool) -> str:
+def _decode_utf8(data: bytes, *, final: bool) -> str:
     """Unless `final`, a character that is cut short at the end is left out."""
     return codecs.utf_8_decode(data, "replace", final)[0]
 
 
-def _characters(data: bytes) -> int:
+def _count_characters(data: bytes) -> int:
     return len(data.decode(errors="replace"))

@@ -25,13 +25,13 @@ DRAIN_SIGNALS = {signal.SIGINT, signal.SIGTERM}  # a service manager sends them 
 
 
 class Fault(NamedTuple):
-    source: int | None  # its place in the list. None if the trial was killed
+    source_index: int | None  # None if the trial was killed
     cause: str
 
 
 def first_fault(sources: Sequence[str]) -> Fault | None:
     """The first of these grammars that llguidance cannot use."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, DRAIN_SIGNALS)  # the child inherits this
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, DRAIN_SIGNALS)  # the child inherits this
     try:
         trial = subprocess.Popen(
             [sys.executable, "-P", "-S", __file__],
@@ -41,9 +41,10 @@ def first_fault(sources: Sequence[str]) -> Fault | None:
             env={**os.environ, "PYTHONPATH": str(Path(llguidance.__file__).parents[1])},
         )
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
     printed, _ = trial.communicate(json.dumps(sources).encode())
-    if trial.returncode < 0 and -trial.returncode != signal.SIGKILL:  # which comes from outside, as for lack of memory
+    ended_by_signal = trial.returncode < 0
+    if ended_by_signal and -trial.returncode != signal.SIGKILL:  # SIGKILL comes from outside, as for lack of memory
         return Fault(None, f"it nests too deeply, or takes over {CPU_SECONDS} seconds to compile")
     if trial.returncode:
         raise subprocess.CalledProcessError(trial.returncode, trial.args)

@@ -16,7 +16,7 @@ SchemaPath = tuple[str | int, ...]
 
 LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a float64, and needs it within an int64
 SMALLEST_BOUND = 1e-15
-MOST_ENUMERATED_ITEMS = 5  # a set of so many possible items can be listed in 326 ways
+MAX_ENUMERATED_ITEMS = 5  # a set of so many possible items can be listed in 326 ways
 
 _MAPS_OF_SCHEMAS = ("$defs", "definitions", "properties", "patternProperties")
 _SCHEMAS_OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems")
@@ -76,8 +76,9 @@ _LOOKAHEAD = re.compile(r"\(\?([=!])((?:\\.|\[(?:\\.|[^]\\])*+\]|[^()\\[])*+)\)"
 
 
 def make_enforceable(root: object) -> None:
+    """Apply every rule to every subschema, in place."""
     for _, schema in list(subschemas(root)):
-        _drop_idle_keywords(schema)
+        _drop_vacuous_keywords(schema)
         _rewrite_unevaluated(schema)
         _rewrite_format(schema)
         _rewrite_lookaheads(schema)
@@ -93,11 +94,13 @@ def subschemas(root: object, path: SchemaPath = ()) -> Iterator[tuple[SchemaPath
     if not isinstance(root, dict):
         return
     for keyword in _MAPS_OF_SCHEMAS:
-        if isinstance(named := root.get(keyword), dict):
+        named = root.get(keyword)
+        if isinstance(named, dict):
             for name, child in named.items():
                 yield from subschemas(child, (*path, keyword, name))
     for keyword in _SCHEMAS_OR_LISTS:
-        if isinstance(children := root.get(keyword), list):
+        children = root.get(keyword)
+        if isinstance(children, list):
             for index, child in enumerate(children):
                 yield from subschemas(child, (*path, keyword, index))
         else:
@@ -107,20 +110,21 @@ def subschemas(root: object, path: SchemaPath = ()) -> Iterator[tuple[SchemaPath
 
 def field_name(path: SchemaPath) -> str:
     """As the user thinks of it, such as `Order.lines[].price`."""
-    name, steps = "", iter(path)
-    for step in steps:
-        if step in _MAPS_OF_SCHEMAS:
-            name += f".{next(steps)}"
-        elif step in _SCHEMAS_OF_ITEMS:
+    name = ""
+    keys = iter(path)
+    for key in keys:
+        if key in _MAPS_OF_SCHEMAS:
+            name += f".{next(keys)}"
+        elif key in _SCHEMAS_OF_ITEMS:
             name += "[]"
-        elif step in _SCHEMAS_OF_VALUES:
+        elif key in _SCHEMAS_OF_VALUES:
             name += ".*"
     return name.removeprefix(".")
 
 
-def _drop_idle_keywords(schema: Schema) -> None:
-    for keyword, idle_values in _FORBIDS_NOTHING.items():
-        if keyword in schema and schema[keyword] in idle_values:
+def _drop_vacuous_keywords(schema: Schema) -> None:
+    for keyword, vacuous_values in _FORBIDS_NOTHING.items():
+        if keyword in schema and schema[keyword] in vacuous_values:
             del schema[keyword]
     if "if" not in schema or not schema.keys() & {"then", "else"}:
         for keyword in ("if", "then", "else"):
@@ -140,7 +144,8 @@ def _rewrite_unevaluated(schema: Schema) -> None:
 
 def _rewrite_format(schema: Schema) -> None:
     """The standard makes a format only an annotation, so one that we do not know, such as `path`, forbids nothing."""
-    if isinstance(name := schema.get("format"), str) and name not in _ENFORCED_FORMATS:
+    name = schema.get("format")
+    if isinstance(name, str) and name not in _ENFORCED_FORMATS:
         del schema["format"]
         if name in _OTHER_FORMATS:
             _require(schema, _OTHER_FORMATS[name])
@@ -206,7 +211,8 @@ def _close_tight_bounds(schema: Schema) -> None:
     highs = [schema[key] for key in ("maximum", "exclusiveMaximum") if isinstance(schema.get(key), (int, float))]
     if not lows or not highs:
         return
-    low, high = max(lows), min(highs)
+    low = max(lows)
+    high = min(highs)
     if not 0 < high - low < 1:
         return
     digits = 15 - len(str(abs(int(low))))  # as many decimals as a float64 holds safely
@@ -219,8 +225,10 @@ def _close_tight_bounds(schema: Schema) -> None:
 
 
 def _rewrite_property_names(schema: Schema, root: object) -> None:
+    """Keys that the schema lists become `properties`, and keys of one form become `patternProperties`."""
     names = _resolved(schema.get("propertyNames"), root)
-    properties, values = schema.get("properties", {}), schema.get("additionalProperties", True)
+    properties = schema.get("properties", {})
+    values = schema.get("additionalProperties", True)
     if names is None or not isinstance(properties, dict):
         return
     limits = {keyword: value for keyword, value in names.items() if keyword not in {"type", *_ANNOTATIONS}}
@@ -236,9 +244,11 @@ def _rewrite_property_names(schema: Schema, root: object) -> None:
         keys = [name if isinstance(name, str) else json.dumps(name) for name in listed]  # as for an IntEnum
         schema["properties"] = {key: properties.get(key, values) for key in keys}
         schema["additionalProperties"] = False
-    elif not properties and (pattern := _key_pattern(limits)):
-        del schema["propertyNames"]
-        schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+    elif not properties:
+        pattern = _key_pattern(limits)
+        if pattern:
+            del schema["propertyNames"]
+            schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
 
 
 def _key_pattern(limits: Schema) -> str | None:
@@ -259,7 +269,7 @@ def _rewrite_unique_items(schema: Schema, root: object) -> None:
     listed = _listed_values(_resolved(schema.get("items"), root) or {}, root)
     if listed is None or "prefixItems" in schema:
         return
-    if len(listed) <= MOST_ENUMERATED_ITEMS:
+    if len(listed) <= MAX_ENUMERATED_ITEMS:
         orders = (itertools.permutations(listed, length) for length in range(len(listed) + 1))
         arrays = {"enum": [list(order) for order in itertools.chain(*orders)]}
         no_array = {"type": ["null", "boolean", "number", "string", "object"]}  # of which the keyword says nothing
@@ -283,7 +293,10 @@ def _listed_values(schema: Schema, root: object) -> list[object] | None:
 
 
 def _own_values(schema: Schema) -> list[object] | None:
-    kind, least, most = schema.get("type"), schema.get("minimum"), schema.get("maximum")
+    """As `_listed_values`, for a schema that is no union."""
+    kind = schema.get("type")
+    least = schema.get("minimum")
+    most = schema.get("maximum")
     if "const" in schema:
         return [schema["const"]]
     if isinstance(schema.get("enum"), list):
@@ -292,7 +305,7 @@ def _own_values(schema: Schema) -> list[object] | None:
         return [False, True]
     if kind == "null":
         return [None]
-    if kind == "integer" and isinstance(least, int) and isinstance(most, int) and most - least < MOST_ENUMERATED_ITEMS:
+    if kind == "integer" and isinstance(least, int) and isinstance(most, int) and most - least < MAX_ENUMERATED_ITEMS:
         return list(range(least, most + 1))
     return None
 
@@ -307,11 +320,13 @@ def _resolved(schema: object, root: object) -> Schema | None:
     if not isinstance(reference, str) or schema.keys() - {"$ref", *_ANNOTATIONS} or not reference.startswith("#/"):
         return schema
     target = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else None
 
 
 def _require(schema: Schema, also: Schema | bool) -> None:
-    if isinstance(others := schema.setdefault("allOf", []), list):
+    """Make a value fit `also`, beside all that `schema` demands."""
+    others = schema.setdefault("allOf", [])
+    if isinstance(others, list):
         others.append(also)

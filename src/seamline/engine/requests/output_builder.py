@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from seamline.engine.records import FinishReason, LogprobEntry, Result
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
-from seamline.engine.requests.request import Acceptance, FinishReason, HiddenStates, Logprobs, Request
+from seamline.engine.requests.request import Acceptance, HiddenStates, Logprobs, Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.kernels.sampling import SampleResult
-
-Result = dict[str, Any]
-Entry = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
 class OutputBuilder:
@@ -22,87 +20,113 @@ class OutputBuilder:
         self._tokenizer = tokenizer
         self._incremental = incremental
         self._detokenizer = Detokenizer(tokenizer, request.text_rules)
-        self._begun = False
-        self._tokens = self._hidden_rows = 0  # that earlier results have held
+        # What earlier results have held.
+        self._is_first_result = True
+        self._num_tokens = 0
+        self._num_hidden_rows = 0
         self._text = ""
         self._lists: dict[str, list[Any]] = {}
 
-    def result(self, tokens: int, finish: FinishReason | None) -> Result:
-        """The request as it stood with `tokens` of output. The loop may have gone further since."""
+    def build(self, completion_tokens: int, finish_reason: FinishReason | None) -> Result:
+        """The request as it stood with so many tokens of output. The loop may have gone further since."""
         request = self.request
-        fresh = request.tokens[request.prompt_tokens + self._tokens : request.prompt_tokens + tokens]
+        output_start = request.prompt_tokens
+        new_ids = request.tokens[output_start + self._num_tokens : output_start + completion_tokens]
         meta_info: dict[str, Any] = {
-            "finish_reason": finish,
+            "finish_reason": finish_reason,
             "prompt_tokens": request.prompt_tokens,
-            "completion_tokens": tokens,
+            "completion_tokens": completion_tokens,
             "cached_tokens": request.cached_tokens or 0,
         }
-        if wanted := request.logprobs:
-            scored = [] if self._begun else self._scored_prompt(wanted)
-            prompt_reader = Detokenizer(self._tokenizer, TextRules(skip_special=False))
-            meta_info |= self._logprobs("input", scored, prompt_reader, ends=True)
-            # An abort comes after the last token, whose entry a stream has sent by then.
-            ends = finish is not None and finish["type"] != "abort"
-            meta_info |= self._logprobs("output", request.chosen[self._tokens : tokens], self._detokenizer, ends=ends)
+        if request.logprobs:
+            meta_info |= self._input_logprobs(request.logprobs)
+            meta_info |= self._output_logprobs(request.logprobs, completion_tokens, finish_reason)
         else:
-            for token in fresh:
+            for token in new_ids:
                 self._detokenizer.add(token)
-        if finish:
+        if finish_reason:
             self._detokenizer.finish()
         if request.hidden_states:
-            meta_info["hidden_states"] = self._hidden_states(request.hidden_states, tokens)
-        if finish and request.acceptance:
-            meta_info |= _reported(request.acceptance)
-        self._begun, self._tokens = True, tokens
-        self._text = ("" if self._incremental else self._text) + self._detokenizer.take_text()
-        return {"text": self._text, "output_ids": self._grown("output_ids", fresh), "meta_info": meta_info}
+            meta_info["hidden_states"] = self._hidden_states(request.hidden_states, completion_tokens)
+        if finish_reason and request.acceptance:
+            meta_info |= _speculation_info(request.acceptance)
 
-    def _grown(self, name: str, fresh: list[Any]) -> list[Any]:
+        self._is_first_result = False
+        self._num_tokens = completion_tokens
+        new_text = self._detokenizer.take_text()
+        self._text = new_text if self._incremental else self._text + new_text
+        return {"text": self._text, "output_ids": self._extend("output_ids", new_ids), "meta_info": meta_info}
+
+    def _extend(self, name: str, new_items: list[Any]) -> list[Any]:
         """One of a result's lists. Each result has its own copy, and they share the entries."""
         if self._incremental:
-            return fresh
-        self._lists.setdefault(name, []).extend(fresh)
-        return self._lists[name][:]
+            return new_items
+        items = self._lists.setdefault(name, [])
+        items += new_items
+        return items[:]
 
-    def _hidden_states(self, wanted: HiddenStates, tokens: int) -> list[Any]:
+    def _hidden_states(self, wanted: HiddenStates, completion_tokens: int) -> list[Any]:
         """The last token of the output has not been fed to the model, so it has none."""
-        fresh = wanted.rows[self._hidden_rows : self.request.prompt_tokens + max(tokens - 1, 0)]
-        self._hidden_rows += len(fresh)
-        by_tap = [
-            self._grown(f"tap {tap}", [np.frombuffer(rows[index], np.float32).tolist() for rows in fresh])
-            for index, tap in enumerate(wanted.taps)
-        ]
-        return by_tap if wanted.listed else by_tap[0]
+        num_fed = self.request.prompt_tokens + max(completion_tokens - 1, 0)
+        new_rows = wanted.rows[self._num_hidden_rows : num_fed]
+        self._num_hidden_rows += len(new_rows)
+        by_layer = []
+        for index, tap in enumerate(wanted.taps):
+            vectors = [np.frombuffer(row[index], np.float32).tolist() for row in new_rows]
+            by_layer.append(self._extend(f"tap {tap}", vectors))
+        return by_layer if wanted.by_layer else by_layer[0]
 
-    def _scored_prompt(self, wanted: Logprobs) -> list[SampleResult]:
+    def _input_logprobs(self, wanted: Logprobs) -> dict[str, Any]:
         request = self.request
-        first = request.tokens[wanted.start : min(wanted.start + 1, request.prompt_tokens)]
-        return [*map(SampleResult, first), *request.scored]
+        scored = []
+        if self._is_first_result and wanted.start < request.prompt_tokens:
+            first_entry = SampleResult(request.tokens[wanted.start])  # which has no logprob
+            scored = [first_entry, *request.scored]
+        detokenizer = Detokenizer(self._tokenizer, TextRules(skip_special=False))
+        return self._logprob_lists("input", wanted, scored, detokenizer, is_complete=True)
 
-    def _logprobs(
-        self, side: str, answers: Sequence[SampleResult], reader: Detokenizer, *, ends: bool
+    def _output_logprobs(
+        self, wanted: Logprobs, completion_tokens: int, finish_reason: FinishReason | None
     ) -> dict[str, Any]:
-        """The entries of these tokens, which `reader` is fed on the way. With `ends`, no token follows them."""
-        wanted = self.request.logprobs
-        assert wanted
+        """This also feeds the new tokens to the detokenizer, since an entry's text depends on those before it."""
+        sampled = self.request.output_logprobs[self._num_tokens : completion_tokens]
+        # An abort comes after the last token, whose entry a stream has sent by then.
+        is_complete = finish_reason is not None and finish_reason["type"] != "abort"
+        return self._logprob_lists("output", wanted, sampled, self._detokenizer, is_complete=is_complete)
 
-        def entry(logprob: float | None, token: int, is_last: bool) -> Entry:
-            return logprob, token, reader.spell(token, is_last=is_last) if wanted.with_text else None
+    def _logprob_lists(
+        self,
+        side: str,
+        wanted: Logprobs,
+        samples: Sequence[SampleResult],
+        detokenizer: Detokenizer,
+        *,
+        is_complete: bool,
+    ) -> dict[str, Any]:
+        """The entries of these tokens, which `detokenizer` is fed on the way. If `is_complete`, none follows them."""
 
-        entries: list[Entry] = []
-        tops: list[list[Entry] | None] = []
-        for count, drawn in enumerate(answers, 1):
-            is_last = ends and count == len(answers)
-            entries.append(entry(drawn.logprob, drawn.token, is_last))
-            tops.append(None if drawn.logprob is None else [entry(*pair, is_last) for pair in drawn.top])
-            reader.add(drawn.token)
+        def entry(logprob: float | None, token: int, is_last: bool) -> LogprobEntry:
+            text = detokenizer.preview(token, is_last=is_last) if wanted.with_text else None
+            return logprob, token, text
+
+        entries: list[LogprobEntry] = []
+        top_entries: list[list[LogprobEntry] | None] = []
+        for count, sample in enumerate(samples, 1):
+            is_last = is_complete and count == len(samples)
+            entries.append(entry(sample.logprob, sample.token, is_last))
+            if sample.logprob is None:
+                top_entries.append(None)
+            else:
+                top_entries.append([entry(logprob, token, is_last) for logprob, token in sample.top])
+            detokenizer.add(sample.token)
+
         lists: dict[str, list[Any]] = {f"{side}_token_logprobs": entries}
         if wanted.top:
-            lists[f"{side}_top_logprobs"] = tops
-        return {name: self._grown(name, fresh) for name, fresh in lists.items()}
+            lists[f"{side}_top_logprobs"] = top_entries
+        return {name: self._extend(name, new_items) for name, new_items in lists.items()}
 
 
-def _reported(acceptance: Acceptance) -> dict[str, float]:
+def _speculation_info(acceptance: Acceptance) -> dict[str, float]:
     return {
         "spec_verify_ct": acceptance.steps,
         "spec_draft_token_num": acceptance.drafted,

@@ -2,16 +2,16 @@
 
 import hashlib
 import random
-import sys
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from seamline import values
 from seamline.engine.preparation.deployment import Deployment
+from seamline.engine.records import RequestPolicy
+from seamline.engine.requests.arguments import PromptArguments, split_by_prompt
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
-from seamline.engine.requests.grammar import GrammarCache
+from seamline.engine.requests.grammar_cache import GrammarCache
 from seamline.engine.requests.image_inputs import ImageInputs, MeasuredImages
+from seamline.engine.requests.output_limits import limit_hidden_states, limit_logprobs
 from seamline.engine.requests.prompt_images import PromptImages
 from seamline.engine.requests.request import HiddenStates, Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
@@ -20,244 +20,251 @@ from seamline.engine.settings import adapter_paths
 from seamline.errors import ContextLengthError, InputError
 from seamline.executor.descriptor import FINAL
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.values import one_of
+from seamline.values import BOOLEAN, Integer, Rule, error_prefix, invalid, one_of, token_ids, unicode_text
 
-OPTIONS = (
-    *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
-    *("return_hidden_states", "lora_path", "image_data", "add_special_tokens"),
-)
-MOST_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
+T = TypeVar("T")
+
+MAX_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
 MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
-CONTINUATION = TextRules()  # of a raw prompt
+DEFAULT_POLICY = RequestPolicy()
+
+
+class _PendingImages(NamedTuple):
+    """A prompt's images, which are encoded only once nothing else can refuse the call."""
+
+    label: str | None
+    images: MeasuredImages
+    requests: list[Request]
 
 
 class RequestParser:
     def __init__(
-        self, deployment: Deployment, tokenizer: Tokenizer, image_inputs: ImageInputs, check: Callable[[], None]
+        self,
+        deployment: Deployment,
+        tokenizer: Tokenizer,
+        image_inputs: ImageInputs,
+        check_running: Callable[[], None],
     ) -> None:
-        """`check` raises once the engine has stopped, which ends a long batch early."""
-        decoder, settings, sizes = deployment.decoder, deployment.job.settings, deployment.job.sizes
-        self._tokenizer, self._image_inputs, self._check = tokenizer, image_inputs, check
-        self._vocabulary, self._layers, self._hidden = decoder.vocabulary, decoder.layers, decoder.tapped
-        self._context, self._cache_tokens = sizes.context, sizes.pages * PAGE_TOKENS
-        self._adapters = list(adapter_paths(settings))
-        self.context = min(self._context, self._cache_tokens)  # of prompt and completion: so many tokens always fit
+        """`check_running` raises once the engine has stopped, which ends a long batch early."""
+        decoder = deployment.decoder
+        settings = deployment.job.settings
+        sizes = deployment.job.sizes
+        self._tokenizer = tokenizer
+        self._image_inputs = image_inputs
+        self._check_running = check_running
+        self._vocab_size = decoder.vocabulary
+        self._num_layers = decoder.layers
+        self._hidden_width = decoder.tapped
+        self._context_length = sizes.context
+        self._cache_tokens = sizes.pages * PAGE_TOKENS
+        self._adapter_names = list(adapter_paths(settings))
+        self._seed_source = random.Random(settings.random_seed)
         eos_ids = deployment.config.eos_ids | tokenizer.eos_ids
-        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < decoder.vocabulary)
-        self._seeds = random.Random(settings.random_seed)
-        self.grammars = GrammarCache(tokenizer, decoder.vocabulary, self._eos_ids)
+        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < self._vocab_size)
+
+        self.max_model_len = min(self._context_length, self._cache_tokens)  # so many tokens always fit
+        self.grammars = GrammarCache(tokenizer, self._vocab_size, self._eos_ids)
 
     def requests(
         self,
         prompt: object = None,
         sampling_params: object = None,
         input_ids: object = None,
-        text_rules: TextRules = CONTINUATION,
+        policy: RequestPolicy = DEFAULT_POLICY,
         /,
         **options: object,
     ) -> list[Request]:
-        """`n` requests for each prompt, in order. The sampling and each option may be a list with one value a prompt.
-
-        `text_rules` is for a chat to say how its answer is read. The sampling keys fill in the rest.
-        """
-        _refuse_unknown(options)
-        if (prompt is None) == (input_ids is None):
-            raise InputError(
-                "Give either prompt or input_ids." if prompt is None else "Give prompt or input_ids, not both."
-            )
-        many = is_batch(prompt, input_ids)
-        given: Any = values.array_to_list(input_ids) if prompt is None else prompt
-        prompts = given if many else [given]
-        samplings = _for_each("sampling_params", sampling_params, len(prompts))
-        columns = {name: _column(name, options.get(name), len(prompts), many) for name in OPTIONS}
-
-        requests, pictured = [], []
+        """`n` requests for each prompt, in order."""
+        requests: list[Request] = []
+        pending_images: list[_PendingImages] = []
         parsed: dict[int, SamplingParams] = {}  # by identity: prompts often share one dict, which can be large
-        for index, one in enumerate(prompts):
-            self._check()
-            with values.error_prefix(f"Prompt {index}" if many else None):
-                own = {name: column[index] for name, column in columns.items()}
-                tokens = self._tokens(one, own["add_special_tokens"], is_text=prompt is not None)
-                sampling = samplings[index]
-                if id(sampling) not in parsed:
-                    parsed[id(sampling)] = SamplingParams.parse(sampling, self._vocabulary)
-                measured = self._glance(tokens, own["image_data"])
-                samples = self._samples(measured.tokens if measured else tokens, parsed[id(sampling)], own, text_rules)
+        for arguments in split_by_prompt(prompt, sampling_params, input_ids, options):
+            self._check_running()
+            with error_prefix(arguments.label):
+                tokens = self._tokenize(arguments)
+                identity = id(arguments.sampling_params)
+                if identity not in parsed:
+                    parsed[identity] = SamplingParams.parse(arguments.sampling_params, self._vocab_size)
+                images = self._measure_images(tokens, arguments.options["image_data"])
+                if images:
+                    tokens = images.tokens
+                samples = self._samples_of_prompt(tokens, parsed[identity], arguments.options, policy)
             requests += samples
-            pictured += [(index, measured, samples)] if measured else []
+            if images:
+                pending_images.append(_PendingImages(arguments.label, images, samples))
 
-        if (size := sum(measured.feature_bytes for _, measured, _ in pictured)) > MOST_FEATURE_BYTES:
-            raise InputError(
-                f"Its images' features take {size / 2**30:.1f} GiB, and a call's limit is {MOST_FEATURE_BYTES >> 30}. "
-                "Send fewer at once, or lower --max-image-tokens."
-            )
-        for index, measured, samples in pictured:
-            with values.error_prefix(f"Prompt {index}" if many else None):
-                pictures = PromptImages(measured.encode())
-            for request in samples:
-                request.pictures = pictures
+        if policy.max_logprobs is not None:
+            limit_logprobs(requests, policy.max_logprobs)
+        if policy.max_hidden_numbers is not None:
+            limit_hidden_states(requests, self._hidden_width, policy.max_hidden_numbers)
+        _encode_images(pending_images)
         return requests
 
-    def _tokens(self, prompt: object, add_special_tokens: object, *, is_text: bool) -> list[int]:
-        adds = add_special_tokens is None or values.BOOLEAN.check("add_special_tokens", add_special_tokens)
-        ids = (
-            self._tokenizer.encode(values.unicode_text("prompt", prompt), add_special_tokens=adds)
-            if is_text
-            else prompt
-        )
-        tokens = values.token_ids("The prompt's ids" if is_text else "input_ids", ids, self._vocabulary)
-        if not tokens or (is_text and not prompt):
+    def _tokenize(self, arguments: PromptArguments) -> list[int]:
+        add_special_tokens = _option(arguments.options, "add_special_tokens", BOOLEAN, default=True)
+        if arguments.is_text:
+            text = unicode_text("prompt", arguments.prompt)
+            encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            tokens = token_ids("The prompt's ids", encoded, self._vocab_size) if text else []
+        else:
+            tokens = token_ids("input_ids", arguments.prompt, self._vocab_size)
+        if not tokens:
             raise InputError("The prompt is empty. Give at least one token.")
         return tokens
 
-    def _samples(
-        self, tokens: list[int], params: SamplingParams, arguments: Mapping[str, object], text_rules: TextRules
-    ) -> list[Request]:
-        adapter = self._adapter(arguments["lora_path"])
-        new_tokens = self._new_tokens(len(tokens), params)
-        wanted = arguments["return_hidden_states"]
-        taps = self._taps(wanted, params.n * (len(tokens) + new_tokens))
-        logprobs = self._logprobs(len(tokens), arguments)
-        if params.stop:
-            self._tokenizer.require("Stop strings")
-        ignores_eos = params.ignore_eos and not params.grammar  # nothing can follow a grammar's end
-        stop_ids = params.stop_token_ids if ignores_eos else params.stop_token_ids | self._eos_ids
-        has_no_text = all(map(self._tokenizer.is_special, tokens))  # such as a BOS alone
-        text_rules = replace(
-            text_rules,
-            stops=params.stop,
-            stop_ids=stop_ids,
-            keep_stop=params.no_stop_trim,
-            skip_special=params.skip_special_tokens,
-            starts_text=text_rules.starts_text or (has_no_text and not params.grammar),
-        )
-        seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
-        samples = [Request(tokens[:], params, new_tokens, _seed_of(seed, i), stop_ids) for i in range(params.n)]
-        for request in samples:
-            request.logprobs, request.adapter, request.text_rules = logprobs, adapter, text_rules
-            if taps:
-                request.hidden_states = HiddenStates(taps, listed=wanted is not True)
-            if params.grammar:
-                request.grammar_matcher = self.grammars.grammar_matcher(params.grammar)
-            if params.stop:
-                request.find_stop = Detokenizer(self._tokenizer, text_rules).add
-        return samples
-
-    def _adapter(self, name: object) -> int:
-        if name is None:
-            return 0
-        if name not in self._adapters:
-            wanted = one_of(map(repr, [*self._adapters, None])) if self._adapters else "--lora-paths to load adapters"
-            raise values.invalid("lora_path", name, wanted)
-        return 1 + self._adapters.index(name)
-
-    def _glance(self, tokens: list[int], images: object) -> MeasuredImages | None:
-        listed = list(images) if isinstance(images, (list, tuple)) else [] if images is None else [images]
-        measured = self._image_inputs.see(tokens, listed, sys.maxsize) if listed else None
-        if measured and len(measured.tokens) > self.context:
+    def _measure_images(self, tokens: list[int], image_data: object) -> MeasuredImages | None:
+        if image_data is None:
+            return None
+        images = list(image_data) if isinstance(image_data, (list, tuple)) else [image_data]
+        if not images:
+            return None
+        measured = self._image_inputs.measure(tokens, images)
+        if len(measured.tokens) > self.max_model_len:
             raise ContextLengthError.beyond(
-                self.context,
-                f"The prompt comes to {len(measured.tokens)} tokens with its images, and only {self.context} fit. "
-                "Send fewer or smaller images, lower --max-image-tokens, "
+                self.max_model_len,
+                f"The prompt comes to {len(measured.tokens)} tokens with its images, "
+                f"and only {self.max_model_len} fit. Send fewer or smaller images, lower --max-image-tokens, "
                 "or raise --context-length and --max-total-tokens.",
             )
         return measured
 
-    def _taps(self, wanted: object, tokens: int) -> tuple[int, ...]:
+    def _samples_of_prompt(
+        self, tokens: list[int], params: SamplingParams, options: Mapping[str, object], policy: RequestPolicy
+    ) -> list[Request]:
+        """The `n` requests for one prompt."""
+        adapter_id = self._adapter_id(options["lora_path"])
+        max_new_tokens = self._max_new_tokens(len(tokens), params, policy)
+        taps = self._taps(options["return_hidden_states"], params.n * (len(tokens) + max_new_tokens))
+        logprobs = self._logprobs(len(tokens), options)
+        text_rules = self._text_rules(tokens, params, policy)
+        seed = self._seed_source.getrandbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
+
+        requests = []
+        for sample in range(params.n):
+            request = Request(
+                tokens=tokens[:],
+                params=params,
+                max_new_tokens=max_new_tokens,
+                seed=_seed_of_sample(seed, sample),
+                stop_ids=text_rules.stop_ids,
+                text_rules=text_rules,
+                logprobs=logprobs,
+                adapter_id=adapter_id,
+            )
+            if taps:
+                request.hidden_states = HiddenStates(taps, by_layer=options["return_hidden_states"] is not True)
+            if params.grammar:
+                request.grammar_matcher = self.grammars.new_matcher(params.grammar)
+            if params.stop:
+                request.find_stop = Detokenizer(self._tokenizer, text_rules).add
+            requests.append(request)
+        return requests
+
+    def _adapter_id(self, name: object) -> int:
+        """0 is the base model."""
+        if name is None:
+            return 0
+        if not self._adapter_names:
+            raise invalid("lora_path", name, "--lora-paths to load adapters")
+        if name not in self._adapter_names:
+            raise invalid("lora_path", name, one_of(map(repr, [*self._adapter_names, None])))
+        return 1 + self._adapter_names.index(name)
+
+    def _max_new_tokens(self, prompt_tokens: int, params: SamplingParams, policy: RequestPolicy) -> int:
+        """A limit that the caller chose must fit. The default one shrinks to the room there is."""
+        needed = max(params.min_new_tokens, 1) if params.max_new_tokens is None else params.max_new_tokens
+        context_room = self._context_length - prompt_tokens
+        cache_room = self._cache_tokens - prompt_tokens + 1  # the last token is never fed back
+
+        def too_long(room: int, limit: str, flag: str) -> ContextLengthError:
+            remedy = f"Lower max_new_tokens to {room}, shorten" if room > 0 else "Shorten"
+            return ContextLengthError.beyond(
+                self.max_model_len,
+                f"A prompt of {prompt_tokens} tokens and {needed} new ones cannot fit {limit}. "
+                f"{remedy} the prompt, or raise {flag}.",
+            )
+
+        if needed > context_room:
+            raise too_long(context_room, f"the context of {self._context_length} tokens", "--context-length")
+        if max(needed, 1) > cache_room:
+            raise too_long(cache_room, f"the cache of {self._cache_tokens} tokens", "--max-total-tokens")
+        if params.max_new_tokens is not None:
+            return params.max_new_tokens
+        default = params.default_new_tokens if policy.default_new_tokens is None else policy.default_new_tokens
+        return int(min(max(default, params.min_new_tokens), context_room, cache_room))
+
+    def _taps(self, wanted: object, num_tokens: int) -> tuple[int, ...]:
+        """The layers whose hidden states are wanted."""
         name = "return_hidden_states"
-        if isinstance(wanted, (list, tuple)) and wanted:
-            taps = tuple(values.Integer(FINAL, self._layers).check(f"A layer in {name}", layer) for layer in wanted)
-            if len(set(taps)) < len(taps):
-                raise values.invalid(name, wanted, "each layer once")
-        elif wanted is None or isinstance(wanted, bool):
-            taps = (FINAL,) if wanted else ()
-        else:
-            raise values.invalid(name, wanted, "true, false or a list of layers")
-        if (numbers := len(taps) * tokens * self._hidden) > MOST_HIDDEN_NUMBERS:
+        if wanted is None or wanted is False:
+            return ()
+        if wanted is True:
+            wanted = [FINAL]
+        if not isinstance(wanted, (list, tuple)) or not wanted:
+            raise invalid(name, wanted, "true, false or a list of layers")
+        layer_rule = Integer(FINAL, self._num_layers)
+        taps = tuple(layer_rule.check(f"A layer in {name}", layer) for layer in wanted)
+        if len(set(taps)) < len(taps):
+            raise invalid(name, wanted, "each layer once")
+        numbers = len(taps) * num_tokens * self._hidden_width
+        if numbers > MAX_HIDDEN_NUMBERS:
             raise InputError(
-                f"{name} could come to {numbers:,} numbers, and the limit is {MOST_HIDDEN_NUMBERS:,}. "
+                f"{name} could come to {numbers:,} numbers, and the limit is {MAX_HIDDEN_NUMBERS:,}. "
                 "Ask for fewer layers or tokens."
             )
         return taps
 
-    def _new_tokens(self, prompt: int, params: SamplingParams) -> int:
-        """A limit that the caller chose must fit. The default one shrinks to the room there is."""
-        needed = max(params.min_new_tokens, 1) if params.max_new_tokens is None else params.max_new_tokens
-        in_context = self._context - prompt
-        in_cache = self._cache_tokens - prompt + 1  # the last token is never fed back
-        if needed > in_context:
-            room, limit, flag = in_context, f"the context of {self._context} tokens", "--context-length"
-        elif max(needed, 1) > in_cache:
-            room, limit, flag = in_cache, f"the cache of {self._cache_tokens} tokens", "--max-total-tokens"
-        elif params.max_new_tokens is None:
-            return int(min(max(params.default_new_tokens, needed), in_context, in_cache))
-        else:
-            return needed
-        remedy = f"Lower max_new_tokens to {room}, shorten" if room > 0 else "Shorten"
-        raise ContextLengthError.beyond(
-            self.context,
-            f"A prompt of {prompt} tokens and {needed} new ones cannot fit {limit}. "
-            f"{remedy} the prompt, or raise {flag}.",
-        )
-
-    def _logprobs(self, prompt: int, arguments: Mapping[str, object]) -> Logprobs | None:
-        """The other arguments imply `return_logprob`. If it is false, it wins: lm-eval sends both."""
-
-        def given(name: str, default: object) -> tuple[str, object]:
-            return name, default if arguments[name] is None else arguments[name]
-
-        start = values.Integer(-1, prompt).check(*given("logprob_start_len", -1))
-        top = values.Integer(0, self._vocabulary).check(*given("top_logprobs_num", 0))
-        with_text = values.BOOLEAN.check(*given("return_text_in_logprobs", False))
-        if not values.BOOLEAN.check(*given("return_logprob", start >= 0 or top > 0 or with_text)):
+    def _logprobs(self, prompt_tokens: int, options: Mapping[str, object]) -> Logprobs | None:
+        """The other options imply `return_logprob`. If it is false, it wins: lm-eval sends both."""
+        start = _option(options, "logprob_start_len", Integer(-1, prompt_tokens), default=-1)
+        top = _option(options, "top_logprobs_num", Integer(0, self._vocab_size), default=0)
+        with_text = _option(options, "return_text_in_logprobs", BOOLEAN, default=False)
+        implied = start >= 0 or top > 0 or with_text
+        if not _option(options, "return_logprob", BOOLEAN, default=implied):
             return None
         if with_text:
             self._tokenizer.require("Texts in logprobs")
-        return Logprobs(prompt if start == -1 else start, top, with_text)
+        return Logprobs(prompt_tokens if start == -1 else start, top, with_text)
+
+    def _text_rules(self, prompt: list[int], params: SamplingParams, policy: RequestPolicy) -> TextRules:
+        if params.stop:
+            self._tokenizer.require("Stop strings")
+        stop_ids = params.stop_token_ids
+        if params.grammar or not params.ignore_eos:  # nothing can follow a grammar's end
+            stop_ids |= self._eos_ids
+        prompt_has_no_text = all(map(self._tokenizer.is_special, prompt))  # such as a BOS alone
+        return TextRules(
+            stops=params.stop,
+            stop_ids=stop_ids,
+            keep_stop=params.no_stop_trim,
+            skip_special=params.skip_special_tokens,
+            shown_special_ids=policy.shown_special_ids,
+            starts_text=policy.starts_text or (prompt_has_no_text and not params.grammar),
+        )
 
 
-def is_batch(prompt: object, input_ids: object) -> bool:
-    if prompt is not None:
-        if isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], int):
-            raise InputError("prompt must be text. Pass token ids as input_ids.")
-        return isinstance(prompt, (list, tuple)) and len(prompt) > 0
-    ids = values.array_to_list(input_ids)
-    return (
-        isinstance(ids, (list, tuple))
-        and len(ids) > 0
-        and isinstance(values.array_to_list(ids[0]), (list, tuple, range))
-    )
+def _option(options: Mapping[str, object], name: str, rule: Rule[T], *, default: T) -> T:
+    value = options[name]
+    return default if value is None else rule.check(name, value)
 
 
-def _refuse_unknown(options: Mapping[str, object]) -> None:
-    for name in options:
-        if name not in OPTIONS:
-            raise InputError(
-                f"There is no argument {name}. Sampling keys go in sampling_params; "
-                f"the others are {', '.join(OPTIONS)}."
-            )
+def _encode_images(pending: Sequence[_PendingImages]) -> None:
+    feature_bytes = sum(prompt.images.feature_bytes for prompt in pending)
+    if feature_bytes > MOST_FEATURE_BYTES:
+        raise InputError(
+            f"Its images' features take {feature_bytes / 2**30:.1f} GiB, "
+            f"and a call's limit is {MOST_FEATURE_BYTES >> 30}. Send fewer at once, or lower --max-image-tokens."
+        )
+    for prompt in pending:
+        with error_prefix(prompt.label):
+            images = PromptImages(prompt.images.encode())
+        for request in prompt.requests:
+            request.images = images
 
 
-def _column(name: str, value: object, prompts: int, many: bool) -> list[object]:
-    """A list has one value for each prompt, unless it is one prompt's images, or the layers of all."""
-    if isinstance(value, (list, tuple)):
-        layers = name == "return_hidden_states" and all(type(item) is int for item in value)
-        images = name == "image_data" and not (many and value)
-        if layers or images:
-            return [value] * prompts
-    return _for_each(name, value, prompts)
-
-
-def _for_each(name: str, value: object, prompts: int) -> list[object]:
-    if not isinstance(value, (list, tuple)):
-        return [value] * prompts
-    if len(value) != prompts:
-        raise InputError(f"{name} has {len(value)} entries for {prompts} prompts. Give one for each, or one for all.")
-    return list(value)
-
-
-def _seed_of(seed: int, sample: int) -> int:
+def _seed_of_sample(seed: int, sample: int) -> int:
     """The first sample keeps the seed. The others' are hashed, to share no stream with a neighbouring seed."""
     if sample == 0:
         return seed
-    return int.from_bytes(hashlib.blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest(), "little")
+    digest = hashlib.blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

@@ -19,13 +19,13 @@ from seamline.engine.requests import template_worker
 from seamline.errors import EngineError, InputError
 from seamline.vision.cancellation import abandoned
 
-MOST_WORKERS = 8
-CROWDED_SECONDS = 0.5  # a real template takes milliseconds, so a longer wait for a worker starts another
+MAX_WORKERS = 8
+SPAWN_AFTER_SECONDS = 0.5  # a real template takes milliseconds, so a longer wait for a worker starts another
 POLL_SECONDS = 0.05
 
-_LIMITS = {
-    -signal.SIGALRM: f"takes more than {template_worker.SECONDS} seconds",
-    template_worker.OUT_OF_MEMORY: f"needs more than {template_worker.MEMORY_BYTES >> 30} GiB of memory",
+_FAULT_BY_EXIT_STATUS = {
+    -signal.SIGALRM: f"takes more than {template_worker.TIME_LIMIT_SECONDS} seconds",
+    template_worker.OUT_OF_MEMORY: f"needs more than {template_worker.MEMORY_LIMIT_BYTES >> 30} GiB of memory",
 }
 
 
@@ -56,14 +56,15 @@ class TemplateRenderer:
         self._stop_workers()
 
     def _take_worker(self) -> "_Worker":
-        crowded_at = time.monotonic() + CROWDED_SECONDS
+        spawn_at = time.monotonic() + SPAWN_AFTER_SECONDS
         while True:
-            self._check_wanted()
+            self._raise_if_cancelled()
             with self._lock:
-                crowded = time.monotonic() > crowded_at and len(self._workers) < MOST_WORKERS
-                if crowded or not self._workers:
+                needs_another = time.monotonic() > spawn_at and len(self._workers) < MAX_WORKERS
+                if needs_another or not self._workers:
                     try:
-                        self._workers.add(worker := _Worker())
+                        worker = _Worker()
+                        self._workers.add(worker)
                         return worker
                     except OSError as error:  # out of processes or open files
                         if not self._workers:
@@ -78,21 +79,22 @@ class TemplateRenderer:
         try:
             worker.connection.send_bytes(request)
             while not worker.connection.poll(POLL_SECONDS):
-                self._check_wanted()
+                self._raise_if_cancelled()
             answer: dict[str, str] = json.loads(worker.connection.recv_bytes())
             return answer
         except (EOFError, OSError):
-            self._check_wanted()
+            self._raise_if_cancelled()
             status = worker.process.wait()
-            fault = _LIMITS.get(status, f"ends its process with status {status}")
+            fault = _FAULT_BY_EXIT_STATUS.get(status, f"ends its process with status {status}")
             raise InputError(
                 f"The model's chat template {fault} on these messages. Send fewer, or correct the template."
             ) from None
 
-    def _check_wanted(self) -> None:
+    def _raise_if_cancelled(self) -> None:
         if not self._stop_workers.alive:
             raise EngineError("The engine was shut down.")
-        if (left := abandoned.get()) and left.is_set():
+        caller_left = abandoned.get()
+        if caller_left and caller_left.is_set():
             raise CancelledError
 
     def _retire(self, worker: "_Worker") -> None:
@@ -103,16 +105,16 @@ class TemplateRenderer:
 
 class _Worker:
     def __init__(self) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
+        self.connection, child_end = multiprocessing.Pipe()
         variables = {
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),  # a notebook may have added to it
             "OPENBLAS_NUM_THREADS": "1",
             "TRANSFORMERS_VERBOSITY": "error",
         }
-        with theirs:
+        with child_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", template_worker.__file__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", template_worker.__file__, str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | variables,

@@ -15,18 +15,19 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-SECONDS = 5
-MEMORY_BYTES = 1 << 30
-MOST_CHARACTERS = 1 << 26
-MOST_ERROR_CHARACTERS = 2000
+TIME_LIMIT_SECONDS = 5
+MEMORY_LIMIT_BYTES = 1 << 30
+MAX_CHARACTERS = 1 << 26
+MAX_ERROR_CHARACTERS = 2000
 OUT_OF_MEMORY = 3  # an exit status
 
 
 def _limit_memory() -> None:
-    """To `MEMORY_BYTES` more than the process has now."""
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    """To `MEMORY_LIMIT_BYTES` more than the process has now."""
+    mapped_pages = int(Path("/proc/self/statm").read_text().split()[0])
+    mapped = mapped_pages * resource.getpagesize()
     inherited = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
-    limit = min([mapped + MEMORY_BYTES, *inherited])
+    limit = min([mapped + MEMORY_LIMIT_BYTES, *inherited])
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
@@ -43,16 +44,17 @@ def _serve(connection: Connection) -> None:
     _limit_memory()
     while True:
         messages, template, variables = json.loads(connection.recv_bytes())
-        signal.alarm(SECONDS)  # which ends this process
+        signal.alarm(TIME_LIMIT_SECONDS)  # which ends this process
         try:
-            text = render_jinja_template([messages], chat_template=template, **variables)[0][0]
-            if len(text) > MOST_CHARACTERS:
-                raise ValueError(f"it writes more than {MOST_CHARACTERS} characters")
+            texts = render_jinja_template([messages], chat_template=template, **variables)[0]
+            text = texts[0]
+            if len(text) > MAX_CHARACTERS:
+                raise ValueError(f"it writes more than {MAX_CHARACTERS} characters")
             answer = {"text": text}
         except MemoryError:
             sys.exit(OUT_OF_MEMORY)
         except Exception as error:  # a template can raise nearly any kind
-            answer = {"error": str(error)[:MOST_ERROR_CHARACTERS]}
+            answer = {"error": str(error)[:MAX_ERROR_CHARACTERS]}
         signal.alarm(0)
         connection.send_bytes(json.dumps(answer).encode())
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import tokenizers
 
-from seamline import values
 from seamline.checkpoint.contents import PROCESSOR_TEMPLATE, TEMPLATES, VOCABULARIES
 from seamline.checkpoint.files import read_text
 from seamline.engine.requests.byte_level import BYTE_OF
 from seamline.engine.requests.template_renderer import TemplateRenderer
-from seamline.engine.requests.tokenizer_files import SETTINGS, load_tokenizer, optional_json
+from seamline.engine.requests.tokenizer_files import TOKENIZER_CONFIG, load_tokenizer, optional_json
 from seamline.errors import InputError
+from seamline.values import unicode_text
 
 logger = logging.getLogger("seamline")
 
@@ -29,22 +29,22 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._settings: dict[str, Any] = {}
-        self._named_tokens: dict[str, str] = {}
+        self._config: dict[str, Any] = {}
         self._backend: tokenizers.Tokenizer | None = None
-        self._lack = f"{folder} has none"
-        self._added: dict[int, tokenizers.AddedToken] = {}
-        self._special: set[int] = set()
+        self._why_unusable = f"{folder} has none"
+        self._named_tokens: dict[str, str] = {}
+        self._added_tokens: dict[int, tokenizers.AddedToken] = {}
+        self._special_ids: set[int] = set()
         self._pieces: dict[int, bytes] = {}
         self._renderer = TemplateRenderer()
         if any((folder / name).exists() for name in VOCABULARIES):
             try:
-                with _refusing():
+                with _as_input_error():
                     self._load()
             except InputError as error:
                 cause = str(error).strip().partition("\n")[0].rstrip(".")
-                self._lack = f"the tokenizer in {folder} cannot be loaded ({cause})"
-                logger.warning("Only input_ids can be served, since %s.", self._lack)
+                self._why_unusable = f"the tokenizer in {folder} cannot be loaded ({cause})"
+                logger.warning("Only input_ids can be served, since %s.", self._why_unusable)
 
     @property
     def usable(self) -> bool:
@@ -53,21 +53,29 @@ class Tokenizer:
     @property
     def eos_ids(self) -> frozenset[int]:
         """Its `eos_token`, if it has one. Some models name the token that ends a turn nowhere else."""
-        name = self._named_tokens.get("eos_token")
-        token = self._backend.token_to_id(name) if self._backend and name else None
-        return frozenset(() if token is None else [token])
+        eos_token = self._named_tokens.get("eos_token")
+        eos_id = self.token_id(eos_token) if eos_token else None
+        return frozenset() if eos_id is None else frozenset([eos_id])
 
-    def require(self, what: str) -> tokenizers.Tokenizer:
+    def require(self, feature: str) -> tokenizers.Tokenizer:
+        """The library's tokenizer, or an error that starts with `feature`, such as "Stop strings"."""
         if self._backend is None:
             raise InputError(
-                f"{what} need a tokenizer, but {self._lack}. Add the model's tokenizer files, or use token ids."
+                f"{feature} need a tokenizer, but {self._why_unusable}. "
+                "Add the model's tokenizer files, or use token ids."
             )
         return self._backend
+
+    def close(self) -> None:
+        """End the processes that render chat templates."""
+        self._renderer.close()
+
+    # Text to ids
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt gets the special tokens, such as BOS, that the tokenizer adds to any text."""
         backend = self.require("Text prompts")
-        with _refusing("The tokenizer cannot encode the prompt: "):
+        with _as_input_error("The tokenizer cannot encode the prompt: "):
             # Unlike `encode`, this lets go of the interpreter's lock, so a long prompt holds up no step.
             (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -75,11 +83,19 @@ class Tokenizer:
     def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Where in `text` each token of `encode` starts. One that the tokenizer added stands where the last ended."""
         (encoding,) = self.require("Text prompts").encode_batch([text], add_special_tokens=add_special_tokens)
-        offsets, last_end = [], 0
-        for (start, end), sequence in zip(encoding.offsets, encoding.sequence_ids, strict=True):
-            offsets.append(last_end if sequence is None else start)
+        offsets = []
+        last_end = 0
+        for (start, end), sequence_id in zip(encoding.offsets, encoding.sequence_ids, strict=True):
+            was_added = sequence_id is None
+            offsets.append(last_end if was_added else start)
             last_end = max(last_end, end)
         return offsets
+
+    def token_id(self, text: str) -> int | None:
+        """The one token that spells `text`, if there is one."""
+        return self._backend.token_to_id(text) if self._backend else None
+
+    # Chats
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, template: str | None = None, **variables: Any
@@ -92,27 +108,30 @@ class Tokenizer:
     ) -> str:
         """That prompt as text. Without a `template`, it takes the model's own."""
         self.require("Chats")
-        with_parts = any(isinstance(message.get("content"), list) for message in messages)
-        template = template or self.chat_template(with_tools=variables.get("tools") is not None, with_parts=with_parts)
-        if self._settings.get("sanitize_control_tokens"):
+        if not template:
+            with_parts = any(isinstance(message.get("content"), list) for message in messages)
+            template = self.chat_template(with_tools=variables.get("tools") is not None, with_parts=with_parts)
+        if self._config.get("sanitize_control_tokens"):
             self._refuse_control_tokens(json.dumps([messages, variables], ensure_ascii=False), template)
         variables = {"add_generation_prompt": True, **self._named_tokens, **variables}
-        return values.unicode_text("The chat", self._renderer.render(messages, template, variables))
+        return unicode_text("The chat", self._renderer.render(messages, template, variables))
 
     def chat_template(self, *, with_tools: bool = False, with_parts: bool = False) -> str:
         """A model may keep other templates: for chats with tools, and its processor's for messages with images."""
-        names = ["processor"] * with_parts + ["tool_use"] * with_tools + ["default", "processor"]
-        template = next(filter(None, map(self._chat_templates.get, names)), None)
-        if not isinstance(template, str):
+        preferred = ["default", "processor"]
+        if with_tools:
+            preferred.insert(0, "tool_use")
+        if with_parts:
+            preferred.insert(0, "processor")
+        found = [self._chat_templates[name] for name in preferred if self._chat_templates.get(name)]
+        if not found or not isinstance(found[0], str):
             raise InputError(f"{self._folder} has no chat template. Give a raw prompt, or use an instruct model.")
-        return template
+        return found[0]
 
-    def close(self) -> None:
-        """End the processes that render chat templates."""
-        self._renderer.close()
+    # Ids to bytes
 
     def is_special(self, token: int) -> bool:
-        return token in self._special
+        return token in self._special_ids
 
     def piece(self, token: int, *, is_first: bool = False) -> bytes:
         """The token's own bytes, which may be only part of a character.
@@ -121,71 +140,85 @@ class Tokenizer:
         """
         piece = self._pieces.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell(token)
-        if not (is_first and self._backend and piece.startswith(b" ")):
-            return piece
-        alone = self._backend.decode([token], skip_special_tokens=False)
-        kept_spaces = len(alone) - len(alone.lstrip(" "))
-        return b" " * kept_spaces + piece.lstrip(b" ")
+            piece = self._pieces[token] = self._compute_piece(token)
+        if is_first and self._backend and piece.startswith(b" "):
+            decoded_alone = self._backend.decode([token], skip_special_tokens=False)
+            kept_spaces = len(decoded_alone) - len(decoded_alone.lstrip(" "))
+            return b" " * kept_spaces + piece.lstrip(b" ")
+        return piece
 
     def _load(self) -> None:
-        self._settings = optional_json(self._folder / SETTINGS)
-        loaded = load_tokenizer(self._folder, self._settings)
-        self._added = loaded.backend.get_added_tokens_decoder()
-        self._special = {token for token, added in self._added.items() if added.special}
-        self._backend, self._named_tokens = loaded.backend, loaded.named_tokens
+        self._config = optional_json(self._folder / TOKENIZER_CONFIG)
+        loaded = load_tokenizer(self._folder, self._config)
+        self._added_tokens = loaded.backend.get_added_tokens_decoder()
+        self._special_ids = {token for token, added in self._added_tokens.items() if added.special}
+        self._named_tokens = loaded.named_tokens
+        self._backend = loaded.backend
 
-    def _spell(self, token: int) -> bytes:
-        if self._backend is None or (spelling := self._backend.id_to_token(token)) is None:
+    def _compute_piece(self, token: int) -> bytes:
+        backend = self._backend
+        spelling = backend.id_to_token(token) if backend else None
+        if backend is None or spelling is None:
             return b""  # models pad their vocabularies beyond the tokenizer's
-        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(spelling)):
-            return bytes.fromhex(byte[1])
+        byte_token = _BYTE_TOKEN.fullmatch(spelling)
+        if byte_token and "ByteFallback" in self._decoder_types:
+            return bytes.fromhex(byte_token[1])
         # An added token is plain text, unless it repeats an entry of the vocabulary, which has its own alphabet.
-        added = self._added.get(token)
-        if added and (added.special or self._backend.model.token_to_id(added.content) != token):
+        added = self._added_tokens.get(token)
+        if added and (added.special or backend.model.token_to_id(added.content) != token):
             return str(added.content).encode()
-        if "ByteLevel" in self._decoders and all(letter in BYTE_OF for letter in spelling):
+        if "ByteLevel" in self._decoder_types and all(letter in BYTE_OF for letter in spelling):
             return bytes(BYTE_OF[letter] for letter in spelling)
-        if self._backend.decoder is None:
+        if backend.decoder is None:
             return f" {spelling}".encode()
         # Decoders strip the space before a text's first word, so the token must not come first.
-        return str(self._backend.decoder.decode(["a", spelling])).removeprefix("a").encode()
+        return str(backend.decoder.decode(["a", spelling])).removeprefix("a").encode()
 
-    def _refuse_control_tokens(self, said: str, template: str) -> None:
+    def _refuse_control_tokens(self, chat_text: str, template: str) -> None:
         """This tokenizer's makers want a control token in a message never to act as one."""
-        controls = self._settings.get("chat_control_tokens") or template
-        for added in self._added.values():
+        controls = self._config.get("chat_control_tokens") or template
+        for added in self._added_tokens.values():
             is_control = added.special or (added.content in controls and not added.content.isspace())
-            if is_control and added.content in said:
+            if is_control and added.content in chat_text:
                 raise InputError(
                     f"The chat spells out the control token {added.content}, which the tokenizer's "
                     "sanitize_control_tokens forbids. Leave it out."
                 )
 
     @cached_property
-    def _decoders(self) -> set[str]:
+    def _decoder_types(self) -> set[str]:
         decoder = self.require("Texts").decoder
         description = json.loads(decoder.__getstate__()) if decoder else {}
-        return {step.get("type") for step in description.get("decoders", [description])}
+        parts = description.get("decoders", [description])
+        return {part.get("type") for part in parts}
 
     @cached_property
     def _chat_templates(self) -> dict[str, object]:
-        """By name. Files win over the settings, which hold either one template or a list of named ones."""
-        found = {name: self._folder / file for name, file in TEMPLATES.items() if (self._folder / file).exists()}
-        if found:
-            return {name: read_text(path) for name, path in found.items()}
-        configured = self._settings.get("chat_template")
-        entries = configured if isinstance(configured, list) else [{"name": "default", "template": configured}]
-        named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
-        return named | {"processor": optional_json(self._folder / PROCESSOR_TEMPLATE).get("chat_template")}
+        """By name. Files win over tokenizer_config.json, which holds either one template or a list of named ones."""
+        templates: dict[str, object] = {}
+        for name, file in TEMPLATES.items():
+            if (self._folder / file).exists():
+                templates[name] = read_text(self._folder / file)
+        if templates:
+            return templates
+
+        configured = self._config.get("chat_template")
+        if isinstance(configured, list):
+            for entry in configured:
+                if isinstance(entry, dict):
+                    templates[str(entry.get("name"))] = entry.get("template")
+        else:
+            templates["default"] = configured
+        templates["processor"] = optional_json(self._folder / PROCESSOR_TEMPLATE).get("chat_template")
+        return templates
 
 
 @contextmanager
-def _refusing(opening: str = "") -> Iterator[None]:
+def _as_input_error(prefix: str = "") -> Iterator[None]:
     """transformers raises nearly any kind, and a panic in tokenizers' Rust is not even an Exception."""
     try:
         yield
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
-        raise InputError(f"{opening}{error}") from None
+        raise InputError(f"{prefix}{error}") from None

@@ -6,9 +6,7 @@ transformers. The tests hold the two to each other for every family. No code fro
 """
 
 import json
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,24 +14,53 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from seamline.checkpoint.contents import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, TOKENIZER_FILES
+from seamline.checkpoint.contents import CONFIG
 from seamline.checkpoint.files import read_json, read_text
-from seamline.engine.requests.byte_level import read_tiktoken, split_bytes
+from seamline.engine.requests.byte_level import byte_level_pre_tokenizer, read_tiktoken
 from seamline.errors import CheckpointError
 
 Json = dict[str, Any]
 
-SETTINGS, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
-# The keys of config.json by which transformers picks a tokenizer.
-_NAMING_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+
+# The keys of config.json, beside model_type, by which transformers picks a tokenizer.
+_NAMING_KEYS = ("model_name", "tokenizer_class")
 # Settings that the quick path follows, or that change no id. transformers ignores the first two beside tokenizer.json.
-_UNDERSTOOD = {
-    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens", "tokenizer_class"),
-    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "chat_template"),
-    *("backend", "clean_up_tokenization_spaces", "errors", "is_local", "local_files_only", "model_input_names"),
-    *("model_max_length", "padding_side", "processor_class", "sp_model_kwargs", "spaces_between_special_tokens"),
-    *("truncation_side", "use_default_system_prompt", "vocab_size"),
+_UNDERSTOOD_SETTINGS = {
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "added_tokens_decoder",
+    "additional_special_tokens",
+    "backend",
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "errors",
+    "extra_special_tokens",
+    "is_local",
+    "legacy",
+    "local_files_only",
+    "model_input_names",
+    "model_max_length",
+    "padding_side",
+    "processor_class",
+    "sp_model_kwargs",
+    "spaces_between_special_tokens",
+    "split_special_tokens",
+    "tokenizer_class",
+    "truncation_side",
+    "use_default_system_prompt",
+    "vocab_size",
 }
+_BPE_OPTIONS = (
+    "dropout",
+    "unk_token",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+    "byte_fallback",
+    "ignore_merges",
+)
 _QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -52,12 +79,9 @@ class LoadedTokenizer:
 def load_tokenizer(folder: Path, settings: Json) -> LoadedTokenizer:
     """`settings` is what tokenizer_config.json holds."""
     if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
-        # transformers would split the text by another model's pattern, since Kimi's is in the checkpoint's code.
-        named = _named_tokens(optional_json(folder / SPECIAL_TOKENS) | settings)
-        backend = read_tiktoken(folder / "tiktoken.model", settings.get("added_tokens_decoder") or {}, named.values())
-        loaded = LoadedTokenizer(backend, named)
+        loaded = _load_tiktoken(folder, settings)
     else:
-        loaded = load_quickly(folder, settings) or _load_with_transformers(folder)
+        loaded = load_quickly(folder, settings) or _load_with_transformers(folder, settings)
     loaded.backend.no_truncation()  # a file may carry these from its training
     loaded.backend.no_padding()
     loaded.backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
@@ -68,67 +92,107 @@ def load_tokenizer(folder: Path, settings: Json) -> LoadedTokenizer:
 def load_quickly(folder: Path, settings: Json) -> LoadedTokenizer | None:
     """None unless this is certain to be what transformers would build."""
     file = folder / "tokenizer.json"
-    if not file.exists() or any(key not in _UNDERSTOOD and not key.endswith("_token") for key in settings):
+    understood = all(key in _UNDERSTOOD_SETTINGS or key.endswith("_token") for key in settings)
+    if not file.exists() or not understood:
         return None
-    text, config = read_text(file), optional_json(folder / CONFIG)
-    stated = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    class_name = _class_name(config.get("model_type"), stated, byte_level='"ByteLevel"' in text)
+    text = read_text(file)
+    config = optional_json(folder / CONFIG)
+    stated_class = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    class_name = _auto_class_name(config.get("model_type"), stated_class, byte_level='"ByteLevel"' in text)
     if class_name is None:
         return None
 
     backend = tokenizers.Tokenizer.from_str(text)
     if "added_tokens_decoder" not in settings:  # the older files count only without it
-        settings = settings | optional_json(folder / SPECIAL_TOKENS)
-        listed = optional_json(folder / "added_tokens.json")
-        if any(listed[token] not in backend.get_added_tokens_decoder() for token in listed):
+        settings = settings | optional_json(folder / SPECIAL_TOKENS_MAP)
+        listed_ids = optional_json(folder / "added_tokens.json").values()
+        known_ids = backend.get_added_tokens_decoder()
+        if any(token_id not in known_ids for token_id in listed_ids):
             return None
-    named = _named_tokens(_DEFAULT_TOKENS.get(class_name, {}) | settings)
-    if not _has_configured_tokens(backend, settings, named):
+    named_tokens = _named_tokens(_DEFAULT_TOKENS.get(class_name, {}) | settings)
+    if not _has_configured_tokens(backend, settings, named_tokens):
         return None
     if class_name != "TokenizersBackend":
         if not _is_plain_bpe(backend.model):
             return None
-        _impose_class(backend, class_name, bool(settings.get("add_prefix_space")))
-    return LoadedTokenizer(backend, named)
+        _apply_class(backend, class_name, bool(settings.get("add_prefix_space")))
+    return LoadedTokenizer(backend, named_tokens)
 
 
 def optional_json(path: Path) -> Json:
     return read_json(path) if path.exists() else {}
 
 
+def _load_tiktoken(folder: Path, settings: Json) -> LoadedTokenizer:
+    """transformers would split the text by another model's pattern, since Kimi's is in the checkpoint's code."""
+    named_tokens = _named_tokens(optional_json(folder / SPECIAL_TOKENS_MAP) | settings)
+    added_tokens = settings.get("added_tokens_decoder") or {}
+    backend = read_tiktoken(folder / "tiktoken.model", added_tokens, named_tokens.values())
+    return LoadedTokenizer(backend, named_tokens)
+
+
+def _load_with_transformers(folder: Path, settings: Json) -> LoadedTokenizer:
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+
+    # Given config.json itself, transformers would validate the model's sizes, and refuse some that we can run.
+    config = optional_json(folder / CONFIG)
+    model_type = config.get("model_type", "")
+    naming = {key: config[key] for key in _NAMING_KEYS if key in config}
+    if model_type in CONFIG_MAPPING:
+        bare_config = CONFIG_MAPPING[model_type](**naming)
+    else:
+        bare_config = PreTrainedConfig.from_dict(naming | {"model_type": model_type})
+
+    try:
+        # Where mistral-common is installed, transformers would otherwise return one of its tokenizers.
+        built = AutoTokenizer.from_pretrained(
+            folder, config=bare_config, trust_remote_code=False, local_files_only=True, mistral_format=False
+        )
+    except (UnicodeDecodeError, json.JSONDecodeError) as error:
+        raise CheckpointError(f"its files and chat template must be valid, in UTF-8 without a BOM: {error}") from None
+    except ValueError:
+        if "auto_map" not in settings:
+            raise
+        # Its class is in the checkpoint's code, which never runs. The vocabulary may do without it.
+        built = TokenizersBackend.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return LoadedTokenizer(built.backend_tokenizer, _named_tokens(built.special_tokens_map))
+
+
 def _keep_spaces_in_offsets(post_processor: Any) -> None:
     """A token's offset is that of its first character, even where that is a space."""
-    steps: Any = post_processor if isinstance(post_processor, processors.Sequence) else [post_processor]
-    for step in steps:
-        if hasattr(step, "trim_offsets"):
-            step.trim_offsets = False
+    parts: Any = post_processor if isinstance(post_processor, processors.Sequence) else [post_processor]
+    for part in parts:
+        if hasattr(part, "trim_offsets"):
+            part.trim_offsets = False
 
 
-def _class_name(model_type: object, stated: object, *, byte_level: bool) -> str | None:
+def _auto_class_name(model_type: object, stated_class: object, *, byte_level: bool) -> str | None:
     """The class that AutoTokenizer picks, where that is one of three. TokenizersBackend takes the file as it is."""
-    match model_type, stated and str(stated).removesuffix("Fast"):
-        case "qwen2", _:
-            return "Qwen2Tokenizer"
-        case str(), _ if str(model_type).startswith("qwen3_5"):
-            return None
-        case ("granitemoe" | "mistral" | "mixtral", _) | ("llama" | None, None):
-            return "TokenizersBackend"
-        case _, "PreTrainedTokenizer" | "TokenizersBackend":
-            return "TokenizersBackend"
-        case _, "LlamaTokenizer" if byte_level:
-            return "TokenizersBackend"
-        case "llama", "GPT2Tokenizer":
-            return "GPT2Tokenizer"
-        case "qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_vl" | "qwen3_vl_moe", "Qwen2Tokenizer":
-            return "Qwen2Tokenizer"
+    stated = stated_class and str(stated_class).removesuffix("Fast")
+    if model_type == "qwen2":
+        return "Qwen2Tokenizer"
+    if isinstance(model_type, str) and model_type.startswith("qwen3_5"):
+        return None
+    if model_type in ("granitemoe", "mistral", "mixtral"):
+        return "TokenizersBackend"
+    if stated is None and model_type in ("llama", None):
+        return "TokenizersBackend"
+    if stated in ("PreTrainedTokenizer", "TokenizersBackend"):
+        return "TokenizersBackend"
+    if stated == "LlamaTokenizer" and byte_level:
+        return "TokenizersBackend"
+    if stated == "GPT2Tokenizer" and model_type == "llama":
+        return "GPT2Tokenizer"
+    if stated == "Qwen2Tokenizer" and model_type in ("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"):
+        return "Qwen2Tokenizer"
     return None
 
 
-def _impose_class(backend: tokenizers.Tokenizer, class_name: str, add_prefix_space: bool) -> None:
+def _apply_class(backend: tokenizers.Tokenizer, class_name: str, add_prefix_space: bool) -> None:
     """A class keeps the file's vocabulary and post-processor, and brings its own way to split the text."""
     if class_name == "Qwen2Tokenizer":
         backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = split_bytes(_QWEN2_PATTERN, add_prefix_space=add_prefix_space)
+        backend.pre_tokenizer = byte_level_pre_tokenizer(_QWEN2_PATTERN, add_prefix_space=add_prefix_space)
     else:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
@@ -136,69 +200,34 @@ def _impose_class(backend: tokenizers.Tokenizer, class_name: str, add_prefix_spa
 
 
 def _is_plain_bpe(model: object) -> bool:
-    """The classes build their BPE anew, with none of these options."""
-    options = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
-    return isinstance(model, tokenizers.models.BPE) and not any(
-        getattr(model, option) for option in (*options, "ignore_merges")
-    )
+    """The classes build their BPE anew, with none of its options."""
+    if not isinstance(model, tokenizers.models.BPE):
+        return False
+    return not any(getattr(model, option) for option in _BPE_OPTIONS)
 
 
-def _has_configured_tokens(backend: tokenizers.Tokenizer, settings: Json, named: Mapping[str, str]) -> bool:
+def _has_configured_tokens(backend: tokenizers.Tokenizer, settings: Json, named_tokens: Mapping[str, str]) -> bool:
     """Whether transformers would have no token to add to the file's, and none to change."""
     added = backend.get_added_tokens_decoder()
     if "added_tokens_decoder" in settings:
         in_file = {str(token_id): token.__getstate__() for token_id, token in added.items()}
         if settings["added_tokens_decoder"] != in_file:
             return False
-    listed = [settings.get(key) or [] for key in ("additional_special_tokens", "extra_special_tokens")]
-    if not all(isinstance(tokens, list) for tokens in listed):
-        return False
-    wanted = [*named.values(), *(_content(token) for tokens in listed for token in tokens)]
-    special = [token.content for token in added.values() if token.special]
-    return set(wanted) <= set(special)
+    wanted = set(named_tokens.values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = settings.get(key) or []
+        if not isinstance(listed, list):
+            return False
+        wanted.update(map(_token_content, listed))
+    special = {token.content for token in added.values() if token.special}
+    return wanted <= special
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    named = {key: _content(value) for key, value in settings.items() if key.endswith("_token")}
+    named = {key: _token_content(value) for key, value in settings.items() if key.endswith("_token")}
     return {key: value for key, value in named.items() if isinstance(value, str)}
 
 
-def _content(token: Any) -> Any:
+def _token_content(token: Any) -> Any:
     """A token is written as its text, or as an object with its options."""
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _load_with_transformers(folder: Path) -> LoadedTokenizer:
-    from transformers import AutoTokenizer
-
-    with _in_plain_utf8(folder) as copy:
-        # Where mistral-common is installed, transformers would otherwise return one of its tokenizers.
-        built = AutoTokenizer.from_pretrained(
-            copy, trust_remote_code=False, local_files_only=True, mistral_format=False
-        )
-    return LoadedTokenizer(built.backend_tokenizer, _named_tokens(built.special_tokens_map))
-
-
-@contextmanager
-def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """A stand-in for the folder, since transformers reads neither a BOM nor UTF-16.
-
-    It leaves out what could only trip transformers up: the templates, the model's sizes, which it would validate, and
-    the pointers to the checkpoint's code, which it would ask to run.
-    """
-    with tempfile.TemporaryDirectory(prefix="seamline-tokenizer-") as copy:
-        for file in filter(Path.is_file, folder.iterdir()):
-            if file.name == CONFIG:
-                kept = {key: value for key, value in read_json(file).items() if key in _NAMING_KEYS}
-                Path(copy, CONFIG).write_text(json.dumps(kept))
-            elif file.name == SETTINGS:
-                kept = {key: value for key, value in read_json(file).items() if key != "auto_map"}
-                Path(copy, SETTINGS).write_text(json.dumps(kept))
-            elif file.name in TOKENIZER_FILES and file.suffix != ".model":
-                try:
-                    Path(copy, file.name).write_text(read_text(file), encoding="utf-8")
-                except CheckpointError:  # the tokenizer may not need this file, and transformers says so if it does
-                    Path(copy, file.name).symlink_to(file.absolute())
-            elif file.name not in (*TEMPLATES.values(), PROCESSOR_TEMPLATE):
-                Path(copy, file.name).symlink_to(file.absolute())
-        yield Path(copy)

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from seamline.errors import ContextLengthError, EngineError, InputError
-from seamline.server.fields import first_complaint
+from seamline.server.schema_base import describe_error
 
-FAILURES = (HTTPException, RequestValidationError, InputError, EngineError)
-MOST_MESSAGE_CHARACTERS = 4000  # a message may quote the request
+EXPECTED_ERRORS = (HTTPException, RequestValidationError, InputError, EngineError)
+MAX_MESSAGE_CHARACTERS = 4000  # a message may quote the request
 
 _CODES = {
     400: "invalid_request",
@@ -40,7 +40,9 @@ class ErrorBody(BaseModel):
     error: Error
 
 
-class Refusal(HTTPException):
+class ApiError(HTTPException):
+    """`param` names the field that is wrong. Without a `code`, it has the usual one of its status."""
+
     def __init__(
         self,
         status: int,
@@ -50,46 +52,54 @@ class Refusal(HTTPException):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status, message[:MOST_MESSAGE_CHARACTERS], headers)
+        super().__init__(status, message[:MAX_MESSAGE_CHARACTERS], headers)
         self.param = param
         self.code = code
 
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        error = Error(message=self.detail, type=kind, param=self.param, code=self.code or _CODES[self.status_code])
+        code = self.code or _CODES[self.status_code]
+        error = Error(message=self.detail, type=kind, param=self.param, code=code)
         return ErrorBody(error=error).model_dump()
 
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status_code, self.headers)
 
-def refusal_for(error: Exception) -> Refusal:
-    """`error` is one of `FAILURES`."""
+
+def as_api_error(error: Exception) -> ApiError:
+    """`error` is one of `EXPECTED_ERRORS`."""
     match error:
-        case Refusal():
+        case ApiError():
             return error
         case HTTPException():  # from routing: no such path, or not by this method
             message = f"{error.detail}. GET /openapi.json lists the routes."
-            return Refusal(error.status_code, message, headers=error.headers)
+            return ApiError(error.status_code, message, headers=error.headers)
         case RequestValidationError():
             first = error.errors()[0]
-            message, field = first_complaint(first, first["loc"][1:])  # the path starts with "body"
-            return Refusal(400, message, param=field or None)
+            message, field = describe_error(first, first["loc"][1:])  # the path starts with "body"
+            return ApiError(400, message, param=field or None)
         case ContextLengthError():
-            return Refusal(400, str(error), code="context_length_exceeded")
-    return Refusal(400 if isinstance(error, InputError) else 503, str(error))
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case InputError():
+            is_field = error.param is not None and error.param.isidentifier()  # and no phrase, such as "A stop string"
+            return ApiError(400, str(error), param=error.param if is_field else None)
+    return ApiError(503, str(error))
 
 
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+def error_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """These failures, for a route's OpenAPI description."""
     return {status: {"model": ErrorBody, "description": _CODES[status].replace("_", " ")} for status in statuses}
 
 
-def answer_failures(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     async def answer(request: Request, error: Exception) -> JSONResponse:
-        refusal = refusal_for(error)
-        response = JSONResponse(refusal.body, refusal.status_code, refusal.headers)
-        if refusal.status_code == 405 and (methods := app.openapi()["paths"].get(request.scope["path"])):
-            response.headers["Allow"] = ", ".join(sorted(methods)).upper()  # the router names only one route's
+        response = as_api_error(error).response()
+        if response.status_code == 405:  # the router names only one route's methods
+            methods = app.openapi()["paths"].get(request.scope["path"])
+            if methods:
+                response.headers["Allow"] = ", ".join(sorted(methods)).upper()
         return response
 
-    for kind in FAILURES:
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, answer)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from seamline.errors import InputError
-from seamline.server.refusals import Refusal
+from seamline.server.http_errors import ApiError
 
 
-class Names:
+class ModelNames:
     def __init__(self, base: str, adapters: Sequence[str], enable_lora: bool = False, model_path: str = "") -> None:
         if base in adapters:
             raise InputError(f"The model and an adapter are both named {base}. Change --served-model-name.")
@@ -23,22 +23,24 @@ class Names:
         """
         if not model or model == self.base:
             return None
-        suffixes = [model.removeprefix(prefix) for prefix in self._prefixes if model.startswith(prefix)]
-        for name in (model, *suffixes, model.partition(":")[2]):  # SGLang does not look at BASE
+        after_our_base = [model.removeprefix(prefix) for prefix in self._prefixes if model.startswith(prefix)]
+        after_any_base = model.partition(":")[2]  # SGLang does not look at BASE
+        for name in (model, *after_our_base, after_any_base):
             if name in self.adapters:
                 return name
-        if self.adapters or self._enable_lora or suffixes:
-            raise self.unknown()
+        if self.adapters or self._enable_lora or after_our_base:
+            raise self.not_found()
         return None
 
-    def choose(self, model: str | None, lora_path: str | list[str | None] | None) -> tuple[str, object]:
+    def resolve(self, model: str | None, lora_path: str | list[str | None] | None) -> tuple[str, object]:
         """The name for the reply, and the engine's `lora_path`."""
         adapter = self.adapter_in(model)
         if adapter and lora_path not in (None, adapter):
             raise InputError(f"model names the adapter {adapter}, but lora_path differs. Give one of them.")
         chosen = adapter or lora_path
-        return chosen if isinstance(chosen, str) else self.base, chosen
+        reply_name = chosen if isinstance(chosen, str) else self.base
+        return reply_name, chosen
 
-    def unknown(self) -> Refusal:
+    def not_found(self) -> ApiError:
         message = f"There is no such model. This server has {', '.join([self.base, *self.adapters])}."
-        return Refusal(404, message, param="model")
+        return ApiError(404, message, param="model")

@@ -18,7 +18,7 @@ _UNSPECIFIED = ("0.0.0.0", "::")  # a client reaches its own machine by these to
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-class Sites:
+class AllowedSites:
     def __init__(self, origins: Sequence[str], hosts: Sequence[str]) -> None:
         """From --allowed-origins and --allowed-hosts."""
         self.origins = [_checked_origin(origin) for origin in origins]
@@ -26,14 +26,18 @@ class Sites:
 
     def allows_origin(self, origin: str, host: str) -> bool:
         """A page that came from this server is not foreign."""
-        own = origin.partition("://")[2] == host.lower()
-        return own or origin in self.origins or ANY in self.origins
+        is_own = origin.partition("://")[2] == host.lower()
+        return is_own or origin in self.origins or ANY in self.origins
 
     def allows_host(self, host: str, *own_names: str) -> bool:
         """The port does not count, since a tunnel or a container may map it."""
+        if ANY in self._hosts:
+            return True
         name = _name_in(host)
+        if name is None:
+            return False
         known = (*self._hosts, *_UNSPECIFIED, *map(str.lower, own_names))
-        return ANY in self._hosts or (name is not None and (name in known or is_loopback(name)))
+        return name in known or is_loopback(name)
 
 
 def is_loopback(name: str) -> bool:
@@ -45,12 +49,18 @@ def is_loopback(name: str) -> bool:
 
 
 def _name_in(host: str) -> str | None:
+    """Without its port, its brackets or a last dot."""
     found = re.fullmatch(_HOST, host.lower())
-    return (found["ipv6"] or found["name"].removesuffix(".")) if found else None
+    if not found:
+        return None
+    return found["ipv6"] or found["name"].removesuffix(".")
 
 
 def _checked_host(host: str) -> str:
-    if name := host if host == ANY else _name_in(host) or _name_in(f"[{host}]"):
+    if host == ANY:
+        return host
+    name = _name_in(host) or _name_in(f"[{host}]")  # an IPv6 address may come without its brackets
+    if name:
         return name
     raise InputError(f"--allowed-hosts cannot be {host!r}. Use a name such as llm.example.com, or '*' for any.")
 
@@ -59,8 +69,11 @@ def _checked_origin(origin: str) -> str:
     """As a browser spells it. A page from a file has the origin `null`."""
     if origin in (ANY, "null"):
         return origin
-    if found := _ORIGIN.fullmatch(origin.lower()):
-        return f"{found['scheme']}://{found['host'].removesuffix(_DEFAULT_PORTS.get(found['scheme'], ''))}"
+    found = _ORIGIN.fullmatch(origin.lower())
+    if found:
+        scheme = found["scheme"]
+        host = found["host"].removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+        return f"{scheme}://{host}"
     raise InputError(
         f"--allowed-origins cannot be {origin!r}. Use a scheme and a host, as in http://localhost:3000, or '*' for any."
     )

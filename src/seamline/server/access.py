@@ -2,30 +2,30 @@
 
 import hmac
 
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from seamline.server.allowed_sites import is_loopback
+from seamline.server.http_errors import ApiError
 from seamline.server.metrics import Metrics
 from seamline.server.options import Options
-from seamline.server.refusals import Refusal
-from seamline.server.sites import is_loopback
 
-OPEN_PATHS = ("/health", "/health_generate", "/metrics")  # as in SGLang: probes and scrapers carry no key
+KEYLESS_PATHS = ("/health", "/health_generate", "/metrics")  # as in SGLang: probes and scrapers carry no key
 
 
-class Gate:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, options: Options, metrics: Metrics) -> None:
         self._app = app
         self._options = options
         self._metrics = metrics
-        self._sites = options.sites()
+        self._sites = options.allowed_sites()
         # Other machines reach a server under names that it cannot know, unless it is told them.
-        self._checks_host = bool(options.allowed_hosts) or is_loopback(options.address()[1][0])
+        _, (ip_address, *_) = options.address()
+        self._checks_host = bool(options.allowed_hosts) or is_loopback(ip_address)
         # A preflight carries no key, and a page must be able to read a 401.
-        self._with_cors = CORSMiddleware(
-            self._with_key,
+        self._cors = CORSMiddleware(
+            self._require_key,
             allow_origins=self._sites.origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
@@ -36,16 +36,18 @@ class Gate:
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 # The route's pattern, since a client could make up any number of paths.
-                self._metrics.note_response(getattr(scope.get("route"), "path", "other"), message["status"])
+                endpoint = getattr(scope.get("route"), "path", "other")
+                self._metrics.record_response(endpoint, message["status"])
             await send(message)
 
-        objection = self._objection(scope) if scope["type"] == "http" else None
-        app = JSONResponse(Refusal(403, objection).body, 403) if objection else self._with_cors
+        reason = self._why_forbidden(scope) if scope["type"] == "http" else None
+        app = ApiError(403, reason).response() if reason else self._cors
         await app(scope, receive, count_and_send)
 
-    def _objection(self, scope: Scope) -> str | None:
+    def _why_forbidden(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host"), headers.get("origin")
+        host = headers.get("host")
+        origin = headers.get("origin")
         if host and self._checks_host and not self._sites.allows_host(host, self._options.host, scope["server"][0]):
             return f"The server does not answer to the Host {host[:300]!r}. Add that name to --allowed-hosts."
         if origin is not None and not self._sites.allows_origin(origin, host or ""):
@@ -56,16 +58,16 @@ class Gate:
             return "Another site's page may not embed the server. Use fetch, with its origin in --allowed-origins."
         return None
 
-    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _require_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if not self._has_key(scope):
             message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            app = JSONResponse(Refusal(401, message).body, 401, {"WWW-Authenticate": "Bearer"})
+            app = ApiError(401, message, headers={"WWW-Authenticate": "Bearer"}).response()
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         wanted = self._options.api_key
-        if wanted is None or scope["path"] in OPEN_PATHS:
+        if wanted is None or scope["path"] in KEYLESS_PATHS:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), wanted.encode())

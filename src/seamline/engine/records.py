@@ -1,0 +1,89 @@
+"""The plain records that `Engine`'s methods take and give. They are all that its callers know of its insides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from seamline.planning.plan import Plan
+
+Result = dict[str, Any]  # `text`, `output_ids` and `meta_info`
+FinishReason = dict[str, Any]  # "type" is stop (with "matched"), length (with "length") or abort (with "message")
+LogprobEntry = tuple[float | None, int, str | None]  # logprob, token id, text
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine serves, and how. It is known before the weights load, and never changes."""
+
+    model_path: str
+    tokenizer_path: str
+    flags: Mapping[str, Any]  # as resolved, without the secrets
+    plan: Plan
+    notes: tuple[str, ...]  # the warnings of the start
+
+    vocab_size: int
+    eos_ids: frozenset[int]  # those of the model's configs
+    generation_config: Mapping[str, Any]
+    has_tokenizer: bool
+    takes_images: bool
+    adapters: Mapping[str, str]  # the path of each, by name
+
+    max_model_len: int  # of prompt and completion: so many tokens fit both the context and the cache
+    max_running_requests: int  # over all replicas and DP groups
+    page_size: int  # tokens in a page of the cache
+
+
+@dataclass(frozen=True)
+class RequestPolicy:
+    """What a route or a command decides for the requests of one call, beside its user's arguments."""
+
+    starts_text: bool = False  # as a chat's answer does, where a raw completion continues its prompt
+    shown_special_ids: frozenset[int] = frozenset()  # special tokens that the text keeps, such as a tool call's tag
+    default_new_tokens: int | None = None  # for a request with no `max_new_tokens`; `min_new_tokens` wins over it
+    max_logprobs: int | None = None  # entries, over all of the call's results
+    max_hidden_numbers: int | None = None  # of hidden states, likewise
+
+
+@dataclass(frozen=True)
+class RequestStats:
+    """A request's progress at one moment. Times are by `time.monotonic`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    finish_reason: FinishReason | None
+    first_token_at: float | None
+    finished_at: float | None
+
+
+class RequestHandle(Protocol):
+    """A checked and tokenised request, from `Engine.prepare`. It can run once."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has neither begun to run nor ended."""
+
+    def stats(self) -> RequestStats: ...
+
+
+class TokenText(NamedTuple):
+    """What one token adds to a text."""
+
+    offset: int  # of the character that holds its first byte
+    data: bytes  # nothing if it is hidden, and only a part if a stop string begins inside it
+    is_first: bool  # whether nothing came before it in a text that it starts
+
+
+class TokenAligner(Protocol):
+    """Is fed a request's output tokens, and says which part of the result's text each one wrote."""
+
+    def add(self, token: int) -> object: ...
+
+    def finish(self) -> None:
+        """No token follows, so nothing is held back any longer."""
+
+    def take_token_texts(self) -> list[TokenText]:
+        """One for each further token whose part has become certain."""
+
+    def hides(self, token: int) -> bool:
+        """Whether the text would leave this token out."""
