@@ -11,6 +11,7 @@ from seamline.cache.snapshots import Snapshots
 from seamline.engine.requests.request import Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.scheduling.dp_group import DPGroup
+from seamline.engine.scheduling.request_status import RequestStatus
 from seamline.engine.scheduling.routing import MAX_IMBALANCE, route
 from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 from seamline.kernels.operands import PAGE_TOKENS
@@ -31,75 +32,118 @@ def completion(prompt, count):
     return tokens
 
 
+class FakeRanks:
+    """The ranks of one DP group. In place of keys and recurrent state, they store the tokens that led to them."""
+
+    def __init__(self, max_rows, recurrent):
+        self._max_rows = max_rows
+        self._recurrent = recurrent
+        self._kv_cache = {}  # by page and offset: the prefix that ends with the token there
+        self._states = {}  # by slot: the prefix that it has consumed
+
+    def run(self, segments, layers):
+        assert sum(len(segment.tokens) for segment in segments) <= self._max_rows
+        assert len({segment.state for segment in segments}) == len(segments)
+        if layers in (None, LAYER_RUNS[0]):
+            for segment in segments:
+                if segment.restore is not None:
+                    self._states[segment.state] = self._states[segment.restore]
+        if layers not in (None, LAYER_RUNS[-1]):
+            return []
+
+        replies = []
+        for segment in segments:
+            replies += self._run_segment(segment)
+        for segment in segments:
+            if segment.save is not None:
+                self._states[segment.save] = self._states[segment.state]
+        return replies
+
+    def _run_segment(self, segment):
+        def location(position):
+            return segment.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+        past = self._kv_cache[location(segment.start - 1)] if segment.start else ()
+        for position in range(segment.start):
+            assert self._kv_cache[location(position)] == past[: position + 1]
+        if self._recurrent and past:
+            assert self._states[segment.state] == past
+
+        text = (*past, *segment.tokens)
+        self._states[segment.state] = text
+        for position in range(segment.start, segment.start + len(segment.tokens)):
+            self._kv_cache[location(position)] = text[: position + 1]
+
+        replies = []
+        for sample in segment.draws:
+            seen = text[: sample.position + 1]
+            token = successor(seen) if sample.scored_token is None else sample.scored_token
+            replies.append(SampleResult(NOT_FINITE if POISON in seen else token, -float(sample.position)))
+        return replies
+
+
 class Replica:
-    """A cache slot holds the prefix whose last token it is, and a state slot the prefix that it has consumed."""
+    """A scheduler on fake ranks, driven as the engine loop would drive it."""
 
     def __init__(
         self, *, pages=64, slots=8, rows=32, groups=1, microbatches=1, split=False, snapshots=None, reuse=True
     ):
-        def group():
-            kept = None if snapshots is None else Snapshots(range(slots, slots + snapshots))
-            return DPGroup(PagePool(pages, reuse_prefixes=reuse, snapshots=kept), slots, exact=False)
+        recurrent = snapshots is not None
 
-        self.groups = [group() for _ in range(groups)]
+        def make_group():
+            snapshot_slots = Snapshots(range(slots, slots + snapshots)) if recurrent else None
+            return DPGroup(PagePool(pages, reuse_prefixes=reuse, snapshots=snapshot_slots), slots, exact=False)
+
+        self.groups = [make_group() for _ in range(groups)]
         self.scheduler = Scheduler(self.groups, StepLimits(rows, microbatches, LAYER_RUNS if split else ()))
         self.steps = []
-        self._rows, self._recurrent = rows, snapshots is not None
-        self._caches, self._states = [{} for _ in range(groups)], [{} for _ in range(groups)]
-        self._answers = deque()
+        self._ranks = [FakeRanks(rows, recurrent) for _ in range(groups)]
+        self._replies = deque()  # of each step in flight
 
     def add(self, prompt, new_tokens=1, call=None, **fields):
         request = Request(list(prompt), SamplingParams(), new_tokens, **fields)
         route(request, self.groups).add(request, call)
         return request
 
-    def steps_until(self, request, most=10_000):
-        before = len(self.steps)
-        while not request.finish and len(self.steps) - before < most:
-            self.turn()
-        return len(self.steps) - before
-
     def abort(self, request):
         for group in self.groups:
             group.abort(request, "cancelled")
 
-    def turn(self):
+    def submit_steps(self):
         while descriptor := self.scheduler.next_step():
             self.steps.append(descriptor)
-            self._answers.append([drawn for at in range(len(self.groups)) for drawn in self._run(descriptor, at)])
-        assert self._answers or not any(group.num_requests for group in self.groups), "the scheduler has stalled"
-        if self._answers:
-            self.scheduler.complete(self._answers.popleft())
+            replies = []
+            for ranks, segments in zip(self._ranks, descriptor.groups, strict=True):
+                replies += ranks.run(segments, descriptor.layers)
+            self._replies.append(replies)
+
+    def run_once(self):
+        """Submit every step that there is room for, and complete the oldest."""
+        self.submit_steps()
+        if self._replies:
+            self.scheduler.complete(self._replies.popleft())
+        else:
+            assert not self._has_requests(), "the scheduler has stalled"
+
+    def steps_until(self, request, max_steps=10_000):
+        """Run until the request has finished, and return the number of steps that this took."""
+        before = len(self.steps)
+        while not request.finish and len(self.steps) - before < max_steps:
+            self.run_once()
+        return len(self.steps) - before
 
     def drain(self):
-        while self._answers or any(group.num_requests for group in self.groups):
-            self.turn()
-        for pool in (group.pool for group in self.groups):
+        """Run until all requests have finished, and check that they gave everything back."""
+        while self._replies or self._has_requests():
+            self.run_once()
+        for group in self.groups:
+            pool = group.pool
             assert pool.num_available == pool.num_pages
-            assert not pool.snapshots or pool.snapshots.num_available == pool.snapshots.num_slots
+            if pool.snapshots:
+                assert pool.snapshots.num_available == pool.snapshots.num_slots
 
-    def _run(self, descriptor, group):
-        segments, cache, states = descriptor.groups[group], self._caches[group], self._states[group]
-        assert sum(len(segment.tokens) for segment in segments) <= self._rows
-        assert len({segment.state for segment in segments}) == len(segments)
-        for segment in segments:
-            if segment.restore is not None and descriptor.layers in (None, LAYER_RUNS[0]):
-                states[segment.state] = states[segment.restore]
-        if descriptor.layers not in (None, LAYER_RUNS[-1]):
-            return
-        for segment in segments:
-            places = range(segment.start + len(segment.tokens))
-            slots = [(segment.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in places]
-            past = cache[slots[segment.start - 1]] if segment.start else ()
-            assert [cache[slot] for slot in slots[: segment.start]] == [past[: at + 1] for at in range(segment.start)]
-            assert not (self._recurrent and past) or states[segment.state] == past
-            states[segment.state] = text = (*past, *segment.tokens)
-            cache |= {slots[at]: text[: at + 1] for at in places[segment.start :]}
-            for draw in segment.draws:
-                seen = text[: draw.position + 1]
-                token = successor(seen) if draw.scored_token is None else draw.scored_token
-                yield SampleResult(NOT_FINITE if POISON in seen else token, -float(draw.position))
-        states |= {segment.save: states[segment.state] for segment in segments if segment.save is not None}
+    def _has_requests(self):
+        return any(group.num_requests for group in self.groups)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -123,9 +167,10 @@ def test_any_traffic_gets_the_results_of_a_fresh_engine_and_gives_everything_bac
         requests.append(replica.add(prompt, rng.choice([0, 1, 20, 40]), rng.choice([None, 1, 1, 2]), logprobs=scoring))
         texts.append(completion(prompt, 40)[:100] if POISON not in prompt else texts[0])
         for _ in range(rng.choice([0, 1, 3, 30])):
-            replica.turn()
+            replica.run_once()
         if rng.random() < 0.25:
-            cancelled.add(victim := rng.choice(requests[-3:]))
+            victim = rng.choice(requests[-3:])
+            cancelled.add(victim)
             replica.abort(victim)
         if rng.random() < 0.05:
             rng.choice(replica.groups).pool.flush()
@@ -144,15 +189,44 @@ def test_any_traffic_gets_the_results_of_a_fresh_engine_and_gives_everything_bac
                 assert request.scored == [SampleResult(prompt[at + 1], -at) for at in scored]
 
 
+def test_a_request_passes_through_its_statuses_and_can_take_no_other_way():
+    replica = Replica(rows=32)
+    request = replica.add([1] * 40, new_tokens=2)
+    replica.run_once()
+    running = replica.groups[0].running[request]
+    assert running.status is RequestStatus.PREFILLING
+    with pytest.raises(AssertionError, match="cannot go from PREFILLING to READY"):
+        running.move_to(RequestStatus.READY)
+
+    for status_after_step in (RequestStatus.READY, RequestStatus.FREED):
+        replica.submit_steps()
+        assert running.status is RequestStatus.SAMPLING
+        replica.run_once()
+        assert running.status is status_after_step
+
+
+def test_an_aborted_request_keeps_its_pages_until_its_step_has_ended():
+    replica = Replica()
+    request = replica.add([1] * 20, new_tokens=5)
+    replica.submit_steps()
+    (group,) = replica.groups
+    running = group.running[request]
+    replica.abort(request)
+    assert running.status is RequestStatus.FINISHED
+    assert group.pool.num_available < group.pool.num_pages
+    replica.drain()
+    assert running.status is RequestStatus.FREED
+
+
 @pytest.mark.parametrize("snapshots", [None, 8], ids=["attention", "recurrent"])
 def test_a_long_prefill_delays_other_streams_by_at_most_one_chunk(snapshots):
     replica = Replica(rows=32, snapshots=snapshots)
     streams = [replica.add([token], 100) for token in range(3)]
-    replica.turn()
+    replica.run_once()
     long = replica.add([5] * 400)
     while not long.finish:
         before = [stream.completion_tokens for stream in streams]
-        replica.turn()  # one step, of at most 32 rows
+        replica.run_once()  # one step, of at most 32 rows
         assert [stream.completion_tokens for stream in streams] == [count + 1 for count in before]
     assert len(replica.steps) > 400 // 32
 
@@ -161,7 +235,7 @@ def test_a_split_prefill_lets_a_decode_run_between_any_two_runs_of_layers():
     replica = Replica(split=True)
     stream = replica.add([1], 20)
     while not stream.completion_tokens:
-        replica.turn()
+        replica.run_once()
     replica.add([5] * 20)
     replica.steps.clear()
     replica.drain()
@@ -223,7 +297,7 @@ def test_a_recurrent_model_resumes_at_a_prompts_end_near_it_after_its_output_and
 
 
 EVERY_KIND_OF_STEP = pytest.mark.parametrize(
-    ("kind", "most_steps"),
+    ("kind", "max_steps"),
     [({}, 6), ({"snapshots": 8}, 6), ({"microbatches": 2}, 14), ({"split": True}, 24)],
     ids=["plain", "recurrent", "pipeline", "split"],
 )
@@ -232,11 +306,11 @@ EVERY_KIND_OF_STEP = pytest.mark.parametrize(
 @EVERY_KIND_OF_STEP
 @pytest.mark.parametrize("pages", [512, 100], ids=["room for all", "room for one long prompt"])
 @pytest.mark.parametrize("long_prompts", [1, 3])
-def test_a_short_request_passes_long_prompts_and_they_still_end(kind, most_steps, pages, long_prompts):
+def test_a_short_request_passes_long_prompts_and_they_still_end(kind, max_steps, pages, long_prompts):
     replica = Replica(pages=pages, **kind)
     longs = [replica.add([token] * 1000) for token in range(long_prompts)]
-    replica.turn()
-    assert replica.steps_until(replica.add([7] * 6, 5)) <= most_steps
+    replica.run_once()
+    assert replica.steps_until(replica.add([7] * 6, 5)) <= max_steps
     assert not longs[0].finish
     replica.drain()
     assert [long.tokens for long in longs] == [completion([token] * 1000, 1) for token in range(long_prompts)]
@@ -245,7 +319,7 @@ def test_a_short_request_passes_long_prompts_and_they_still_end(kind, most_steps
 def test_a_short_request_does_not_wait_for_a_long_prompt_with_the_same_preamble():
     replica = Replica(pages=256, rows=64)
     long = replica.add([1] * 80 + [2] * 2000)
-    replica.turn()
+    replica.run_once()
     assert replica.steps_until(replica.add([1] * 80 + [3], 5)) <= 8
     assert not long.finish
 
@@ -255,7 +329,7 @@ def test_a_cached_conversation_counts_as_short():
     replica.add([1] * 900)
     replica.drain()
     long = replica.add([2] * 1000)
-    replica.turn()
+    replica.run_once()
     assert replica.steps_until(replica.add([1] * 900 + [3], 5)) <= 6
     assert not long.finish
 
@@ -264,19 +338,19 @@ def test_a_cached_conversation_counts_as_short():
 @pytest.mark.parametrize(
     "limits", [{"slots": 8}, {"slots": 64, "pages": 24}, {"slots": 64, "pages": 256, "rows": 8}], ids=str
 )
-def test_a_short_request_gets_in_beside_a_call_that_fills_the_group(kind, most_steps, limits):
+def test_a_short_request_gets_in_beside_a_call_that_fills_the_group(kind, max_steps, limits):
     replica = Replica(**{"pages": 128, **limits, **kind})
     samples = [replica.add([1] * 20, 150, call="many") for _ in range(20)]
     for _ in range(100):
-        replica.turn()
+        replica.run_once()
     # With 8 rows, its prompt takes three steps, and the decodes take turns.
-    assert replica.steps_until(replica.add([7] * 6, 5)) <= most_steps * (2 if "rows" in limits else 1)
+    assert replica.steps_until(replica.add([7] * 6, 5)) <= max_steps * (2 if "rows" in limits else 1)
     assert not any(sample.finish for sample in samples)
     replica.drain()
     assert all(sample.tokens == completion([1] * 20, 150) for sample in samples)
 
 
-def test_clients_with_one_request_each_never_displace_one_another():
+def test_clients_with_one_request_each_never_preempt_one_another():
     replica, ended = Replica(slots=3), []
     requests = [replica.add([token] * 10, 20, listener=ended.append) for token in range(9)]
     replica.drain()
@@ -292,7 +366,7 @@ def test_endless_short_requests_starve_neither_a_long_prompt_nor_a_batch(pages):
     for step in range(1500):
         if step % 2:
             replica.add([step % 900] * 16, 10)  # more than the group can serve
-        replica.turn()
+        replica.run_once()
     assert all(request.finish for request in waiting[:3])
 
 

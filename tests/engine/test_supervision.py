@@ -1,4 +1,4 @@
-"""Ranks in processes and in turns: they follow their descriptors, fail loudly, and leave nothing behind."""
+"""Ranks in their own processes, and in this one: they follow descriptors, fail loudly, and leave nothing behind."""
 
 import os
 import shutil
@@ -15,9 +15,11 @@ import psutil
 import pytest
 
 import seamline
+from seamline.cache.page_pool import pages_for
 from seamline.engine.preparation.deployment import prepare
 from seamline.engine.settings import Settings
 from seamline.engine.supervision import load_monitor
+from seamline.engine.supervision.failure_diagnosis import describe_exit
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import CheckpointError, EngineError
 from seamline.executor.descriptor import Segment, StepDescriptor
@@ -25,11 +27,14 @@ from seamline.kernels.sampling import SampleRequest
 
 PATIENCE = 60  # seconds; it only keeps a broken build from hanging the suite
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+sweep = pytest.mark.sweep
 
 
-def step(tokens=(1, 2, 3), **draw):
-    draws = [SampleRequest(position, logprob=True, **draw) for position in range(len(tokens))]
-    return StepDescriptor([[Segment(list(tokens), 0, list(range(-(-len(tokens) // 16))), 0, draws)]])
+def step(tokens=(1, 2, 3), **sampling):
+    """A prefill of one request, which samples after every token."""
+    samples = [SampleRequest(position, logprob=True, **sampling) for position in range(len(tokens))]
+    pages = list(range(pages_for(len(tokens))))
+    return StepDescriptor([[Segment(list(tokens), 0, pages, 0, samples)]])
 
 
 def ranks_of(parent=None):
@@ -98,7 +103,7 @@ def sabotage(prelude):
     """)
 
 
-@pytest.mark.parametrize("transport", ["local", "shm", "gloo"])
+@pytest.mark.parametrize("transport", ["local", "shm", pytest.param("gloo", marks=sweep)])
 def test_replicas_and_pipelines_answer_their_steps_in_order(start, transport):
     loaded, alone = [], start()
     workers = start(loaded.append, transport=transport, dp_size=2, pp_size=2, tp_size=2)
@@ -207,7 +212,7 @@ def test_a_rank_that_dies_while_idle_is_named_and_takes_the_others_along(start):
 @pytest.mark.parametrize(
     ("transport", "statement", "cause"),
     [
-        ("shm", "os._exit(3)", "exited with status 3"),
+        pytest.param("shm", "os._exit(3)", "exited with status 3", marks=sweep),
         ("shm", "raise KeyError('lost')", "failed with KeyError: 'lost'"),
         ("gloo", "time.sleep(0.1); os.kill(os.getpid(), signal.SIGKILL)", "was killed by SIGKILL"),
     ],
@@ -220,7 +225,19 @@ def test_a_rank_that_dies_within_a_step_fails_the_request_with_its_cause(tiny, s
         assert not ranks_of()
 
 
-def test_the_death_of_the_ranks_parent_is_reported_and_ends_them(start):
+@pytest.mark.parametrize(
+    ("status", "text"),
+    [
+        (3, "exited with status 3"),
+        (-signal.SIGSEGV, "was killed by SIGSEGV"),
+        (-signal.SIGRTMIN - 1, f"was killed by signal {signal.SIGRTMIN + 1}"),  # it has no name
+    ],
+)
+def test_an_exit_status_is_put_into_words(status, text):
+    assert describe_exit(status) == text
+
+
+def test_the_death_of_the_fork_server_is_reported_and_ends_them(start):
     workers = start(tp_size=2)
     ranks = ranks_of()
     ranks[0].parent().kill()
@@ -240,8 +257,8 @@ def test_a_checkpoint_that_a_rank_cannot_read_is_the_users_error(tiny, tmp_path,
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_the_watchdog_says_where_every_rank_stands(start, transport):
+@pytest.mark.parametrize("transport", ["shm", pytest.param("gloo", marks=sweep)])
+def test_the_watchdog_names_every_ranks_step_and_collective(start, transport):
     workers = start(tp_size=3, transport=transport, watchdog_timeout=2)
     ranks_of()[1].suspend()
     workers.submit(0, step())
@@ -266,13 +283,12 @@ def test_ranks_that_disagree_on_a_collective_report_it_in_place_of_hanging(start
 def test_ranks_in_one_process_report_a_deadlock_in_place_of_hanging(start, monkeypatch):
     from seamline.engine.ranks.rank import Rank
 
-    plain, calls = Rank.step, iter([True, False])
-    monkeypatch.setattr(Rank, "step", lambda rank, descriptor: plain(rank, descriptor) if next(calls) else nothing())
-
-    def nothing():
+    def skip_step(rank, descriptor):
         yield from ()
         return []
 
+    step_of_each_rank = iter([Rank.step, skip_step])
+    monkeypatch.setattr(Rank, "step", lambda rank, descriptor: next(step_of_each_rank)(rank, descriptor))
     workers = start(tp_size=2, transport="local")
     workers.submit(0, step())
     with pytest.raises(EngineError, match=r"(?s)rank 0 is in step 0, waiting at .*all-reduce.*rank 1 has finished"):
@@ -285,8 +301,9 @@ def test_a_delayed_rank_and_cancelled_requests_change_no_answer(tiny, sabotage):
         expected = engine.generate(input_ids=prompts, sampling_params=GREEDY)
     sabotage(1, "step", "time.sleep(0.02)")
     with seamline.Engine(model_path=tiny("llama"), dtype="float32", tp_size=2) as engine:
-        with closing(engine.generate(input_ids=[7], sampling_params=GREEDY | {"max_new_tokens": 60}, stream=True)) as s:
-            next(s)
+        cancelled = engine.generate(input_ids=[7], sampling_params=GREEDY | {"max_new_tokens": 60}, stream=True)
+        next(cancelled)
+        cancelled.close()
         results = engine.generate(input_ids=prompts, sampling_params=GREEDY)
     assert [result["output_ids"] for result in results] == [result["output_ids"] for result in expected]
 
@@ -329,7 +346,8 @@ def test_ranks_outlive_the_thread_that_started_them_and_close_from_another(start
 
 
 @pytest.mark.parametrize(
-    ("transport", "death"), [("shm", signal.SIGKILL), ("shm", signal.SIGINT), ("gloo", signal.SIGKILL)]
+    ("transport", "death"),
+    [("gloo", signal.SIGKILL), ("shm", signal.SIGINT), pytest.param("shm", signal.SIGKILL, marks=sweep)],
 )
 def test_a_script_that_is_killed_or_interrupted_leaves_nothing(tiny, tmp_path, sabotage, transport, death):
     """The script has no __main__ guard, and the signal goes to its process group, as a terminal's does."""
@@ -347,7 +365,8 @@ def test_a_script_that_is_killed_or_interrupted_leaves_nothing(tiny, tmp_path, s
             pass
     """
     script.write_text(textwrap.dedent(source))
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen([sys.executable, script], process_group=0, env=environment, **pipes) as engine_process:

@@ -65,7 +65,7 @@ class Cluster:
         scripts = [
             self.start(host, USER_SCRIPT, model, json.dumps(flags | self.flags(host))) for host in range(self.hosts)
         ]
-        assert scripts[0].hear() == "ready"
+        assert scripts[0].receive() == "ready"
         return scripts
 
     def command(self, host, *arguments):
@@ -117,7 +117,7 @@ class Process(subprocess.Popen):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
             super().__init__(command, env=environment, bufsize=0, **pipes)
 
-    def hear(self):
+    def receive(self):
         assert select.select([self.stdout], [], [], PATIENCE)[0], self.log.read_text()
         line = self.stdout.readline()
         assert line, self.log.read_text()
@@ -125,7 +125,7 @@ class Process(subprocess.Popen):
 
     def ask(self, *order):
         self.stdin.write(json.dumps(order).encode() + b"\n")
-        return self.hear()
+        return self.receive()
 
     def end(self):
         """Close its input and wait. Returns its status, the rest of its output, and its errors."""

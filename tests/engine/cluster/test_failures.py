@@ -37,7 +37,8 @@ def test_a_cut_link_is_named_on_both_sides(cluster, tiny, count, state):
     scripts[0].ask(state)
     hosts.cut(1)
     for host, process in enumerate(scripts):
-        assert_ends_with(process, f"{named(hosts, int(host != 1))} is down, or the link to it is cut")
+        other_side = 0 if host == 1 else 1
+        assert_ends_with(process, f"{named(hosts, other_side)} is down, or the link to it is cut")
 
 
 @pytest.mark.parametrize(
@@ -140,11 +141,12 @@ def test_a_process_that_dies_on_another_host_is_named_on_all(cluster, tiny, who)
 
 
 @sweep
-def test_the_watchdog_says_where_the_ranks_of_every_host_stand(cluster, tiny):
+def test_the_watchdog_names_the_step_and_collective_of_every_hosts_ranks(cluster, tiny):
     """One rank of host 1 is stopped, and so is the engine process of host 2, which therefore cannot say."""
     scripts = cluster(3).engines(tiny("llama"), tp_size=5, watchdog_timeout=WATCHDOG)
     scripts[1].rank(3).suspend()
-    (silent := scripts[2].rank(4).parent().parent()).suspend()
+    silent = scripts[2].rank(4).parent().parent()
+    silent.suspend()
     scripts[0].ask("busy")
     scripts[0].wait(PATIENCE)
     silent.resume()

@@ -1,5 +1,6 @@
 """Engines over two and three hosts give the bits of one rank, and end together."""
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -60,6 +61,7 @@ print(reply.read().decode().split("data: ")[-2].strip())
 """
 
 
+@functools.cache
 def alone(folder):
     with seamline.Engine(folder, **EXACT) as engine:
         return score(engine, PROMPTS)
@@ -78,7 +80,9 @@ def listening(process):
         for line in Path(f"/proc/{process.pid}/net/{name}").read_text().splitlines()[1:]:
             _, local, _, state, *_ = line.split()
             address, port = local.split(":")
-            found += [(".".join(map(str, bytes.fromhex(address)[::-1])), int(port, 16))] * (state == "0A")
+            if state == "0A":  # LISTEN
+                dotted = ".".join(map(str, bytes.fromhex(address)[::-1]))
+                found.append((dotted, int(port, 16)))
     return found
 
 
@@ -97,7 +101,7 @@ def test_tp_ep_and_pp_cross_three_hosts_whose_ports_get_visitors(cluster, tiny):
         assert [{address for address, _ in each} for each in ports] == [{hosts.address(host)} for host in range(3)]
         assert hosts.port not in dict(map(reversed, ports[0]))
         visitors.append(hosts.start(1, "-c", VISITOR, json.dumps([port for each in ports for port in each])))
-        assert visitors[0].hear() == "visited"
+        assert visitors[0].receive() == "visited"
     assert scripts[0].ask("score", PROMPTS) == alone(tiny("qwen3_moe"))
     assert_all_end_cleanly(scripts + visitors)
 
@@ -160,8 +164,10 @@ def test_torchrun_starts_an_engine_that_has_no_flag_for_hosts(cluster, tiny, ren
         own = [f"--node-rank={host}"]
         if rendezvous == "c10d":
             own = [f"--local-addr={hosts.address(host)}", f"--rdzv-conf=is_host={int(host == 0)}"]
-        meeting = [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={hosts.address(0)}:{hosts.port}", *own]
-        return hosts.start(host, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", *meeting, *command)
+        rdzv_flags = [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={hosts.address(0)}:{hosts.port}", *own]
+        return hosts.start(
+            host, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", *rdzv_flags, *command
+        )
 
     ends = [agent.end() for agent in [start(0), start(1)]]
     assert [status for status, _, _ in ends] == [0, 0], ends
@@ -175,7 +181,7 @@ def test_only_host_0_needs_the_prompts_and_prints_results(cluster, tiny, tmp_pat
     (tmp_path / "0.jsonl").write_text(json.dumps({"input_ids": PROMPTS[0]}))
     common = ["generate", tiny("llama"), "--tp-size=2", "--max-new-tokens=2", "--ignore-eos"]
     first, second = (hosts.command(host, *common, "--prompts-file", tmp_path / f"{host}.jsonl") for host in range(2))
-    assert len(first.hear()["output_ids"]) == 2
+    assert len(first.receive()["output_ids"]) == 2
     assert_all_end_cleanly([first, second])
 
 
@@ -183,7 +189,7 @@ def test_only_host_0_needs_the_prompts_and_prints_results(cluster, tiny, tmp_pat
 def test_bench_reports_on_host_0(cluster, tiny):
     hosts, sizes = cluster(2), ["--input-len=8", "--output-len=2", "--concurrency=2", "--rounds=1"]
     first, second = (hosts.command(host, "bench", tiny("llama"), "--pp-size=2", "--json", *sizes) for host in range(2))
-    assert first.hear()["decode_tokens_per_s"] > 0
+    assert first.receive()["decode_tokens_per_s"] > 0
     assert_all_end_cleanly([first, second])
 
 
@@ -194,13 +200,14 @@ def test_a_server_answers_on_host_0_and_a_signal_to_any_host_or_to_all_drains_it
     scripts = [hosts.command(host, "serve", tiny("llama"), "--tp-size=2", "--exact", *flags) for host in range(2)]
     url = eventually(lambda: scripts[0].log.read_text().partition("Serving")[2].partition(" at ")[2].strip())
     processes = hosts.survivors() if signalled == "all" else [scripts[signalled]]
-    (rank := scripts[1].rank(1)).suspend()  # so that the request is surely open during the drain
+    rank = scripts[1].rank(1)
+    rank.suspend()  # so that the request is surely open during the drain
     body = {"input_ids": PROMPTS[0], "sampling_params": GREEDY, "stream": True}
-    asker = hosts.start(1, "-c", DRAINED_CLIENT, url, json.dumps(body))
-    assert asker.hear() == "open"
+    client = hosts.start(1, "-c", DRAINED_CLIENT, url, json.dumps(body))
+    assert client.receive() == "open"
     for process in processes:
         process.terminate()
-    assert asker.hear() == "closed"
+    assert client.receive() == "closed"
     rank.resume()
-    assert asker.hear()["output_ids"] == [token for _, token in alone(tiny("llama"))[0][-4:]]
-    assert_all_end_cleanly([*scripts, asker])
+    assert client.receive()["output_ids"] == [token for _, token in alone(tiny("llama"))[0][-4:]]
+    assert_all_end_cleanly([*scripts, client])

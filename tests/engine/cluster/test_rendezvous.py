@@ -123,7 +123,7 @@ def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path)
 @pytest.mark.parametrize("unlucky", [0, 2])
 def test_a_model_that_one_host_cannot_read_is_named_on_all(host, copy, unlucky):
     os.truncate(copy / "model.safetensors", 100)
-    hosts = [host(number, *[copy] * (number == unlucky)) for number in range(3)]
+    hosts = [host(number, copy) if number == unlucky else host(number) for number in range(3)]
     assert_all_are_told(hosts, f"{copy}/model.safetensors is cut short")
     assert f"From host {unlucky} (127.0.0.1)" in str(hosts[1].result())
 

@@ -1,6 +1,8 @@
 """A broken draft only lowers the acceptance, so each kind's own logits are held against a plain reference."""
 
 import copy
+import functools
+import math
 import random
 import shutil
 from dataclasses import replace
@@ -18,7 +20,8 @@ from tests.support.oracle import GREEDY, TOLERANCE, _model, reference_logprobs, 
 from tests.support.plain.parts import attend, rope_turns, rotate, split
 from tests.support.tiny_checkpoints import SELECTION_MARGIN, ClosestSelection
 
-NEW_TOKENS = 12
+SAMPLING = GREEDY | {"max_new_tokens": 12}
+COMMON = {"transport": "local", "threads": 1, "max_total_tokens": 256}
 LAYOUTS = {
     "one rank": {},
     "TP 2 with fusion": {"tp_size": 2},
@@ -28,37 +31,45 @@ LAYOUTS = {
 }
 
 
-def draws_of(folder, flags):
-    """What the draft found while about three of its four guesses were accepted."""
+@functools.cache
+def completions_without_a_draft(folder):
+    """Three prompts, and the target's own greedy output for each."""
     prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (1, 18, 31), strict=True)]
-    sampling, common = GREEDY | {"max_new_tokens": NEW_TOKENS}, {"transport": "local", "threads": 1}
-    with seamline.Engine(folder, max_total_tokens=256, **common) as engine:
-        plain = [result["output_ids"] for result in engine.generate(input_ids=prompts, sampling_params=sampling)]
-    texts = [prompt + output for prompt, output in zip(prompts, plain, strict=True)]
+    with seamline.Engine(folder, **COMMON) as engine:
+        results = engine.generate(input_ids=prompts, sampling_params=SAMPLING)
+    return prompts, [result["output_ids"] for result in results]
+
+
+def draft_samples(folder, flags):
+    """Each sample that the draft model took, in a run in which about three of four guesses were accepted."""
+    prompts, outputs = completions_without_a_draft(folder)
+    texts = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
     with (
-        drafts.steered(texts, random.Random(0)) as draws,
-        seamline.Engine(flags.pop("model", folder), max_total_tokens=256, audit=True, **common, **flags) as engine,
+        drafts.steered(texts, random.Random(0)) as samples,
+        seamline.Engine(flags.pop("model", folder), audit=True, **COMMON, **flags) as engine,
     ):
-        assert [
-            result["output_ids"] for result in engine.generate(input_ids=prompts, sampling_params=sampling)
-        ] == plain
+        results = engine.generate(input_ids=prompts, sampling_params=SAMPLING)
+        assert [result["output_ids"] for result in results] == outputs
         assert 0 < engine.stats().accepted_tokens < engine.stats().drafted_tokens
-    assert {len(guesses) for _, guesses, _, _ in draws} == {0, 1, 2}
-    return draws
+    assert {len(guesses) for _, guesses, _, _ in samples} == {0, 1, 2}
+    return samples
 
 
-def assert_near(draws, reference, ids=None, most=9):
-    """Checks `most` of the draws, spread evenly. A near-tie in the reference's routing voids one."""
-    checked = 0
-    for settled, guesses, chosen, top in draws[:: -(-len(draws) // most)]:
+def assert_near(samples, reference, target_ids=None, max_checked=9):
+    """Checks up to `max_checked` samples, spread evenly. One with a near-tie in the reference's routing is skipped."""
+    stride = math.ceil(len(samples) / max_checked)
+    num_checked = 0
+    for accepted, guesses, chosen, top in samples[::stride]:
         with torch.no_grad(), ClosestSelection() as closest:
-            expected = reference(settled, guesses).double().log_softmax(-1)
-        if closest.margin >= SELECTION_MARGIN:
-            checked += 1
-            assert max(abs(logprob - expected[token]) for logprob, token in top) <= TOLERANCE
-            assert top[0][0] >= expected.max() - TOLERANCE
-            assert chosen == [top[0][1] if ids is None else ids[top[0][1]]]
-    assert checked > most // 2
+            expected = reference(accepted, guesses).double().log_softmax(-1)
+        if closest.margin < SELECTION_MARGIN:
+            continue
+        num_checked += 1
+        assert max(abs(logprob - expected[token]) for logprob, token in top) <= TOLERANCE
+        best_logprob, best_token = top[0]
+        assert best_logprob >= expected.max() - TOLERANCE
+        assert chosen == [best_token if target_ids is None else target_ids[best_token]]
+    assert num_checked > max_checked // 2
 
 
 def norm(x, weight, eps):
@@ -86,11 +97,9 @@ def residuals(model, tokens, replaced=None):
 
 def next_n_reference(folder, run_layer=None, embedding=None):
     """`run_layer(tokens, x)` and `embedding` are for a draft whose layer or embedding is not like the model's."""
-    spec, model, tensors = (
-        drafts.NEXT_N[folder.name],
-        _model(folder),
-        load_file(drafts.with_next_n(folder) / "model.safetensors"),
-    )
+    spec = drafts.NEXT_N[folder.name]
+    model = _model(folder)
+    tensors = load_file(drafts.with_next_n(folder) / "model.safetensors")
     embedding_norm, hidden_norm, projection, final_norm = (
         tensors[f"{name.format(at=spec.at)}.weight"] for name in spec.ends
     )
@@ -99,17 +108,17 @@ def next_n_reference(folder, run_layer=None, embedding=None):
     config = model.config.get_text_config()
     eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
 
-    def logits(settled, guesses):
-        between, final = residuals(model, settled[:-1])
-        given, tokens = final if spec.normed else between[-1], settled[1:]
+    def logits(accepted, guesses):
+        between, final = residuals(model, accepted[:-1])
+        features, tokens = final if spec.normed else between[-1], accepted[1:]
         for guess in [*guesses, None]:
             embedded = norm(embedding[tokens], embedding_norm + spec.offset, eps)
-            x = torch.cat([embedded, norm(given, hidden_norm + spec.offset, eps)], -1) @ projection.T
+            x = torch.cat([embedded, norm(features, hidden_norm + spec.offset, eps)], -1) @ projection.T
             x = run_layer(tokens, x) if run_layer else x
             for layer in spec.like:
                 x = residuals(model, tokens, {layer: x})[0][layer + 1]
             normed = norm(x, final_norm + spec.offset, eps)
-            given, tokens = torch.cat([given, (normed if spec.normed else x)[-1:]]), [*tokens, guess]
+            features, tokens = torch.cat([features, (normed if spec.normed else x)[-1:]]), [*tokens, guess]
         return normed[-1] @ head.T
 
     return logits
@@ -117,35 +126,29 @@ def next_n_reference(folder, run_layer=None, embedding=None):
 
 def eagle3_reference(folder, draft, taps):
     """From the equations of Li et al. 2025, with no cache."""
-    model, w = (
-        _model(folder),
-        {
-            name.removesuffix(".weight").removeprefix("midlayer."): each
-            for name, each in load_file(draft / "model.safetensors").items()
-        },
-    )
+    model = _model(folder)
+    tensors = load_file(draft / "model.safetensors")
+    w = {name.removesuffix(".weight").removeprefix("midlayer."): tensor for name, tensor in tensors.items()}
     embedding = w.get("embed_tokens", model.get_input_embeddings().weight)
 
-    def logits(settled, guesses):
-        between, _ = residuals(model, settled[:-1])
-        given, tokens = torch.cat([between[tap] for tap in taps], -1) @ w["fc"].T, settled[1:]
+    def logits(accepted, guesses):
+        between, _ = residuals(model, accepted[:-1])
+        features, tokens = torch.cat([between[tap] for tap in taps], -1) @ w["fc"].T, accepted[1:]
         for guess in [*guesses, None]:
             both = torch.cat(
-                [norm(embedding[tokens], w["input_layernorm"], 1e-5), norm(given, w["hidden_norm"], 1e-5)], -1
+                [norm(embedding[tokens], w["input_layernorm"], 1e-5), norm(features, w["hidden_norm"], 1e-5)], -1
             )
             q, k, v = (
                 split(both @ w[f"self_attn.{name}_proj"].T, heads) for name, heads in zip("qkv", (4, 2, 2), strict=True)
             )
             turns = rope_turns(len(tokens), q.shape[-1], 300.0)
             q, k = (rotate(each, turns, q.shape[-1] // 2) for each in (q, k))
-            x = given + attend(q, k, v) @ w["self_attn.o_proj"].T
+            x = features + attend(q, k, v) @ w["self_attn.o_proj"].T
             inner = norm(x, w["post_attention_layernorm"], 1e-5)
-            x = (
-                x
-                + (torch.nn.functional.silu(inner @ w["mlp.gate_proj"].T) * (inner @ w["mlp.up_proj"].T))
-                @ w["mlp.down_proj"].T
-            )
-            given, tokens = torch.cat([given, x[-1:]]), [*tokens, guess]
+            gate = torch.nn.functional.silu(inner @ w["mlp.gate_proj"].T)
+            up = inner @ w["mlp.up_proj"].T
+            x = x + (gate * up) @ w["mlp.down_proj"].T
+            features, tokens = torch.cat([features, x[-1:]]), [*tokens, guess]
         return norm(x[-1], w["norm"], 1e-5) @ w["lm_head"].T
 
     return logits, (w["d2t"] + torch.arange(len(w["d2t"]))).tolist()
@@ -161,7 +164,7 @@ NEXT_N_CASES = [("deepseek_v3", layout) for layout in LAYOUTS] + [
 def test_a_next_n_layer_gives_the_logits_of_transformers_layers(family, layout, tiny):
     folder = tiny(family)
     flags = {"model": drafts.with_next_n(folder), "speculative_algorithm": "NEXTN", **LAYOUTS[layout]}
-    assert_near(draws_of(folder, flags), next_n_reference(folder))
+    assert_near(draft_samples(folder, flags), next_n_reference(folder))
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -174,7 +177,7 @@ def test_the_draft_layer_of_dots3_has_its_own_embedding_if_the_checkpoint_holds_
     if own:
         save_file(tensors | {"model.mtp.embed_tokens.weight": embedding}, model / "model.safetensors")
     reference = next_n_reference(folder, lambda tokens, x: residuals(spliced, tokens, {1: x})[0][2], embedding)
-    assert_near(draws_of(folder, {"model": model, "speculative_algorithm": "NEXTN", **LAYOUTS["PP 2"]}), reference)
+    assert_near(draft_samples(folder, {"model": model, "speculative_algorithm": "NEXTN", **LAYOUTS["PP 2"]}), reference)
 
 
 def test_a_recurrent_next_n_layer_gives_those_logits_too_and_no_prefix_is_reused(tiny, tmp_path, monkeypatch, caplog):
@@ -183,7 +186,7 @@ def test_a_recurrent_next_n_layer_gives_those_logits_too_and_no_prefix_is_reused
     monkeypatch.setitem(drafts.NEXT_N, "nemotron_h", mamba)
     model = drafts.with_next_n(folder)
     flags = {"speculative_algorithm": "NEXTN", "json_model_override_args": '{"mtp_hybrid_override_pattern": "ME"}'}
-    assert_near(draws_of(folder, {"model": model, **flags, **LAYOUTS["PP 2"]}), next_n_reference(folder))
+    assert_near(draft_samples(folder, {"model": model, **flags, **LAYOUTS["PP 2"]}), next_n_reference(folder))
     with seamline.Engine(model, threads=1, max_total_tokens=256, **flags) as engine:
         asked = {"input_ids": list(range(20, 60)), "sampling_params": GREEDY | {"max_new_tokens": 4}}
         first, again = engine.generate(**asked), engine.generate(**asked)
@@ -195,7 +198,7 @@ def test_a_recurrent_next_n_layer_gives_those_logits_too_and_no_prefix_is_reused
 def test_a_next_n_layer_that_transformers_has_no_like_of_gives_the_same_bits_on_two_layouts(family, tiny):
     folder = tiny(family)
     flags = {"model": drafts.with_next_n(folder), "speculative_algorithm": "NEXTN", "exact": True}
-    assert draws_of(folder, flags | LAYOUTS["CP 2"] | {"tp_size": 4}) == draws_of(folder, flags | {})
+    assert draft_samples(folder, flags | LAYOUTS["CP 2"] | {"tp_size": 4}) == draft_samples(folder, flags | {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -203,7 +206,7 @@ def test_eagle3_gives_the_logits_of_its_equations_with_a_tap_after_the_last_laye
     folder = tiny("qwen3_moe")
     draft = drafts.eagle3_for(folder, after=(0, 1, 2), own_embedding=layout == "DP 2")
     flags = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(draft), **LAYOUTS[layout]}
-    assert_near(draws_of(folder, flags), *eagle3_reference(folder, draft, taps=(1, 2, 3)))
+    assert_near(draft_samples(folder, flags), *eagle3_reference(folder, draft, taps=(1, 2, 3)))
 
 
 def test_eagle3_taps_a_low_a_middle_and_a_high_layer_by_default(tiny):
@@ -214,7 +217,9 @@ def test_eagle3_taps_a_low_a_middle_and_a_high_layer_by_default(tiny):
 @pytest.mark.parametrize(("family", "draft"), [("llama", "falcon_h1"), ("qwen3_5", "mistral")])
 def test_a_standalone_draft_of_another_family_gives_its_own_logits(family, draft, tiny):
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tiny(draft))}
-    draws = draws_of(tiny(family), flags | LAYOUTS["PP 2"])
+    samples = draft_samples(tiny(family), flags | LAYOUTS["PP 2"])
     assert_near(
-        draws, lambda settled, guesses: reference_logprobs(tiny(draft), (*settled, *guesses))[-1], most=len(draws)
+        samples,
+        lambda accepted, guesses: reference_logprobs(tiny(draft), (*accepted, *guesses))[-1],
+        max_checked=len(samples),
     )

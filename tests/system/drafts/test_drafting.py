@@ -30,7 +30,7 @@ def generate(folder, sampling, prompts=TEXTS, **flags):
         return engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
 
 
-def said(results):
+def outputs_of(results):
     return [(each["meta_info"]["output_token_logprobs"], each["meta_info"]["finish_reason"]) for each in results]
 
 
@@ -57,20 +57,22 @@ def test_penalties_limits_and_stops_act_within_a_draft(family, tiny):
     texts = [TEXTS[0] + result["output_ids"] + [stop] * 5 for result in plain]
     for text in texts:
         with drafts.steered([text], random.Random(0), chance=0.9):
-            assert said(generate(folder, samplings, TEXTS[:1] * 4, speculative_algorithm="NGRAM")) == said(plain)
+            assert outputs_of(generate(folder, samplings, TEXTS[:1] * 4, speculative_algorithm="NGRAM")) == outputs_of(
+                plain
+            )
 
 
 def test_sampling_keeps_the_distribution_of_transformers(tiny):
     """Pearson's test on the second and third tokens together, of which drafts decide nothing if all is well."""
     folder, prompt, samples, kept = tiny("llama"), TEXTS[0][:6], 1500, 3
 
-    def chances(tokens):
+    def probs(tokens):
         best = reference_logprobs(folder, (*prompt, *tokens))[-1].topk(kept)
         return dict(zip(best.indices.tolist(), best.values.softmax(0).tolist(), strict=True))
 
     expected = {(): 1.0}
     for _ in range(3):
-        expected = {(*tokens, token): p * q for tokens, p in expected.items() for token, q in chances(tokens).items()}
+        expected = {(*tokens, token): p * q for tokens, p in expected.items() for token, q in probs(tokens).items()}
     sampling = {"temperature": 1, "top_k": kept, "ignore_eos": True, "max_new_tokens": 4}
     with seamline.Engine(folder, random_seed=0, **COMMON, **standalone(drafts.near_copy(folder, 0.15))) as engine:
         found = Counter(
@@ -96,9 +98,10 @@ def test_a_draft_that_never_pays_backs_off(algorithm, tiny):
 def test_the_draft_length_policy_pauses_ever_longer_and_recovers():
     policy, lengths = DraftLengthPolicy(), []
     for step in range(140):
-        lengths.append(length := policy.next_length(7))
+        length = policy.next_length(7)
+        lengths.append(length)
         if length:
-            policy.record(length, num_accepted=length * (step >= 100))
+            policy.record(length, num_accepted=length if step >= 100 else 0)
     assert sum(lengths[50:100]) <= 1 + 50 // MAX_PAUSE_STEPS
     assert lengths[-10:] == [7] * 10
 
@@ -148,13 +151,13 @@ def test_drafting_requests_survive_preemption_and_cancelled_neighbours(family, p
         assert engine.stats().preemptions > 0
         engine.generate(input_ids=[3], sampling_params={"max_new_tokens": 0})
         assert (engine.stats().running, engine.stats().leased_pages) == (0, 0)
-    assert said(found) == said(generate(folder, sampling, prompts))
+    assert outputs_of(found) == outputs_of(generate(folder, sampling, prompts))
 
 
 def test_one_dp_group_drafts_while_the_other_is_idle_in_real_processes(tiny):
     (folder, flags), sampling = drafts.drafted(tiny("bailing_v2_mtp"), "NEXTN"), GREEDY | {"max_new_tokens": 12}
     found = generate(folder, sampling, TEXTS[:1], **flags, tp_size=2, attn_dp_size=2, transport="shm", threads=2)
-    assert said(found) == said(generate(folder, sampling, TEXTS[:1]))
+    assert outputs_of(found) == outputs_of(generate(folder, sampling, TEXTS[:1]))
     assert found[0]["meta_info"]["spec_verify_ct"] > 0
 
 
@@ -162,7 +165,9 @@ def test_a_draft_full_of_nan_costs_no_request(tiny, tmp_path):
     broken, sampling = shutil.copytree(tiny("llama"), tmp_path / "draft"), GREEDY | {"max_new_tokens": 20}
     tensors = load_file(broken / "model.safetensors")
     save_file({name: tensor * torch.nan for name, tensor in tensors.items()}, broken / "model.safetensors")
-    assert said(generate(tiny("llama"), sampling, **standalone(broken))) == said(generate(tiny("llama"), sampling))
+    assert outputs_of(generate(tiny("llama"), sampling, **standalone(broken))) == outputs_of(
+        generate(tiny("llama"), sampling)
+    )
 
 
 def edited_eagle3(tiny, tmp_path, config=None, **tensors):
