@@ -179,7 +179,7 @@ def steered(texts, rng, chance=0.75):
 
     Yields a list of what each draft model's draw had seen, and the best tokens and logprobs that it found.
     """
-    draws, take, begin, make_draw = [], ModelDrafter.take, NgramDrafter.begin, ModelDrafter._draw
+    draws, take, begin, make_draw = [], ModelDrafter.process_replies, NgramDrafter.begin, ModelDrafter._sample_request
 
     def following(tokens):
         return next((text[len(tokens) :] for text in texts if text[: len(tokens)] == tokens), [])
@@ -203,8 +203,8 @@ def steered(texts, rng, chance=0.75):
         return asked
 
     with (
-        patch.object(ModelDrafter, "take", take_steered),
-        patch.object(ModelDrafter, "_draw", draw_with_logprobs),
+        patch.object(ModelDrafter, "process_replies", take_steered),
+        patch.object(ModelDrafter, "_sample_request", draw_with_logprobs),
         patch.object(NgramDrafter, "begin", begin_steered),
     ):
         yield draws

@@ -120,14 +120,14 @@ class ModelDrafter(Drafter):
         segment.pages = pages[: pages_for(end)]
         caught_up = self.num_fed == self._num_feedable
         if self._draft_length and caught_up:
-            segment.draws = [self._draw(end - 1)]
+            segment.draws = [self._sample_request(end - 1)]
             is_last_guess = len(self.tokens) + 1 >= self._draft_length
             if self.model.taps and not is_last_guess:
                 segment.taps = (self.model.own_tap,)
         self.in_flight = True
         return segment
 
-    def take(self, replies: Sequence[Reply]) -> None:
+    def process_replies(self, replies: Sequence[Reply]) -> None:
         """Take the replies to its segment: a guess if it asked for one, and then perhaps its own features."""
         self.in_flight = False
         result = replies[0] if replies else None
@@ -165,7 +165,7 @@ class ModelDrafter(Drafter):
                 segment.restore = self._state_slot
         return segment
 
-    def _draw(self, position: int) -> SampleRequest:
+    def _sample_request(self, position: int) -> SampleRequest:
         """A draft that reads features is greedy.
 
         A standalone one samples with the target's random number, so that the two agree as far as their logits do.

@@ -37,7 +37,7 @@ class OutputProcessor:
         """Take the replies to one segment of a step of the draft model."""
         assert running.model_drafter
         running.num_steps_in_flight -= 1
-        running.model_drafter.take(replies)
+        running.model_drafter.process_replies(replies)
         self._requeue_or_free(running)
 
     def _apply_replies(self, running: RunningRequest, segment: Segment, replies: Sequence[Reply]) -> None:
