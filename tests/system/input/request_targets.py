@@ -125,7 +125,7 @@ def channel(rng, folder):
         ]
     )
     with _damaged_on_its_way(message, rng, refusals=_DROPPED) as near:
-        msgspec.msgpack.decode(near.receive(most_bytes=1 << 20), type=kind)
+        msgspec.msgpack.decode(near.receive(max_bytes=1 << 20), type=kind)
 
 
 def meeting(rng, folder):
