@@ -1,16 +1,36 @@
-# The C++ tests. `test-neon` needs an x86-64 machine with Debian's g++-aarch64-linux-gnu and qemu-user.
-.PHONY: test-native test-neon
+# The C++ tests. They need a compiler, CMake and Ninja, but not the Python module.
+# `test-clang` needs Clang 16 or later. `test-neon` needs an x86-64 machine with g++-aarch64-linux-gnu and qemu-user.
+.PHONY: test-native test-tsan test-clang test-neon check-headers
+
+CLANG ?= $(firstword $(shell command -v clang++) $(lastword $(wildcard /usr/bin/clang++-*)) clang++)
+ASAN_AND_UBSAN := address,undefined
+NATIVE_HEADERS = $(shell find csrc -name '*.h')
 
 # $(1) is a folder under build/, and $(2) has more arguments for CMake.
 build_native_tests = PATH="$(CURDIR)/.venv/bin:$$PATH" sh -c \
 	'cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSEAMLINE_TESTS=ON $(2) && cmake --build build/$(1)'
 
-test-native: install ## Run the C++ tests on every instruction set of this CPU, under AddressSanitizer and UBSan
-	$(call build_native_tests,sanitized,-DSEAMLINE_SANITIZE=ON -DCMAKE_BUILD_TYPE=None)
+test-native: .venv/.dependencies ## Run the C++ tests on every instruction set of this CPU, under AddressSanitizer and UBSan
+	$(call build_native_tests,sanitized,-DSEAMLINE_SANITIZE=$(ASAN_AND_UBSAN) -DCMAKE_BUILD_TYPE=None)
 	build/sanitized/native_tests > build/sanitized/digest
+
+# With its addresses randomised, ThreadSanitizer may fail to start on a recent kernel.
+test-tsan: .venv/.dependencies ## Run the C++ tests under ThreadSanitizer
+	$(call build_native_tests,tsan,-DSEAMLINE_SANITIZE=thread -DCMAKE_BUILD_TYPE=None)
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/native_tests > build/tsan/digest
+
+test-clang: test-native ## Build the C++ tests with Clang, run them, and compare their float32 bits with test-native's
+	$(call build_native_tests,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_CXX_FLAGS=-Werror)
+	build/clang/native_tests > build/clang/digest
+	diff build/sanitized/digest build/clang/digest
 
 test-neon: test-native ## Run the C++ tests on NEON under qemu, and compare its float32 bits with this CPU's
 	$(call build_native_tests,neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu build/neon/native_tests > build/neon/digest
 	diff build/sanitized/digest build/neon/digest
 	@echo "NEON and x86-64 give the same digest: $$(cat build/neon/digest)"
+
+check-headers: .venv/.dependencies ## Check that each C++ header compiles alone
+	flags="-std=c++20 -fsyntax-only -Icsrc -I$$($(PYTHON) -m nanobind --include_dir) \
+	  -I$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')"; \
+	for header in $(NATIVE_HEADERS); do echo "#include \"$${header#csrc/}\"" | $(CXX) $$flags -x c++ - || exit 1; done

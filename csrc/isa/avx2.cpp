@@ -1,12 +1,17 @@
+// AVX2 with FMA and F16C.
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "prelude.h"
+#include "isa/macros.h"
 
-TARGET_BEGIN("avx2,fma,f16c")
-namespace seamline::avx2 {
+#define ISA_BEGIN TARGET_BEGIN("avx2,fma,f16c") namespace seamline::avx2 {
+#define ISA_END \
+  }             \
+  TARGET_END
 
-constexpr char name[] = "avx2";
+ISA_BEGIN
+
+constexpr char isa_name[] = "avx2";
 constexpr int lanes = 8, registers = 16, byte_offset = 0;
 VECTOR_TYPES;
 
@@ -38,8 +43,7 @@ INLINE Ints dot_bytes(Ints sum, Words w, Words x) {
   return dot_nibbles(sum, Words(_mm256_abs_epi8(__m256i(w))), Words(_mm256_sign_epi8(__m256i(x), __m256i(w))));
 }
 
-#include "kernels/all.h"
+ISA_END
 
-}  // namespace seamline::avx2
-TARGET_END
+#include "isa/compile_kernels.h"
 #endif

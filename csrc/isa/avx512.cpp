@@ -1,16 +1,11 @@
-#ifdef __x86_64__
-#include <immintrin.h>
+// AVX-512 without dot instructions.
+#if defined(__x86_64__) && !defined(SEAMLINE_WITHOUT_AVX512)
+#include "isa/avx512.h"
 
-#include "prelude.h"
+ISA_BEGIN
 
-TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
-namespace seamline::avx512 {
-
-constexpr char name[] = "avx512";
-constexpr int lanes = 16, registers = 32, byte_offset = 0;
-VECTOR_TYPES;
-
-#include "avx512_floats.h"
+constexpr char isa_name[] = "avx512";
+constexpr int byte_offset = 0;
 
 INLINE Ints dot_nibbles(Ints sum, Words w, Words x) {
   return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(w), __m512i(x)), _mm512_set1_epi16(1)));
@@ -22,8 +17,7 @@ INLINE Ints dot_bytes(Ints sum, Words w, Words x) {
   return dot_nibbles(sum, Words(_mm512_abs_epi8(__m512i(w))), Words(signed_x));
 }
 
-#include "kernels/all.h"
+ISA_END
 
-}  // namespace seamline::avx512
-TARGET_END
+#include "isa/compile_kernels.h"
 #endif

@@ -1,17 +1,14 @@
 // AVX-512 with the bfloat16 and int8 dot instructions: AMD from Zen 4, Intel from Cooper Lake and Sapphire Rapids.
-#ifdef __x86_64__
-#include <immintrin.h>
+#if defined(__x86_64__) && !defined(SEAMLINE_WITHOUT_AVX512)
+#define ISA_BEGIN                                                                        \
+  TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16") \
+  namespace seamline::avx512_bf16 {
+#include "isa/avx512.h"
 
-#include "prelude.h"
+ISA_BEGIN
 
-TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
-namespace seamline::avx512_bf16 {
-
-constexpr char name[] = "avx512_bf16";
-constexpr int lanes = 16, registers = 32, byte_offset = 128;
-VECTOR_TYPES;
-
-#include "avx512_floats.h"
+constexpr char isa_name[] = "avx512_bf16";
+constexpr int byte_offset = 128;
 
 INLINE Ints dot_nibbles(Ints sum, Words w, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
@@ -23,8 +20,7 @@ INLINE Ints dot_bytes(Ints sum, Words w, Words x) { return dot_nibbles(sum, w ^ 
 INLINE Words round_to_pairs(Vec a, Vec b) { return Words(_mm512_cvtne2ps_pbh(b, a)); }
 INLINE Vec dot_pairs(Vec sum, Words w, Words x) { return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x)); }
 
-#include "kernels/all.h"
+ISA_END
 
-}  // namespace seamline::avx512_bf16
-TARGET_END
+#include "isa/compile_kernels.h"
 #endif

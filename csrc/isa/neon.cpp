@@ -2,16 +2,20 @@
 #ifdef __aarch64__
 #include <arm_neon.h>
 
-#include "prelude.h"
+#include "isa/macros.h"
 
 #ifdef __clang__
-TARGET_BEGIN("dotprod")
+#define ISA_BEGIN TARGET_BEGIN("dotprod") namespace seamline::neon {
 #else
-TARGET_BEGIN("arch=armv8.2-a+dotprod")
+#define ISA_BEGIN TARGET_BEGIN("arch=armv8.2-a+dotprod") namespace seamline::neon {
 #endif
-namespace seamline::neon {
+#define ISA_END \
+  }             \
+  TARGET_END
 
-constexpr char name[] = "neon";
+ISA_BEGIN
+
+constexpr char isa_name[] = "neon";
 constexpr int lanes = 4, registers = 32, byte_offset = 0;
 VECTOR_TYPES;
 
@@ -25,8 +29,7 @@ INLINE Vec load_float16(const char* address) {
 INLINE Ints dot_bytes(Ints sum, Words w, Words x) { return vdotq_s32(sum, int8x16_t(w), int8x16_t(x)); }
 INLINE Ints dot_nibbles(Ints sum, Words w, Words x) { return dot_bytes(sum, w, x); }
 
-#include "kernels/all.h"
+ISA_END
 
-}  // namespace seamline::neon
-TARGET_END
+#include "isa/compile_kernels.h"
 #endif

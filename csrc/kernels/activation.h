@@ -1,54 +1,21 @@
-// Activations, on vectors. A NaN passes through all of them.
+// What is applied to a matmul's output, or to a gate. src/seamline/kernels/operands.py has the formulas.
+#pragma once
 
-// log(1 + u) = 2 atanh(u / (2 + u)), whose series is short for u up to 1.
-INLINE Vec softplus(Vec x) {
-  const Vec u = exp(x > 0.0f ? -x : x), s = u / (2.0f + u);
-  Vec series = splat(2.0f / 15);
-  UNROLLED for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
-  return fma(series, s, x > 0.0f ? x : Vec{});
-}
+#include <limits>
 
-// Near zero the exponential form cancels, so the series serves there.
-INLINE Vec tanh(Vec x) {
-  Vec series = splat(62.0f / 2835);
-  UNROLLED for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fma(series, x * x, splat(term));
-  return x * x < 0.0625f ? series * x : 1.0f - 2.0f / (1.0f + exp(x + x));
-}
+namespace seamline {
 
-INLINE Vec apply(Function function, Vec x) {
-  switch (function) {
-    case Function::silu: return x / (1.0f + exp(-x));
-    case Function::sigmoid: return 1.0f / (1.0f + exp(-x));
-    case Function::softplus: return softplus(x);
-    case Function::relu2: return x < 0.0f ? Vec{} : x * x;
-    default: return x;
-  }
-}
+enum class Function { none, silu, sigmoid, softplus, relu2, identity };
 
-INLINE Vec capped(Vec x, float cap) { return cap == Activation::unbounded ? x : cap * tanh(x / cap); }
-INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
+struct Activation {
+  static constexpr float unbounded = std::numeric_limits<float>::infinity();
 
-// Kept out of line, so that the matmuls that inline `activate` stay small.
-[[gnu::noinline]] inline void shape(const Activation& a, Vec& gate, Vec* up) {
-  if (!a.limit_after) gate = at_most(gate, a.limit);
-  gate = a.function == Function::silu ? capped(gate, a.cap) / (1.0f + exp(-a.slope * gate))
-                                      : capped(apply(a.function, gate), a.cap);
-  if (a.limit_after) gate = at_most(gate, a.limit);
-  if (up) gate *= a.up_offset - at_most(-at_most(capped(*up, a.up_cap), a.limit), a.limit);
-}
+  Function function = Function::none;
+  float slope = 1, cap = unbounded, up_cap = unbounded, limit = unbounded, up_offset = 0;
+  bool limit_after = false;
+  bool plain = true;  // all of those have their defaults, so the function alone is applied
 
-INLINE Vec activate(const Activation& activation, Vec x) {
-  if (activation.plain) [[likely]]
-    return apply(activation.function, x);
-  Vec shaped = x;
-  shape(activation, shaped, nullptr);
-  return shaped;
-}
+  bool operator==(const Activation&) const = default;
+};
 
-INLINE Vec activate(const Activation& activation, Vec gate, Vec up) {
-  if (activation.plain) [[likely]]
-    return apply(activation.function, gate) * up;
-  Vec shaped = gate, other = up;
-  shape(activation, shaped, &other);
-  return shaped;
-}
+}  // namespace seamline

@@ -1,51 +1,35 @@
-// Included inside an instruction set's namespace, after its primitives; see isa/prelude.h. So the files here include
-// nothing themselves, and each may use those listed before it.
+// Every kernel. src/seamline/kernels/definitions says what each one computes.
+//
+// A kernel's C++ stands in the header of its family:
+//   - A struct of its arguments, named in the family's KernelList. Its `name` is that of the Python definition, and its
+//     `bind` takes the definition's arguments in order, and checks their shapes.
+//   - `run(call, pool)`. Between ISA_BEGIN and ISA_END it is compiled for each instruction set. A kernel that gains
+//     too little from wide vectors may have it in the family's source file, which is compiled once.
+//   - `reserve(call, pool)`, if it needs scratch memory.
+// The Python binding and the dispatch follow from the lists. norms.h has short examples.
+#pragma once
 
-// clang-format off
-#include "vector.h"
-#include "activation.h"
-#include "rowwise.h"
-#include "operands.h"
-#include "exact_totals.h"
-#include "tiles.h"
-#include "terms.h"
-#include "panel_output.h"
-#include "matmul.h"
-#include "pack.h"
-#include "logits.h"
-#include "experts.h"
-#include "pages.h"
-#include "attention.h"
-#include "selection.h"
-#include "mixers.h"
-#include "residuals.h"
-// clang-format on
+#include "kernels/attention.h"
+#include "kernels/experts.h"
+#include "kernels/matmul.h"
+#include "kernels/norms.h"
+#include "kernels/recurrences.h"
+#include "kernels/rope.h"
+#include "kernels/routing.h"
+#include "kernels/rows.h"
+#include "kernels/selection.h"
+#include "kernels/store.h"
+#include "kernels/streams.h"
 
-using seamline::run;
+namespace seamline {
 
-// Most kernels need no scratch memory.
-inline void reserve(const auto&, Pool&) {}
+constexpr auto all_kernels = row_kernels + norm_kernels + matmul_kernels + rope_kernels + store_kernels +
+                             attention_kernels + selection_kernels + routing_kernels + expert_kernels +
+                             recurrence_kernels + stream_kernels;
 
-inline void run_call(const Call& call, Pool& pool) {
-  std::visit([&](const auto& arguments) { run(arguments, pool); }, call);
-}
-
-// It starts on thread 0, and each kernel shares out its work if there is enough of it.
-class Kernel final : public Op {
- public:
-  Kernel(Call call, Pool& pool) : call_(std::move(call)), pool_(pool) {
-    std::visit([&](const auto& arguments) { reserve(arguments, pool_); }, call_);
-  }
-  bool run(Pool&) override {
-    run_call(call_, pool_);
-    return true;
-  }
-
- private:
-  Call call_;
-  Pool& pool_;
+// A call of any one kernel.
+struct KernelCall {
+  decltype(all_kernels)::Variant kernel;
 };
 
-inline std::unique_ptr<Op> bind(Call call, Pool& pool) { return std::make_unique<Kernel>(std::move(call), pool); }
-
-extern constinit const InstructionSet instruction_set{name, bind, pack, {add_norm_row, finalize_row}, peak, exponentials};
+}  // namespace seamline

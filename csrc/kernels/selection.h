@@ -1,15 +1,79 @@
-// Sparse attention's indexer: its keys' norm and pooling, and the choice of tokens.
+// The indexer of sparse attention, which pools its keys and chooses the tokens that each query sees.
+#pragma once
 
-inline void run(const LayerNorm& call, Pool& pool) {
-  const int64_t width = call.x.width;
-  for_rows(pool, call.x.live(), 16 * width, [&](int64_t row) {
-    float* x = call.x.at<float>(row);
-    const float mean = std::accumulate(x, x + width, 0.0f) / width;
-    for (int64_t i = 0; i < width; ++i) x[i] -= mean;
-    rms_norm(x, width, call.weight, call.eps, x);
-    for (int64_t i = 0; i < width; ++i) x[i] += call.bias[i];
-  });
-}
+#include <array>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <span>
+
+#include "kernels/gemm/operands.h"
+#include "kernels/gemm/tiles.h"
+#include "kernels/kernel.h"
+#include "kernels/kv_cache/gather.h"
+
+namespace seamline {
+
+struct PoolKeys {
+  Cache cache;
+  Context context;
+  const float* bias;
+  int64_t block;
+  Rows out;
+
+  static constexpr char name[] = "pool";
+  static PoolKeys bind(KernelReader& r, Object pages, Object context, Object bias, Object out) {
+    const Cache cache = r.cache(pages);
+    const int64_t block = bias.len();
+    const int64_t width = cache.key_width / 2;  // a token's key, then its gates
+    r.require(cache.heads == 1 && block > 0, "a cache of one head, and a bias for each token of a block");
+    return {
+        .cache = cache,
+        .context = r.context(context),
+        .bias = r.floats(bias, block * width),
+        .block = block,
+        .out = r.shaped(r.activations(out), 1, width),
+    };
+  }
+};
+
+struct Select {
+  Rows queries, weights, out;  // the weights are unused unless it is weighted
+  bool weighted;
+  Cache cache;
+  Context context;
+  int64_t units, block, local;
+
+  static constexpr char name[] = "select";
+  static Select bind(KernelReader& r, Object queries, Object weights, Object pages, Object context, Object rule,
+                     Object out) {
+    const Cache cache = r.cache(pages);
+    const Rows from = r.activations(queries);
+    const bool weighted = !weights.is_none();
+    const int64_t units = rule.field<int32_t>("units");
+    const int64_t block = rule.field<int32_t>("block");
+    r.require(cache.heads == 1 && units > 0 && block > 0, "a cache of one head, and at least one token to choose");
+    const int64_t lists = weighted ? 1 : from.heads;
+    const int64_t longest_list = (units + 1) * block - 1;
+    return {
+        .queries = r.shaped(from, from.heads, cache.key_width),
+        .weights = weighted ? r.shaped(r.activations(weights), 1, from.heads) : from,
+        .out = r.shaped(r.rows(out, Dtype::int32), lists, longest_list),
+        .weighted = weighted,
+        .cache = cache,
+        .context = r.context(context),
+        .units = units,
+        .block = block,
+        .local = rule.field<int32_t>("local"),
+    };
+  }
+};
+
+constexpr KernelList<PoolKeys, Select> selection_kernels;
+
+}  // namespace seamline
+
+ISA_BEGIN
 
 inline void run(const PoolKeys& call, Pool& pool) {
   const Cache& cache = call.cache;
@@ -18,41 +82,47 @@ inline void run(const PoolKeys& call, Pool& pool) {
     const Sequence sequence(call.context, row, cache);
     float* const out = call.out.at<float>(row);
     std::fill_n(out, width, 0.0f);
-    if (sequence.tokens == 0 || sequence.tokens % call.block) return;
+    const bool ends_a_block = sequence.tokens() > 0 && sequence.tokens() % call.block == 0;
+    if (!ends_a_block) return;
     for (int64_t i = 0; i < width; i += lanes) {
       const auto columns = [&](int64_t token, int64_t first) {
-        const int64_t position = sequence.tokens - call.block + token;
+        const int64_t position = sequence.tokens() - call.block + token;
         const char* keys = cache.keys(sequence.page(position), 0);
         Vec x{};
-        for (int64_t j = 0; j < std::min<int64_t>(lanes, width - i); ++j)
-          x[j] = read_float(cache.format, keys + float_offset(cache.format, page_tokens, first + j, position % page_tokens));
+        for (int64_t j = 0; j < std::min<int64_t>(lanes, width - i); ++j) {
+          const int64_t offset = float_offset(cache.format, page_tokens, first + j, position % page_tokens);
+          x[j] = read_float(cache.format, keys + offset);
+        }
         return x;
       };
       const auto gates = [&](int64_t token) {
         return columns(token, width + i) + load(call.bias + token * width + i, width - i);
       };
-      Vec peak = splat(-infinity), total{}, sum{};
-      for (int64_t token = 0; token < call.block; ++token) peak = larger(gates(token), peak);
+      Vec maximum = splat(-infinity);
+      for (int64_t token = 0; token < call.block; ++token) maximum = larger(gates(token), maximum);
+      Vec total{}, sum{};
       for (int64_t token = 0; token < call.block; ++token) {
-        const Vec chance = exp(gates(token) - peak);
-        total += chance;
-        sum = fma(chance, columns(token, i), sum);
+        const Vec prob = exp(gates(token) - maximum);
+        total += prob;
+        sum = fma(prob, columns(token, i), sum);
       }
       store(out + i, sum / total, width - i);
     }
   });
 }
 
-// Keeps the best `size` of the units that it is offered.
-class Shortlist {
+// Keeps the best `size` of the units that are pushed. A unit is a block of tokens. The memory holds 2 * size entries.
+class TopK {
  public:
-  Shortlist(uint64_t* memory, int64_t size) : entries_(memory), size_(size) {}
+  TopK(uint64_t* memory, int64_t size) : entries_(memory), size_(size) {}
 
   // An entry orders as its score does, and among equals puts the lower unit first.
-  void offer(float score, int64_t unit) {
-    const uint32_t bits = std::bit_cast<uint32_t>(score + 0.0f);
-    const uint64_t entry = uint64_t{bits >> 31 ? ~bits : bits | 1u << 31} << 32 | ~uint32_t(unit);
-    if (entry <= bar_) return;
+  void push(float score, int64_t unit) {
+    constexpr uint32_t sign = 1u << 31;
+    const uint32_t bits = std::bit_cast<uint32_t>(score + 0.0f);  // the addition makes both zeros equal
+    const uint32_t sortable = bits & sign ? ~bits : bits | sign;
+    const uint64_t entry = (uint64_t{sortable} << 32) | ~uint32_t(unit);
+    if (entry <= threshold_) return;
     entries_[count_++] = entry;
     if (count_ == 2 * size_) trim();
   }
@@ -67,13 +137,13 @@ class Shortlist {
  private:
   void trim() {
     std::nth_element(entries_, entries_ + size_ - 1, entries_ + count_, std::greater{});
-    bar_ = entries_[size_ - 1];
+    threshold_ = entries_[size_ - 1];
     count_ = size_;
   }
 
   uint64_t* entries_;
   int64_t size_, count_ = 0;
-  uint64_t bar_ = 0;
+  uint64_t threshold_ = 0;
 };
 
 struct SelectScratch {
@@ -81,80 +151,94 @@ struct SelectScratch {
   uint32_t* queries;
   char* page;
 
-  SelectScratch(const Select& call, Carver& memory)
-      : entries(memory.take<uint64_t>(2 * call.units)),
-        queries(memory.take<uint32_t>(Inputs::size(call.queries.heads, Float32::lines(call.cache.key_width)))),
-        page(memory.take<char>(call.cache.head_bytes())) {}
+  SelectScratch(const Select& call, BumpAllocator& memory)
+      : entries(memory.allocate<uint64_t>(2 * call.units)),
+        queries(
+            memory.allocate<uint32_t>(PreparedInputs::size(call.queries.heads, Float32::lines(call.cache.key_width)))),
+        page(memory.allocate<char>(call.cache.head_bytes())) {}
 };
 
 // Makes one list of one row. Tokens lie in the lanes, so no sum depends on the vector width.
 template <typename Operand>
 class Selector : SelectScratch {
  public:
-  Selector(const Select& call, int64_t row, int64_t list, Carver memory)
+  Selector(const Select& call, int64_t row, int64_t list, BumpAllocator memory)
       : SelectScratch(call, memory),
         call_(call),
         sequence_(call.context, row, call.cache),
         row_(row),
         list_(list),
         heads_(call.weighted ? call.queries.heads : 1),
-        candidates_(call.weighted ? sequence_.tokens / call.block : ceil_div(sequence_.tokens, call.block)),
+        candidates_(call.weighted ? sequence_.tokens() / call.block : ceil_div(sequence_.tokens(), call.block)),
         best_(entries, call.units) {}
 
   void run() {
     int32_t* out = call_.out.at<int32_t>(row_, list_);
     int32_t* const end = out + call_.out.width;
-    int64_t rest = 0;  // every token from here on is listed
+    int64_t unranked_start = 0;  // every token from here on is listed
     if (candidates_ > call_.units) {
       for (int64_t head = 0; head < heads_; ++head)
         Operand::prepare(call_.queries.at<float>(row_, list_ + head), call_.cache.key_width, inputs().from_row(head));
-      call_.weighted ? offer_by_last_key() : offer_by_best_key();
+      if (call_.weighted) {
+        rank_by_last_key();
+      } else {
+        rank_by_best_key();
+      }
       if (!finite_) return std::fill(out, end, -1);  // which `Attend` answers with NaN
-      for (const int64_t unit : best_.ascending_units()) out = list(unit * call_.block, (unit + 1) * call_.block, out);
-      rest = candidates_ * call_.block;
+      for (const int64_t unit : best_.ascending_units())
+        out = append_tokens(unit * call_.block, (unit + 1) * call_.block, out);
+      unranked_start = candidates_ * call_.block;
     }
-    std::fill(list(rest, sequence_.tokens, out), end, -1);
+    out = append_tokens(unranked_start, sequence_.tokens(), out);
+    std::fill(out, end, -1);
   }
 
  private:
-  static constexpr int vectors = page_tokens / lanes, heads_at_once = std::min(8, sum_registers / vectors);
+  static constexpr int vectors = page_tokens / lanes;
+  static constexpr int heads_at_once = std::min(8, sum_registers / vectors);
 
-  Inputs inputs() const { return {queries, heads_}; }
+  PreparedInputs inputs() const { return {queries, heads_}; }
 
-  int32_t* list(int64_t start, int64_t stop, int32_t* out) const {
-    for (int64_t token = start; token < std::min(stop, sequence_.tokens); ++token) *out++ = token;
+  int32_t* append_tokens(int64_t start, int64_t stop, int32_t* out) const {
+    for (int64_t token = start; token < std::min(stop, sequence_.tokens()); ++token) *out++ = token;
     return out;
   }
 
-  void offer(float score, int64_t unit) { best_.offer(unit >= candidates_ - call_.local ? infinity : score, unit); }
+  void push(float score, int64_t unit) {
+    const bool always_wins = unit >= candidates_ - call_.local;
+    best_.push(always_wins ? infinity : score, unit);
+  }
 
-  void offer_by_last_key() {
+  void rank_by_last_key() {
     for (int64_t first = 0; first < candidates_; first += page_tokens) {
       const int64_t count = std::min(page_tokens, candidates_ - first);
       int32_t positions[page_tokens];
       for (int64_t i = 0; i < count; ++i) positions[i] = (first + i + 1) * call_.block - 1;
-      const auto scores = score(gather<Operand>(call_.cache, sequence_, 0, {positions, size_t(count)}, page));
+      const auto scores = score_page(gather_page<Operand>(call_.cache, sequence_, 0, {positions, size_t(count)}, page));
       for (int64_t i = 0; i < count; ++i) {
         finite_ &= std::isfinite(scores[i]);
-        offer(scores[i], first + i);
+        push(scores[i], first + i);
       }
     }
   }
 
-  void offer_by_best_key() {
-    float peak = -infinity;
-    for (int64_t first = 0; first < sequence_.tokens; first += page_tokens) {
-      const auto scores = score(call_.cache.values(sequence_.page(first), 0));
-      for (int64_t token = first; token < std::min(first + page_tokens, sequence_.tokens); ++token) {
+  void rank_by_best_key() {
+    float block_max = -infinity;
+    for (int64_t first = 0; first < sequence_.tokens(); first += page_tokens) {
+      const auto scores = score_page(call_.cache.values(sequence_.page(first), 0));
+      for (int64_t token = first; token < std::min(first + page_tokens, sequence_.tokens()); ++token) {
         finite_ &= std::isfinite(scores[token - first]);
-        peak = std::max(peak, scores[token - first]);
-        if ((token + 1) % call_.block == 0 || token + 1 == sequence_.tokens)
-          offer(std::exchange(peak, -infinity), token / call_.block);
+        block_max = std::max(block_max, scores[token - first]);
+        const bool ends_a_block = (token + 1) % call_.block == 0 || token + 1 == sequence_.tokens();
+        if (ends_a_block) {
+          push(block_max, token / call_.block);
+          block_max = -infinity;
+        }
       }
     }
   }
 
-  std::array<float, page_tokens> score(const char* head_of_page) const {
+  std::array<float, page_tokens> score_page(const char* head_of_page) const {
     const char* const keys = head_of_page + call_.cache.values_bytes();
     Vec totals[1][vectors] = {};
     for (int64_t head = 0; head < heads_; head += heads_at_once)
@@ -166,17 +250,21 @@ class Selector : SelectScratch {
 
   template <int rows>
   void add_heads(int64_t first, const char* keys, Vec* totals) const {
-    const Inputs x = inputs().from_row(first);
+    const PreparedInputs x = inputs().from_row(first);
     Vec products[rows][vectors] = {};
-    for (int64_t step = 0; step < call_.cache.key_width / Operand::depth; ++step) {
-      multiply_step<Operand>(products, x.word(step * Operand::parts),
-                             [&](int v) { return keys + (step * page_tokens + v * lanes) * Operand::column_bytes; });
+    for (int64_t slice = 0; slice < call_.cache.key_width / Operand::depth; ++slice) {
+      multiply_slice<Operand>(products, x.word(slice * Operand::parts),
+                              [&](int v) { return keys + (slice * page_tokens + v * lanes) * Operand::column_bytes; });
     }
     UNROLLED for (int r = 0; r < rows; ++r) {
       UNROLLED for (int v = 0; v < vectors; ++v) {
         const Vec product = products[r][v];
-        totals[v] = call_.weighted ? fma(product < 0.0f ? Vec{} : product, splat(call_.weights.at<float>(row_)[first + r]), totals[v])
-                                   : product;
+        if (call_.weighted) {
+          const Vec relu = product < 0.0f ? Vec{} : product;
+          totals[v] = fma(relu, splat(call_.weights.at<float>(row_)[first + r]), totals[v]);
+        } else {
+          totals[v] = product;
+        }
       }
     }
   }
@@ -184,12 +272,12 @@ class Selector : SelectScratch {
   const Select& call_;
   Sequence sequence_;
   int64_t row_, list_, heads_, candidates_;
-  Shortlist best_;
+  TopK best_;
   bool finite_ = true;  // of every score so far
 };
 
 inline void reserve(const Select& call, Pool& pool) {
-  Carver measure;
+  BumpAllocator measure;
   SelectScratch(call, measure);
   pool.reserve(measure.used());
 }
@@ -199,7 +287,9 @@ inline void run(const Select& call, Pool& pool) {
   const int64_t lists = call.out.heads;
   with_float_operand(call.cache.format, call.cache.rounds_inputs, [&]<typename Operand>(Operand) {
     pool.for_each(rows * lists, rows * lists * call.out.width, [&](int64_t item, char* scratch) {
-      Selector<Operand>(call, item / lists, item % lists, Carver(scratch)).run();
+      Selector<Operand>(call, item / lists, item % lists, BumpAllocator(scratch)).run();
     });
   });
 }
+
+ISA_END

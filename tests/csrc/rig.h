@@ -7,7 +7,8 @@
 #include <random>
 #include <vector>
 
-#include "isa.h"
+#include "isa/instruction_set.h"
+#include "kernels/all.h"
 
 namespace seamline {
 
@@ -72,13 +73,13 @@ class Rig {
     return {packing, data, stack, packing.bytes(), nullptr, nullptr, activation, rounds_inputs_};
   }
 
-  Cache cache(const Paging& paging, int64_t pages) {
-    const int64_t page_bytes = paging.heads * paging.head_bytes();
-    return {paging, allocate<char>(pages * page_bytes), pages, page_bytes, rounds_inputs_};
+  Cache cache(const PageLayout& layout, int64_t pages) {
+    const int64_t page_bytes = layout.heads * layout.head_bytes();
+    return {layout, allocate<char>(pages * page_bytes), pages, page_bytes, rounds_inputs_};
   }
 
-  void run(const Call& call) {
-    const std::unique_ptr<Op> op = set_.bind(call, pool_);
+  void run(const decltype(KernelCall::kernel)& kernel) {
+    const std::unique_ptr<Op> op = set_.make_op({kernel}, pool_);
     const Pool::Lease lease(pool_);
     pool_.run(*op);
   }

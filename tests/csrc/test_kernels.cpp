@@ -48,7 +48,7 @@ void matmuls(Rig& rig) {
       Matrix matrix = rig.matrix({format, outputs, inputs, 24, false, 16});
       rig.run(Lookup{matrix, rig.below(80), 3, rig.output(1, inputs)});
       float* scale = rig.floats(outputs);
-      if (outputs > 32) scale[32] = 3e4f;  // the second panel's grains take the plain way
+      if (outputs > 32) scale[32] = 3e4f;  // the second panel's grains overflow the integer totals
       matrix.scale = scale;
       rig.run(Matmul{rig.input(1, inputs), rig.output(1, outputs, Dtype::float64), matrix, limit});
     }
@@ -62,32 +62,32 @@ void experts(Rig& rig) {
   rig.run(Dispatch{rig.ids(9, 2), {{0, 4}, {4, 9}}, rig.below(1, 2), rig.integers(3, [](int64_t) { return 0; })});
   const Matrix up = rig.matrix({Format::bfloat16, 80, 70, 16, true}, 5);
   for (Dtype dtype : sum_dtypes) {
-    const Unfinalized parts{rig.output(3, 70, dtype), rig.ids(9, 3), 2, 7};
+    const Unfinalized parts{rig.output(3, 70, dtype), rig.ids(9, 3), {2, 7}};
     const Rows total = rig.output(1, 70, dtype);
     rig.run(Experts{x, weights, up, rig.matrix({Format::int8, 70, 40, 16, false}, 5), parts, limit});
     rig.run(IdentityExperts{x, parts.ids, weights, total, 7, limit});
     rig.run(Finalize{parts, true, total, total});
   }
-  rig.run(Experts{x, weights, up, std::nullopt, {rig.output(3, 40), rig.ids(9, 3), 2, 7}, limit});
+  rig.run(Experts{x, weights, up, std::nullopt, {rig.output(3, 40), rig.ids(9, 3), {2, 7}}, limit});
 }
 
 // Adapter 2 of 3 leaves the matrix alone.
-Terms terms_for(Rig& rig, const Matrix& matrix) {
-  const auto term = [&](Format format, int64_t rank) {
-    return Term{rig.matrix({format, rank, matrix.inputs, 16, false}, matrix.stack),
-                rig.matrix({format, matrix.outputs, rank, 16, matrix.gated}, matrix.stack)};
+LoraTable loras_for(Rig& rig, const Matrix& matrix) {
+  const auto lora = [&](Format format, int64_t rank) {
+    return LoraWeights{rig.matrix({format, rank, matrix.inputs, 16, false}, matrix.stack),
+                       rig.matrix({format, matrix.outputs, rank, 16, matrix.gated}, matrix.stack)};
   };
-  return {{term(Format::bfloat16, 5), std::nullopt, term(Format::float32, 35)}, rig.below(4)};
+  return {{lora(Format::bfloat16, 5), std::nullopt, lora(Format::float32, 35)}, rig.below(4)};
 }
 
 void adapters(Rig& rig) {
   const Matrix up = rig.matrix({Format::bfloat16, 80, 71, 16, true}, 3);
   const Matrix down = rig.matrix({Format::float32, 71, 40, 15, false}, 3);
-  rig.run(Matmul{rig.input(3, 71), rig.output(3, 40), up, limit, terms_for(rig, up)});
+  rig.run(Matmul{rig.input(3, 71), rig.output(3, 40), up, limit, loras_for(rig, up)});
   for (Dtype dtype : sum_dtypes) {
-    const Unfinalized parts{rig.output(2, 71, dtype), rig.ids(5, 2), 1, 4};
-    rig.run(Experts{rig.input(1, 71), rig.input(1, 2), up, down, parts, limit, terms_for(rig, up),
-                    terms_for(rig, down)});
+    const Unfinalized parts{rig.output(2, 71, dtype), rig.ids(5, 2), {1, 4}};
+    rig.run(
+        Experts{rig.input(1, 71), rig.input(1, 2), up, down, parts, limit, loras_for(rig, up), loras_for(rig, down)});
   }
 }
 
@@ -97,23 +97,23 @@ void attention(Rig& rig) {
   const Context context{rig.below(tokens),
                         rig.integers(rig.capacity(), [](int64_t row) { return row / 9 % 2 * pages; }),
                         rig.integers(2 * pages, [](int64_t page) { return 2 * pages - 1 - page; })};
-  const auto filled = [&](const Paging& paging) {
-    const Cache cache = rig.cache(paging, 2 * pages);
+  const auto filled = [&](const PageLayout& layout) {
+    const Cache cache = rig.cache(layout, 2 * pages);
     for (int32_t first = 0; rig.capacity() > 1 && first < 2 * tokens; first += rig.capacity()) {
       const Integers slots = rig.integers(rig.capacity(), [first](int64_t row) { return first + row; });
       rig.run(
-          Store{rig.input(paging.heads, paging.key_width), rig.input(paging.heads, paging.value_width), slots, cache});
+          Store{rig.input(layout.heads, layout.key_width), rig.input(layout.heads, layout.value_width), slots, cache});
     }
     return cache;
   };
   for (Format format : float_formats) {
-    for (const Paging& paging : {Paging{format, 2, 22, 83, false}, Paging{format, 2, 40, 24, true}}) {
-      const Rows queries = rig.input(4, paging.key_width);
-      const Cache cache = filled(paging);
+    for (const PageLayout& layout : {PageLayout{format, 2, 22, 83, false}, PageLayout{format, 2, 40, 24, true}}) {
+      const Rows queries = rig.input(4, layout.key_width);
+      const Cache cache = filled(layout);
       for (int32_t window : {INT32_MAX, 37}) {
         const float* sinks = window == 37 ? rig.floats(4) : nullptr;
         rig.run(Attend{queries,
-                       rig.output(4, paging.value_width),
+                       rig.output(4, layout.value_width),
                        cache,
                        {0, 1, 1, 1},
                        context,

@@ -1,16 +1,17 @@
 // Runs the sampler on the strangest logits and settings that its binding lets through.
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <random>
 #include <string>
 
 #include "check.h"
-#include "sampler.h"
+#include "sampler/sampler.h"
 
 namespace seamline {
 namespace {
 
-constexpr double endless = INFINITY;
+constexpr double inf = INFINITY;
 
 class Wild {
  public:
@@ -28,22 +29,22 @@ class Wild {
     return row;
   }
 
-  SampleRequest draw(int64_t size) {
-    SampleRequest draw;
-    draw.position = among<int64_t>({INT64_MIN, -1, 0, INT64_MAX});
-    draw.seed = random_();
-    draw.temperature = among({0.0, 1e-320, 1e-6, 1.0, 1.0, 1e300, endless});
-    draw.top_p = among({0.0, 1e-320, 0.5, 1 - 1e-16, 1.0, endless});
-    draw.min_p = among({0.0, 0.0, 0.5, 1.0, endless});
-    draw.top_k = among<int64_t>({INT64_MIN, -1, 0, 0, 1, 2, size - 1, size, size + 1, INT64_MAX});
-    draw.top_logprobs = among<int64_t>({INT64_MIN, 0, 1, size, size + 1, INT64_MAX});
-    draw.repetition_penalty = among<double>({0, -1, 1e-320, 1.3, endless, NAN});
-    draw.logprob = below(2);
-    if (below(8) == 0) draw.scored_token = below(size);
-    for (int64_t left = below(3); left > 0; --left) draw.repeated.push_back(among<int64_t>({0, size - 1}));
+  SampleRequest request(int64_t size) {
+    SampleRequest request;
+    request.position = among<int64_t>({INT64_MIN, -1, 0, INT64_MAX});
+    request.seed = random_();
+    request.temperature = among({0.0, 1e-320, 1e-6, 1.0, 1.0, 1e300, inf});
+    request.top_p = among({0.0, 1e-320, 0.5, 1 - 1e-16, 1.0, inf});
+    request.min_p = among({0.0, 0.0, 0.5, 1.0, inf});
+    request.top_k = among<int64_t>({INT64_MIN, -1, 0, 0, 1, 2, size - 1, size, size + 1, INT64_MAX});
+    request.top_logprobs = among<int64_t>({INT64_MIN, 0, 1, size, size + 1, INT64_MAX});
+    request.repetition_penalty = among<double>({0, -1, 1e-320, 1.3, inf, NAN});
+    request.logprob = below(2);
+    if (below(8) == 0) request.scored_token = below(size);
+    for (int64_t left = below(3); left > 0; --left) request.repeated.push_back(among<int64_t>({0, size - 1}));
     for (int64_t left = below(3); left > 0; --left)
-      draw.bias.emplace_back(below(size), among<double>({-endless, -1e300, 1, 1e300, endless, NAN}));
-    return draw;
+      request.bias.emplace_back(below(size), among<double>({-inf, -1e300, 1, 1e300, inf, NAN}));
+    return request;
   }
 
   // Too short, just right or too long.
@@ -57,15 +58,15 @@ class Wild {
   std::mt19937 random_;
 };
 
-void check_answer(const std::vector<float>& logits, const SampleRequest& draw, const SampleResult& drawn) {
+void check_result(const std::vector<float>& logits, const SampleRequest& request, const SampleResult& result) {
   const int64_t size = logits.size();
   const bool finite = std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
-  CHECK(finite == (drawn.token != SampleResult::not_finite));
-  CHECK(drawn.token >= SampleResult::nothing_allowed && drawn.token < size);
-  for (auto [logprob, id] : drawn.top) CHECK(id >= 0 && id < size);
-  if (drawn.token < 0) return;
-  CHECK(std::ssize(drawn.top) == std::clamp<int64_t>(draw.top_logprobs, 0, size));
-  if (draw.allowed && !draw.scored_token) CHECK(draw.allowed->at(drawn.token / 8) >> drawn.token % 8 & 1);
+  CHECK(finite == (result.token != SampleResult::not_finite));
+  CHECK(result.token >= SampleResult::nothing_allowed && result.token < size);
+  for (auto [logprob, id] : result.top) CHECK(id >= 0 && id < size);
+  if (result.token < 0) return;
+  CHECK(std::ssize(result.top) == std::clamp<int64_t>(request.top_logprobs, 0, size));
+  if (request.allowed && !request.scored_token) CHECK(request.allowed->at(result.token / 8) >> result.token % 8 & 1);
 }
 
 }  // namespace
@@ -78,9 +79,9 @@ void test_sampler() {
       for (int trial = 0; trial < 2000; ++trial) {
         const std::vector<float> logits = wild.logits(size);
         const std::vector<char> mask = wild.mask(size);
-        SampleRequest draw = wild.draw(size);
-        if (wild.below(3) == 0) draw.allowed.emplace(mask.data(), mask.size());
-        check_answer(logits, draw, sample(*set, pool, logits.data(), size, size, {&draw, 1}).front());
+        SampleRequest request = wild.request(size);
+        if (wild.below(3) == 0) request.allowed.emplace(mask.data(), mask.size());
+        check_result(logits, request, sample(*set, pool, logits.data(), size, size, {&request, 1}).front());
       }
     }
   }

@@ -1,0 +1,181 @@
+#include "bindings/kernel_reader.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace seamline {
+namespace {
+
+// So that no count of bytes overflows, and lets a small buffer pass for a huge one.
+bool can_be_counted(int64_t rows, int64_t columns) {
+  const double elements = static_cast<double>(std::max<int64_t>(rows, 1)) * std::max<int64_t>(columns, 1);
+  return elements <= 0x1p48;
+}
+
+// The block of a format such as "fp8/128", or 0 for any other format.
+int64_t fp8_block_of(const std::string& format) {
+  for (int64_t block = 8; block <= 4096; block *= 2) {
+    if (format == "fp8/" + std::to_string(block)) return block;
+  }
+  return 0;
+}
+
+// Whether the tensor has two axes, and each of its rows is so many contiguous bytes.
+bool has_rows_of(const Tensor& data, int64_t bytes) {
+  const int64_t item = item_bytes(data.dtype);
+  if (data.shape.size() != 2 || data.shape[1] * item != bytes) return false;
+  const bool is_empty = data.shape[0] * bytes == 0;
+  return is_empty || data.strides[1] == item;
+}
+
+Activation activation_of(const Object& object) {
+  if (object.is_none()) return {};
+  Activation activation{
+      .function = function_named(object.field<std::string>("function")),
+      .slope = object.field<float>("slope"),
+      .cap = object.field<float>("cap"),
+      .up_cap = object.field<float>("up_cap"),
+      .limit = object.field<float>("limit"),
+      .up_offset = object.field<float>("up_offset"),
+      .limit_after = object.field<bool>("limit_after"),
+  };
+  activation.plain = activation == Activation{.function = activation.function};
+  return activation;
+}
+
+}  // namespace
+
+Rows KernelReader::flat(const Rows& rows) const {
+  require(rows.heads == 1, "rows without heads");
+  return rows;
+}
+
+Rows KernelReader::shaped(const Rows& rows, int64_t heads, int64_t width) const {
+  require(rows.heads == heads && rows.width == width, "buffers whose heads and widths agree");
+  return rows;
+}
+
+const float* KernelReader::floats(const Object& object, int64_t size) {
+  require(!object.is_none(), "all of its parameters");
+  return optional_floats(object, size);
+}
+
+Integers KernelReader::integers(const Object& object) {
+  require(!object.is_none(), "all of its indices");
+  return optional_integers(object);
+}
+
+Matrix KernelReader::matrix(const Object& object) {
+  const Object activation = object.attr("activation");
+  const bool gated = !activation.is_none() && activation.field<bool>("gated");
+  const Packing packing = checked_packing(object.field<std::string>("format"), object.field<int64_t>("outputs"),
+                                          object.field<int64_t>("inputs"), object.field<int64_t>("grain"), gated);
+  const Tensor data = tensor(object.attr("data"));
+  require(data.dtype == Dtype::uint8 && has_rows_of(data, packing.bytes()),
+          "a matrix that this backend packed, in that shape");
+  const float* scale = optional_floats(object.attr("scale"), packing.outputs);
+  const float* bias = optional_floats(object.attr("bias"), packing.outputs);
+  return {packing, data.data, data.shape[0], data.strides[0], scale, bias, activation_of(activation), rounds_inputs_};
+}
+
+Matrix KernelReader::lora_factor(const Object& object, int64_t slots, bool gated) {
+  Matrix factor = matrix(object);
+  require(factor.format == Format::float32 || factor.format == Format::bfloat16, "LoRA weights in float32 or bfloat16");
+  require(factor.gated == gated && (factor.stack == 1 || factor.stack >= slots),
+          "LoRA weights that are packed like their matrix");
+  if (factor.stack == 1) factor.stack_stride = 0;  // one factor serves every slot
+  return factor;
+}
+
+LoraTable KernelReader::loras(const Object& matrix_object, const Matrix& matrix, int64_t slots, const Object& x) {
+  LoraTable table;
+  for (const Object& adapter : matrix_object.attr("terms").items()) {
+    if (adapter.is_none()) {
+      table.adapters.emplace_back();
+      continue;
+    }
+    const Matrix a = lora_factor(adapter.attr("lora_a"), slots, false);
+    const Matrix b = lora_factor(adapter.attr("lora_b"), slots, matrix.gated);
+    require(a.inputs == matrix.inputs && a.outputs == b.inputs && b.outputs == matrix.outputs,
+            "LoRA weights whose product has the shape of their matrix");
+    table.adapters.push_back(LoraWeights{a, b});
+  }
+  if (!table.adapters.empty()) table.ids = integers(x.attr("adapters"));
+  return table;
+}
+
+void KernelReader::require_product(const Matrix& matrix, int64_t inputs, const Rows& out) const {
+  require(matrix.inputs == inputs && matrix.width() == out.width, "buffers as wide as the matrix's two sides");
+  if (out.dtype != Dtype::float64) return;
+  require(!matrix.bias && matrix.activation.function == Function::none, "no bias and no activation in an exact sum");
+  require(matrix.format != Format::bfloat16 || matrix.grain % 2 == 0 || matrix.grain >= inputs,
+          "an even grain in an exact sum over bfloat16");
+}
+
+// Its data is [pages, elements], in the cache's dtype.
+Cache KernelReader::cache(const Object& pages) {
+  const Tensor data = tensor(pages.attr("data"));
+  const PageLayout layout =
+      checked_page_layout(format_of(data.dtype), pages.field<int64_t>("heads"), pages.field<int64_t>("key_width"),
+                          pages.field<int64_t>("value_width"), pages.field<bool>("values_in_keys"));
+  require(has_rows_of(data, layout.heads * layout.head_bytes()), "pages that this backend allocated");
+  return {layout, data.data, data.shape[0], data.strides[0], rounds_inputs_};
+}
+
+Context KernelReader::context(const Object& object) {
+  return {
+      .positions = integers(object.attr("positions")),
+      .first_page = integers(object.attr("first_page")),
+      .pages = integers(object.attr("pages")),
+  };
+}
+
+Function function_named(const std::string& name) {
+  if (name == "silu") return Function::silu;
+  if (name == "sigmoid") return Function::sigmoid;
+  if (name == "softplus") return Function::softplus;
+  if (name == "relu2") return Function::relu2;
+  if (name == "identity") return Function::identity;
+  throw std::invalid_argument("There is no activation " + name + ". Use silu, sigmoid, softplus, relu2 or identity.");
+}
+
+Format format_named(const std::string& name) {
+  if (name == "float32") return Format::float32;
+  if (name == "bfloat16") return Format::bfloat16;
+  if (name == "float16") return Format::float16;
+  if (name == "int8") return Format::int8;
+  if (name == "int4") return Format::int4;
+  throw std::invalid_argument("There is no format " + name +
+                              ". Use float32, bfloat16, float16, int8, int4 or fp8/BLOCK.");
+}
+
+Format format_of(Dtype dtype) {
+  if (dtype == Dtype::float32) return Format::float32;
+  if (dtype == Dtype::bfloat16) return Format::bfloat16;
+  if (dtype == Dtype::float16) return Format::float16;
+  throw std::invalid_argument("Weights and caches must be float32, bfloat16 or float16.");
+}
+
+Packing checked_packing(const std::string& format, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
+  const int64_t fp8_block = fp8_block_of(format);
+  const Packing packing{fp8_block ? Format::fp8 : format_named(format), outputs, inputs, grain, gated, fp8_block};
+  const TensorReader check("A matrix");
+  check.require(outputs >= 0 && inputs >= 0 && grain > 0, "sizes of zero or more, and a grain above zero");
+  check.require(can_be_counted(outputs, inputs), "at most 2^48 weights");
+  check.require(!gated || outputs % 2 == 0, "as many gate rows as up rows");
+  check.require(!is_quantized(packing.format) || grain % 8 == 0, "a grain that is a multiple of 8, to be quantised");
+  check.require(packing.format != Format::fp8 || grain % 2 == 0, "an even grain, to be held as fp8");
+  return packing;
+}
+
+PageLayout checked_page_layout(Format format, int64_t heads, int64_t key_width, int64_t value_width,
+                               bool values_in_keys) {
+  const TensorReader check("A cache");
+  check.require(heads >= 0 && key_width > 0 && key_width % 2 == 0 && value_width > 0,
+                "keys of an even width, and values");
+  check.require(can_be_counted(heads, std::max(key_width, value_width)), "at most 2^48 numbers for each token");
+  check.require(!values_in_keys || value_width <= key_width, "values no wider than the keys that hold them");
+  return {format, heads, key_width, value_width, values_in_keys};
+}
+
+}  // namespace seamline

@@ -1,0 +1,53 @@
+#include "isa/instruction_set.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace seamline {
+
+// clang-format off
+namespace portable { extern const InstructionSet instruction_set; }
+namespace avx2 { extern const InstructionSet instruction_set; }
+namespace avx512 { extern const InstructionSet instruction_set; }
+namespace avx512_bf16 { extern const InstructionSet instruction_set; }
+namespace neon { extern const InstructionSet instruction_set; }
+// clang-format on
+
+namespace {
+
+std::vector<const InstructionSet*> detect() {
+  std::vector<const InstructionSet*> sets;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;  // Clang 16's __builtin_cpu_supports does not know F16C
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifndef SEAMLINE_WITHOUT_AVX512
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl");
+  const bool has_dots = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  if (has_avx512 && has_dots) sets.push_back(&avx512_bf16::instruction_set);
+  if (has_avx512) sets.push_back(&avx512::instruction_set);
+#endif
+  if (has_avx2) sets.push_back(&avx2::instruction_set);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon::instruction_set);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sets.push_back(&neon::instruction_set);
+#endif
+  sets.push_back(&portable::instruction_set);
+  return sets;
+}
+
+}  // namespace
+
+const std::vector<const InstructionSet*>& instruction_sets() {
+  static const std::vector<const InstructionSet*> sets = detect();
+  return sets;
+}
+
+const RowRoutines& row_routines() { return instruction_sets().front()->rows; }
+
+}  // namespace seamline

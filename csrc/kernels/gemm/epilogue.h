@@ -1,0 +1,99 @@
+// From a tile's sums to a matmul's output: scale, bias and activation, or the grains of an exact sum.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/gemm/exact_totals.h"
+#include "kernels/gemm/layout.h"
+#include "kernels/gemm/lora.h"
+#include "kernels/simd/activation.h"
+
+ISA_BEGIN
+
+// One row of a GEMM, which computes out = factor * matrix(x).
+struct GemmRow {
+  const float* x;
+  void* out;
+  float factor;
+  RowLora lora;
+};
+
+// Writes the columns of one panel.
+class Epilogue {
+ public:
+  using TileRows = std::span<const GemmRow>;
+
+  Epilogue(const Matrix& matrix, int64_t panel)
+      : matrix_(matrix),
+        start_(panel * matrix.panel_width()),
+        width_(std::min(matrix.panel_width(), matrix.width() - start_)) {
+    UNROLLED for (int v = 0; v < panel_vectors; ++v) {
+      const bool is_up = matrix.gated && v >= gate_vectors;
+      const int64_t column = (is_up ? v - gate_vectors : v) * lanes;
+      const int64_t output = (is_up ? matrix.width() : 0) + start_ + column;
+      scales_[v] = matrix.scale ? load(matrix.scale + output, width_ - column) : splat(1);
+      biases_[v] = matrix.bias ? load(matrix.bias + output, width_ - column) : splat(-0.0f);
+    }
+  }
+
+  void write(TileRows rows, TileSums& tile) const {
+    const Activation activation = matrix_.activation;
+    const bool gated = matrix_.gated;
+    const std::span sums(reinterpret_cast<Vec(*)[panel_vectors]>(tile), rows.size());
+    if (matrix_.scale || matrix_.bias) {
+      for (Vec* y : sums) {
+        UNROLLED for (int v = 0; v < panel_vectors; ++v) y[v] = y[v] * scales_[v] + biases_[v];
+      }
+    }
+    if (gated || activation.function != Function::none) {
+      for (Vec* y : sums) {
+        for (int v = 0; v < (gated ? gate_vectors : panel_vectors); ++v)
+          y[v] = gated ? activate(activation, y[v], y[gate_vectors + v]) : activate(activation, y[v]);
+      }
+    }
+    const int64_t width = width_;
+    for (int64_t r = 0; r < std::ssize(rows); ++r) {
+      float* out = static_cast<float*>(rows[r].out) + start_;
+      const float factor = rows[r].factor;
+      UNROLLED for (int v = 0; v < panel_vectors; ++v) store(out + v * lanes, sums[r][v] * factor, width - v * lanes);
+    }
+  }
+
+  // Starts an exact sum.
+  void begin(TileRows rows, ExactTotals& totals) const {
+    for (size_t r = 0; r < rows.size(); ++r) {
+      UNROLLED for (int v = 0; v < panel_vectors; ++v) totals.begin(r, v, scales_[v] * rows[r].factor);
+      // Rows lie far apart, where the CPU sees no stream. Asked for now, their lines arrive while the tile runs.
+      for (int64_t i = 0; i < width_; i += cache_line / sizeof(double)) __builtin_prefetch(exact_out(rows[r]) + i, 1);
+    }
+  }
+
+  void write(TileRows rows, const ExactTotals& totals) const {
+    for (size_t r = 0; r < rows.size(); ++r) {
+      double ragged[panel_columns];
+      totals.write(r, width_ == panel_columns ? exact_out(rows[r]) : ragged);
+      if (width_ < panel_columns) std::copy_n(ragged, width_, exact_out(rows[r]));
+    }
+  }
+
+  // Gives the same bits in float64, one grain at a time, where the totals have overflowed.
+  void add_grain(TileRows rows, const TileSums& grain, const ExactTotals& totals, float limit, bool first) const {
+    for (size_t r = 0; r < rows.size(); ++r) {
+      double* out = exact_out(rows[r]);
+      for (int64_t i = 0; i < width_; ++i)
+        out[i] = (first ? 0 : out[i]) + on_grid(double{grain[r][i]} * totals.factor(r, i), limit);
+    }
+  }
+
+ private:
+  static constexpr int gate_vectors = gated_columns / lanes;
+
+  double* exact_out(const GemmRow& row) const { return static_cast<double*>(row.out) + start_; }
+
+  const Matrix& matrix_;
+  int64_t start_, width_;
+  Vec scales_[panel_vectors], biases_[panel_vectors];
+};
+
+ISA_END

@@ -1,0 +1,105 @@
+// Rearranges cached tokens for attention: selected ones into a page of their own, and MLA's keys into values.
+#pragma once
+
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "kernels/gemm/layout.h"
+#include "kernels/kv_cache/layout.h"
+#include "kernels/simd/vector.h"
+
+ISA_BEGIN
+
+// Copies the keys at some `positions` of one page to the slots from `first` on in another.
+template <typename Operand>
+INLINE void copy_keys(const char* from, std::span<const int32_t> positions, int64_t slices, char* to, int64_t first) {
+  constexpr int64_t bytes = Operand::column_bytes, slice_bytes = page_tokens * bytes;
+#ifdef SEAMLINE_MASKS
+  if constexpr (slice_bytes == sizeof(Words)) {
+    Ints tokens = Ints{} - 1;
+    for (size_t i = 0; i < positions.size(); ++i) tokens[first + i] = positions[i] & (page_tokens - 1);
+    for (int64_t offset = 0; offset < slices * slice_bytes; offset += slice_bytes)
+      store_chosen(to + offset, load<Words>(from + offset), tokens);
+    return;
+  }
+#endif
+  for (const uint32_t position : positions) {
+    for (int64_t offset = 0; offset < slices * slice_bytes; offset += slice_bytes)
+      std::memcpy(to + offset + first * bytes, from + offset + position % page_tokens * bytes, bytes);
+    ++first;
+  }
+}
+
+// One head's part of a page that begins with the tokens at `positions`, which ascend. It is the cache's own if they
+// lie so there, or else copied into `spare`.
+template <typename Operand>
+const char* gather_page(const Cache& cache, const Sequence& sequence, int64_t head, std::span<const int32_t> positions,
+                        char* spare) {
+  constexpr Format format = Operand::format;
+  const int64_t count = std::ssize(positions), first = positions.front();
+  const bool already_in_place = first % page_tokens == 0 && positions.back() - first + 1 == count;
+  if (already_in_place) return cache.values(sequence.page(first), head);
+  const int64_t width = cache.values_in_keys ? 0 : cache.value_width;
+  const int64_t keys_offset = cache.values_bytes();
+  // Each turn copies the tokens that lie in one page.
+  for (int64_t start = 0, stop = 0; start < count; start = stop) {
+    while (stop < count && positions[stop] / page_tokens == positions[start] / page_tokens) ++stop;
+    const char* const from = cache.values(sequence.page(positions[start]), head);
+    copy_keys<Operand>(from + keys_offset, positions.subspan(start, stop - start),
+                       ceil_div(cache.key_width, Operand::depth), spare + keys_offset, start);
+    for (int64_t slot = start; slot < stop; ++slot) {
+      const int64_t token = uint32_t(positions[slot]) % page_tokens;
+      for (int64_t i = 0; i < width; ++i) {
+        std::memcpy(spare + float_offset(format, width, slot, i), from + float_offset(format, width, token, i),
+                    float_bytes(format));
+      }
+    }
+  }
+  return spare;
+}
+
+// Two bfloat16 components of two tokens, which are eight bytes among the keys and among the values.
+constexpr int quad_lanes = lanes / 2;
+using Quads = uint64_t __attribute__((vector_size(4 * lanes)));
+
+// Swaps the off-diagonal blocks of a square, and then those of each quarter, down to single lanes.
+template <int side = quad_lanes / 2, int... lane>
+INLINE void transpose(Quads (&rows)[quad_lanes], std::integer_sequence<int, lane...> order) {
+  UNROLLED for (int r = 0; r < quad_lanes; ++r) {
+    if (r & side) continue;
+    const Quads upper = rows[r], lower = rows[r | side];
+    rows[r] = __builtin_shufflevector(upper, lower, (lane & side ? quad_lanes + lane - side : lane)...);
+    rows[r | side] = __builtin_shufflevector(upper, lower, (lane & side ? quad_lanes + lane : lane + side)...);
+  }
+  if constexpr (side > 1) transpose<side / 2>(rows, order);
+}
+
+// Lays out the first `width` components of a page's keys as its values.
+template <Format format>
+void values_from_keys(const char* keys, int64_t width, char* out) {
+  int64_t i = 0;
+  if constexpr (format == Format::bfloat16) {
+    for (; i + lanes <= width; i += lanes) {
+      for (int64_t token = 0; token < page_tokens; token += lanes) {
+        Quads rows[quad_lanes];
+        UNROLLED for (int r = 0; r < quad_lanes; ++r) {
+          const Quads quads = load<Quads>(keys + float_offset(format, page_tokens, i + 2 * r, token));
+          const Quads change = (quads ^ (quads >> 16)) & 0xffff0000;  // only a quad's middle halves change places
+          rows[r] = quads ^ change ^ (change << 16);
+        }
+        transpose(rows, std::make_integer_sequence<int, quad_lanes>{});
+        UNROLLED for (int r = 0; r < quad_lanes; ++r)
+            store(out + float_offset(format, width, token + 2 * r, i), rows[r]);
+      }
+    }
+  }
+  for (; i < width; ++i) {
+    UNROLLED for (int64_t token = 0; token < page_tokens; ++token) {
+      std::memcpy(out + float_offset(format, width, token, i), keys + float_offset(format, page_tokens, i, token),
+                  float_bytes(format));
+    }
+  }
+}
+
+ISA_END

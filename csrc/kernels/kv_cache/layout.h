@@ -1,0 +1,67 @@
+// How cached keys and values lie in memory, and how a query finds its sequence's pages.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "runtime/buffers.h"
+#include "runtime/floats.h"
+
+namespace seamline {
+
+constexpr int64_t page_tokens = 16;
+
+// A page holds, for each head, its values (a column for each component) and then its keys (a column for each token).
+// In that order a vector that overhangs the last value stays inside the page. Both lie as weights do: see
+// `float_offset` in gemm/layout.h.
+struct PageLayout {
+  Format format;
+  int64_t heads, key_width, value_width;
+  bool values_in_keys;
+
+  int64_t values_bytes() const { return values_in_keys ? 0 : page_tokens * value_width * float_bytes(format); }
+  int64_t head_bytes() const { return values_bytes() + page_tokens * key_width * float_bytes(format); }
+};
+
+struct Cache : PageLayout {
+  char* data;
+  int64_t pages, page_stride;
+  bool rounds_inputs;
+
+  char* values(int64_t page, int64_t head) const { return data + page * page_stride + head * head_bytes(); }
+  char* keys(int64_t page, int64_t head) const { return values(page, head) + values_bytes(); }
+};
+
+// A step's tables: each row's position, and where its sequence's list begins in `pages`.
+struct Context {
+  Integers positions, first_page, pages;
+
+  int64_t rows() const { return std::min(positions.size, first_page.size); }
+};
+
+// The cached tokens of one query row's sequence. Whatever the tables say, it stays within the cache.
+class Sequence {
+ public:
+  Sequence(const Context& context, int64_t row, const Cache& cache)
+      : pages_(context.pages),
+        cache_(cache),
+        first_page_(std::clamp<int64_t>(context.first_page[row], 0, pages_.size)),
+        max_tokens_(cache.pages ? (pages_.size - first_page_) * page_tokens : 0),
+        tokens_(std::clamp<int64_t>(context.positions[row] + int64_t{1}, 0, max_tokens_)) {}
+
+  // How many there are, up to the row's own.
+  int64_t tokens() const { return tokens_; }
+
+  // The page that holds a position. Only for a sequence that has tokens.
+  int64_t page(int64_t position) const {
+    const int64_t entry = first_page_ + std::clamp<int64_t>(position, 0, max_tokens_ - 1) / page_tokens;
+    return std::clamp<int64_t>(pages_[entry], 0, cache_.pages - 1);
+  }
+
+ private:
+  const Integers& pages_;
+  const Cache& cache_;
+  int64_t first_page_, max_tokens_, tokens_;
+};
+
+}  // namespace seamline

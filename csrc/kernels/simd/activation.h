@@ -1,0 +1,74 @@
+// Activations, on vectors. A NaN passes through all of them.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/activation.h"
+#include "kernels/simd/vector.h"
+
+ISA_BEGIN
+
+// log(1 + u) = 2 atanh(u / (2 + u)), whose series is short for u up to 1.
+INLINE Vec softplus(Vec x) {
+  const Vec u = exp(x > 0.0f ? -x : x);
+  const Vec s = u / (2.0f + u);
+  Vec series = splat(2.0f / 15);
+  UNROLLED for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
+  return fma(series, s, x > 0.0f ? x : Vec{});
+}
+
+// Near zero the exponential form cancels, so the series serves there.
+INLINE Vec tanh(Vec x) {
+  Vec series = splat(62.0f / 2835);
+  UNROLLED for (float coefficient : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series =
+      fma(series, x * x, splat(coefficient));
+  const Vec exponential_form = 1.0f - 2.0f / (1.0f + exp(x + x));
+  return x * x < 0.0625f ? series * x : exponential_form;
+}
+
+INLINE Vec apply(Function function, Vec x) {
+  switch (function) {
+    case Function::silu: return x / (1.0f + exp(-x));
+    case Function::sigmoid: return 1.0f / (1.0f + exp(-x));
+    case Function::softplus: return softplus(x);
+    case Function::relu2: return x < 0.0f ? Vec{} : x * x;
+    default: return x;
+  }
+}
+
+INLINE Vec soft_cap(Vec x, float cap) { return cap == Activation::unbounded ? x : cap * tanh(x / cap); }
+INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
+
+// An activation with caps, limits or a slope. It is kept out of line, so that the matmuls that inline `activate` stay
+// small.
+[[gnu::noinline]] inline void activate_in_full(const Activation& a, Vec& gate, Vec* up) {
+  if (!a.limit_after) gate = at_most(gate, a.limit);
+  if (a.function == Function::silu) {
+    gate = soft_cap(gate, a.cap) / (1.0f + exp(-a.slope * gate));
+  } else {
+    gate = soft_cap(apply(a.function, gate), a.cap);
+  }
+  if (a.limit_after) gate = at_most(gate, a.limit);
+  if (!up) return;
+  const Vec clipped_above = at_most(soft_cap(*up, a.up_cap), a.limit);
+  const Vec negated_and_clipped = at_most(-clipped_above, a.limit);
+  gate *= a.up_offset - negated_and_clipped;
+}
+
+INLINE Vec activate(const Activation& activation, Vec x) {
+  if (activation.plain) [[likely]]
+    return apply(activation.function, x);
+  Vec result = x;
+  activate_in_full(activation, result, nullptr);
+  return result;
+}
+
+INLINE Vec activate(const Activation& activation, Vec gate, Vec up) {
+  if (activation.plain) [[likely]]
+    return apply(activation.function, gate) * up;
+  Vec result = gate, up_copy = up;
+  activate_in_full(activation, result, &up_copy);
+  return result;
+}
+
+ISA_END
