@@ -179,7 +179,7 @@ def test_the_front_process_imports_pytorch_only_for_the_first_image(seeing):
     code = (
         "import sys, seamline.engine.requests.image_inputs as s, seamline.engine.preparation.deployment as d;"
         "import seamline.engine.settings as t;"
-        "assert s.Sight(d.prepare(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
+        "assert s.ImageInputs(d.prepare(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, seeing()], check=True)

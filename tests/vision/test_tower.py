@@ -19,15 +19,15 @@ from seamline.vision.sources import Sources
 from tests.support.images import noise, processed, reference
 
 
-def parts(folder, threads=2, check=lambda: None, **sizes):
-    spec = replace(VisionConfig.of(Config.read(folder)), **sizes)
+def sources_and_encoder(folder, threads=2, check=lambda: None, **sizes):
+    config = replace(VisionConfig.of(Config.read(folder)), **sizes)
     tensors = DummyTensors("bfloat16") if sizes else Tensors.open(folder)
-    return Sources(spec, Processor(folder, spec, None), 10**6), Encoder(spec, tensors, threads, check)
+    return Sources(config, Processor(folder, config, None), 10**6), Encoder(config, tensors, threads, check)
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
 def test_features_are_those_of_transformers(seeing, name):
-    sources, encoder = parts(seeing(name))
+    sources, encoder = sources_and_encoder(seeing(name))
     for image in (noise(24, 16), noise(8, 90), noise(131, 97)):  # the last has three tiles
         inputs = processed([image])
         with torch.no_grad():
@@ -38,13 +38,13 @@ def test_features_are_those_of_transformers(seeing, name):
 
 def test_bits_depend_neither_on_threads_nor_on_other_images(seeing):
     """At these widths PyTorch's own threads would cut a matmul's sums, and leave GELU ragged ends."""
-    sizes = {"depth": 1, "width": 288, "ffn_width": 4304, "heads": 4, "deepstack": (0,)}
+    sizes = {"depth": 1, "hidden_size": 288, "intermediate_size": 4304, "num_heads": 4, "deepstack_blocks": (0,)}
     images = [noise(24, 16), noise(56, 56), noise(88, 56)]
     before, answers = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            sources, encoder = parts(seeing(), threads, **sizes)
+            sources, encoder = sources_and_encoder(seeing(), threads, **sizes)
             with ThreadPoolExecutor(threads) as callers:
                 answers.append(
                     [each.features.tobytes() for each in callers.map(encoder.encode, map(sources.of, images))]
@@ -56,11 +56,11 @@ def test_bits_depend_neither_on_threads_nor_on_other_images(seeing):
     assert answers[0] == answers[1] == answers[2]
 
 
-def test_the_latest_features_are_kept_within_a_budget(seeing, monkeypatch):
-    sources, encoder = parts(seeing())
+def test_the_latest_features_are_cached_within_a_budget(seeing, monkeypatch):
+    sources, encoder = sources_and_encoder(seeing())
     first, second, third = (sources.of(noise(16, 16, seed)) for seed in range(3))
     kept = encoder.encode(first)
-    monkeypatch.setattr(encoder_module, "KEPT_BYTES", 2 * kept.features.nbytes)
+    monkeypatch.setattr(encoder_module, "CACHE_BYTES", 2 * kept.features.nbytes)
     dropped = encoder.encode(second)
     assert encoder.encode(first) is kept
     encoder.encode(third)
@@ -80,7 +80,7 @@ def test_an_engine_that_stops_ends_the_work_on_every_image(seeing):
         decoded.append(source.patches())
         return decoded[-1]
 
-    sources, encoder = parts(seeing(), check=check)
+    sources, encoder = sources_and_encoder(seeing(), check=check)
     source = sources.of(noise(16, 16))
     for _ in ("under way", "waiting"):
         with pytest.raises(TimeoutError):

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+# Set once the caller of this context no longer waits for its result.
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 @contextmanager
 def abandoned_on_exit() -> Iterator[None]:
     """Work that was given a copy of this context ends soon after the block does."""
-    token = abandoned.set(event := threading.Event())
+    event = threading.Event()
+    token = abandoned.set(event)
     try:
         yield
     finally:

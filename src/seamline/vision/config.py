@@ -9,11 +9,14 @@ from seamline.errors import CheckpointError
 
 PREFIX = "visual."  # of the tower's tensors
 CHANNELS = 3
-MOST_TOKEN_SIDE, MOST_FRAMES = 256, 16  # an image's memory grows with them. Published towers have 32 pixels, and 2
+
+# An image's memory grows with these. Published towers have 32 pixels along a token's side, and 2 frames.
+MOST_TOKEN_SIDE = 256
+MOST_FRAMES = 16
 
 _QWEN3_VL = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
 _QWEN3_5 = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
-_ACTIVATIONS = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
+_GELU_APPROXIMATIONS = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -22,80 +25,98 @@ Shapes = dict[str, tuple[int, ...]]
 class VisionConfig:
     placeholder: int  # the token that stands for an image's features in a prompt
     depth: int
-    width: int
-    ffn_width: int
-    heads: int
-    gelu: str  # PyTorch's name for the approximation
-    patch: int  # pixels along a patch's side
-    frames: int  # that a patch spans; a still image is repeated
-    merge: int  # patches along a token's side
-    table_side: int  # of the square table of learned positions
-    rope_base: float
-    out_width: int
-    deepstack: tuple[int, ...]  # the blocks whose outputs also reach the decoder
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    gelu_approximation: str  # by PyTorch's name
+    patch_size: int  # pixels along a patch's side
+    temporal_patch_size: int  # frames in a patch; a still image is repeated
+    merge_size: int  # patches along a token's side
+    position_table_side: int  # of the square table of learned positions
+    rope_theta: float
+    out_hidden_size: int
+    deepstack_blocks: tuple[int, ...]  # those whose outputs also reach the decoder
 
     @classmethod
     def of(cls, config: Config) -> "VisionConfig | None":
-        """None for a model whose tower, if it has one, is another."""
-        if config.architecture not in _QWEN3_VL + _QWEN3_5 or not config.has("vision_config"):
+        """None for a model without a tower, or with one of another kind."""
+        if config.architecture not in (*_QWEN3_VL, *_QWEN3_5) or not config.has("vision_config"):
             return None
-        c, stacks = config.section("vision_config"), config.architecture in _QWEN3_VL
-        c.require("in_channels", CHANNELS)
-        spec = cls(
-            placeholder=config.size("image_token_id", default=151655 if stacks else 248056, least=0),
-            depth=c.size("depth", default=27),
-            width=c.size("hidden_size", default=1152),
-            ffn_width=c.size("intermediate_size", default=4304),
-            heads=c.size("num_heads", default=16),
-            gelu=_ACTIVATIONS[c.choice("hidden_act", _ACTIVATIONS, default="gelu_pytorch_tanh")],
-            patch=c.size("patch_size", default=16),
-            frames=c.size("temporal_patch_size", default=2),
-            merge=c.size("spatial_merge_size", default=2),
-            table_side=math.isqrt(c.size("num_position_embeddings", default=2304)),
-            rope_base=c.section("rope_parameters").number("rope_theta", default=10000.0),
-            out_width=config.size("hidden_size"),
-            deepstack=c.sizes("deepstack_visual_indexes", default=(8, 16, 24)) if stacks else (),
+        is_qwen3_vl = config.architecture in _QWEN3_VL
+        vision = config.section("vision_config")
+        vision.require("in_channels", CHANNELS)
+        activation = vision.choice("hidden_act", _GELU_APPROXIMATIONS, default="gelu_pytorch_tanh")
+        return cls(
+            placeholder=config.size("image_token_id", default=151655 if is_qwen3_vl else 248056, least=0),
+            depth=vision.size("depth", default=27, most=MOST_LAYERS),
+            hidden_size=vision.size("hidden_size", default=1152),
+            intermediate_size=vision.size("intermediate_size", default=4304),
+            num_heads=vision.size("num_heads", default=16),
+            gelu_approximation=_GELU_APPROXIMATIONS[activation],
+            patch_size=vision.size("patch_size", default=16),
+            temporal_patch_size=vision.size("temporal_patch_size", default=2, most=MOST_FRAMES),
+            merge_size=vision.size("spatial_merge_size", default=2),
+            position_table_side=math.isqrt(vision.size("num_position_embeddings", default=2304)),
+            rope_theta=vision.section("rope_parameters").number("rope_theta", default=10000.0),
+            out_hidden_size=config.size("hidden_size"),
+            deepstack_blocks=vision.sizes("deepstack_visual_indexes", default=(8, 16, 24)) if is_qwen3_vl else (),
         )
-        for wrong, problem in (
-            (spec.depth > MOST_LAYERS, f"depth is over {MOST_LAYERS}"),
-            (
-                spec.patch * spec.merge > MOST_TOKEN_SIDE,
-                f"patch_size times spatial_merge_size is over {MOST_TOKEN_SIDE}",
-            ),
-            (spec.frames > MOST_FRAMES, f"temporal_patch_size is over {MOST_FRAMES}"),
-            (spec.width % (4 * spec.heads), "hidden_size is not a multiple of four times its num_heads"),
-            (spec.rope_base <= 0, "rope_theta is not positive"),
-            (
-                len(set(spec.deepstack) & set(range(min(spec.depth, MOST_LAYERS)))) < len(spec.deepstack),
-                "deepstack_visual_indexes are not different blocks within its depth",
-            ),
-        ):
-            if wrong:
-                raise CheckpointError(f"The config's vision_config.{problem}. Correct config.json.")
-        return spec
+
+    def __post_init__(self) -> None:
+        if self.token_side > MOST_TOKEN_SIDE:
+            raise _config_error(f"patch_size times spatial_merge_size is over {MOST_TOKEN_SIDE}")
+        if self.hidden_size % (4 * self.num_heads):  # rope turns pairs of columns, on two axes
+            raise _config_error("hidden_size is not a multiple of four times its num_heads")
+        if self.rope_theta <= 0:
+            raise _config_error("rope_theta is not positive")
+        distinct_blocks = {block for block in self.deepstack_blocks if block < self.depth}
+        if len(distinct_blocks) < len(self.deepstack_blocks):
+            raise _config_error("deepstack_visual_indexes are not different blocks within its depth")
+
+    @property
+    def token_side(self) -> int:
+        """Pixels along the side of the square that becomes one of the decoder's tokens."""
+        return self.patch_size * self.merge_size
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
 
     @property
     def patch_width(self) -> int:
-        return CHANNELS * self.frames * self.patch**2
+        """The values in one patch."""
+        return CHANNELS * self.temporal_patch_size * self.patch_size**2
 
     @property
     def shapes(self) -> Shapes:
-        """Every tensor of the tower, by its name after `visual.`."""
-        width, merged = self.width, self.width * self.merge**2
-        block = {
-            **dict.fromkeys(("norm1", "norm2"), (width,)),
-            "attn.qkv": (3 * width, width),
-            "attn.proj": (width, width),
-            "mlp.linear_fc1": (self.ffn_width, width),
-            "mlp.linear_fc2": (width, self.ffn_width),
-        }
-        merger = {"norm": (merged,), "linear_fc1": (merged, merged), "linear_fc2": (self.out_width, merged)}
-        owners = {f"blocks.{i}": block for i in range(self.depth)}
-        owners |= {f"deepstack_merger_list.{i}": merger for i in range(len(self.deepstack))}
-        owners["merger"] = merger | {"norm": (width,)}  # the last merger norms each patch, and the others each token
-        owners["patch_embed"] = {"proj": (width, CHANNELS, self.frames, self.patch, self.patch)}
-        shapes: Shapes = {"pos_embed.weight": (self.table_side**2, width)}
-        for owner, modules in owners.items():
-            for module, shape in modules.items():
-                shapes |= {f"{owner}.{module}.weight": shape, f"{owner}.{module}.bias": shape[:1]}
+        """Every tensor of the tower, by its name after `PREFIX`."""
+        hidden = self.hidden_size
+        merged = hidden * self.patches_per_token
+        shapes: Shapes = {"pos_embed.weight": (self.position_table_side**2, hidden)}
+
+        def add_module(name: str, *weight_shape: int) -> None:
+            shapes[f"{name}.weight"] = weight_shape
+            shapes[f"{name}.bias"] = weight_shape[:1]
+
+        def add_merger(name: str, norm_size: int) -> None:
+            add_module(f"{name}.norm", norm_size)
+            add_module(f"{name}.linear_fc1", merged, merged)
+            add_module(f"{name}.linear_fc2", self.out_hidden_size, merged)
+
+        for i in range(self.depth):
+            add_module(f"blocks.{i}.norm1", hidden)
+            add_module(f"blocks.{i}.norm2", hidden)
+            add_module(f"blocks.{i}.attn.qkv", 3 * hidden, hidden)
+            add_module(f"blocks.{i}.attn.proj", hidden, hidden)
+            add_module(f"blocks.{i}.mlp.linear_fc1", self.intermediate_size, hidden)
+            add_module(f"blocks.{i}.mlp.linear_fc2", hidden, self.intermediate_size)
+        # The deepstack mergers norm each token, and the last one each patch.
+        for i in range(len(self.deepstack_blocks)):
+            add_merger(f"deepstack_merger_list.{i}", norm_size=merged)
+        add_merger("merger", norm_size=hidden)
+        add_module("patch_embed.proj", hidden, CHANNELS, self.temporal_patch_size, self.patch_size, self.patch_size)
         return shapes
+
+
+def _config_error(problem: str) -> CheckpointError:
+    return CheckpointError(f"The config's vision_config.{problem}. Correct config.json.")

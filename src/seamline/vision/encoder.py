@@ -1,4 +1,4 @@
-"""Runs the tower on one image at a time, and keeps its latest results."""
+"""Runs the tower on one image at a time, and caches its latest results."""
 
 import threading
 from collections import OrderedDict
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Piece, Tensors
@@ -16,36 +17,43 @@ from seamline.vision.sources import Source
 from seamline.vision.thread_pool import SerialThreadPool
 from seamline.vision.tower import Tower
 
-KEPT_BYTES = 512 << 20  # a chat sends its images again with every turn
+CACHE_BYTES = 512 << 20  # a chat sends its images again with every turn
 
 
 @dataclass(frozen=True)
 class Encoded:
     features: Floats  # read-only, since requests share them
-    rows: int
+    rows: int  # of tokens
     columns: int
 
 
 class Encoder:
     def __init__(
-        self, spec: VisionConfig, tensors: Tensors | DummyTensors, threads: int, check: Callable[[], None]
+        self, config: VisionConfig, tensors: Tensors | DummyTensors, threads: int, check: Callable[[], None]
     ) -> None:
-        shapes = spec.shapes
-        self._tower = Tower(
-            spec, lambda name: tensors.read(Piece.whole(PREFIX + name, *shapes[name])), SerialThreadPool(threads, check)
-        )
+        """`check` is called between pieces of work, and raises to end it early."""
+        shapes = config.shapes
+
+        def read_weight(name: str) -> Tensor:
+            return tensors.read(Piece.whole(PREFIX + name, *shapes[name]))
+
+        self._tower = Tower(config, read_weight, SerialThreadPool(threads, check))
         self._check = check
-        self._working = threading.Lock()  # images take turns, so that many at once need the memory of one
-        self._keeping = threading.Lock()
-        self._kept: OrderedDict[bytes, Encoded] = OrderedDict()
+        self._tower_lock = threading.Lock()  # images take turns, so that many at once need the memory of one
+        self._cache = _FeatureCache()
 
     def encode(self, source: Source) -> Encoded:
-        if kept := self._recall(source.digest):
-            return kept
-        with self._working:
-            return self._recall(source.digest) or self._keep(source.digest, self._compute(source))
+        encoded = self._cache.get(source.digest)
+        if encoded:
+            return encoded
+        with self._tower_lock:
+            encoded = self._cache.get(source.digest)  # another caller may have encoded it meanwhile
+            if encoded is None:
+                encoded = self._run_tower(source)
+                self._cache.put(source.digest, encoded)
+        return encoded
 
-    def _compute(self, source: Source) -> Encoded:
+    def _run_tower(self, source: Source) -> Encoded:
         self._check()  # it may have waited long for its turn
         patches = source.patches()
         if patches.rows * patches.columns != source.tokens:
@@ -56,17 +64,24 @@ class Encoder:
         features.flags.writeable = False
         return Encoded(features, patches.rows, patches.columns)
 
-    def _recall(self, digest: bytes) -> Encoded | None:
-        with self._keeping:
-            if digest in self._kept:
-                self._kept.move_to_end(digest)
-            return self._kept.get(digest)
 
-    def _keep(self, digest: bytes, encoded: Encoded) -> Encoded:
-        """The latest is kept whatever its size."""
-        with self._keeping:
-            self._kept[digest] = encoded
-            excess = sum(each.features.nbytes for each in self._kept.values()) - KEPT_BYTES
-            while excess > 0 and len(self._kept) > 1:
-                excess -= self._kept.popitem(last=False)[1].features.nbytes
-        return encoded
+class _FeatureCache:
+    """The most recently used results, by digest, within `CACHE_BYTES`. The latest stays whatever its size."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[bytes, Encoded] = OrderedDict()
+
+    def get(self, digest: bytes) -> Encoded | None:
+        with self._lock:
+            if digest in self._entries:
+                self._entries.move_to_end(digest)
+            return self._entries.get(digest)
+
+    def put(self, digest: bytes, encoded: Encoded) -> None:
+        with self._lock:
+            self._entries[digest] = encoded
+            total_bytes = sum(entry.features.nbytes for entry in self._entries.values())
+            while total_bytes > CACHE_BYTES and len(self._entries) > 1:
+                _, oldest = self._entries.popitem(last=False)
+                total_bytes -= oldest.features.nbytes

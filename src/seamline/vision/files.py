@@ -13,10 +13,10 @@ from seamline.errors import InputError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # Pillow knows forty more, and runs another program for some
 
-_NAMED = "PNG, JPEG, WebP, GIF or BMP"
+_FORMAT_NAMES = "PNG, JPEG, WebP, GIF or BMP"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
-_TURNS = {
+_TO_STANDARD_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -25,48 +25,53 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SEND = "Send the file's bytes in base64, as in data:image/png;base64,iVBOR..."
+_REMEDY = "Send the file's bytes in base64, as in data:image/png;base64,iVBOR..."
 
 
-def bytes_in(text: str) -> bytes:
+def decode_base64(text: str) -> bytes:
     """What a data URL or bare base64 holds. It may have line breaks, the URL-safe alphabet, and no padding."""
-    start = found.end() if (found := _DATA_URL.match(text)) else 0
-    letters = text[start:].translate(_URL_SAFE).rstrip("=")
+    data_url = _DATA_URL.match(text)
+    encoded = text[data_url.end() :] if data_url else text
+    unpadded = encoded.translate(_TO_STANDARD_BASE64).rstrip("=")
+    padding = "=" * (-len(unpadded) % 4)
     try:
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
+        return base64.b64decode(unpadded + padding, validate=True)
     except ValueError:
-        if start:
-            raise InputError(f"What follows the comma of the data URL is not base64. {_SEND}") from None
+        if data_url:
+            raise InputError(f"What follows the comma of the data URL is not base64. {_REMEDY}") from None
         raise InputError(
-            f"It is neither a base64 data URL nor base64, and Seamline fetches no URL and reads no path. {_SEND}"
+            f"It is neither a base64 data URL nor base64, and Seamline fetches no URL and reads no path. {_REMEDY}"
         ) from None
 
 
-def opened(data: bytes) -> Image.Image:
-    with _reading():
+def open_image(data: bytes) -> Image.Image:
+    """Read the header alone."""
+    with _explain_failures():
         return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
-    with _reading():
+    """Decode an image as a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
+    with _explain_failures():
         image.load()
-        turn = _turn(image)
+        transpose = _exif_transpose(image)
         if image.mode.startswith("I"):
-            image = _eight_bit(image)
+            image = _to_eight_bits(image)
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            background = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(background, image.convert("RGBA"))
         image = image.convert("RGB")
-        return image if turn is None else image.transpose(turn)
+        return image if transpose is None else image.transpose(transpose)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):  # editors often leave EXIF broken, and viewers then pass it over
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return _TRANSPOSE_BY_ORIENTATION.get(orientation)
     return None
 
 
-def _eight_bit(grey: Image.Image) -> Image.Image:
+def _to_eight_bits(grey: Image.Image) -> Image.Image:
     """Pillow narrows 16-bit colour, but would clip 16-bit grey to almost pure white."""
     values = np.asarray(grey)
     narrow = (values.clip(0, 0xFFFF) >> 8).astype(np.uint8)
@@ -75,11 +80,13 @@ def _eight_bit(grey: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _explain_failures() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise InputError(f"Its bytes are not a {_NAMED} file. Send such a file itself, and not its path.") from None
+        raise InputError(
+            f"Its bytes are not a {_FORMAT_NAMES} file. Send such a file itself, and not its path."
+        ) from None
     except Image.DecompressionBombError:
         raise InputError("It has more pixels than Pillow will open. Scale it down.") from None
     except Exception as error:  # Pillow's decoders raise nearly any kind

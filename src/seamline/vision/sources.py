@@ -1,84 +1,105 @@
 """Whatever a caller may give as an image, checked and measured before any work is done on it."""
 
 import hashlib
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from seamline.errors import InputError
 from seamline.vision.config import VisionConfig
-from seamline.vision.files import bytes_in, opened, upright_rgb
+from seamline.vision.files import decode_base64, open_image, upright_rgb
 from seamline.vision.processor import Patches, Processor
 
 
 @dataclass(frozen=True)
 class Source:
+    """One image, measured but perhaps not yet decoded."""
+
     tokens: int
     digest: bytes  # equal digests mean equal patches
     patches: Callable[[], Patches]
 
 
 class Sources:
-    def __init__(self, spec: VisionConfig, processor: Processor, most_pixels: int) -> None:
-        self._spec = spec
+    """Makes a `Source` of an image in any accepted form."""
+
+    def __init__(self, config: VisionConfig, processor: Processor, most_pixels: int) -> None:
+        self._config = config
         self._processor = processor
         self._most_pixels = most_pixels
 
     def of(self, image: object) -> Source:
         match image:
             case str():
-                return self._file(bytes_in(image))
+                return self._from_file(decode_base64(image))
             case bytes() | bytearray() | memoryview():
-                return self._file(bytes(image))
+                return self._from_file(bytes(image))
             case Image.Image():
-                return self._decoded(image)
-            case Mapping() if {"pixel_values", "image_grid_thw"} <= image.keys():
-                return self._processed(image["pixel_values"], image["image_grid_thw"])
+                return self._from_pil_image(image)
+            case Mapping() if "pixel_values" in image and "image_grid_thw" in image:
+                return self._from_pixel_values(image["pixel_values"], image["image_grid_thw"])
         raise InputError(
             f"It cannot be of the type {type(image).__name__}. Give a file's bytes, a data URL, base64, a PIL image, "
             "or a dict of pixel_values and image_grid_thw."
         )
 
-    def _file(self, data: bytes) -> Source:
-        tokens = self._tokens(*opened(data).size)  # turning an image upright leaves its count of tokens alone
-        return Source(tokens, _digest("file", data), lambda: self._processor.patches(upright_rgb(opened(data))))
+    def _from_file(self, data: bytes) -> Source:
+        width, height = open_image(data).size
+        tokens = self._count_tokens(width, height)  # turning an image upright leaves this alone
 
-    def _decoded(self, image: Image.Image) -> Source:
-        tokens, rgb = self._tokens(*image.size), upright_rgb(image)
+        def patches() -> Patches:
+            return self._processor.patches(upright_rgb(open_image(data)))
+
+        return Source(tokens, _digest("file", data), patches)
+
+    def _from_pil_image(self, image: Image.Image) -> Source:
+        tokens = self._count_tokens(*image.size)
+        rgb = upright_rgb(image)
         return Source(tokens, _digest(f"RGB {rgb.size}", rgb.tobytes()), lambda: self._processor.patches(rgb))
 
-    def _processed(self, pixel_values: Any, grid_thw: Any) -> Source:
+    def _from_pixel_values(self, pixel_values: Any, grid_thw: Any) -> Source:
         """The output of transformers' processor for one image."""
-        spec = self._spec
         try:
             grid = np.asarray(grid_thw).reshape(-1)
-            values = np.array(np.asarray(pixel_values.float() if hasattr(pixel_values, "float") else pixel_values), "f")
+            if hasattr(pixel_values, "float"):  # a tensor, whose dtype NumPy may lack
+                pixel_values = pixel_values.float()
+            values = np.array(np.asarray(pixel_values), dtype=np.float32, order="C")
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise InputError(f"Its values cannot be read ({error}). Give arrays, or tensors on the CPU.") from None
-        if grid.dtype.kind not in "iu" or len(grid) != 3 or grid[0] != 1 or min(grid) < 1 or any(grid[1:] % spec.merge):
-            raise InputError(
-                f"Its image_grid_thw must be 1 and two multiples of {spec.merge}. Give a dict for each still image."
-            )
-        rows, columns = map(int, grid[1:])
-        self._admit(columns * spec.patch, rows * spec.patch)
-        if values.shape != (shape := (rows * columns, spec.patch_width)):
+
+        rows, columns = self._grid_of_patches(grid)
+        self._check_size(columns * self._config.patch_size, rows * self._config.patch_size)
+        shape = (rows * columns, self._config.patch_width)
+        if values.shape != shape:
             raise InputError(
                 f"Its pixel_values have the shape {list(values.shape)}, but image_grid_thw implies {list(shape)}. "
                 "Use this model's processor."
             )
-        patches = Patches(np.ascontiguousarray(values), rows // spec.merge, columns // spec.merge)
-        digest = _digest(f"patches {rows, columns}", patches.values.data)
+        patches = Patches(values, rows // self._config.merge_size, columns // self._config.merge_size)
+        digest = _digest(f"patches {rows, columns}", values.data)
         return Source(patches.rows * patches.columns, digest, lambda: patches)
 
-    def _tokens(self, width: int, height: int) -> int:
-        self._admit(width, height)
-        return math.prod(self._processor.grid(width, height))
+    def _grid_of_patches(self, grid_thw: NDArray[Any]) -> tuple[int, int]:
+        """The rows and columns of patches that a still image's `image_grid_thw` gives."""
+        merge = self._config.merge_size
+        if grid_thw.dtype.kind in "iu" and len(grid_thw) == 3:
+            frames, rows, columns = map(int, grid_thw)
+            if frames == 1 and min(rows, columns) > 0 and rows % merge == 0 and columns % merge == 0:
+                return rows, columns
+        raise InputError(
+            f"Its image_grid_thw must be 1 and two multiples of {merge}. Give a dict for each still image."
+        )
 
-    def _admit(self, width: int, height: int) -> None:
+    def _count_tokens(self, width: int, height: int) -> int:
+        self._check_size(width, height)
+        rows, columns = self._processor.grid(width, height)
+        return rows * columns
+
+    def _check_size(self, width: int, height: int) -> None:
         if width * height > self._most_pixels:
             raise InputError(
                 f"It is {width} by {height} pixels, and the most is {self._most_pixels} in all. "

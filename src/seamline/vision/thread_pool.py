@@ -17,21 +17,22 @@ from seamline.vision.cancellation import abandoned
 T = TypeVar("T")
 R = TypeVar("R")
 
-_starting = threading.Lock()
+_set_threads_lock = threading.Lock()
 
 
 class SerialThreadPool:
     def __init__(self, threads: int, check: Callable[[], None]) -> None:
         """`check` is called before each piece, and raises to end the work early."""
-        self._pool = DaemonPool(threads, "seamline-vision", _go_serial)
+        self._pool = DaemonPool(threads, "seamline-vision", _use_one_torch_thread)
         self._check = check
 
     def map(self, work: Callable[[T], R], pieces: Iterable[T]) -> list[R]:
-        left = abandoned.get()
+        """The results of `work` on each piece, in order."""
+        caller_left = abandoned.get()
 
         def run(piece: T) -> R:
             self._check()
-            if left and left.is_set():
+            if caller_left and caller_left.is_set():
                 raise CancelledError
             with torch.inference_mode():
                 return work(piece)
@@ -39,9 +40,9 @@ class SerialThreadPool:
         return list(self._pool.map(run, pieces))
 
 
-def _go_serial() -> None:
+def _use_one_torch_thread() -> None:
     """PyTorch keeps a count for each thread, but makes the last one set the default for new threads. That is undone."""
-    with _starting:
+    with _set_threads_lock:
         restore = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
         torch.set_num_threads(1)
         restore.start()
