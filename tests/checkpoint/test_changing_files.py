@@ -127,7 +127,7 @@ def test_the_first_image_meets_the_tower_that_the_engine_started_with_or_an_erro
             answer(change)
 
 
-def test_the_digest_follows_every_byte_and_not_the_dealing_to_files(tmp_path, monkeypatch):
+def test_the_digest_follows_every_byte_and_not_the_split_into_files(tmp_path, monkeypatch):
     monkeypatch.setattr(digest, "READ_BYTES", 8)
     tensors = {name: torch.zeros(size, dtype=torch.uint8) for name, size in (("a", 19), ("b", 0), ("c", 16))}
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from seamline.checkpoint.config import Config, load_config
+from seamline.checkpoint.config_keys import KeyAliases
 from seamline.errors import CheckpointError
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -14,12 +15,35 @@ def refused(message):
     return pytest.raises(CheckpointError, match=re.escape(message))
 
 
-def test_a_getter_reads_the_first_spelling_that_is_not_null():
+def test_a_getter_reads_the_first_alias_that_is_not_null():
     config = Config({"n_routed_experts": None, "num_experts": 8, "num_local_experts": 4})
     assert config.size("n_routed_experts", "num_experts", "num_local_experts") == 8
-    assert config.size("n_routed_experts") == 8  # all families share those spellings
+    assert config.size("n_routed_experts") == 8  # all families share those aliases
     assert Config({"width": None}).size("width", default=0) == 0
     assert not Config({"width": None}).has("width")
+
+
+def test_a_familys_aliases_hold_for_that_family_alone_and_in_its_nested_sections():
+    config = Config({"moe_top_k": 3, "nested": {"moe_top_k": 5}})
+    aliased = config.with_aliases(KeyAliases({"moe_top_k": "num_experts_per_tok"}))
+    assert aliased.size("num_experts_per_tok") == 3
+    assert aliased.section("nested").size("num_experts_per_tok") == 5
+    assert aliased.with_defaults(num_experts_per_tok=8).size("num_experts_per_tok") == 3
+    assert not config.has("num_experts_per_tok")
+
+
+@pytest.mark.parametrize(("stored", "overridden"), [("theirs", "usual"), ("usual", "theirs")])
+def test_an_override_replaces_a_key_under_any_alias(stored, overridden):
+    aliases = KeyAliases({"theirs": "usual"})
+    assert Config({stored: 1}, changes={overridden: 2}).with_aliases(aliases).size(stored) == 2
+    assert not Config({stored: 1}, changes={overridden: None}).with_aliases(aliases).has(stored)
+
+
+def test_only_the_named_lists_are_read_by_layer():
+    config = Config({"heads": [4, 6], "theta": 100, "sections": [1]})
+    assert config.of_layer(1, "heads", "theta").values == {"heads": 6, "theta": 100, "sections": [1]}
+    with refused("heads has no entry for layer 2"):
+        config.of_layer(2, "heads")
 
 
 def test_getters_give_their_own_types_however_a_number_is_written():
@@ -28,7 +52,7 @@ def test_getters_give_their_own_types_however_a_number_is_written():
     assert repr((*values, config.numbers("scales"))) == "(64, 10000.0, False, (0, 2), (1.0, 0.5))"
 
 
-def test_a_missing_setting_is_named_in_all_its_spellings():
+def test_a_missing_setting_is_named_by_all_its_keys():
     with refused("no text.width or text.d_model"):
         Config({}).section("text").size("width", "d_model")
 
@@ -46,12 +70,12 @@ def test_a_missing_setting_is_named_in_all_its_spellings():
     ids=lambda value: str(value)[:12],
 )
 def test_a_wrong_value_is_named_with_its_key(getter, value):
-    with refused(f"key is {json.dumps(value)[:20]}"):
+    with refused(f"key cannot be {json.dumps(value)[:20]}"):
         getattr(Config({"key": value}), getter)("key")
 
 
 def test_a_layer_count_that_would_take_hours_to_plan_is_refused():
-    with refused("num_hidden_layers is 1000000"):
+    with refused("num_hidden_layers cannot be 1000000"):
         Config({"num_hidden_layers": 10**6}).size("num_hidden_layers")
 
 
@@ -74,7 +98,7 @@ def test_a_setting_that_is_not_implemented_is_never_dropped():
         ({"dtype": "bfloat16", "torch_dtype": None}, "bfloat16"),
     ],
 )
-def test_dtype_has_two_spellings(values, dtype):
+def test_dtype_has_two_names(values, dtype):
     assert Config(values).dtype == dtype
 
 
@@ -102,7 +126,7 @@ def test_eos_ids_come_from_both_configs(tmp_path, model, generation, ids):
         },
     ],
 )
-def test_every_spelling_of_rope_gives_the_same_settings(values):
+def test_every_way_to_write_rope_gives_the_same_settings(values):
     rope = Config(values).rope
     assert rope.choice("rope_type", ("default", "yarn")) == "yarn"
     assert (rope.number("rope_theta"), rope.number("factor")) == (500, 4)

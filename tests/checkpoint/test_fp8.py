@@ -24,6 +24,7 @@ from tests.support.draws import draw_layout
 from tests.support.families import RUNNABLE
 from tests.support.fp8_checkpoints import PROJECTIONS, SCHEMES, blocks, compressed, quantized, saved
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
+from tests.support.tiny_families import FAMILIES
 
 UP = "model.layers.0.mlp.up_proj.weight"
 CASES = {
@@ -104,7 +105,7 @@ def test_transformers_reads_the_same_weights_from_the_same_files(scheme, tiny, t
         ({"quant_method": "fbgemm_fp8"}, "weight_scale", (300, 1)),
     ],
 )
-def test_rarer_spellings_of_scales_are_read(scheme, name, shape, tmp_path):
+def test_rarer_names_and_shapes_of_scales_are_read(scheme, name, shape, tmp_path):
     scales = torch.rand(shape)
     tensors = {"a.weight": torch.ones(300, 256).to(torch.float8_e4m3fn), f"a.{name}": scales}
     save_file(
@@ -144,7 +145,7 @@ def test_converting_at_load_rounds_each_block_of_each_projection_and_nothing_els
 
 
 @pytest.mark.parametrize("scheme", ["blocks of 128", "channel", "mxfp8", None])
-def test_the_survey_counts_what_is_packed_and_projections_stay_a_byte_wide(scheme, tiny, tmp_path):
+def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_wide(scheme, tiny, tmp_path):
     folder = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES[scheme])[0] if scheme else tiny("qwen3_moe")
     config = Config.read(folder)
     decoder, precision = describe(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
@@ -197,8 +198,9 @@ def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
     ],
 )
 def test_the_config_tells_which_modules_were_left(key, entry, skipped):
-    scheme = Config({"quantization_config": blocks(8, 16).config | {key: [entry]}}).fp8
-    assert scheme.tile("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else Tile(8, 16))
+    config = Config(FAMILIES["mixtral"].config | {"quantization_config": blocks(8, 16).config | {key: [entry]}})
+    describe(config)  # the list is in the family's own names
+    assert config.fp8.tile("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else Tile(8, 16))
 
 
 @pytest.mark.parametrize(

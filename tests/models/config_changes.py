@@ -1,11 +1,10 @@
-"""Changes of one key of a family's config: left out, null, respelled, or given another value."""
+"""Changes of one key of a family's config: left out, null, under an alias, or given another value."""
 
 import copy
 import json
 import typing
 from dataclasses import dataclass
 
-from seamline.checkpoint.section import spellings
 from tests.models.reference_models import forms_of
 from tests.support.tiny_families import FAMILIES
 
@@ -56,23 +55,23 @@ class Change:
     form: str  # "published" or "saved"
     path: tuple[str, ...]
     value: object
-    alias: str | None = None  # another spelling of the key, under which the value is given
+    alias: str | None = None  # another name of the key, under which the value is given
     overrides: bool = False  # whether Seamline gets the change as an override, and not in config.json
 
     def __str__(self):
         alias = f" as {self.alias}" if self.alias else ""
         return f"{self.form} {'.'.join(self.path)}{alias}{' overridden' * self.overrides}: {json.dumps(self.value)}"
 
-    def is_named_in(self, message):
-        return any(key in message for key in spellings(*self.path) if key != "text_config")
+    def is_named_in(self, message, aliases):
+        return any(key in message for key in aliases.names(*self.path) if key != "text_config")
 
-    def applied_to(self, config, spelled=True):
+    def applied_to(self, config, use_alias=True):
         config = owner = copy.deepcopy(config)
         for key in self.path[:-1]:
             owner = owner.setdefault(key, {})
         owner.pop(self.path[-1], None)
         if self.value != LEFT_OUT:
-            owner[self.alias if self.alias and spelled else self.path[-1]] = self.value
+            owner[self.alias if self.alias and use_alias else self.path[-1]] = self.value
         return config
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 
+from seamline.models.registry import families
 from tests.support.families import RUNNABLE
 from tests.support.oracle import random_texts
 from tests.support.tiny_checkpoints import SELECTION_MARGIN, ClosestSelection, draw
@@ -24,6 +25,10 @@ READ_BY_TRANSFORMERS = [
     for name in RUNNABLE
     if isinstance(FAMILIES[name], Family) and not (FAMILIES[name].emulation or FAMILIES[name].draft_norm)
 ] + ["step3p5"]
+
+
+def aliases_of(name):
+    return families()[FAMILIES[name].config["architectures"][0]].aliases
 
 
 @functools.cache

@@ -9,13 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from seamline.checkpoint.config import Config, flattened
-from seamline.checkpoint.section import spellings
 from seamline.errors import CheckpointError
 from seamline.models.registry import describe
 from tests.models.config_changes import changes_of
 from tests.models.reference_models import (
     EAGER,
     READ_BY_TRANSFORMERS,
+    aliases_of,
     distance,
     empty_model,
     forms_of,
@@ -34,7 +34,7 @@ _FOLLOWED = """
     rope_interleave indexer_rope_interleave apply_mla_qkv_lora_rescale mla_scale_q_lora mla_scale_kv_lora
     use_gemma_norm use_qk_norm use_head_wise_attn_gate use_sparse_attention no_kda_lora
 """
-FOLLOWED = set(spellings(*_FOLLOWED.split()))
+FOLLOWED = _FOLLOWED.split()
 
 # Published keys whose change transformers heeds, while it ignores a neighbour that says otherwise and that we follow.
 CONTRADICTED = {
@@ -56,6 +56,7 @@ class Judge:
 
     def __init__(self, name, root):
         self.name, self.root = name, root
+        self.aliases = aliases_of(name)
         self.model = random_model(name, forms_of(name)["published"])
         self.scored = scored_text(self.model)
         save(name, self.model, root / "same")
@@ -66,10 +67,10 @@ class Judge:
         try:
             describe(Config(flattened(stored), changes=flattened(overrides)))
         except CheckpointError as error:
-            if change.is_named_in(str(error)):
+            if change.is_named_in(str(error), self.aliases):
                 return "refused by name"
         try:
-            folder, scored = self._reference(change.applied_to(config, spelled=not change.overrides))
+            folder, scored = self._reference(change.applied_to(config, use_alias=not change.overrides))
         except Exception:  # transformers refuses in many ways
             return "transformers cannot run it"
         if not scored or not scored[1].isfinite().all():
@@ -83,7 +84,7 @@ class Judge:
         except CheckpointError as error:
             fault = f"refused without its name: {error}"
         ignored = self.scored[0] == scored[0] and torch.equal(self.scored[1], scored[1])
-        if ignored and change.path[-1] in FOLLOWED:
+        if ignored and change.path[-1] in self.aliases.names(*FOLLOWED):
             return "followed where transformers ignores it"
         if change.form == "published" and change.path[-1] in CONTRADICTED.get(self.name, ()):
             return "contradicted by a key that transformers ignores"

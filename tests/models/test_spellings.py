@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.synonyms import NEUTRAL, SPELLINGS
+from seamline.checkpoint.config_keys import NEUTRAL_VALUES
 from seamline.errors import CheckpointError
 from seamline.models.registry import describe
+from tests.models.reference_models import aliases_of
 from tests.support.families import RUNNABLE
 from tests.support.oracle import assert_matches_expected
 from tests.support.tiny_checkpoints import load_reference
@@ -41,12 +42,25 @@ def test_the_config_and_tensors_as_transformers_holds_them_give_the_same_answer(
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "kimi_linear", "step3p5", "laguna"])
-@pytest.mark.parametrize("place", [0, 1, -1])
-def test_any_spelling_of_a_key_gives_the_same_answer(family, place, tiny, tmp_path):
-    def respelled(config):
-        return {SPELLINGS[key][place] if key in SPELLINGS else key: value for key, value in config.items()}
+@pytest.mark.parametrize("position", [1, -1])
+def test_any_alias_of_a_key_gives_the_same_answer(family, position, tiny, tmp_path):
+    def other_name(key):
+        names = aliases_of(family).names(key)
+        return names[position] if len(names) > 1 else key
 
-    assert_matches_expected(copy_of(tiny(family), tmp_path, respelled))
+    def renamed(config):
+        return {other_name(key): value for key, value in config.items()}
+
+    assert_matches_expected(copy_of(tiny(family), tmp_path, renamed))
+
+
+def test_one_familys_names_mean_nothing_to_another(tiny, tmp_path):
+    def as_bailing_names_them(tensors):
+        return {name.replace("self_attn", "attention"): tensor for name, tensor in tensors.items()}
+
+    assert_matches_expected(copy_of(tiny("qwen3"), tmp_path, lambda config: config | {"use_qkv_bias": True}))
+    with pytest.raises(CheckpointError, match=r"lacks model\.layers\.0\.self_attn"):
+        seamline.Engine(copy_of(tiny("qwen3"), tmp_path, tensors=as_bailing_names_them))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +126,7 @@ def test_rope_overrides_reach_a_config_that_nests_its_rope(tiny):
 
 
 def test_those_settings_are_accepted_where_they_change_nothing(tiny):
-    assert_matches_expected(tiny("qwen3"), json_model_override_args=json.dumps(NEUTRAL | {"sliding_window": 0}))
+    assert_matches_expected(tiny("qwen3"), json_model_override_args=json.dumps(NEUTRAL_VALUES | {"sliding_window": 0}))
 
 
 @pytest.mark.parametrize("family", RUNNABLE)
@@ -137,7 +151,7 @@ def test_rope_buffers_and_files_outside_the_index_are_skipped(tiny, tmp_path):
     [
         (lambda all: {name: each for name, each in all.items() if name != "lm_head.weight"}, "lacks lm_head.weight"),
         (lambda all: all | {"model.layers.1.moe.extra.weight": torch.ones(3)}, r"has model.layers.1.moe.extra.weight"),
-        (lambda all: all | {"model.word_embeddings.weight": torch.ones(3)}, "one tensor twice"),
+        (lambda all: all | {"model.language_model.embed_tokens.weight": torch.ones(3)}, "one tensor twice"),
         (
             lambda all: all | {"model.layers.0.x.gate_up_proj.weight": torch.ones(3, 2)},
             "3 rows, which the config cannot",

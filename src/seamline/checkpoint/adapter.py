@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -22,31 +23,41 @@ if TYPE_CHECKING:
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-WRONG_BASE = "Check that the adapter was trained on this model."
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+?)((?:\.base_layer)*)\.lora_([AB])(?:\.default)?\.weight")
+_WRONG_BASE = "Check that the adapter was trained on this model."
+_FACTOR_NAME = re.compile(
+    r"(base_model\.model\.)?(?P<module>.+?)(?P<wrappers>(\.base_layer)*)\.lora_(?P<factor>[AB])(\.default)?\.weight"
+)
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The factors of one module, or of one of a stack's experts, whose ranks lie in a run in A and interleaved in B."""
+class LoraPair:
+    """Where the factors A and B of one module, or of one expert of a stack, lie in the adapter's file.
+
+    A stack has one A and one B for all its experts. An expert's rows lie together in A, and interleaved in B's columns.
+    """
 
     module: str
-    a: str
-    b: str
+    a_name: str
+    b_name: str
     rank: int
     scale: float
-    expert: int
-    experts: int
-    swapped: bool  # A is on the side of the outputs
+    expert: int = 0
+    num_experts: int = 1
+    swapped: bool = False  # A is on the side of the outputs
 
 
 @dataclass(frozen=True)
 class Factors:
     """What an adapter adds to a piece of a weight: `lora_b @ lora_a`."""
 
-    pair: Pair  # the parts of a fused module share it, and so their `lora_a`
+    pair: LoraPair  # the parts of a fused module share it, and so their `lora_a`
     lora_a: Tensor  # [rank, inputs]
     lora_b: Tensor  # float32 [outputs, rank], times the scale
+
+
+class _AdaptedWeight(NamedTuple):
+    pair: LoraPair
+    row_ranges: tuple[range, ...] | None  # its rows among those of a fused module
 
 
 class Adapter:
@@ -57,89 +68,120 @@ class Adapter:
         self.config = AdapterConfig(folder)
         self._stored = read_header(folder / ADAPTER_WEIGHTS)
         tensors = Tensors(folder, {name: View(name, stored) for name, stored in self._stored.items()})
-        # All of a stack's experts are cut from the same few tensors.
-        self._whole = lru_cache(8)(lambda name: tensors.read(Piece.whole(name, *self._stored[name].shape)))
-        self._weights = self._fit(name_map or WeightNameMap(), shapes)
+        shapes_by_factor = {name: stored.shape for name, stored in self._stored.items()}
 
-    def places(self, pieces: Iterable[Piece]) -> dict[Pair, slice]:
-        """Where each module's latents lie among those of a matrix that joins these pieces."""
-        pairs = dict.fromkeys(self._weights[piece.name][0] for piece in pieces if piece.name in self._weights)
-        edges = accumulate((pair.rank for pair in pairs), initial=0)
-        return {pair: slice(*place) for pair, place in zip(pairs, pairwise(edges), strict=True)}
+        @lru_cache(maxsize=8)  # All of a stack's experts are cut from the same few tensors.
+        def read_factor(name: str) -> Tensor:
+            return tensors.read(Piece.whole(name, *shapes_by_factor[name]))
+
+        self._read_factor = read_factor
+        self._weights = self._match_either_way(name_map or WeightNameMap(), shapes)
+
+    def places(self, pieces: Iterable[Piece]) -> dict[LoraPair, slice]:
+        """Where each pair's ranks lie among those of a matrix that joins these pieces."""
+        places: dict[LoraPair, slice] = {}
+        start = 0
+        for piece in pieces:
+            weight = self._weights.get(piece.name)
+            if weight and weight.pair not in places:
+                places[weight.pair] = slice(start, start + weight.pair.rank)
+                start += weight.pair.rank
+        return places
 
     def read(self, piece: Piece) -> Factors | None:
+        """None for a weight that the adapter leaves alone."""
         import torch
 
         if piece.name not in self._weights:
             return None
-        (pair, view), (rows, columns) = self._weights[piece.name], piece.ranges
-        a = self._whole(pair.a)[pair.expert * pair.rank :][: pair.rank]
-        b = self._whole(pair.b)[:, pair.expert :: pair.experts]
-        lora_a, lora_b = (b.T, a.T) if pair.swapped else (a, b)
-        lora_b = torch.cat([lora_b[run.start : run.stop] for run in view.runs]) if view.runs else lora_b
-        own = lora_b[rows.start : rows.stop].float() * pair.scale
-        return Factors(pair, lora_a[:, columns.start : columns.stop], own)
+        pair, row_ranges = self._weights[piece.name]
+        first_row = pair.expert * pair.rank
+        lora_a = self._read_factor(pair.a_name)[first_row : first_row + pair.rank]
+        lora_b = self._read_factor(pair.b_name)[:, pair.expert :: pair.num_experts]
+        if pair.swapped:
+            lora_a, lora_b = lora_b.T, lora_a.T
+        if row_ranges:
+            lora_b = torch.cat([lora_b[rows.start : rows.stop] for rows in row_ranges])
 
-    def _fit(self, name_map: WeightNameMap, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
-        """Where the saving version leaves open which way round a stack's factors are, their shapes must tell."""
-        pairs, fits, errors = list(islice(self._pairs(), MOST_STACKED + 1)), [], []
-        if len(pairs) > MOST_STACKED:
-            raise CheckpointError(f"It adapts more than {MOST_STACKED:,} matrices. {WRONG_BASE}")
-        ways = [pairs]
-        if self.config.may_swap_factors and any(pair.experts > 1 for _, pair in pairs):
-            ways.append([(name, replace(pair, swapped=pair.experts > 1)) for name, pair in pairs])
-        for way in ways:
+        outputs, inputs = piece.ranges
+        scaled_b = lora_b[outputs.start : outputs.stop].float() * pair.scale
+        return Factors(pair, lora_a[:, inputs.start : inputs.stop], scaled_b)
+
+    def _match_either_way(self, name_map: WeightNameMap, shapes: Shapes) -> dict[str, _AdaptedWeight]:
+        """Where PEFT's version leaves open which way round a stack's factors are, their shapes must tell."""
+        named_pairs = list(islice(self._pairs(), MOST_STACKED + 1))
+        if len(named_pairs) > MOST_STACKED:
+            raise CheckpointError(f"It adapts more than {MOST_STACKED:,} matrices. {_WRONG_BASE}")
+        pairs = dict(named_pairs)
+        candidates = [pairs]
+        if self.config.may_swap_factors and any(pair.num_experts > 1 for pair in pairs.values()):
+            candidates.append({name: replace(pair, swapped=pair.num_experts > 1) for name, pair in pairs.items()})
+
+        matches = []
+        errors = []
+        for candidate in candidates:
             try:
-                fits.append(self._spelled(dict(way), name_map, shapes))
+                matches.append(self._match(candidate, name_map, shapes))
             except CheckpointError as error:
                 errors.append(error)
-        if not fits:
+        if not matches:
             raise errors[0]
-        if len(fits) > 1:
+        if len(matches) > 1:
             raise CheckpointError(
                 "Its stacked experts are square, and an older PEFT saved it, so their factors fit either way round. "
                 f"{MERGE}"
             )
-        return fits[0]
+        return matches[0]
 
-    def _spelled(self, pairs: dict[str, Pair], name_map: WeightNameMap, shapes: Shapes) -> dict[str, tuple[Pair, View]]:
-        """Each pair goes through the spelling as if it were the weight that it changes."""
-
-        def as_weight(pair: Pair) -> Stored:
-            a, b = self._stored[pair.a], self._stored[pair.b]
-            return replace(b, shape=(b.shape[0], a.shape[1])[:: -1 if pair.swapped else 1])
-
-        views = name_map.views({name: as_weight(pair) for name, pair in pairs.items()})
-        strays = pairs.keys() - {view.stored_name for view in views.values()}
-        if strays := strays | {view.stored_name for name, view in views.items() if name not in shapes}:
+    def _match(self, pairs: dict[str, LoraPair], name_map: WeightNameMap, shapes: Shapes) -> dict[str, _AdaptedWeight]:
+        """The pairs by the model's names. Each goes through the name map as if it were the weight that it changes."""
+        views = name_map.views({name: self._as_weight(pair) for name, pair in pairs.items()})
+        skipped = pairs.keys() - {view.stored_name for view in views.values()}
+        unknown = {view.stored_name for name, view in views.items() if name not in shapes}
+        if skipped or unknown:
+            module = pairs[min(skipped | unknown)].module
             raise CheckpointError(
-                f"It adapts {pairs[min(strays)].module}, which is not a projection of this model's decoder. "
-                f"{WRONG_BASE} If so: {MERGE}"
+                f"It adapts {module}, which is not a projection of this model's decoder. {_WRONG_BASE} If so: {MERGE}"
             )
+
+        weights = {}
         for name, view in views.items():
+            pair = pairs[view.stored_name]
             if view.shape != shapes[name]:
                 raise CheckpointError(
-                    f"Its factors for {pairs[view.stored_name].module} multiply to {list(view.shape)}, "
-                    f"but {name} has shape {list(shapes[name])}. {WRONG_BASE}"
+                    f"Its factors for {pair.module} multiply to {list(view.shape)}, "
+                    f"but {name} has shape {list(shapes[name])}. {_WRONG_BASE}"
                 )
-        return {name: (pairs[view.stored_name], view) for name, view in views.items()}
+            weights[name] = _AdaptedWeight(pair, view.row_ranges)
+        return weights
 
-    def _pairs(self) -> Iterator[tuple[str, Pair]]:
-        """By the name that the weight would have in a checkpoint with a tensor for each expert."""
-        for (module, depth), (a, b) in _by_module(self._stored).items():
-            key, each_expert = self._target(module, depth)
-            rank, rows, columns = self.config.rank(key), self._stored[a].shape[0], self._stored[b].shape[1]
-            experts = rows // rank if each_expert else 1
-            if not experts or rows != experts * rank or columns != rows:
+    def _as_weight(self, pair: LoraPair) -> Stored:
+        """A stand-in with the shape of the pair's product. It is never read."""
+        a, b = self._stored[pair.a_name], self._stored[pair.b_name]
+        shape = (a.shape[1], b.shape[0]) if pair.swapped else (b.shape[0], a.shape[1])
+        return replace(b, shape=shape)
+
+    def _pairs(self) -> Iterator[tuple[str, LoraPair]]:
+        """Each pair, with the name that its weight would have in a checkpoint with a tensor for each expert."""
+        for (module, depth), (a_name, b_name) in _factors_by_module(self._stored).items():
+            target, expert_template = self._target(module, depth)
+            rank = self.config.rank(target)
+            a_rank = self._stored[a_name].shape[0]
+            b_rank = self._stored[b_name].shape[1]
+            num_experts = a_rank // rank if expert_template else 1
+            if num_experts == 0 or a_rank != num_experts * rank or b_rank != a_rank:
                 raise CheckpointError(
-                    f"Its factors for {key} have ranks {rows} and {columns}, but {ADAPTER_CONFIG} gives {rank}. "
+                    f"Its factors for {target} have ranks {a_rank} and {b_rank}, but {ADAPTER_CONFIG} gives {rank}. "
                     "Check that both files belong to the same adapter."
                 )
-            first = Pair(key, a, b, rank, self.config.scale(key), 0, experts, swapped=False)
-            if each_expert and (experts > 1 or not key.endswith(".weight")):
-                yield from ((each_expert.replace("*", str(e)), replace(first, expert=e)) for e in range(experts))
-            else:
-                yield f"{module}.weight", first
+
+            pair = LoraPair(target, a_name, b_name, rank, self.config.scale(target), num_experts=num_experts)
+            is_lone_matrix = num_experts == 1 and target.endswith(".weight")
+            if expert_template is None or is_lone_matrix:
+                yield f"{module}.weight", pair
+                continue
+            for expert in range(num_experts):
+                yield expert_template.replace("*", str(expert)), replace(pair, expert=expert)
 
     def _target(self, module: str, depth: int) -> tuple[str, str | None]:
         """The name that the config's patterns see, and if it may be a stack, its experts' names with * for a number.
@@ -148,26 +190,31 @@ class Adapter:
         """
         owner, _, leaf = module.rpartition(".")
         if leaf == "experts":
-            fused = self.config.targets_parameter(f"{module}.gate_up_proj")
-            names = ("down_proj", "gate_up_proj") if fused else ("down_proj", "up_proj", "gate_proj")
-            if stacks := [name for name in names if self.config.targets_parameter(f"{module}.{name}")][depth:]:
-                return f"{module}.{stacks[0]}", f"{module}.*.{stacks[0]}.weight"
+            is_fused = self.config.targets_parameter(f"{module}.gate_up_proj")
+            outermost_first = ("down_proj", "gate_up_proj") if is_fused else ("down_proj", "up_proj", "gate_proj")
+            stacks = [name for name in outermost_first if self.config.targets_parameter(f"{module}.{name}")]
+            if depth < len(stacks):
+                return f"{module}.{stacks[depth]}", f"{module}.*.{stacks[depth]}.weight"
         if self.config.targets_parameter(f"{module}.weight"):
             return f"{module}.weight", f"{owner}.experts.*.{leaf}.weight"
         return module + ".base_layer" * depth, None
 
 
-def _by_module(tensors: Mapping[str, Stored]) -> dict[tuple[str, int], tuple[str, str]]:
+def _factors_by_module(tensors: Mapping[str, Stored]) -> dict[tuple[str, int], tuple[str, str]]:
     """The names of A and B, for each module and depth of wrapping."""
-    found: dict[tuple[str, int], dict[str, str]] = {}
+    if not tensors:
+        raise CheckpointError(f"Its {ADAPTER_WEIGHTS} holds no tensors. Save or download it again.")
+    found: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     for name, stored in sorted(tensors.items()):
-        match = _FACTOR.fullmatch(name)
+        match = _FACTOR_NAME.fullmatch(name)
         if not match or len(stored.shape) != 2 or stored.dtype not in FLOAT_BYTES:
             raise CheckpointError(f"It holds {name}, which is not a LoRA factor of a projection. {MERGE}")
-        found.setdefault((match[1], match[2].count(".")), {})[match[3]] = name
-    for (module, _), names in found.items():
+        depth = match["wrappers"].count(".base_layer")
+        found[match["module"], depth][match["factor"]] = name
+
+    factors = {}
+    for (module, depth), names in found.items():
         if len(names) < 2:
             raise CheckpointError(f"It has only one of lora_A and lora_B for {module}. Save or download it again.")
-    if not found:
-        raise CheckpointError(f"Its {ADAPTER_WEIGHTS} holds no tensors. Save or download it again.")
-    return {module: (names["A"], names["B"]) for module, names in found.items()}
+        factors[module, depth] = (names["A"], names["B"])
+    return factors

@@ -10,25 +10,33 @@ from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.errors import CheckpointError
 
 # Copies of one model differ in their owner, and in words like these.
-_PACKAGING = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic")
+_PACKAGING_WORD = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic")
 
 
 def check_base(base: str, model: str, config: Config) -> None:
     """Two hub ids must be copies of one model, and a folder must hold the same architecture. Else nothing is known."""
-    try:
-        differs = bool(base) and Config.read(Path(base)).architecture != config.architecture
-    except (CheckpointError, OSError, ValueError):  # not a folder on this machine
-        differs = _is_on_hub(base) and _is_on_hub(model) and _words(base) != _words(model)
-    if differs:
+    if base and _differs(base, model, config):
         raise CheckpointError(
             f"It was trained on {base}, not on {model}. Serve that model, or if you mean to apply it to this one, "
             f"set base_model_name_or_path to null in {ADAPTER_CONFIG}."
         )
 
 
-def _is_on_hub(model: str) -> bool:
+def _differs(base: str, model: str, config: Config) -> bool:
+    try:
+        base_config = Config.read(Path(base))
+        # `save_pretrained` may write the name of another family's class, but it keeps the model type.
+        same_type = bool(config.model_type) and base_config.model_type == config.model_type
+        return not same_type and base_config.architecture != config.architecture
+    except (CheckpointError, OSError, ValueError):  # not a folder on this machine
+        return _is_hub_id(base) and _is_hub_id(model) and _model_words(base) != _model_words(model)
+
+
+def _is_hub_id(model: str) -> bool:
     return "/" in model and bool(hub.REPO_ID.fullmatch(model)) and not os.access(model, os.F_OK)
 
 
-def _words(model: str) -> list[str]:
-    return [word for word in re.split("[-_]", model.partition("/")[2].lower()) if not _PACKAGING.fullmatch(word)]
+def _model_words(hub_id: str) -> list[str]:
+    """The words of a hub id that tell which model it is."""
+    name = hub_id.partition("/")[2].lower()
+    return [word for word in re.split("[-_]", name) if not _PACKAGING_WORD.fullmatch(word)]

@@ -2,81 +2,114 @@
 
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 from seamline.checkpoint.contents import ADAPTER_CONFIG
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.patterns import Pattern
-from seamline.checkpoint.section import is_finite, is_size
+from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError
+from seamline.values import BOOLEAN, MAX_INTEGER, Integer, Number, Rule
+
+T = TypeVar("T")
 
 MOST_RANK = 4096
 MERGE = "Merge it into the model with PEFT's merge_and_unload, and serve that."
 
-_READ = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_parameters", "peft_version"}
-# The saved tensors show what was targeted, and the rest matters only in training.
-_PASSED_OVER = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
-    *("base_model_name_or_path", "revision", "auto_mapping", "task_type", "inference_mode", "runtime_config"),
-    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
+_RANK = Integer(1, MOST_RANK, allow_float=True)
+_ALPHA = Number(-MAX_INTEGER, MAX_INTEGER)
+
+_IMPLEMENTED_KEYS = {
+    "r",
+    "lora_alpha",
+    "rank_pattern",
+    "alpha_pattern",
+    "use_rslora",
+    "target_parameters",
+    "peft_version",
+    "base_model_name_or_path",
 }
-# The other ways to initialise an adapter, such as PiSSA, also change the model's own weights.
-_ALLOWED = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_IGNORED_KEYS = {
+    # The saved tensors show what was targeted.
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "ensure_weight_tying",
+    # These matter only to PEFT itself, or in training.
+    "revision",
+    "auto_mapping",
+    "task_type",
+    "inference_mode",
+    "runtime_config",
+    "lora_dropout",
+    "fan_in_fan_out",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+}
+# Any other key must be off, or have one of these values.
+_PLAIN_LORA_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The other ways to initialise an adapter, such as PiSSA, also change the model's own weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
 class AdapterConfig:
     def __init__(self, folder: Path) -> None:
-        self._values = {key: value for key, value in read_json(folder / ADAPTER_CONFIG).items() if value is not None}
-        for key, value in sorted(self._values.items(), key=lambda item: item[0] != "peft_type"):
-            if value and key not in _READ | _PASSED_OVER and value not in _ALLOWED.get(key, ()):
-                raise CheckpointError(f"It has {key} {brief(value)}, and Seamline implements only plain LoRA. {MERGE}")
-        self.base: str = self._get("base_model_name_or_path", "", lambda name: isinstance(name, str), "text")
-        self._parameters: list[str] = self._get("target_parameters", [], _is_names, "a list of names")
-        self._rslora: bool = self._get("use_rslora", False, lambda value: isinstance(value, bool), "true or false")
-        self._rank = self._by_module("r", "rank_pattern", _is_rank, f"a whole number from 1 to {MOST_RANK}")
-        self._alpha = self._by_module("lora_alpha", "alpha_pattern", _is_number, "a number")
+        config = Section(read_json(folder / ADAPTER_CONFIG), remedy=f"Correct {ADAPTER_CONFIG}.")
+        _require_plain_lora(config)
+        self.base = config.text("base_model_name_or_path", default="")
+        self._target_parameters = config.texts("target_parameters")
+        self._use_rslora = config.get(BOOLEAN, "use_rslora", default=False)
+        self._ranks = _ByModule(config, _RANK, config.get(_RANK, "r", default=8), "rank_pattern")
+        self._alphas = _ByModule(config, _ALPHA, config.get(_ALPHA, "lora_alpha", default=8.0), "alpha_pattern")
+        self._peft_version = str(config.values.get("peft_version"))
 
     def rank(self, module: str) -> int:
-        return int(self._rank(module))
+        return self._ranks.of(module)
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        return float(self._alpha(module) / (math.sqrt(rank) if self._rslora else rank))
+        divisor = math.sqrt(rank) if self._use_rslora else rank
+        return self._alphas.of(module) / divisor
 
     def targets_parameter(self, name: str) -> bool:
-        return any(f".{name}".endswith(f".{target}") for target in self._parameters)
+        return any(f".{name}".endswith(f".{target}") for target in self._target_parameters)
 
     @property
     def may_swap_factors(self) -> bool:
         """Before 0.19.1, PEFT could take the first axis of each stacked expert for its inputs."""
-        return [int(part) for part in re.findall(r"\d{1,9}", str(self._values.get("peft_version")))] < [0, 19, 1]
-
-    def _by_module(self, key: str, exceptions: str, valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
-        """The value of the first pattern that matches the end of a module's name, or else that of `key`."""
-
-        def all_valid(values: Any) -> bool:
-            return isinstance(values, dict) and all(map(valid, values.values()))
-
-        usual, values = self._get(key, 8, valid, wanted), self._get(exceptions, {}, all_valid, f"{wanted} by module")
-        source = f"A key of its {exceptions}"
-        patterns = [(Pattern(rf"(.*\.)?({pattern})$", source), value) for pattern, value in values.items()]
-        return lambda module: next((value for pattern, value in patterns if pattern.starts(module)), usual)
-
-    def _get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
-        if not valid(value := self._values.get(key, default)):
-            raise CheckpointError(f"Its {key} cannot be {brief(value)}. Give {wanted} in {ADAPTER_CONFIG}.")
-        return value
+        version = [int(part) for part in re.findall(r"\d{1,9}", self._peft_version)]
+        return version < [0, 19, 1]
 
 
-def _is_rank(value: Any) -> bool:
-    return is_size(value, 1, MOST_RANK)
+class _ByModule(Generic[T]):
+    """A setting with exceptions, such as `r` with `rank_pattern`. The first that matches a module's end holds."""
+
+    def __init__(self, config: Section, rule: Rule[T], usual: T, exceptions_key: str) -> None:
+        self._usual = usual
+        self._exceptions: list[tuple[Pattern, T]] = []
+        exceptions = config.section(exceptions_key)
+        for pattern in exceptions.keys:
+            module_end = Pattern(rf"(.*\.)?({pattern})$", f"A key of its {exceptions_key}")
+            self._exceptions.append((module_end, exceptions.get(rule, pattern)))
+
+    def of(self, module: str) -> T:
+        for pattern, value in self._exceptions:
+            if pattern.matches_start(module):
+                return value
+        return self._usual
 
 
-def _is_number(value: Any) -> bool:
-    return is_finite(value) and abs(value) < 2**63
-
-
-def _is_names(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+def _require_plain_lora(config: Section) -> None:
+    # Another peft_type brings keys of its own, and is the clearer cause to name.
+    for key in ("peft_type", *config.keys):
+        value = config.values.get(key)
+        if not value or key in _IMPLEMENTED_KEYS or key in _IGNORED_KEYS:
+            continue
+        if value not in _PLAIN_LORA_VALUES.get(key, ()):
+            raise CheckpointError(f"It has {key} {brief(value)}, and Seamline implements only plain LoRA. {MERGE}")

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from seamline.checkpoint import rope_settings
+from seamline.checkpoint.config_keys import NEUTRAL_VALUES, NO_FAMILY_ALIASES, VALUE_ALIASES, KeyAliases
 from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
 from seamline.checkpoint.header import Stored
 from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate
-from seamline.checkpoint.scales import paired
-from seamline.checkpoint.section import LAYER_KEYS, MOST_SIZE, OVERRIDES, REMEDY, Section, spellings, with_changes
-from seamline.checkpoint.synonyms import BORROWED_CLASSES, NEUTRAL, PER_LAYER, VALUE_SPELLINGS
+from seamline.checkpoint.scales import pair_with_scales
+from seamline.checkpoint.section import LAYER_KEYS, MOST_SIZE, OVERRIDES, REMEDY, Section, with_changes
 from seamline.checkpoint.weight_names import View, WeightNameMap
 from seamline.errors import CheckpointError
 
@@ -29,7 +29,7 @@ def load_config(model: str, overrides: str = "{}") -> "Config":
 
 
 class Config(Section):
-    """A config, or a section of one, with the settings that every family reads alike."""
+    """A model's config, with the settings that every family reads alike."""
 
     def __init__(
         self,
@@ -40,11 +40,15 @@ class Config(Section):
         remedy: str = REMEDY,
         folder: Path | None = None,
     ) -> None:
+        """`values` and `generation` are what config.json and generation_config.json hold, and `changes` overrides."""
+        self._stored = Section(values)
+        self._changes = dict(changes or {})
         super().__init__(_overridden(values, changes) if changes else values, prefix=prefix, remedy=remedy)
-        self._stored, self._changes = Section(values), Section(changes or {})
         self.generation = dict(generation or {})
         self.folder = folder
-        self._views: list[tuple[WeightNameMap, dict[str, View]]] = []
+        # A quantization_config lists modules by the checkpoint's own names. `describe` sets the family's map for them.
+        self.name_map = WeightNameMap()
+        self._cached_views: list[tuple[WeightNameMap, dict[str, View]]] = []
 
     @classmethod
     def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
@@ -56,142 +60,187 @@ class Config(Section):
         generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else None
         return cls(stored, generation, flattened(changes), remedy=remedy, folder=folder)
 
-    def of_layer(self, i: int) -> "Config":
-        """With one layer's entry in place of each list that has one for every layer."""
-        lists = {key: self._values[key] for key in spellings(*PER_LAYER) if isinstance(self._values.get(key), list)}
-        for key in (key for key, entries in lists.items() if len(entries) <= i):
-            raise CheckpointError(f"The config's {self._prefix}{key} has no entry for layer {i}. {self._remedy}")
-        return self.replace(**{key: entries[i] for key, entries in lists.items()})
+    def with_aliases(self, aliases: KeyAliases) -> Self:
+        """An override then also replaces a stored key that is one of the family's aliases for it."""
+        changed = super().with_aliases(aliases)
+        replaced = set(aliases.names(*self._changes)) - self._changes.keys()
+        changed._values = {key: value for key, value in self._values.items() if key not in replaced}
+        changed._null_keys = self._null_keys - replaced
+        return changed
+
+    def of_layer(self, layer: int, *keys: str) -> Self:
+        """A copy in which each of `keys` that holds a list, with an entry for each layer, holds one layer's entry."""
+        entries = {}
+        for name in self._aliases.names(*keys):
+            listed = self._values.get(name)
+            if not isinstance(listed, list):
+                continue
+            if layer >= len(listed):
+                raise CheckpointError(
+                    f"The config's {self._prefix}{name} has no entry for layer {layer}. {self._remedy}"
+                )
+            entries[name] = listed[layer]
+        return self.replace(**entries)
+
+    # Which keys were read.
 
     @property
     def asked_keys(self) -> set[str]:
-        """Those that have been looked for so far, in every spelling."""
-        return set(spellings(*self._asked))
+        """The keys that have been looked for so far, with their aliases."""
+        return set(self._asked_keys)
 
     def refuse_ignored_keys(self) -> None:
-        """For a family that has read all that it implements."""
-        for key, neutral in NEUTRAL.items():
-            if key not in self._asked:
+        """Refuse a key that would change the maths but was never read. A family must have been built first."""
+        for key, neutral in NEUTRAL_VALUES.items():
+            if key not in self._asked_keys:
                 self.require(key, neutral)
+
+    # The model as a whole.
 
     @property
     def architecture(self) -> str:
-        def is_names(value: Any) -> bool:
-            return isinstance(value, list) and bool(value) and isinstance(value[0], str)
-
-        names: list[str] = self._get(("architectures",), None, is_names, 'a list such as ["LlamaForCausalLM"]')
-        return BORROWED_CLASSES.get((names[0], self.text("model_type", default="")), names[0])
+        names = self.texts("architectures")
+        if not names:
+            raise CheckpointError(f'The config has no architectures, such as ["LlamaForCausalLM"]. {self._remedy}')
+        return names[0]
 
     @property
-    def dtype(self) -> str:
-        """Of the plain weights. If the config does not say, the files do, as in transformers."""
-        if self.has("dtype") and not self.text("dtype").startswith(("auto", "float8")):
-            return self.choice("dtype", _DTYPES)
-        size_bytes = Counter[str]()
-        for name in paired(self._headers):
-            size_bytes[self._headers[name].dtype] += self._headers[name].size_bytes
-        if found := [dtype for dtype in _DTYPES if size_bytes[dtype]]:
-            return max(found, key=size_bytes.__getitem__)
-        return "bfloat16" if self.quantization or self.has("dtype") else "float32"
+    def model_type(self) -> str:
+        """Empty if absent."""
+        return self.text("model_type", default="")
 
-    def views(self, spelling: WeightNameMap) -> dict[str, View]:
-        """The folder's tensors under that spelling. Empty if they cannot be read, which `Tensors.open` explains."""
-        for known, views in self._views:
-            if known == spelling:
-                return views
-        views = {}
-        with suppress(CheckpointError):
-            views = spelling.views(self._headers)
-        self._views.append((spelling, views))
-        return views
-
-    @cached_property
-    def _headers(self) -> dict[str, Stored]:
-        with suppress(CheckpointError):
-            return stored_in(self.folder) if self.folder else {}
-        return {}
+    @property
+    def stored_layers(self) -> int:
+        """How many layers the file declares, whatever the overrides say."""
+        if self._stored.has(*LAYER_KEYS):
+            return self._stored.size(*LAYER_KEYS, least=0)
+        if self._stored.has("layer_types"):
+            return self._stored.length("layer_types")
+        return self.size(*LAYER_KEYS, default=0, least=0)
 
     @property
     def eos_ids(self) -> frozenset[int]:
         """The ids that end a completion, by either config.json or generation_config.json."""
         ids: set[int] = set()
-        for config in (self, Section.beside(GENERATION_CONFIG, self.generation)):
-            several = isinstance(config._values.get("eos_token_id"), list)
-            ids.update(config.sizes("eos_token_id") if several else [config.size("eos_token_id", default=-1, least=-1)])
-        return frozenset(ids - {-1})
+        for section in (self, Section.of_file(GENERATION_CONFIG, self.generation)):
+            if section.is_list("eos_token_id"):
+                ids.update(section.sizes("eos_token_id"))
+            else:
+                ids.add(section.size("eos_token_id", default=-1, least=-1))
+        ids.discard(-1)  # which stands for none
+        return frozenset(ids)
+
+    # Rope.
+
+    @property
+    def rope(self) -> "Config":
+        """All rope settings in one section. It has a `rope_type`."""
+        return Config(rope_settings.gather(self), prefix=self._prefix)
+
+    def for_rope_of(self, layer_type: str) -> Self:
+        """A copy with only those rope settings that hold for one type of layer."""
+        return self.replace(**rope_settings.sections_for(self, layer_type))
+
+    @property
+    def context_length(self) -> int:
+        """`max_position_embeddings`, or more where rope's scaling reaches further, unless an override sets that key."""
+        max_positions = self.size("max_position_embeddings")
+        rope = self.for_rope_of("full_attention").rope
+        rope_type = rope.text("rope_type")
+        extends_context = VALUE_ALIASES.get(rope_type, rope_type) in ("yarn", "linear")
+        is_overridden = Section(self._changes).with_aliases(self._aliases).has("max_position_embeddings")
+        if is_overridden or not extends_context:
+            return max_positions
+        scaled_positions = rope.size(rope_settings.ORIGINAL_POSITIONS) * rope.number("factor", default=1.0)
+        return int(max(max_positions, min(scaled_positions, MOST_SIZE)))
+
+    # The weights.
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the weights that are not quantised. If the config does not say, the files do."""
+        if self.has("dtype") and not self.text("dtype").startswith(("auto", "float8")):
+            return self.choice("dtype", _DTYPES)
+        bytes_by_dtype = Counter[str]()
+        for name in pair_with_scales(self._stored_tensors):
+            tensor = self._stored_tensors[name]
+            bytes_by_dtype[tensor.dtype] += tensor.size_bytes
+        commonest = max(_DTYPES, key=lambda dtype: bytes_by_dtype[dtype])
+        if bytes_by_dtype[commonest]:
+            return commonest
+        return "bfloat16" if self.quantization or self.has("dtype") else "float32"
+
+    def views(self, name_map: WeightNameMap) -> dict[str, View]:
+        """The folder's tensors under a map's names. Empty if they cannot be read, which `Tensors.open` explains."""
+        for cached_map, views in self._cached_views:
+            if cached_map == name_map:
+                return views
+        try:
+            views = name_map.views(self._stored_tensors)
+        except CheckpointError:
+            views = {}
+        self._cached_views.append((name_map, views))
+        return views
+
+    @cached_property
+    def _stored_tensors(self) -> dict[str, Stored]:
+        with suppress(CheckpointError):
+            return stored_in(self.folder) if self.folder else {}
+        return {}
 
     @property
     def quantization(self) -> dict[str, Any]:
-        """The checkpoint's own scheme, empty if its weights are plain floats."""
-        return self.section("quantization_config")._values
+        """The checkpoint's `quantization_config`, empty if its weights are plain floats."""
+        return self.section("quantization_config").values
 
     @property
     def fp8(self) -> Fp8Scheme | None:
         """None if the weights are plain floats, or of a scheme that cannot be loaded."""
         with suppress(CheckpointError):
-            return Fp8Scheme.parse(self.section("quantization_config"))
+            return Fp8Scheme.parse(self.section("quantization_config"), self.name_map)
         return None
 
     @property
     def unloadable(self) -> str | None:
         """Why the weights cannot be loaded, if the config already tells."""
-        if not (scheme := self.quantization):
+        if not self.quantization:
             return None
         try:
             Fp8Scheme.parse(self.section("quantization_config"))
         except CheckpointError as error:
+            method = brief(self.quantization.get("quant_method"))
             return (
-                f"The checkpoint's weights are quantised (quant_method {brief(scheme.get('quant_method'))}) in a way "
+                f"The checkpoint's weights are quantised (quant_method {method}) in a way "
                 f"that Seamline cannot load. {error} Or use the unquantised model, with --quantization."
             )
         return None
 
-    @property
-    def stored_layers(self) -> int:
-        """How many layers the file declares, whatever the overrides say."""
-        if not self._stored.has(*LAYER_KEYS) and self._stored.has("layer_types"):
-            return self._stored.length("layer_types")
-        return (self._stored if self._stored.has(*LAYER_KEYS) else self).size(*LAYER_KEYS, default=0, least=0)
 
-    def for_rope_of(self, kind: str) -> "Config":
-        """With only those rope settings that hold for one kind of layer."""
-        return self.replace(**rope_settings.sections_of(self, kind))
-
-    @property
-    def rope(self) -> "Config":
-        """All rope settings in one section. It has a `rope_type`."""
-        return Config(rope_settings.gathered(self), prefix=self._prefix)
-
-    @property
-    def context_length(self) -> int:
-        """`max_position_embeddings`, or more where rope's scaling reaches further, unless an override sets that key."""
-        positions = self.size("max_position_embeddings")
-        rope = self.for_rope_of("full_attention").rope
-        kind = VALUE_SPELLINGS.get(rope.text("rope_type"), rope.text("rope_type"))
-        if kind not in ("yarn", "linear") or self._changes.has("max_position_embeddings"):
-            return positions
-        reach = rope.size(rope_settings.ORIGINAL) * rope.number("factor", default=1.0)
-        return int(max(positions, min(reach, MOST_SIZE)))
-
-
-def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
-    """None if ModelOpt has quantised only the cache."""
-    outer = Section.beside(QUANT_CONFIG, values)
-    scheme = outer.section("quantization") if outer.has("quantization") else outer
-    return {"quant_method": "modelopt"} | scheme._values if scheme.has("quant_algo") else None
+def flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config with the keys of its `text_config` at the top level."""
+    text_config = Section(values).section("text_config").values
+    text_nulls = dict.fromkeys(values.get("text_config") or ())
+    # Only the outer config says what the checkpoint is, and how it is tied.
+    outer = {key: values[key] for key in ("architectures", "tie_word_embeddings") if values.get(key) is not None}
+    return text_nulls | values | text_config | outer
 
 
 def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in changes.items() if key not in rope_settings.STORED}
-    if not changes.keys().isdisjoint(LAYER_KEYS):  # which are no spellings, since LongCat counts halves by the first
-        plain = dict.fromkeys(LAYER_KEYS) | plain
+    plain_changes = {key: value for key, value in changes.items() if key not in rope_settings.STORED_SECTIONS}
+    if any(key in changes for key in LAYER_KEYS):
+        # Either key replaces both. They are no aliases, since LongCat counts half layers by the first.
+        plain_changes = dict.fromkeys(LAYER_KEYS) | plain_changes
     if isinstance(changes.get("vision_config"), dict):  # like text_config, it changes key by key
-        plain["vision_config"] = Section(stored).section("vision_config").values | changes["vision_config"]
-    return with_changes(stored, plain) | rope_settings.overridden_sections(Section(stored), changes)
+        plain_changes["vision_config"] = Section(stored).section("vision_config").values | changes["vision_config"]
+    values = with_changes(stored, plain_changes, NO_FAMILY_ALIASES)
+    return values | rope_settings.overridden_sections(Section(stored), changes)
 
 
-def flattened(values: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal config nests its decoder's. Only the outer one says what the checkpoint is, and how it is tied."""
-    text = Config(values).section("text_config")
-    outer = {key: values[key] for key in ("architectures", "tie_word_embeddings") if values.get(key) is not None}
-    return dict.fromkeys(text._nulls) | values | text._values | outer
+def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
+    """ModelOpt's own file as a `quantization_config`. None if it has quantised only the cache."""
+    scheme = Section.of_file(QUANT_CONFIG, values)
+    if scheme.has("quantization"):
+        scheme = scheme.section("quantization")
+    if not scheme.has("quant_algo"):
+        return None
+    return {"quant_method": "modelopt"} | scheme.values

@@ -1,4 +1,4 @@
-"""A digest of every byte of a checkpoint's tensors, which does not depend on how they are dealt to files.
+"""A digest of every byte of a checkpoint's tensors, which does not depend on how they are split into files.
 
 XXH3 keeps up with any disk. It tells two sets of weights apart, but is no defence against a forger.
 """
@@ -20,15 +20,18 @@ def digest_of_weights(tensors: Mapping[str, Stored]) -> str:
     try:
         in_file_order = sorted(tensors, key=lambda name: (tensors[name].path, tensors[name].offset_bytes))
         digests = {name: pool.submit(_digest_of_tensor, tensors[name]) for name in in_file_order}
-        return xxh3_128(b"".join(digests[name].result() for name in sorted(digests))).hexdigest()
+        in_name_order = [digests[name].result() for name in sorted(digests)]
+        return xxh3_128(b"".join(in_name_order)).hexdigest()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 @lru_cache(maxsize=4)
 def are_equal(one: Stored, other: Stored) -> bool:
-    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
-    return alike and _digest_of_tensor(one) == _digest_of_tensor(other)
+    """Whether two tensors have the same type, shape and bytes."""
+    if one.dtype != other.dtype or one.shape != other.shape:
+        return False
+    return _digest_of_tensor(one) == _digest_of_tensor(other)
 
 
 def _digest_of_tensor(tensor: Stored) -> bytes:

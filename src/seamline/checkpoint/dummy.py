@@ -21,7 +21,7 @@ class DummyTensors:
     """
 
     _CYCLE = 1_048_573  # A prime, so that this many rows all get different windows.
-    _HOP = 648_053
+    _ROW_STRIDE = 648_053  # between the windows of consecutive rows
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
@@ -34,23 +34,35 @@ class DummyTensors:
 
         if not piece.size:
             return self._noise.new_empty(piece.extent)
-        *outer, columns = piece.ranges or (range(1),)
+        *row_ranges, columns = piece.ranges or (range(1),)
+
+        # The index of each of the piece's rows in the whole tensor, with all axes but the last flattened.
         rows = torch.zeros(1, dtype=torch.int64)
-        for part, size in zip(outer, piece.shape, strict=False):
-            rows = (rows[:, None] * size + torch.arange(part.start, part.stop)).flatten() % self._CYCLE
-        starts = (zlib.crc32(piece.name.encode()) + rows * self._HOP + columns.start) % self._CYCLE
-        noise = self._noise if len(columns) <= self._CYCLE else self._noise.repeat(len(columns) // self._CYCLE)
-        values = noise.unfold(0, len(columns), 1).index_select(0, starts).view(piece.extent)
-        # A matrix keeps the size of its input, and a norm's weight is near 1.
-        return values.mul_(piece.shape[-1] ** -0.5) if outer else values.mul_(0.05).add_(1)
+        for part, size in zip(row_ranges, piece.shape, strict=False):
+            rows = rows[:, None] * size + torch.arange(part.start, part.stop)
+            rows = rows.flatten() % self._CYCLE
+        name_offset = zlib.crc32(piece.name.encode())
+        window_starts = (name_offset + rows * self._ROW_STRIDE + columns.start) % self._CYCLE
+
+        noise = self._noise
+        if len(columns) > self._CYCLE:
+            noise = noise.repeat(len(columns) // self._CYCLE)
+        windows = noise.unfold(0, len(columns), 1)
+        values = windows.index_select(0, window_starts).view(piece.extent)
+        if row_ranges:
+            return values.mul_(piece.shape[-1] ** -0.5)  # so that a matrix keeps the size of its input
+        return values.mul_(0.05).add_(1)  # a norm's weight is near 1
 
     def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
         import torch
 
         scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2
         codes = (self.read(piece).float() / scale).to(torch.float8_e4m3fn)
-        codes = codes.T if transposed else codes
-        return Fp8Rows(codes, torch.full((len(codes), -(-codes.shape[1] // block)), scale), block)
+        if transposed:
+            codes = codes.T
+        num_rows, num_columns = codes.shape
+        scales = torch.full((num_rows, math.ceil(num_columns / block)), scale)
+        return Fp8Rows(codes, scales, block)
 
     @functools.cached_property
     def _noise(self) -> torch.Tensor:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from seamline.checkpoint.files import brief
@@ -15,7 +14,7 @@ from seamline.checkpoint.section import Section
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 
-WHOLE = 0  # as a tile's side. Every number divides it
+WHOLE = 0  # a tile's side that spans the whole matrix. Every number divides it
 
 
 class Tile(NamedTuple):
@@ -24,33 +23,45 @@ class Tile(NamedTuple):
     rows: int
     columns: int
 
-
-TENSOR, CHANNEL, BLOCK, MICRO = Tile(WHOLE, WHOLE), Tile(1, WHOLE), Tile(128, 128), Tile(1, 32)
-
-_BY_METHOD = {"fp8": TENSOR, "mxfp8": MICRO, "fbgemm_fp8": CHANNEL}
-_BY_MODELOPT_ALGORITHM = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK, "MXFP8": MICRO}
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+    def transposed(self) -> Tile:
+        return Tile(self.columns, self.rows)
 
 
-class Modules:
+TENSOR = Tile(WHOLE, WHOLE)
+CHANNEL = Tile(1, WHOLE)
+BLOCK = Tile(128, 128)
+MICRO = Tile(1, 32)
+
+_TILE_BY_METHOD = {"fp8": TENSOR, "mxfp8": MICRO, "fbgemm_fp8": CHANNEL}
+_TILE_BY_MODELOPT_ALGORITHM = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK, "MXFP8": MICRO}
+_SKIP_LIST_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_BLOCK_AS_TEXT = re.compile(r"([1-9]\d{0,8})x([1-9]\d{0,8})")  # as in "128x128"
+
+
+class ModuleList:
     """A config's list of modules: whole names, their starts or ends, globs, and patterns after "re:"."""
 
-    def __init__(self, entries: Iterable[str]) -> None:
+    def __init__(self, entries: Iterable[str], name_map: WeightNameMap) -> None:
         self._names: set[str] = set()
         self._patterns: list[Pattern] = []
-        renamed = WeightNameMap().renamed
         for entry in entries:
             if entry.startswith("re:"):
-                self._add_pattern(entry[3:])
+                self._add_pattern(entry.removeprefix("re:"))
             elif "*" in entry:
-                self._add_pattern(".*".join(map(re.escape, renamed(entry).replace(".*", "*").split("*"))) + r"(\.|$)")
+                literals = name_map.rename(entry).replace(".*", "*").split("*")
+                self._add_pattern(".*".join(map(re.escape, literals)) + r"(\.|$)")
             else:
-                self._names.add(renamed(f"{entry}.")[:-1])
+                # Renames match a module by the dot that follows it.
+                self._names.add(name_map.rename(f"{entry}.").removesuffix("."))
 
     def __contains__(self, module: str) -> bool:
         words = module.split(".")
-        starts, ends = accumulate(words, "{}.{}".format), accumulate(words[::-1], "{1}.{0}".format)
-        return not self._names.isdisjoint([*starts, *ends]) or any(each.starts(module) for each in self._patterns)
+        for count in range(1, len(words) + 1):
+            start = ".".join(words[:count])
+            end = ".".join(words[-count:])
+            if start in self._names or end in self._names:
+                return True
+        return any(pattern.matches_start(module) for pattern in self._patterns)
 
     def _add_pattern(self, pattern: str) -> None:
         """A malformed one is passed over: these lists only serve to estimate memory."""
@@ -58,63 +69,87 @@ class Modules:
             self._patterns.append(Pattern(pattern, "The quantization_config's module"))
 
 
+class QuantGroup(NamedTuple):
+    """Modules that are quantised alike."""
+
+    targets: ModuleList | None  # None is every projection
+    tile: Tile
+
+
 @dataclass(frozen=True, eq=False)
 class Fp8Scheme:
-    groups: tuple[tuple[Modules | None, Tile], ...]  # None is every projection
-    skipped: Modules
+    groups: tuple[QuantGroup, ...]
+    skipped: ModuleList
 
     @classmethod
-    def parse(cls, scheme: Section) -> Fp8Scheme:
+    def parse(cls, scheme: Section, name_map: WeightNameMap | None = None) -> Fp8Scheme:
         """Raises CheckpointError, which names the setting, for any other scheme."""
+        name_map = name_map or WeightNameMap()
         method = scheme.text("quant_method", default="modelopt" if scheme.has("quant_algo") else None).lower()
         scheme.require("fmt", "e4m3", "float8_e4m3fn")
         scheme.require("expert_dtype", "fp8")
-        scheme.require("moe_quant_algo", *_BY_MODELOPT_ALGORITHM)
-        skipped = Modules(name for key in _SKIP_LISTS for name in scheme.texts(key))
+        scheme.require("moe_quant_algo", *_TILE_BY_MODELOPT_ALGORITHM)
+        skipped_names: list[str] = []
+        for key in _SKIP_LIST_KEYS:
+            skipped_names.extend(scheme.texts(key))
+        skipped = ModuleList(skipped_names, name_map)
+
         if method == "compressed-tensors":
-            return cls(tuple(_compressed_groups(scheme)), skipped)
+            return cls(_compressed_tensors_groups(scheme, name_map), skipped)
         if method.startswith("modelopt"):
-            tile = _BY_MODELOPT_ALGORITHM[scheme.choice("quant_algo", _BY_MODELOPT_ALGORITHM)]
-        elif method in _BY_METHOD:
-            tile = _tile(scheme, "weight_block_size") if scheme.has("weight_block_size") else _BY_METHOD[method]
-        else:
+            tile = _TILE_BY_MODELOPT_ALGORITHM[scheme.choice("quant_algo", _TILE_BY_MODELOPT_ALGORITHM)]
+        elif method not in _TILE_BY_METHOD:
             raise CheckpointError("Use an FP8 or MXFP8 checkpoint.")
-        return cls(((None, tile),), skipped)
+        elif scheme.has("weight_block_size"):
+            tile = _block_tile(scheme, "weight_block_size")
+        else:
+            tile = _TILE_BY_METHOD[method]
+        return cls((QuantGroup(None, tile),), skipped)
 
     def tile(self, weight: str) -> Tile | None:
         """What to expect of a projection's weight, before the files are there to tell. None is plain floats."""
         module = weight.removesuffix(".weight")
         if module in self.skipped:
             return None
-        return next((tile for modules, tile in self.groups if modules is None or module in modules), None)
+        for group in self.groups:
+            if group.targets is None or module in group.targets:
+                return group.tile
+        return None
 
 
-def _compressed_groups(scheme: Section) -> Iterable[tuple[Modules | None, Tile]]:
+def _compressed_tensors_groups(scheme: Section, name_map: WeightNameMap) -> tuple[QuantGroup, ...]:
     scheme.require("transform_config", {})
     scheme.section("sparsity_config").require("format", "dense")
-    groups = scheme.section("config_groups")
-    for group in map(groups.section, groups.keys):
+    config_groups = scheme.section("config_groups")
+    groups = []
+    for name in config_groups.keys:
+        group = config_groups.section(name)
         if not group.has("weights"):
             continue
-        weights, targets = group.section("weights"), group.texts("targets")
-        weights.with_defaults(type="int").require("type", "float")
-        weights.require("num_bits", 8)
-        weights.require("symmetric", True)
-        usual = "group" if weights.has("group_size") else "tensor"
-        strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"), default=usual)
-        if strategy == "block":
-            tile = _tile(weights, "block_structure")
-        elif strategy == "group":
-            tile = Tile(1, weights.size("group_size"))
-        else:
-            tile = TENSOR if strategy == "tensor" else CHANNEL
-        yield (None if "Linear" in targets or not targets else Modules(targets)), tile
+        names = group.texts("targets")
+        targets = ModuleList(names, name_map) if names and "Linear" not in names else None
+        groups.append(QuantGroup(targets, _compressed_tensors_tile(group.section("weights"))))
+    return tuple(groups)
 
 
-def _tile(section: Section, key: str) -> Tile:
-    if section.is_text(key) and (older := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", section.text(key))):
-        return Tile(int(older[1]), int(older[2]))
+def _compressed_tensors_tile(weights: Section) -> Tile:
+    weights.with_defaults(type="int").require("type", "float")
+    weights.require("num_bits", 8)
+    weights.require("symmetric", True)
+    default_strategy = "group" if weights.has("group_size") else "tensor"
+    strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"), default=default_strategy)
+    if strategy == "block":
+        return _block_tile(weights, "block_structure")
+    if strategy == "group":
+        return Tile(1, weights.size("group_size"))
+    return TENSOR if strategy == "tensor" else CHANNEL
+
+
+def _block_tile(section: Section, key: str) -> Tile:
+    as_text = _BLOCK_AS_TEXT.fullmatch(section.text(key)) if section.is_text(key) else None
+    if as_text:
+        return Tile(int(as_text[1]), int(as_text[2]))
     sides = section.sizes(key)
-    if len(sides) != 2 or not all(sides):
+    if len(sides) != 2 or 0 in sides:
         raise CheckpointError(f"Its {key} is {brief(sides)}, not two sizes such as [128, 128]. Correct it.")
     return Tile(*sides)

@@ -14,16 +14,22 @@ from seamline.checkpoint.files import brief, opened, parse_json
 from seamline.checkpoint.stamps import Stamp
 from seamline.checkpoint.weight_file import WeightFile
 from seamline.errors import CheckpointError
+from seamline.values import Integer
 
 MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 MOST_NAME_CHARACTERS = 1024  # Patterns that run over a name take the square of its length.
+MOST_AXES = 8
 
-_FLOATS = {"F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2), "F64": ("float64", 8)}
-FLOAT_BYTES = dict(_FLOATS.values())
+FP8 = "F8_E4M3"
+E8M0_DTYPES = ("F8_E8M0", "U8")  # scales that are powers of two
+FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 INTEGER_BYTES = {"I32": 4, "I64": 8}
-FP8, EXPONENTS = "F8_E4M3", ("F8_E8M0", "U8")  # codes, and scales that are powers of two
-_OTHER_BYTES = INTEGER_BYTES | dict.fromkeys((FP8, *EXPONENTS), 1)
-_AGAIN = "Delete it and download it again."
+
+_FLOAT_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+_ITEM_BYTES = FLOAT_BYTES | INTEGER_BYTES | dict.fromkeys((FP8, *E8M0_DTYPES), 1)
+_LENGTH_BYTES = 8  # the file begins with the length of its header
+_COUNT = Integer(0, 2**63 - 1)
+_REMEDY = "Delete it and download it again."
 
 
 @dataclass(frozen=True)
@@ -47,35 +53,54 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise CheckpointError(f"The weight file {path} is missing. Download it again.")
     with opened(path) as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
-        file_bytes, start = stamp.size_bytes, 8 + int.from_bytes(file.read(8), "little")
-        if start > min(file_bytes, 8 + MOST_HEADER_BYTES):
-            raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_AGAIN}")
-        text = file.read(start - 8).decode(errors="replace")
+        header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_start = _LENGTH_BYTES + header_bytes
+        if header_bytes > MOST_HEADER_BYTES or data_start > stamp.size_bytes:
+            raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_REMEDY}")
+        text = file.read(header_bytes).decode(errors="replace")
 
-    entries = parse_json(text, f"The header of {path}", _AGAIN)
+    entries = parse_json(text, f"The header of {path}", _REMEDY)
     entries.pop("__metadata__", None)
     weight_file = WeightFile(path, stamp)
-    tensors = {name: _stored(weight_file, start, name, entry) for name, entry in entries.items()}
-    end = start
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset_bytes, item[1].size_bytes)):
-        if tensor.offset_bytes != end:
-            raise CheckpointError(f"{path} is damaged: {name} does not begin where the tensor before it ends. {_AGAIN}")
-        end += tensor.size_bytes
-    if end != file_bytes:
-        fault = "is cut short" if file_bytes < end else "is too long"
-        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, and its header says {end:,}. {_AGAIN}")
+    tensors = {}
+    for name, entry in entries.items():
+        if len(name) > MOST_NAME_CHARACTERS:
+            raise CheckpointError(f"{path} is damaged: {brief(name)} is too long for a tensor's name. {_REMEDY}")
+        tensor = _parse_entry(entry, weight_file, data_start)
+        if tensor is None:
+            raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}. {_REMEDY}")
+        tensors[name] = tensor
+    _check_tensors_fill(path, tensors, data_start, stamp.size_bytes)
     return tensors
 
 
-def _stored(file: WeightFile, start: int, name: str, entry: Any) -> Stored:
-    path = file.path
-    if len(name) > MOST_NAME_CHARACTERS:
-        raise CheckpointError(f"{path} is damaged: {brief(name)} is too long for a tensor's name. {_AGAIN}")
+def _parse_entry(entry: Any, file: WeightFile, data_start: int) -> Stored | None:
+    """None if the entry is malformed, or its shape and its bytes disagree."""
     match entry:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if (
-            len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)) and begin <= end
-        ):
-            dtype, item_bytes = _FLOATS.get(code, (code, _OTHER_BYTES.get(code)))
-            if (end - begin == math.prod(shape) * item_bytes) if item_bytes else (code not in FLOAT_BYTES):
-                return Stored(file, dtype, tuple(shape), start + begin, end - begin)
-    raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}. {_AGAIN}")
+        case {"dtype": str(file_dtype), "shape": [*shape], "data_offsets": [begin, end]}:
+            pass
+        case _:
+            return None
+    if len(shape) > MOST_AXES or not all(map(_COUNT.accepts, (*shape, begin, end))) or begin > end:
+        return None
+    if file_dtype in FLOAT_BYTES:  # no name of the format's, and it would pass for one of ours
+        return None
+    dtype = _FLOAT_NAMES.get(file_dtype, file_dtype)
+    size_bytes = end - begin
+    if dtype in _ITEM_BYTES and size_bytes != math.prod(shape) * _ITEM_BYTES[dtype]:
+        return None
+    return Stored(file, dtype, tuple(shape), data_start + begin, size_bytes)
+
+
+def _check_tensors_fill(path: Path, tensors: dict[str, Stored], data_start: int, file_bytes: int) -> None:
+    in_file_order = sorted(tensors, key=lambda name: (tensors[name].offset_bytes, tensors[name].size_bytes))
+    end = data_start
+    for name in in_file_order:
+        if tensors[name].offset_bytes != end:
+            raise CheckpointError(
+                f"{path} is damaged: {name} does not begin where the tensor before it ends. {_REMEDY}"
+            )
+        end += tensors[name].size_bytes
+    if end != file_bytes:
+        fault = "is cut short" if file_bytes < end else "is too long"
+        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, and its header says {end:,}. {_REMEDY}")

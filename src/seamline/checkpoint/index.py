@@ -11,15 +11,19 @@ from seamline.errors import CheckpointError
 
 
 def stored_in(folder: Path) -> dict[str, Stored]:
-    """Every header is checked. What the index does not name is left out."""
-    if entry_file(str(folder), [file.name for file in folder.glob("*")]) == SINGLE:
+    """The tensors of a folder, by their stored names. What the index does not name is left out."""
+    file_names = [file.name for file in folder.glob("*")]
+    if entry_file(str(folder), file_names) == SINGLE:
         return read_header(folder / SINGLE)
-    files = read_index(folder / INDEX)
-    headers = {file: read_header(_shard(folder, file)) for file in sorted(set(files.values()))}
-    for name, file in files.items():
-        if name not in headers[file]:
-            raise CheckpointError(f"{folder / file} lacks {name}, which {INDEX} puts there. Download both again.")
-    return {name: headers[file][name] for name, file in files.items()}
+
+    weight_map = read_index(folder / INDEX)
+    headers = {shard: read_header(_shard_path(folder, shard)) for shard in sorted(set(weight_map.values()))}
+    tensors = {}
+    for name, shard in weight_map.items():
+        if name not in headers[shard]:
+            raise CheckpointError(f"{folder / shard} lacks {name}, which {INDEX} puts there. Download both again.")
+        tensors[name] = headers[shard][name]
+    return tensors
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -28,6 +32,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def stamp_weights(folder: Path, stamps: Stamps) -> None:
+    """Stamp every file that `stored_in` would read."""
     stamps.add(folder, (SINGLE, INDEX))
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         stamps.add(folder, shard_names(folder))
@@ -35,32 +40,35 @@ def stamp_weights(folder: Path, stamps: Stamps) -> None:
 
 def read_index(path: Path) -> dict[str, str]:
     """For each tensor, its file, as a relative path that does not climb. The files need not be there yet."""
-    files = read_json(path).get("weight_map")
-    if not isinstance(files, dict) or not files:
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{path} has no weight_map from tensor names to files. Download it again.")
-    checked = set()
-    for name, file in files.items():
-        if not isinstance(file, str) or (file not in checked and not _stays_inside(file)):
+    checked: set[str] = set()  # an index has many tensors and few files
+    for name, shard in weight_map.items():
+        is_valid = isinstance(shard, str) and (shard in checked or _is_shard_name(shard))
+        if not is_valid:
             raise CheckpointError(
-                f"{path} puts {name} in {brief(file)}, which is not a safetensors file inside its folder. "
+                f"{path} puts {name} in {brief(shard)}, which is not a safetensors file inside its folder. "
                 "Correct the index, or download it again."
             )
-        checked.add(file)
-    return files
+        checked.add(shard)
+    return weight_map
 
 
-def _stays_inside(file: str) -> bool:
-    path = PurePosixPath(file)
-    plain = is_plain_path(file) and "\\" not in file
-    return plain and path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
+def _is_shard_name(shard: str) -> bool:
+    if not is_plain_path(shard) or "\\" in shard:
+        return False
+    path = PurePosixPath(shard)
+    return path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
 
 
-def _shard(folder: Path, file: str) -> Path:
+def _shard_path(folder: Path, shard: str) -> Path:
     """A linked folder would let the index choose any file beyond it. A linked file leaves the index no choice."""
-    path = folder / file
-    if not (parent := Path(os.path.realpath(path.parent))).is_relative_to(os.path.realpath(folder)):
+    path = folder / shard
+    real_parent = Path(os.path.realpath(path.parent))
+    if not real_parent.is_relative_to(os.path.realpath(folder)):
         raise CheckpointError(
-            f"{folder / INDEX} names {file}, and a link takes that outside its folder, to {parent}. "
+            f"{folder / INDEX} names {shard}, and a link takes that outside its folder, to {real_parent}. "
             "Move the file into the folder, or link to the file itself."
         )
     return path

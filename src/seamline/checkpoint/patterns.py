@@ -14,18 +14,20 @@ MOST_REPEATS = 10_000  # counted repeats are written out as they are compiled, a
 
 class Pattern:
     def __init__(self, text: str, source: str) -> None:
-        """`source` opens a message about it."""
-        self._named = f"{source} {brief(text)}"
+        """`source` says where the text comes from, and opens any message about it."""
+        self._description = f"{source} {brief(text)}"
         try:
-            if math.prod(max(int(count), 1) for count in re.findall(r"\{\s*(\d+)", text)) > MOST_REPEATS:
+            repeat_counts = [max(int(count), 1) for count in re.findall(r"\{\s*(\d+)", text)]
+            if math.prod(repeat_counts) > MOST_REPEATS:
                 raise ValueError(f"it repeats more than {MOST_REPEATS:,} times")
             self._compiled = regex.compile(text)
         except Exception as error:  # its parser raises several kinds beside its own
             raise CheckpointError(f"{source} is not a regular expression: {error}. Correct {brief(text)}.") from None
 
-    def starts(self, name: str) -> bool:
-        """Whether it matches at the start of `name`."""
+    def matches_start(self, name: str) -> bool:
         try:
             return bool(self._compiled.match(name, timeout=MOST_SECONDS))
         except (TimeoutError, MemoryError):
-            raise CheckpointError(f"{self._named} takes too long to match {name}. Write it more simply.") from None
+            raise CheckpointError(
+                f"{self._description} takes too long to match {name}. Write it more simply."
+            ) from None

@@ -1,21 +1,26 @@
-"""The scales of FP8 weights, and those of activations and of the cache, which Seamline does not round to FP8."""
+"""Which tensors of a checkpoint are scales, and to which FP8 weight each belongs."""
 
 import re
 from collections.abc import Mapping
 
 from seamline.checkpoint.header import FP8, Stored
 
-_OF_ACTIVATIONS = re.compile(r"[._](input|activation|output|[qkv]|kv)_scale(_ub|_inv)?$")
+# Seamline rounds neither activations nor the cache to FP8 by a checkpoint's scales, so it skips those.
+_ACTIVATION_SCALE = re.compile(r"[._](input|activation|output|[qkv]|kv)_scale(_ub|_inv)?$")
 
 
-def paired(tensors: Mapping[str, Stored]) -> dict[str, str | None]:
-    """The tensors that are more than scales, each with the name of its scales if it is FP8 and has any."""
-    coded = [name for name, stored in tensors.items() if stored.dtype == FP8]
-    scales = {name: next(filter(tensors.__contains__, _scale_names(name)), None) for name in coded}
-    taken = set(scales.values())
-    return {name: scales.get(name) for name in tensors if name not in taken and not _OF_ACTIVATIONS.search(name)}
+def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, str | None]:
+    """The names of the tensors that are not scales, each with the name of its scales if it is FP8 and has any."""
+    scale_names = {name: _find_scales(name, tensors) for name, tensor in tensors.items() if tensor.dtype == FP8}
+    weight_scales = set(scale_names.values())
+    weights = [name for name in tensors if name not in weight_scales and not _ACTIVATION_SCALE.search(name)]
+    return {name: scale_names.get(name) for name in weights}
 
 
-def _scale_names(weight: str) -> tuple[str, ...]:
-    """Despite the first's name, each multiplies the codes."""
-    return f"{weight}_scale_inv", f"{weight}_scale", f"{weight.removesuffix('.weight')}.scale"
+def _find_scales(weight: str, tensors: Mapping[str, Stored]) -> str | None:
+    module = weight.removesuffix(".weight")
+    # Despite the first's name, each multiplies the codes.
+    for name in (f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"):
+        if name in tensors:
+            return name
+    return None

@@ -15,7 +15,10 @@ from seamline.errors import CheckpointError
 
 
 class Stamp(NamedTuple):
-    """It leaves out the inode's number, which network and FUSE file systems do not always keep."""
+    """What tells that a file was written to.
+
+    It leaves out the inode's number, which network and FUSE file systems do not always keep.
+    """
 
     size_bytes: int
     modified_ns: int
@@ -28,7 +31,7 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Stamps:
-    """Plain data, so that a rank can be sent it."""
+    """The stamps of the files that a start reads. It is plain data, so that a rank can be sent it."""
 
     by_path: dict[str, Stamp | None] = field(default_factory=dict)  # None for a file that is absent
 
@@ -39,6 +42,7 @@ class Stamps:
             self.by_path.setdefault(path, _stamp_of(path))
 
     def check(self) -> None:
+        """Raise CheckpointError if any file differs from its stamp."""
         for path, stamp in self.by_path.items():
             if _stamp_of(path) != stamp:
                 raise changed_error(path) from None

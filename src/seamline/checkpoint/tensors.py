@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.boxes import values_in
+import numpy as np
+
+from seamline.checkpoint.boxes import read_box
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import CONFIG, MISMATCH
 from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
-from seamline.checkpoint.grid import grid_of
 from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.weight_names import OPTIONAL, View, WeightNameMap
+from seamline.checkpoint.scale_grid import ScaleGrid
+from seamline.checkpoint.weight_names import OPTIONAL_PREFIXES, View, WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.kernels.fp8 import Fp8Rows
 
@@ -48,6 +50,7 @@ class Piece:
 
     @property
     def extent(self) -> tuple[int, ...]:
+        """The shape of the box itself."""
         return tuple(map(len, self.ranges))
 
     @property
@@ -61,14 +64,16 @@ class Tensors:
     def __init__(self, folder: Path, views: Mapping[str, View], scheme: Fp8Scheme | None = None) -> None:
         self._folder = folder
         self._views = dict(views)
+        groups = scheme.groups if scheme else ()
+        blocks = [group.tile for group in groups if group.tile.columns != WHOLE]
         # Where the config names no block, transformers takes the usual one.
-        tiles = [tile for _, tile in scheme.groups] if scheme else []
-        self._declared = tuple(tile for tile in tiles if tile.columns != WHOLE) or (BLOCK,)
+        self._declared_blocks = blocks or [BLOCK]
 
     @classmethod
     def open(cls, folder: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
         """The `config` gives the size of FP8 blocks. By default it is the folder's own, if there is one."""
-        views = (name_map or WeightNameMap()).views(stored_in(folder))
+        name_map = name_map or WeightNameMap()
+        views = name_map.views(stored_in(folder))
         if config is None and (folder / CONFIG).exists():
             config = Config.read(folder)
         return cls(folder, views, config.fp8 if config else None)
@@ -94,21 +99,32 @@ class Tensors:
         view = self._view(name)
         if view.stored.dtype != FP8:
             return None
-        rows, columns = grid_of(view, self._declared).tile[:: -1 if view.transposed else 1]
-        edges = [edge for run in view.runs or () for edge in (run.start, run.stop)]
-        return Tile(rows and math.gcd(rows, *edges), columns)
+        tile = ScaleGrid.of(view, self._declared_blocks).tile
+        if view.transposed:
+            tile = tile.transposed()
+        if tile.rows == WHOLE:
+            return tile
+        # A part of a fused module may begin or end within a stored tile.
+        tile_rows = tile.rows
+        for rows in view.row_ranges or ():
+            tile_rows = math.gcd(tile_rows, rows.start, rows.stop)
+        return Tile(tile_rows, tile.columns)
 
     def verify(self, needed: Mapping[str, tuple[int, ...]], skippable: Callable[[str], bool]) -> None:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
-        if missing := [name for name in needed if name not in self._views]:
-            raise CheckpointError(f"{self._folder} lacks {_some(missing)}. {MISMATCH}")
+        missing = [name for name in needed if name not in self._views]
+        if missing:
+            raise CheckpointError(f"{self._folder} lacks {_first_few(missing)}. {MISMATCH}")
         for name, shape in needed.items():
-            self._checked(name, shape)
-        unread = (name for name in self._views if name not in needed and not name.startswith(OPTIONAL))
-        if spare := {self._views[name].stored_name for name in unread if not skippable(name)}:
-            raise CheckpointError(
-                f"{self._folder} has {_some(sorted(spare))}, for which this architecture has no place. {MISMATCH}"
-            )
+            self._checked_view(name, shape)
+
+        unexpected = set()
+        for name, view in self._views.items():
+            if name not in needed and not name.startswith(OPTIONAL_PREFIXES) and not skippable(name):
+                unexpected.add(view.stored_name)
+        if unexpected:
+            names = _first_few(sorted(unexpected))
+            raise CheckpointError(f"{self._folder} has {names}, for which this architecture has no place. {MISMATCH}")
 
     def keep_open(self, names: Iterable[str]) -> None:
         """For tensors that are read long after the start, when their files may have been replaced or deleted."""
@@ -119,45 +135,45 @@ class Tensors:
 
     def read(self, piece: Piece) -> torch.Tensor:
         """A copy of the piece as `dtype(name)`. It need not be contiguous."""
-        view = self._checked(piece.name, piece.shape)
+        view = self._checked_view(piece.name, piece.shape)
         if view.stored.dtype == FP8:
             return self.read_fp8(piece, 1).float()
-        return values_in(view, piece.shape, piece.ranges)
+        return read_box(view, piece.shape, piece.ranges)
 
     def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
         """The codes and scales of a piece, or of its transpose. Each `block` of a row must lie within one tile."""
-        view = self._checked(piece.name, piece.shape)
+        view = self._checked_view(piece.name, piece.shape)
         rows, columns = piece.ranges
-        firsts = (rows[::block], columns) if transposed else (rows, columns[::block])
-        codes, scales = values_in(view, view.shape, (rows, columns)), grid_of(view, self._declared).at(*firsts)
-        return Fp8Rows(codes.T, scales.T, block) if transposed else Fp8Rows(codes, scales, block)
+        codes = read_box(view, view.shape, (rows, columns))
+        grid = ScaleGrid.of(view, self._declared_blocks)
+        # Each block takes the scale of its first weight.
+        if transposed:
+            return Fp8Rows(codes.T, grid.read(rows[::block], columns).T, block)
+        return Fp8Rows(codes, grid.read(rows, columns[::block]), block)
 
     def integers(self, name: str) -> list[int]:
         """A vector of int32 or int64."""
         view = self._view(name)
-        stored, size = view.stored, INTEGER_BYTES.get(view.stored.dtype)
-        if not size or len(stored.shape) != 1:
+        stored = view.stored
+        if stored.dtype not in INTEGER_BYTES or len(stored.shape) != 1:
             raise CheckpointError(
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
                 f"and must be a vector of I32 or I64. {MISMATCH}"
             )
         data = bytearray(stored.size_bytes)
         stored.file.read_into(memoryview(data), stored.offset_bytes)
-        return [int.from_bytes(data[at : at + size], "little", signed=True) for at in range(0, len(data), size)]
+        values: list[int] = np.frombuffer(data, dtype=f"<i{INTEGER_BYTES[stored.dtype]}").tolist()
+        return values
 
     def _view(self, name: str) -> View:
         if name not in self._views:
             raise CheckpointError(f"{self._folder} lacks the tensor {name}. {MISMATCH}")
         return self._views[name]
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> View:
-        self.dtype(name)
+    def _checked_view(self, name: str, shape: tuple[int, ...]) -> View:
+        self.dtype(name)  # refuses a tensor that is missing, or of a type that cannot be loaded
         view = self._views[name]
-        # Some checkpoints give a vector axes of length 1 around it.
-        vector = (
-            view.runs is None and not view.scales and shape == (math.prod(view.shape),) == (max(view.shape, default=0),)
-        )
-        if view.shape != tuple(shape) and not vector:
+        if view.shape != tuple(shape) and not _is_wrapped_vector(view, shape):
             part = "" if view.shape == view.stored.shape else f" for {name}"
             raise CheckpointError(
                 f"{view.stored_name} in {view.stored.path} has shape {list(view.shape)}{part}, "
@@ -166,5 +182,13 @@ class Tensors:
         return view
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _is_wrapped_vector(view: View, shape: tuple[int, ...]) -> bool:
+    """Some checkpoints give a vector axes of length 1 around it."""
+    if view.row_ranges is not None or view.scales or len(shape) != 1:
+        return False
+    return shape[0] == math.prod(view.shape) and shape[0] in view.shape
+
+
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(names[:3])
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown

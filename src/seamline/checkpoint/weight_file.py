@@ -20,18 +20,18 @@ class WeightFile:
     def __init__(self, path: Path, stamp: Stamp) -> None:
         self.path = path
         self._stamp = stamp
-        self._kept: io.FileIO | None = None
+        self._open_file: io.FileIO | None = None
 
     def keep_open(self) -> None:
-        """Reads then give today's bytes even after the path has been deleted, or replaced by another file."""
-        if self._kept is None:
-            with self._failures_named():
-                self._kept = io.FileIO(self.path)
-            weakref.finalize(self, self._kept.close)
+        """Reads then give the same bytes even after the path has been deleted, or replaced by another file."""
+        if self._open_file is None:
+            with self._explain_failures():
+                self._open_file = io.FileIO(self.path)
+            weakref.finalize(self, self._open_file.close)
 
     def read_into(self, buffer: memoryview, offset_bytes: int) -> None:
         """Fill the buffer, or raise CheckpointError. Any number of threads may read at once."""
-        with self._failures_named(), self._opened() as file:
+        with self._explain_failures(), self._opened() as file:
             while buffer:
                 count = os.preadv(file.fileno(), [buffer], offset_bytes)
                 if not count:
@@ -43,20 +43,20 @@ class WeightFile:
 
     def _is_unchanged(self, status: os.stat_result) -> bool:
         stamp = Stamp.of(status)
-        if self._kept and status.st_nlink == 0:  # to lose its name changes a file's inode, but not its bytes
+        if self._open_file and status.st_nlink == 0:  # deleting a file changes its inode, but not its bytes
             stamp = stamp._replace(changed_ns=self._stamp.changed_ns)
         return stamp == self._stamp
 
     @contextmanager
     def _opened(self) -> Iterator[io.FileIO]:
-        if self._kept:
-            yield self._kept
+        if self._open_file:
+            yield self._open_file
         else:
             with io.FileIO(self.path) as file:
                 yield file
 
     @contextmanager
-    def _failures_named(self) -> Iterator[None]:
+    def _explain_failures(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:

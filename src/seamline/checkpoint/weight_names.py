@@ -1,149 +1,199 @@
-"""Checkpoints name and pack the same tensors in many ways. Blocks know one: Llama's names, and a tensor for each
-projection of each expert. A spelling presents any checkpoint that way, without copying it.
+"""Maps a checkpoint's tensors to the names that blocks know, without copying them.
+
+Blocks know Llama's names, with one tensor for each projection of each expert. What transformers does across families is
+done here: it drops a multimodal wrapper's prefixes, and splits stacked experts and a fused `gate_up_proj`. Every other
+difference is declared in the family's own file, as a `WeightNameMap`.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
 
 from seamline.checkpoint.contents import MISMATCH
 from seamline.checkpoint.header import Stored
-from seamline.checkpoint.scales import paired
+from seamline.checkpoint.scales import pair_with_scales
 from seamline.errors import CheckpointError
 
 MOST_STACKED = 1 << 18  # matrices in all of a checkpoint's stacks of experts, where a trillion parameters make 70,000
+OPTIONAL_PREFIXES = ("mtp.", "visual.")  # a draft head and a vision tower, which a run may leave unread
 
-_RENAMES = (
+Renames = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
+
+_COMMON_RENAMES: Renames = (
     (r"^language_model\.(?=lm_head\.)", ""),
-    (r"^(model\.language_model|language_model(\.model)?|backbone)\.", "model."),
+    (r"^(model\.language_model|language_model(\.model)?)\.", "model."),
     (r"^model\.(?=(mtp|visual)\.)", ""),
-    (r"^model\.(word_embeddings|embeddings)\.", "model.embed_tokens."),
-    (r"\.(attention|linear_attn)\.", ".self_attn."),
-    (r"\.forget_gate\.", "."),
-    (r"\.(block_sparse_moe|moe)\.", ".mlp."),
-    (r"\.(share_expert|mlp\.shared_expert)\.", ".mlp.shared_experts."),
-    (r"\.w1\.", ".gate_proj."),
-    (r"\.w3\.", ".up_proj."),
-    (r"\.w2\.", ".down_proj."),
-    (r"\.mlp\.(gate\.|experts\.)?(e_score_correction|expert|router)_bias$", ".mlp.gate.e_score_correction_bias"),
 )
-_UNUSED = re.compile(
-    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
-    r"|^(model\.)?(vision_\w+|audio_\w+|vit_\w+|multi_modal_projector|mm_projector|patch_merge_mlp)\."
+_COMMON_SKIPPED = (
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
+    r"^(model\.)?(vision_\w+|audio_\w+|multi_modal_projector|mm_projector)\.",
 )
-OPTIONAL = ("mtp.", "visual.")  # a draft head and a vision tower, which a run may leave unread
-_STACK = re.compile(r"(.*?)(?:\.experts)?\.((?:gate|up|gate_up|down)_proj)(?:\.weight)?")
+_EXPERT_STACK = re.compile(r"(?P<owner>.*?)(\.experts)?\.(?P<projection>(gate|up|gate_up|down)_proj)(\.weight)?")
 
 
 @dataclass(frozen=True)
 class View:
-    """Some runs of rows of a stored tensor, or of its transpose."""
+    """Some rows of a stored tensor, or of its transpose."""
 
     stored_name: str
     stored: Stored
     transposed: bool = False
-    runs: tuple[range, ...] | None = None  # all rows
-    scales: "View | None" = None  # of all the stored tensor, if it is FP8
+    row_ranges: tuple[range, ...] | None = None  # by default, all rows
+    scales: "View | None" = None  # of the whole stored tensor, if it is FP8
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.stored.shape[:: -1 if self.transposed else 1]
-        return shape if self.runs is None else (sum(map(len, self.runs)), *shape[1:])
+        shape = self.stored.shape[::-1] if self.transposed else self.stored.shape
+        if self.row_ranges is None:
+            return shape
+        num_rows = sum(len(rows) for rows in self.row_ranges)
+        return (num_rows, *shape[1:])
+
+
+NamedViews = list[tuple[str, View]]
 
 
 @dataclass(frozen=True)
 class Fused:
-    """A module whose rows are those of several, in these proportions, dealt in so many `turns`."""
+    """A stored module that holds the rows of several.
+
+    `parts` gives their names and the ratio of their sizes. With `groups`, the rows lie in that many equal groups, each
+    with its share of every part: `q k v q k v` for two.
+    """
 
     name: str
     parts: Mapping[str, int]
-    turns: int = 1
+    groups: int = 1
 
     def split(self, name: str, view: View) -> Iterator[tuple[str, View]]:
-        start, found, end = name.rpartition(f".{self.name}.")
-        if not found or end not in ("weight", "bias") or not view.shape:
+        """The parts of a tensor of this module. Any other tensor is passed through."""
+        owner, module, parameter = name.rpartition(f".{self.name}.")
+        if not module or parameter not in ("weight", "bias") or not view.shape:
             yield name, view
             return
-        rows, total = view.shape[0], sum(self.parts.values())
-        if rows < self.turns or any(rows * share % (total * self.turns) for share in self.parts.values()):
+
+        num_rows = view.shape[0]
+        total_shares = sum(self.parts.values()) * self.groups
+        if num_rows < self.groups or any(num_rows * share % total_shares for share in self.parts.values()):
             raise CheckpointError(
-                f"{view.stored_name} has {rows} rows, which the config cannot divide into {', '.join(self.parts)}. "
+                f"{view.stored_name} has {num_rows} rows, which the config cannot divide into {', '.join(self.parts)}. "
                 f"{MISMATCH}"
             )
-        turn = rows // self.turns
-        edges = [0, *(turn * edge // total for edge in accumulate(self.parts.values()))]
-        for part, first, stop in zip(self.parts, edges, edges[1:], strict=False):
-            runs = tuple(range(each + first, each + stop) for each in range(0, rows, turn))
-            yield f"{start}.{part}.{end}", replace(view, runs=runs)
+        group_starts = range(0, num_rows, num_rows // self.groups)
+        offset = 0
+        for part, share in self.parts.items():
+            size = num_rows * share // total_shares
+            row_ranges = tuple(range(start + offset, start + offset + size) for start in group_starts)
+            yield f"{owner}.{part}.{parameter}", replace(view, row_ranges=row_ranges)
+            offset += size
+
+
+_GATE_UP = Fused("gate_up_proj", {"gate_proj": 1, "up_proj": 1})
 
 
 @dataclass(frozen=True)
 class WeightNameMap:
-    """What a family adds to the spellings that several share."""
+    """How one family's checkpoints differ from the names that blocks know."""
 
-    renames: Sequence[tuple[str, str]] = ()  # patterns and replacements, applied in order after the shared ones
+    renames: Renames = ()  # applied after the common ones. The other fields use the new names
     fused: Sequence[Fused] = ()
+    skipped: Sequence[str] = ()  # regular expressions for tensors that are never read
     padded: Mapping[str, int] = field(default_factory=dict)  # vectors, by their name's end, and how much of each counts
-    stand_ins: Mapping[str, str] = field(default_factory=dict)  # for a tensor that may be missing, the one to read then
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # for a tensor that may be missing, the one to read then
 
     def views(self, tensors: Mapping[str, Stored]) -> dict[str, View]:
-        named = []
-        for stored_name, scales in paired(tensors).items():
-            name = self.renamed(stored_name)
-            if not _UNUSED.search(name):
-                view = View(stored_name, tensors[stored_name], scales=View(scales, tensors[scales]) if scales else None)
-                named.append((name, self._unpadded(name, view)))
-        named = list(_unstacked(named))
-        for fused in (Fused("gate_up_proj", {"gate_proj": 1, "up_proj": 1}), *self.fused):
-            named = [part for name, view in named for part in fused.split(name, view)]
+        """A checkpoint's tensors, by the names that blocks know."""
+        named_views = _unstack_experts(self._renamed_views(tensors))
+        for fused in (_GATE_UP, *self.fused):
+            parts: NamedViews = []
+            for name, view in named_views:
+                parts.extend(fused.split(name, view))
+            named_views = parts
+
         views: dict[str, View] = {}
-        for name, view in named:
-            if views.setdefault(name, view) is not view:
+        for name, view in named_views:
+            if name in views:
                 raise CheckpointError(
                     f"The checkpoint holds one tensor twice, as {views[name].stored_name} and {view.stored_name}. "
                     "Remove one of them."
                 )
-        return {name: views[other] for name, other in self.stand_ins.items() if other in views} | views
+            views[name] = view
+        for name, fallback in self.fallbacks.items():
+            if name not in views and fallback in views:
+                views[name] = views[fallback]
+        return views
 
-    def renamed(self, name: str) -> str:
-        for pattern, replacement in self._rules:
+    def rename(self, name: str) -> str:
+        for pattern, replacement in self._compiled_renames:
             name = pattern.sub(replacement, name)
         return name
 
     @cached_property
-    def _rules(self) -> list[tuple[re.Pattern[str], str]]:
-        return [(re.compile(pattern), replacement) for pattern, replacement in (*_RENAMES, *self.renames)]
+    def _compiled_renames(self) -> list[tuple[re.Pattern[str], str]]:
+        return [(re.compile(pattern), replacement) for pattern, replacement in (*_COMMON_RENAMES, *self.renames)]
 
-    def _unpadded(self, name: str, view: View) -> View:
+    def _renamed_views(self, tensors: Mapping[str, Stored]) -> NamedViews:
+        skipped = re.compile("|".join((*_COMMON_SKIPPED, *self.skipped)))
+        named_views = []
+        for stored_name, scales_name in pair_with_scales(tensors).items():
+            name = self.rename(stored_name)
+            if skipped.search(name):
+                continue
+            scales = View(scales_name, tensors[scales_name]) if scales_name else None
+            view = View(stored_name, tensors[stored_name], scales=scales)
+            named_views.append((name, self._without_padding(name, view)))
+        return named_views
+
+    def _without_padding(self, name: str, view: View) -> View:
         size = self.padded.get(name.rpartition(".")[2])
-        return replace(view, runs=(range(size),)) if size and len(view.shape) == 1 and view.shape[0] > size else view
+        if size and len(view.shape) == 1 and view.shape[0] > size:
+            return replace(view, row_ranges=(range(size),))
+        return view
 
 
-def _unstacked(named: list[tuple[str, View]]) -> Iterator[tuple[str, View]]:
-    stacks = {}
-    for name, view in named:
-        if len(view.shape) == 3 and view.shape[0] and (match := _STACK.fullmatch(name)):
-            stacks[match[1], match[2]] = view
+def _unstack_experts(named_views: NamedViews) -> NamedViews:
+    """Replace each `[experts, outputs, inputs]` tensor by a matrix for each expert."""
+    unstacked = []
+    stacks: dict[tuple[str, str], View] = {}
+    for name, view in named_views:
+        may_be_stack = len(view.shape) == 3 and view.shape[0] > 0
+        match = _EXPERT_STACK.fullmatch(name) if may_be_stack else None
+        if match:
+            stacks[match["owner"], match["projection"]] = view
         else:
-            yield name, view
-    if (count := sum(view.shape[0] for view in stacks.values())) > MOST_STACKED:
+            unstacked.append((name, view))
+
+    num_matrices = sum(stack.shape[0] for stack in stacks.values())
+    if num_matrices > MOST_STACKED:
         raise CheckpointError(
-            f"The checkpoint stacks {count:,} matrices, and the limit is {MOST_STACKED:,}. {MISMATCH}"
+            f"The checkpoint stacks {num_matrices:,} matrices, and the limit is {MOST_STACKED:,}. {MISMATCH}"
         )
-    for (owner, projection), view in stacks.items():
-        # With inputs first, gate and up are [hidden, 2 * width] and down [width, hidden]. No plain pair looks so.
-        both, down = (stacks.get((owner, each)) for each in ("gate_up_proj", "down_proj"))
-        transposed = bool(both and down and both.shape[1:] == (down.shape[2], 2 * down.shape[1]))
-        for expert in range(view.shape[0]):
-            scales = view.scales
-            if scales and scales.shape[:1] == view.shape[:1]:
-                scales = View(scales.stored_name, _member(scales.stored, expert))
-            own = View(view.stored_name, _member(view.stored, expert), transposed, scales=scales)
-            yield f"{owner}.experts.{expert}.{projection}.weight", own
+    for (owner, projection), stack in stacks.items():
+        transposed = _has_inputs_first(stacks.get((owner, "gate_up_proj")), stacks.get((owner, "down_proj")))
+        for expert in range(stack.shape[0]):
+            unstacked.append((f"{owner}.experts.{expert}.{projection}.weight", _expert_view(stack, expert, transposed)))
+    return unstacked
 
 
-def _member(stack: Stored, index: int) -> Stored:
-    size = stack.size_bytes // stack.shape[0]
-    return Stored(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size, size)
+def _has_inputs_first(gate_up: View | None, down: View | None) -> bool:
+    """With inputs first, an expert's gate and up are `[hidden, 2 * width]` and its down is `[width, hidden]`.
+
+    No pair of stacks with outputs first has such shapes.
+    """
+    if gate_up is None or down is None:
+        return False
+    _, width, hidden = down.shape
+    return gate_up.shape[1:] == (hidden, 2 * width)
+
+
+def _expert_view(stack: View, expert: int, transposed: bool) -> View:
+    scales = stack.scales
+    if scales and scales.shape[:1] == stack.shape[:1]:  # otherwise all experts share them
+        scales = View(scales.stored_name, _first_axis_entry(scales.stored, expert))
+    return View(stack.stored_name, _first_axis_entry(stack.stored, expert), transposed, scales=scales)
+
+
+def _first_axis_entry(stack: Stored, index: int) -> Stored:
+    size_bytes = stack.size_bytes // stack.shape[0]
+    return Stored(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size_bytes, size_bytes)

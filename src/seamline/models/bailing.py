@@ -1,4 +1,4 @@
-"""Bailing (Ling) and Sarvam's MoE. V2 has grouped-query attention; V2.5 and V3 have mostly linear layers, and MLA."""
+"""Bailing (Ling). V2 has grouped-query attention. V2.5 and V3 have linear layers, and MLA at the end of each group."""
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
@@ -8,94 +8,153 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import Fused, WeightNameMap
-from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda
+from seamline.models.delta_nets import KDA_CONVOLUTIONS, KDA_RENAMES, kda
 from seamline.models.drafts import next_n
-from seamline.models.experts import V3_ROUTING, dense, expert_sizes, ffn, ffn_with_limits, is_sparse, sparse
-from seamline.models.layers import gqa, layer_is, mla, pre_norm, rms_norm
+from seamline.models.experts import SIGMOID_ROUTING, dense, ffn, ffn_with_limits, is_moe_layer, moe_ffn
+from seamline.models.layers import FULL, LINEAR, gqa, layer_type, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
-RENAMES = [(r"\.dense\.", ".o_proj."), (r"\.query_layernorm\.", ".q_norm."), (r"\.key_layernorm\.", ".k_norm.")]
+ALIASES = {
+    "use_qkv_bias": "attention_bias",
+    "use_mla_nope": "mla_use_nope",
+    "num_experts_per_token": "num_experts_per_tok",
+    "num_shared_experts": "n_shared_experts",
+    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+    "num_expert_group": "n_group",
+    "moe_renormalize": "norm_topk_prob",
+    "score_function": "scoring_func",
+    "moe_router_enable_expert_bias": "use_routing_bias",
+    "expert_swiglu_limit_list": "swiglu_limits",
+    "share_expert_swiglu_limit_list": "swiglu_limits_shared",
+}
+
+RENAMES = [
+    (r"^model\.word_embeddings\.", "model.embed_tokens."),
+    (r"\.attention\.", ".self_attn."),
+    (r"\.dense\.", ".o_proj."),
+    (r"\.query_layernorm\.", ".q_norm."),
+    (r"\.key_layernorm\.", ".k_norm."),
+    (r"\.mlp\.(gate\.)?(expert|e_score_correction)_bias$", ".mlp.gate.e_score_correction_bias"),
+]
 
 
-@family("BailingMoeV2ForCausalLM", "BailingMoeForCausalLM", "BailingMoEForCausalLM")
-def bailing_v2(c: Config) -> Decoder:
-    c = c.with_defaults(topk_method="noaux_tc", use_routing_bias=False)
-    norm, heads = rms_norm(c), Heads.read(c)
-    qk_norm, bias = norm if c.flag("use_qk_norm", default=False) else None, c.flag("use_bias", default=False)
-    options = {"qk_norm": qk_norm, "qkv_bias": bias or c.flag("attention_bias", default=False), "output_bias": bias}
-    fused = Fused("query_key_value", {"q_proj": heads.count, "k_proj": heads.groups, "v_proj": heads.groups})
-
-    def layer(i: int, at: Weights) -> list[Stage]:
-        return pre_norm(at, norm, gqa(c, at, **options), *ffn(c, i, at / "mlp"))
-
-    name_map = WeightNameMap(RENAMES, [fused])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, gqa(c, at, **options), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
-
-
-@family("SarvamMoEForCausalLM")
-def sarvam_moe(c: Config) -> Decoder:
-    c = c.with_defaults(**V3_ROUTING, **expert_sizes(128, 1024), use_routing_bias=True, first_k_dense_replace=1)
-    return bailing_v2(c.with_defaults(rope_theta=8e6, head_dim=64, num_key_value_heads=4, use_qk_norm=True))
-
-
-@family("BailingMoeV2_5ForCausalLM")
-def bailing_linear(c: Config) -> Decoder:
-    c = c.with_defaults(topk_method="noaux_tc", use_routing_bias=False, norm_topk_prob=True, n_shared_experts=1)
-    c = c.with_defaults(head_dim=128, rope_theta=6e5, first_k_dense_replace=1, n_group=8, topk_group=4)
-    for key, implemented in (
-        ("use_qk_norm", True),
-        ("linear_rope", True),
-        ("linear_silu", False),
-        ("use_linear_silu", False),
-    ):
-        c.require(key, implemented)
-    c.require("attention_bias", False)
-    norm, count, width = rms_norm(c), c.size("num_attention_heads"), c.size("head_dim")
-    rope, groups = Rope.of_heads(c, width), c.size("group_norm_size", default=1)
+@family("BailingMoeV2ForCausalLM", "BailingMoeForCausalLM", "BailingMoEForCausalLM", aliases=ALIASES)
+def bailing_v2(config: Config) -> Decoder:
+    config = config.with_defaults(topk_method="noaux_tc", use_routing_bias=False)
+    norm = rms_norm(config)
+    heads = Heads.read(config)
+    qk_norm = norm if config.flag("use_qk_norm", default=False) else None
+    output_bias = config.flag("use_bias", default=False)
+    qkv_bias = output_bias or config.flag("attention_bias", default=False)
 
     def attention(at: Weights) -> Block:
-        return mla(c, at, norm=lambda at, _: norm(at))
+        return gqa(config, at, qk_norm=qk_norm, qkv_bias=qkv_bias, output_bias=output_bias)
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        depth = i / max(c.stored_layers - 1, 1)  # deeper layers forget more slowly
-        limits = 1 - depth + 1e-5 if c.flag("lightning_layerwise_decay", default=True) else 1.0
-        mixer = (
-            Lightning(at / "self_attn", c.size("hidden_size"), Heads(count, count, width), rope, norm, groups, limits)
-            if _is_linear(c.with_defaults(layer_group_size=1), i)
-            else attention(at)
-        )
-        return pre_norm(at, norm, mixer, *ffn(c, i, at / "mlp"))
+        return pre_norm(at, norm, attention(at), *ffn(config, i, at / "mlp"))
 
-    name_map = WeightNameMap(RENAMES, [Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
+
+    qkv = Fused("query_key_value", {"q_proj": heads.count, "k_proj": heads.groups, "v_proj": heads.groups})
+    name_map = WeightNameMap(RENAMES, [qkv])
+    return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))
 
 
-@family("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
-def bailing_v3(c: Config) -> Decoder:
-    c = c.with_defaults(**V3_ROUTING, **expert_sizes(512, 768), n_group=8, topk_group=4)
-    c = c.with_defaults(rope_theta=6e6, first_k_dense_replace=2, layer_group_size=6)
-    c = c.with_defaults(linear_num_heads=c.size("num_attention_heads"), linear_head_dim=c.size("head_dim", default=128))
-    norm, full_rank = rms_norm(c), ("f", "g") if c.flag("no_kda_lora", default=True) else ()
-    floor = c.number("kda_lower_bound", default=-5.0) if c.flag("kda_safe_gate", default=True) else None
-    gating = c.choice("gated_attention_proj_granularity_type", ("head_wise", "element_wise"), default="head_wise")
+@family("BailingMoeV2_5ForCausalLM", aliases=ALIASES)
+def bailing_linear(config: Config) -> Decoder:
+    """Its linear layers are Lightning Attention."""
+    config = config.with_defaults(
+        head_dim=128,
+        rope_theta=6e5,
+        layer_group_size=1,
+        first_k_dense_replace=1,
+        n_shared_experts=1,
+        n_group=8,
+        topk_group=4,
+        topk_method="noaux_tc",
+        use_routing_bias=False,
+        norm_topk_prob=True,
+    )
+    config.require("use_qk_norm", True)
+    config.require("linear_rope", True)
+    config.require("linear_silu", False)
+    config.require("use_linear_silu", False)
+    config.require("attention_bias", False)
+    norm = rms_norm(config)
+    num_heads = config.size("num_attention_heads")
+    heads = Heads(num_heads, num_heads, config.size("head_dim"))
+    rope = Rope.of_heads(config, heads.width)
+    norm_groups = config.size("group_norm_size", default=1)
+    decays_by_layer = config.flag("lightning_layerwise_decay", default=True)
+
+    def lightning(i: int, at: Weights) -> Block:
+        depth = i / max(config.stored_layers - 1, 1)
+        slope_scale = 1 - depth + 1e-5 if decays_by_layer else 1.0  # deeper layers forget more slowly
+        return Lightning(at / "self_attn", config.size("hidden_size"), heads, rope, norm, norm_groups, slope_scale)
 
     def attention(at: Weights) -> Block:
-        return mla(c, at, gate=OutputGate(Direct(at / "self_attn.g_proj"), per_head=gating == "head_wise"))
+        return mla(config, at, norm=lambda at, width: norm(at))
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        mixer = kda(c, at, norm, floor, full_rank) if _is_linear(c, i) else attention(at)
-        terms = ffn_with_limits(c, i, at / "mlp") if is_sparse(c, i) else [dense(c, at / "mlp")]  # which never clips
-        return pre_norm(at, norm, mixer, *terms)
+        mixer = lightning(i, at) if _is_linear(config, i) else attention(at)
+        return pre_norm(at, norm, mixer, *ffn(config, i, at / "mlp"))
 
-    name_map = WeightNameMap(RENAMES, [KDA_CONVOLUTIONS])
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *sparse(c, at / "mlp")))
-    return Decoder(c, layer, norm, name_map=name_map, next_n=draft)
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
+
+    qkv = Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})
+    name_map = WeightNameMap(RENAMES, [qkv])
+    return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))
 
 
-def _is_linear(c: Config, i: int) -> bool:
-    """The last layer of each group is not."""
-    size = c.of_layer(i).size("layer_group_size", least=int(not c.is_list("layer_group_size")))
-    linear = size == 1 if c.is_list("layer_group_size") else (i + 1) % size > 0
-    return layer_is(c, i, "linear_attention", unlisted=linear)
+@family("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM", aliases=ALIASES)
+def bailing_v3(config: Config) -> Decoder:
+    """Its linear layers are KDA, and its MLA has an output gate."""
+    config = config.with_defaults(
+        rope_theta=6e6,
+        layer_group_size=6,
+        linear_num_heads=config.size("num_attention_heads"),
+        linear_head_dim=config.size("head_dim", default=128),
+        first_k_dense_replace=2,
+        n_routed_experts=512,
+        moe_intermediate_size=768,
+        n_shared_experts=1,
+        n_group=8,
+        topk_group=4,
+        routed_scaling_factor=2.5,
+        **SIGMOID_ROUTING,
+    )
+    norm = rms_norm(config)
+    full_rank = config.flag("no_kda_lora", default=True)
+    has_safe_gate = config.flag("kda_safe_gate", default=True)
+    lower_bound = config.number("kda_lower_bound", default=-5.0) if has_safe_gate else None
+    gating = config.choice("gated_attention_proj_granularity_type", ("head_wise", "element_wise"), default="head_wise")
+
+    def linear_attention(at: Weights) -> Block:
+        return kda(config, at, norm, lower_bound, full_rank_forget_gate=full_rank, full_rank_output_gate=full_rank)
+
+    def attention(at: Weights) -> Block:
+        gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=gating == "head_wise")
+        return mla(config, at, gate=gate)
+
+    def layer(i: int, at: Weights) -> list[Stage]:
+        mixer = linear_attention(at) if _is_linear(config, i) else attention(at)
+        if is_moe_layer(config, i):
+            return pre_norm(at, norm, mixer, *ffn_with_limits(config, i, at / "mlp"))
+        return pre_norm(at, norm, mixer, dense(config, at / "mlp"))  # a dense FFN never clamps
+
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
+
+    name_map = WeightNameMap([*RENAMES, *KDA_RENAMES], [KDA_CONVOLUTIONS])
+    return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))
+
+
+def _is_linear(config: Config, i: int) -> bool:
+    """All but the last layer of each group are. `layer_group_size` may also be a list, with 1 for a linear layer."""
+    if config.is_list("layer_group_size"):
+        is_linear = config.of_layer(i, "layer_group_size").size("layer_group_size", least=0) == 1
+    else:
+        is_linear = (i + 1) % config.size("layer_group_size") != 0
+    return layer_type(config, i, (LINEAR, FULL), default=LINEAR if is_linear else FULL) == LINEAR

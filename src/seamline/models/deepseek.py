@@ -1,37 +1,60 @@
-"""DeepSeek-V2 and V3, and the families with their layers: latent attention, then dense FFNs or experts."""
+"""DeepSeek-V2 and V3, and GLM-4-MoE-Lite, which has their layers: latent attention, then a dense FFN or experts."""
 
-from seamline.blocks.decoder import Decoder
+from seamline.blocks.block import Weights
+from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.models.drafts import next_n
-from seamline.models.experts import V3_ROUTING, expert_sizes, ffn, sparse
+from seamline.models.experts import SIGMOID_ROUTING, ffn, moe_ffn
 from seamline.models.layers import mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
 
 @family("DeepseekV2ForCausalLM")
-def deepseek_v2(c: Config) -> Decoder:
-    c.require("norm_topk_prob", False)  # its authors would then leave out the scale, and transformers would not
-    return _deepseek(c.with_defaults(q_lora_rank=1536, **expert_sizes(64, 1407), n_shared_experts=2))
+def deepseek_v2(config: Config) -> Decoder:
+    config.require("norm_topk_prob", False)  # its authors would then leave out the scale, and transformers would not
+    config = config.with_defaults(q_lora_rank=1536, n_routed_experts=64, moe_intermediate_size=1407, n_shared_experts=2)
+    return deepseek_decoder(config)
 
 
 @family("DeepseekV3ForCausalLM")
-def deepseek_v3(c: Config) -> Decoder:
-    c = c.with_defaults(**V3_ROUTING, **expert_sizes(256, 2048), q_lora_rank=1536)
-    return _deepseek(c.with_defaults(first_k_dense_replace=3, n_group=8, topk_group=4))
+def deepseek_v3(config: Config) -> Decoder:
+    config = config.with_defaults(
+        q_lora_rank=1536,
+        first_k_dense_replace=3,
+        n_routed_experts=256,
+        moe_intermediate_size=2048,
+        n_shared_experts=1,
+        n_group=8,
+        topk_group=4,
+        routed_scaling_factor=2.5,
+        **SIGMOID_ROUTING,
+    )
+    return deepseek_decoder(config)
 
 
 @family("Glm4MoeLiteForCausalLM")
-def glm4_moe_lite(c: Config) -> Decoder:
-    c = c.with_defaults(**expert_sizes(64, 1536), q_lora_rank=768, routed_scaling_factor=1.8, rms_norm_eps=1e-5)
-    return _deepseek(c.with_defaults(**V3_ROUTING, first_k_dense_replace=1))
+def glm4_moe_lite(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        q_lora_rank=768,
+        first_k_dense_replace=1,
+        n_routed_experts=64,
+        moe_intermediate_size=1536,
+        n_shared_experts=1,
+        routed_scaling_factor=1.8,
+        **SIGMOID_ROUTING,
+    )
+    return deepseek_decoder(config)
 
 
-@family("SarvamMLAForCausalLM")
-def sarvam_mla(c: Config) -> Decoder:
-    return _deepseek(c.with_defaults(**V3_ROUTING, **expert_sizes(128, 2048), first_k_dense_replace=1))
+def deepseek_decoder(config: Config, name_map: WeightNameMap | None = None) -> Decoder:
+    norm = rms_norm(config)
 
+    def layer(i: int, at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, mla(config, at), *ffn(config, i, at / "mlp"))
 
-def _deepseek(c: Config) -> Decoder:
-    norm = rms_norm(c)
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, mla(c, at), *sparse(c, at / "mlp")))
-    return Decoder(c, lambda i, at: pre_norm(at, norm, mla(c, at), *ffn(c, i, at / "mlp")), norm, next_n=draft)
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, mla(config, at), *moe_ffn(config, at / "mlp"))
+
+    return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))

@@ -9,60 +9,90 @@ from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import Read
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, dense, expert_sizes, ffn
+from seamline.models.experts import SIGMOID_ROUTING, dense, ffn
 from seamline.models.indexers import token_indexer
-from seamline.models.layers import layer_is, mla, pre_norm, rms_norm, window_of
+from seamline.models.layers import FULL, INDEXED, SLIDING, layer_type, mla, pre_norm, rms_norm, window_of
 from seamline.models.registry import family
 
-SHAPE = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+ALIASES = {
+    "sliding_window_size": "sliding_window",
+    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+    "shared_experts_intermediate_size": "shared_expert_intermediate_size",
+}
+
+MLA_KEYS = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
-@family("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration")
-def dots3(c: Config) -> Decoder:
-    c = c.with_defaults(
-        **SIGMOID_ROUTING, n_shared_experts=1, first_k_dense_replace=1, sliding_window=512, rope_theta=8e7
+@family("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration", aliases=ALIASES)
+def dots3(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        q_lora_rank=1024,
+        sliding_window=512,
+        rope_theta=8e7,
+        first_k_dense_replace=1,
+        n_routed_experts=256,
+        moe_intermediate_size=1536,
+        n_shared_experts=1,
+        shared_expert_intermediate_size=1536,
+        **SIGMOID_ROUTING,
     )
-    c = c.with_defaults(**expert_sizes(256, 1536), shared_expert_intermediate_size=1536, q_lora_rank=1024)
-    c.require("attention_gate_type", "headwise")
-    c.require("swa_attention_gate_type", "headwise")
-    hidden, norm, window = c.size("hidden_size"), rms_norm(c, eps=1e-5), window_of(c)
-    rescaled, any_slide = c.flag("apply_mla_qkv_lora_rescale", default=True), c.flag("use_sliding_window", default=True)
+    config.require("attention_gate_type", "headwise")
+    config.require("swa_attention_gate_type", "headwise")
+    hidden = config.size("hidden_size")
+    norm = rms_norm(config)
+    window = window_of(config)
+    rescales_latents = config.flag("apply_mla_qkv_lora_rescale", default=True)
+    uses_windows = config.flag("use_sliding_window", default=True)
+
+    def type_of(i: int) -> str:
+        slides = uses_windows and i >= 2 and i % 4 != 1
+        return layer_type(config, i, (SLIDING, FULL, INDEXED), default=SLIDING if slides else FULL)
 
     def latent_norm(at: Weights, width: int) -> Read:
-        return replace(norm(at), scale=(hidden / width) ** 0.5 if rescaled else 1.0)
+        scale = (hidden / width) ** 0.5 if rescales_latents else 1.0
+        return replace(norm(at), scale=scale)
 
-    def sliding_shape(i: int) -> Config:
-        listed = c.section("per_layer_config").section(*(f"{i:0{digits}}" for digits in (1, 2, 3)))
-        if c.has("per_layer_config"):
-            return c.replace(**{key: listed.size(key, default=c.size(key)) for key in SHAPE})
-        rotary = c.size("swa_head_dim", default=256) - c.size("swa_qk_nope_head_dim")
-        return c.replace(**{key: c.with_defaults(swa_qk_rope_head_dim=rotary).size(f"swa_{key}") for key in SHAPE})
-
-    def attention(own: Config, at: Weights, **options: Any) -> Block:
+    def gated_mla(layer_config: Config, at: Weights, **options: Any) -> Block:
         gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=True)
         rotary_norm = norm(at / "self_attn.k_rope_only_layernorm")
-        return mla(own, at, norm=latent_norm, rotary_norm=rotary_norm, gate=gate, **options)
+        return mla(layer_config, at, norm=latent_norm, rotary_norm=rotary_norm, gate=gate, **options)
 
-    def sliding(i: int, at: Weights) -> Block:
-        own = sliding_shape(i)
-        if not c.has("rope_parameters", "rope_scaling"):  # either then speaks for these layers too
-            own = own.replace(rope_theta=c.number("swa_rope_theta", default=5e4))
-        return attention(own.for_rope_of("sliding_attention"), at, window=window)
-
-    def slides(i: int) -> bool:
-        return layer_is(c, i, "sliding_attention", "indexed_attention", unlisted=any_slide and i >= 2 and i % 4 != 1)
-
-    def full(i: int, at: Weights) -> Block:
-        indexed = layer_is(c, i, "indexed_attention", unlisted=False)
-        sparse = c.flag("use_dsa", default=indexed or not c.has("per_layer_config"))
-        own = c.for_rope_of("indexed_attention" if sparse else "full_attention")
-        return attention(own, at, indexer=token_indexer(own, at) if sparse else None)
+    def attention(i: int, at: Weights) -> Block:
+        if type_of(i) == SLIDING:
+            return gated_mla(_sliding_config(config, i), at, window=window)
+        # Only a config that transformers wrote has `per_layer_config`, and only there does "full" mean dense.
+        sparse_by_default = type_of(i) == INDEXED or not config.has("per_layer_config")
+        if not config.flag("use_dsa", default=sparse_by_default):
+            return gated_mla(config.for_rope_of(FULL), at)
+        layer_config = config.for_rope_of(INDEXED)
+        return gated_mla(layer_config, at, indexer=token_indexer(layer_config, at))
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        return pre_norm(at, norm, (sliding if slides(i) else full)(i, at), *ffn(c, i, at / "mlp"))
+        return pre_norm(at, norm, attention(i, at), *ffn(config, i, at / "mlp"))
 
-    def draft(at: Weights) -> list[Stage]:
-        like = next(filter(slides, range(c.stored_layers)), c.stored_layers)
-        return pre_norm(at, norm, sliding(like, at), dense(c, at / "mlp"))
+    def draft_layer(at: Weights) -> list[Stage]:
+        """It has the shape of the first sliding layer."""
+        sliding_layers = (i for i in range(config.stored_layers) if type_of(i) == SLIDING)
+        first_sliding = next(sliding_layers, config.stored_layers)
+        mixer = gated_mla(_sliding_config(config, first_sliding), at, window=window)
+        return pre_norm(at, norm, mixer, dense(config, at / "mlp"))
 
-    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft, own_embedding=Weights("mtp.embed_tokens")))
+    draft = next_n(config, norm, draft_layer, own_embedding=Weights("mtp.embed_tokens"))
+    return Decoder(config, layer, norm, next_n=draft)
+
+
+def _sliding_config(config: Config, i: int) -> Config:
+    """The config with the sizes and the rope of sliding layer i in place of the other layers'."""
+    if config.has("per_layer_config"):
+        listed = config.section("per_layer_config").section(f"{i}", f"{i:02}", f"{i:03}")
+        sizes = {key: listed.size(key, default=config.size(key)) for key in MLA_KEYS}
+    else:
+        rotary_width = config.size("swa_head_dim", default=256) - config.size("swa_qk_nope_head_dim")
+        swa = config.with_defaults(swa_qk_rope_head_dim=rotary_width)
+        sizes = {key: swa.size(f"swa_{key}") for key in MLA_KEYS}
+
+    sliding = config.replace(**sizes)
+    if not config.has("rope_parameters", "rope_scaling"):  # either would speak for these layers too
+        sliding = sliding.replace(rope_theta=config.number("swa_rope_theta", default=5e4))
+    return sliding.for_rope_of(SLIDING)

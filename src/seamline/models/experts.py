@@ -13,98 +13,108 @@ from seamline.kernels.operands import Activation, Routing
 
 # DeepSeek-V3's, which most later families follow: sigmoid scores, a bias that steers the choice, weights that sum to 1.
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
-V3_ROUTING = SIGMOID_ROUTING | {"n_shared_experts": 1, "routed_scaling_factor": 2.5}
 
 
-def expert_sizes(count: int, width: int) -> dict[str, int]:
-    """For a family's defaults."""
-    return {"n_routed_experts": count, "moe_intermediate_size": width}
+def ffn(config: Config, i: int, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
+    """Layer i's FFN, dense or MoE as the config says, as the blocks whose outputs are summed."""
+    if is_moe_layer(config, i):
+        return moe_ffn(config, at, activation)
+    return [dense(config, at, activation)]
 
 
-def ffn(c: Config, i: int, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
-    return sparse(c, at, activation) if is_sparse(c, i) else [dense(c, at, activation)]
+def moe_ffn(config: Config, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
+    return [routed_experts(config, at, activation), *shared_experts(config, at, activation)]
 
 
-def sparse(c: Config, at: Weights, activation: Activation = SWIGLU) -> list[Block]:
-    return [routed(c, at, activation), *shared_expert(c, at, activation)]
+def ffn_with_limits(config: Config, i: int, at: Weights) -> list[Block]:
+    """Each layer has one SwiGLU limit for its routed experts, and one for the rest. They clamp after the SiLU."""
+    limits = config.of_layer(i, "swiglu_limits", "swiglu_limits_shared")
+    routed_activation = clamped_swiglu(limits, "swiglu_limits", after_silu=True)
+    shared_activation = clamped_swiglu(limits, "swiglu_limits_shared", after_silu=True)
+    if not is_moe_layer(config, i):
+        return [dense(config, at, shared_activation)]
+    return [routed_experts(config, at, routed_activation), *shared_experts(config, at, shared_activation)]
 
 
-def ffn_with_limits(c: Config, i: int, at: Weights) -> list[Block]:
-    """Each layer has one SwiGLU limit for its routed experts, and one for the rest. They clip after the SiLU."""
-    own, rest = (clipped(c.of_layer(i), key, after=True) for key in ("swiglu_limits", "swiglu_limits_shared"))
-    return [routed(c, at, own), *shared_expert(c, at, rest)] if is_sparse(c, i) else [dense(c, at, rest)]
-
-
-def is_sparse(c: Config, i: int) -> bool:
-    """Configs say it in many ways."""
-    own = c.of_layer(i)
-    if c.has("mlp_layer_types"):
-        return own.choice("mlp_layer_types", ("dense", "sparse")) == "sparse"
-    if c.is_list("moe_layers_enum"):
-        return i in c.sizes("moe_layers_enum")
-    if c.has("moe_layers_enum"):
-        return str(i) in map(str.strip, c.text("moe_layers_enum").split(","))
-    if c.is_list("moe_layer_freq"):
-        return own.flag("moe_layer_freq")
+def is_moe_layer(config: Config, i: int) -> bool:
+    """Configs say it in many ways. A list of layers wins over a rule."""
+    if config.has("mlp_layer_types"):
+        return config.of_layer(i, "mlp_layer_types").choice("mlp_layer_types", ("dense", "sparse")) == "sparse"
+    if config.is_list("moe_layers_enum"):
+        return i in config.sizes("moe_layers_enum")
+    if config.has("moe_layers_enum"):
+        listed = [entry.strip() for entry in config.text("moe_layers_enum").split(",")]
+        return str(i) in listed
+    if config.is_list("moe_layer_freq"):
+        return config.of_layer(i, "moe_layer_freq").flag("moe_layer_freq")
     return (
-        c.size("n_routed_experts", default=0, least=0) > 1
-        and i >= c.size("first_k_dense_replace", default=0, least=0)
-        and i % c.size("moe_layer_freq", default=1) == 0
-        and (i + 1) % c.size("decoder_sparse_step", default=1) == 0
-        and i not in c.sizes("mlp_only_layers", default=())
+        config.size("n_routed_experts", default=0, least=0) > 1
+        and i >= config.size("first_k_dense_replace", default=0, least=0)
+        and i % config.size("moe_layer_freq", default=1) == 0
+        and (i + 1) % config.size("decoder_sparse_step", default=1) == 0
+        and i not in config.sizes("mlp_only_layers", default=())
     )
 
 
-def dense(c: Config, at: Weights, activation: Activation = SWIGLU) -> MLP:
-    return MLP(at, c.size("hidden_size"), c.size("dense_intermediate_size", "intermediate_size"), activation)
+def dense(config: Config, at: Weights, activation: Activation = SWIGLU) -> MLP:
+    width = config.size("dense_intermediate_size", "intermediate_size")
+    return MLP(at, config.size("hidden_size"), width, activation)
 
 
-def routed(c: Config, at: Weights, activation: Activation = SWIGLU) -> MoE:
-    width = c.size("moe_intermediate_size", "intermediate_size")
-    return MoE(at, c.size("hidden_size"), width, router_of(c, at / "gate"), activation)
+def routed_experts(config: Config, at: Weights, activation: Activation = SWIGLU) -> MoE:
+    width = config.size("moe_intermediate_size", "intermediate_size")
+    return MoE(at, config.size("hidden_size"), width, router_of(config, at / "gate"), activation)
 
 
-def shared_expert(c: Config, at: Weights, activation: Activation = SWIGLU, gate: Weights | None = None) -> list[Block]:
-    """All shared experts as one, if there are any."""
-    each = c.size("shared_expert_intermediate_size", "moe_intermediate_size", "intermediate_size", least=0)
-    width = each * c.size("n_shared_experts", default=int(c.has("shared_expert_intermediate_size")), least=0)
-    shared = SharedExpert(at / "shared_experts", c.size("hidden_size"), width, activation, output_gate=gate)
-    return [shared] if width else []
+def shared_experts(
+    config: Config, at: Weights, activation: Activation = SWIGLU, gate: Weights | None = None
+) -> list[Block]:
+    """All shared experts as one wide MLP, or no block if there are none."""
+    expert_width = config.size("shared_expert_intermediate_size", "moe_intermediate_size", "intermediate_size", least=0)
+    default_count = 1 if config.has("shared_expert_intermediate_size") else 0
+    width = expert_width * config.size("n_shared_experts", default=default_count, least=0)
+    if width == 0:
+        return []
+    return [SharedExpert(at / "shared_experts", config.size("hidden_size"), width, activation, output_gate=gate)]
 
 
-def router_of(c: Config, at: Weights, bias: str = "e_score_correction_bias") -> Router:
-    method = c.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), default="greedy")
-    steered = c.flag("use_routing_bias", default=method == "noaux_tc")
-    groups = 1 if method == "greedy" else c.size("n_group", default=1, least=0) or 1
+def router_of(config: Config, at: Weights, bias_name: str = "e_score_correction_bias") -> Router:
+    method = config.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), default="greedy")
+    has_bias = config.flag("use_routing_bias", default=method == "noaux_tc")
+    num_groups = 1 if method == "greedy" else config.size("n_group", default=1, least=0)
+    is_grouped = num_groups > 1
     routing = Routing(
-        c.size("num_experts_per_tok"),
-        c.choice("scoring_func", ("softmax", "sigmoid"), default="softmax"),
-        groups=groups,
-        top_groups=c.size("topk_group") if groups > 1 else 1,
-        group_best=2 if steered and groups > 1 else 1,
-        renormalize=c.flag("norm_topk_prob", default=False),
-        scale=c.number("routed_scaling_factor", default=1.0),
+        config.size("num_experts_per_tok"),
+        config.choice("scoring_func", ("softmax", "sigmoid"), default="softmax"),
+        groups=num_groups if is_grouped else 1,
+        top_groups=config.size("topk_group") if is_grouped else 1,
+        group_best=2 if is_grouped and has_bias else 1,
+        renormalize=config.flag("norm_topk_prob", default=False),
+        scale=config.number("routed_scaling_factor", default=1.0),
     )
-    cap = c.number("moe_router_logit_softcapping", default=0.0)
-    return Router(at, c.size("n_routed_experts"), routing, at / bias if steered else None, cap)
+    bias = at / bias_name if has_bias else None
+    softcap = config.number("moe_router_logit_softcapping", default=0.0)
+    return Router(at, config.size("n_routed_experts"), routing, bias, softcap)
 
 
-def clipped(c: Config, key: str, *, after: bool = False) -> Activation:
+def clamped_swiglu(config: Config, key: str, *, after_silu: bool = False) -> Activation:
     """SwiGLU, with the limit that `key` gives unless that is 0."""
-    limit = c.number(key, default=0.0)
-    return Activation(limit=limit, limit_after=after) if limit > 0 else SWIGLU
+    limit = config.number(key, default=0.0)
+    return Activation(limit=limit, limit_after=after_silu) if limit > 0 else SWIGLU
 
 
-def latent_stages(
+def latent_moe_stages(
     read: Read,
     moe: MoE,
     shared: Sequence[Block],
-    widen: Weights,
+    up_proj: Weights,
     norm: Read | None = None,
     update: Update | None = None,
 ) -> list[Stage]:
     """Latent experts' sum must be complete before it is normed and widened, so that is a stage of its own."""
+    latent_width = moe.outer
+    late_shared = [Late(block, stages=1) for block in shared]  # they are as wide as the model, so they join afterwards
     return [
-        Stage(read, moe, *(Late(block, stages=1) for block in shared), update=SetAside(moe.outer)),
-        Stage(ReadAside(moe.outer, norm), Widening(widen, moe.hidden, moe.outer), update=update),
+        Stage(read, moe, *late_shared, update=SetAside(latent_width)),
+        Stage(ReadAside(latent_width, norm), Widening(up_proj, moe.hidden, latent_width), update=update),
     ]

@@ -1,6 +1,7 @@
 """Falcon-H1: attention and Mamba-2 side by side on one input, then SwiGLU, with a multiplier on nearly everything."""
 
-from functools import partial
+import math
+from dataclasses import replace
 
 from seamline.blocks.attention import Attention
 from seamline.blocks.block import Weights
@@ -8,71 +9,80 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.mamba import Mamba2
 from seamline.blocks.mlp import MLP
-from seamline.blocks.norm import RMSNorm
-from seamline.blocks.rope import Rope
 from seamline.blocks.rules import Add
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
+from seamline.models.experts import dense
+from seamline.models.layers import gqa, rms_norm
 from seamline.models.registry import family
 
 
 @family("FalconH1ForCausalLM")
-def falcon_h1(c: Config) -> Decoder:
-    c = c.with_defaults(num_key_value_heads=8, mamba_d_ssm=1024)
-    c.require("attn_layer_indices")
-    c.require("mamba_use_mlp", True)
-    hidden, heads, eps = c.size("hidden_size"), Heads.read(c), c.number("rms_norm_eps", default=1e-5)
-    norm, rope = partial(RMSNorm, eps=eps), Rope.of_heads(c, heads.width)
-    bias = c.flag("attention_bias", default=False)
-
-    def multiplier(name: str) -> float:
-        return c.number(f"{name}_multiplier", default=1.0)
-
-    def multipliers(name: str, count: int) -> tuple[float, ...]:
-        values = c.numbers(f"{name}_multipliers", default=(1.0,) * count)
-        if len(values) != count:
-            raise CheckpointError(f"The config's {name}_multipliers must list {count} numbers. Correct config.json.")
-        return values
-
-    attention = partial(
-        Attention,
-        scale=multiplier("key") * heads.width**-0.5,
-        qkv_bias=bias,
-        output_bias=bias,
-        input_scale=multiplier("attention_in"),
-        output_scale=multiplier("attention_out"),
-    )
-    inner, count = c.size("mamba_d_ssm", default=c.size("mamba_expand", default=2) * hidden), c.size("mamba_n_heads")
-    c.require("mamba_d_head", "auto", inner // count)
-    mamba = partial(
-        Mamba2,
-        heads=Heads(count, c.size("mamba_n_groups", default=1), inner // count),
-        state_size=c.size("mamba_d_state"),
-        taps=c.size("mamba_d_conv", default=4),
-        norm_eps=eps if c.flag("mamba_rms_norm", default=False) else None,
-        norm_before_gate=c.flag("mamba_norm_before_gate", default=True),
-        conv_bias=c.flag("mamba_conv_bias", default=True),
-        input_bias=c.flag("mamba_proj_bias", default=False),
-        output_bias=c.flag("projectors_bias", default=False),
-        dt_limits=c.interval("time_step_limit", default=(0.0, float("inf"))),
-        input_scale=multiplier("ssm_in"),
-        part_scales=multipliers("ssm", 5),
-        output_scale=multiplier("ssm_out"),
-    )
-    gate, down = multipliers("mlp", 2)
-    ffn = partial(MLP, bias=c.flag("mlp_bias", default=False), gate_scale=gate, output_scale=down)
+def falcon_h1(config: Config) -> Decoder:
+    config = config.with_defaults(rms_norm_eps=1e-5, num_key_value_heads=8, mamba_d_ssm=1024)
+    config.require("attn_layer_indices")
+    config.require("mamba_use_mlp", True)
+    norm = rms_norm(config)
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        mixers = attention(at / "self_attn", hidden, heads, rope), mamba(at / "mamba", hidden)
         return [
-            Stage(norm(at / "input_layernorm"), *mixers),
-            Stage(norm(at / "pre_ff_layernorm"), ffn(at / "feed_forward", hidden, c.size("intermediate_size"))),
+            Stage(norm(at / "input_layernorm"), _attention(config, at), _mamba(config, at / "mamba")),
+            Stage(norm(at / "pre_ff_layernorm"), _mlp(config, at / "feed_forward")),
         ]
 
     return Decoder(
-        c,
+        config,
         layer,
-        lambda at: norm(Weights("model.final_layernorm")),
-        embedding=Add(multiplier("embedding")),
-        logit_scale=multiplier("lm_head"),
+        lambda _: norm(Weights("model.final_layernorm")),
+        embedding=Add(config.number("embedding_multiplier", default=1.0)),
+        logit_scale=config.number("lm_head_multiplier", default=1.0),
     )
+
+
+def _attention(config: Config, at: Weights) -> Attention:
+    head_width = Heads.read(config).width
+    return gqa(
+        config,
+        at,
+        scale=config.number("key_multiplier", default=1.0) * head_width**-0.5,
+        input_scale=config.number("attention_in_multiplier", default=1.0),
+        output_scale=config.number("attention_out_multiplier", default=1.0),
+    )
+
+
+def _mamba(config: Config, at: Weights) -> Mamba2:
+    hidden = config.size("hidden_size")
+    inner_width = config.size("mamba_d_ssm", default=config.size("mamba_expand", default=2) * hidden)
+    num_heads = config.size("mamba_n_heads")
+    head_width = inner_width // num_heads
+    config.require("mamba_d_head", "auto", head_width)
+    has_norm = config.flag("mamba_rms_norm", default=False)
+    return Mamba2(
+        at,
+        hidden,
+        Heads(num_heads, config.size("mamba_n_groups", default=1), head_width),
+        state_size=config.size("mamba_d_state"),
+        taps=config.size("mamba_d_conv", default=4),
+        norm_eps=config.number("rms_norm_eps") if has_norm else None,
+        norm_before_gate=config.flag("mamba_norm_before_gate", default=True),
+        conv_bias=config.flag("mamba_conv_bias", default=True),
+        input_bias=config.flag("mamba_proj_bias", default=False),
+        output_bias=config.flag("projectors_bias", default=False),
+        dt_limits=config.interval("time_step_limit", default=(0.0, math.inf)),
+        input_scale=config.number("ssm_in_multiplier", default=1.0),
+        part_scales=_multipliers(config, "ssm_multipliers", count=5),
+        output_scale=config.number("ssm_out_multiplier", default=1.0),
+    )
+
+
+def _mlp(config: Config, at: Weights) -> MLP:
+    gate_scale, output_scale = _multipliers(config, "mlp_multipliers", count=2)
+    bias = config.flag("mlp_bias", default=False)
+    return replace(dense(config, at), bias=bias, gate_scale=gate_scale, output_scale=output_scale)
+
+
+def _multipliers(config: Config, key: str, count: int) -> tuple[float, ...]:
+    multipliers = config.numbers(key, default=(1.0,) * count)
+    if len(multipliers) != count:
+        raise CheckpointError(f"The config's {key} must list {count} numbers. Correct config.json.")
+    return multipliers

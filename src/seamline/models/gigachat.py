@@ -1,68 +1,83 @@
-"""GigaChat 3.5: gated delta nets and gated MLA, DeepSeek-V3's experts, and a gated norm on both sides of each stage."""
+"""GigaChat 3.5: Gated DeltaNet and gated MLA, DeepSeek-V3's experts, and a gated norm on both sides of each stage."""
 
 from dataclasses import replace
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
-from seamline.blocks.norm import GatedNorm
+from seamline.blocks.norm import GatedNorm, RMSNorm
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.rules import NormThenAdd, Read
 from seamline.checkpoint.config import Config
-from seamline.models.delta_nets import gated_delta_net, gated_delta_spelling
+from seamline.models.delta_nets import gated_delta_net, gated_delta_net_names
 from seamline.models.drafts import next_n
-from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, ffn, sparse
-from seamline.models.layers import layer_is, mla, rms_norm
+from seamline.models.experts import SIGMOID_ROUTING, clamped_swiglu, dense, ffn, moe_ffn
+from seamline.models.layers import FULL, LINEAR, layer_type, mla, rms_norm
 from seamline.models.registry import family
 
 NORM_BOTTLENECK = 16  # no config key holds it
 
+# What each kind of norm adds to its stored weights.
+NORM_OFFSETS = {"ZeroCenteredGatedNorm": 1.0, "GatedNorm": 0.0}
+DELTA_NET_NORM_OFFSETS = {"gated_rmsnorm_sigmoid": 0.0, "gated_rmsnorm_sigmoid_zero_centered": 1.0}
+
 
 @family("GigaChat35ForCausalLM")
-def gigachat35(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=2, routed_scaling_factor=2.5, first_k_dense_replace=1)
-    c = c.with_defaults(rope_theta=1e5, rms_norm_eps=1e-6)
-    c.require("layernorm_type", "pre_post")
-    c.require("output_gate_type", "sigmoid")
-    c.require("linear_attn_o_norm_eps", c.number("rms_norm_eps"))
-    hidden, activation = c.size("hidden_size"), clipped(c, "swiglu_limit")
-    kind = c.choice("norm_type", ("ZeroCenteredGatedNorm", "GatedNorm"), default="ZeroCenteredGatedNorm")
-    gating = ("gated_rmsnorm_sigmoid", "gated_rmsnorm_sigmoid_zero_centered")
-    output_norm = rms_norm(c, offset=c.choice("linear_gating_type", gating, default=gating[0]) == gating[1])
+def gigachat35(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-6,
+        rope_theta=1e5,
+        first_k_dense_replace=1,
+        n_shared_experts=2,
+        routed_scaling_factor=2.5,
+        **SIGMOID_ROUTING,
+    )
+    config.require("layernorm_type", "pre_post")
+    config.require("output_gate_type", "sigmoid")
+    config.require("linear_attn_o_norm_eps", config.number("rms_norm_eps"))
+    hidden = config.size("hidden_size")
+    activation = clamped_swiglu(config, "swiglu_limit")
+    norm_type = config.choice("norm_type", NORM_OFFSETS, default="ZeroCenteredGatedNorm")
+    ungated_norm = rms_norm(config, offset=NORM_OFFSETS[norm_type])
+    gating_weight = config.number("layernorm_gating_weight", default=2.0)
+    delta_net_gating = config.choice("linear_gating_type", DELTA_NET_NORM_OFFSETS, default="gated_rmsnorm_sigmoid")
 
     def norm(at: Weights, scale: float = 1.0) -> Read:
-        plain = rms_norm(c, offset=kind == "ZeroCenteredGatedNorm")(at)
-        return GatedNorm(
-            replace(plain, scale=scale * c.number("layernorm_gating_weight", default=2.0)), NORM_BOTTLENECK
-        )
+        return GatedNorm(replace(ungated_norm(at), scale=scale * gating_weight), NORM_BOTTLENECK)
 
-    def mixer(i: int, at: Weights) -> Block:
-        attends = i in c.sizes("full_attention_layers", default=())
-        if layer_is(c, i, "linear_attention", unlisted=not attends):
-            scale = c.number("linear_sigmoid_gate_scale", default=2.0)
-            return gated_delta_net(c, at, lambda at: replace(output_norm(at), scale=scale), gate="sigmoid")
-        return attention(at)
+    def latent_norm(at: Weights, width: int) -> Read:
+        is_rescaled = config.flag("use_mla_scaling_factor", default=True)
+        return norm(at, scale=(hidden / width) ** 0.5 if is_rescaled else 1.0)
+
+    def delta_net_norm(at: Weights) -> RMSNorm:
+        unscaled = rms_norm(config, offset=DELTA_NET_NORM_OFFSETS[delta_net_gating])
+        return replace(unscaled(at), scale=config.number("linear_sigmoid_gate_scale", default=2.0))
 
     def attention(at: Weights) -> Block:
-        power = 0.5 if c.flag("use_mla_scaling_factor", default=True) else 0.0
-        gate = OutputGate(Direct(at / "self_attn.gate_proj")) if c.flag("gated_attention", default=True) else None
-        return mla(c, at, norm=lambda at, width: norm(at, (hidden / width) ** power), gate=gate)
+        is_gated = config.flag("gated_attention", default=True)
+        gate = OutputGate(Direct(at / "self_attn.gate_proj")) if is_gated else None
+        return mla(config, at, norm=latent_norm, gate=gate)
 
-    def stages(at: Weights, mixer: Block, *terms: Block) -> list[Stage]:
-        after_mixer, after_ffn = (
-            NormThenAdd(norm(at / f"post_{name}_layernorm")) for name in ("self_attn", "feedforward")
-        )
+    def mixer(i: int, at: Weights) -> Block:
+        default = FULL if i in config.sizes("full_attention_layers", default=()) else LINEAR
+        if layer_type(config, i, (LINEAR, FULL), default) == LINEAR:
+            return gated_delta_net(config, at, delta_net_norm, gate_function="sigmoid")
+        return attention(at)
+
+    def sandwich_norm(at: Weights, mixer: Block, *ffn_blocks: Block) -> list[Stage]:
+        mixer_update = NormThenAdd(norm(at / "post_self_attn_layernorm"))
+        ffn_update = NormThenAdd(norm(at / "post_feedforward_layernorm"))
         return [
-            Stage(norm(at / "input_layernorm"), mixer, update=after_mixer),
-            Stage(norm(at / "post_attention_layernorm"), *terms, update=after_ffn),
+            Stage(norm(at / "input_layernorm"), mixer, update=mixer_update),
+            Stage(norm(at / "post_attention_layernorm"), *ffn_blocks, update=ffn_update),
         ]
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        return stages(at, mixer(i, at), *ffn(c, i, at / "mlp", activation))
+        return sandwich_norm(at, mixer(i, at), *ffn(config, i, at / "mlp", activation))
 
-    def draft(at: Weights) -> list[Stage]:
-        if c.flag("nextn_is_sparse", default=False):
-            return stages(at, attention(at), *sparse(c, at / "mlp", activation))
-        return stages(at, attention(at), dense(c, at / "mlp", activation))
+    def draft_layer(at: Weights) -> list[Stage]:
+        if config.flag("nextn_is_sparse", default=False):
+            return sandwich_norm(at, attention(at), *moe_ffn(config, at / "mlp", activation))
+        return sandwich_norm(at, attention(at), dense(config, at / "mlp", activation))
 
-    name_map = gated_delta_spelling(c)
-    return Decoder(c, layer, norm, name_map=name_map, next_n=next_n(c, norm, draft))
+    name_map = gated_delta_net_names(config)
+    return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))

@@ -4,23 +4,33 @@ from seamline.blocks.block import Weights
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
-from seamline.models.experts import V3_ROUTING, expert_sizes, ffn, sparse
+from seamline.models.experts import SIGMOID_ROUTING, ffn, moe_ffn
 from seamline.models.indexers import reuses_indices, token_indexer
-from seamline.models.layers import layer_kind, mla, pre_norm, rms_norm
+from seamline.models.layers import INDEXED, layer_type, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
 
 @family("GlmMoeDsaForCausalLM")
-def glm_moe_dsa(c: Config) -> Decoder:
-    c = c.with_defaults(**V3_ROUTING, **expert_sizes(256, 2048), q_lora_rank=2048, first_k_dense_replace=3)
-    norm = rms_norm(c, eps=1e-5)
+def glm_moe_dsa(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        q_lora_rank=2048,
+        first_k_dense_replace=3,
+        n_routed_experts=256,
+        moe_intermediate_size=2048,
+        n_shared_experts=1,
+        routed_scaling_factor=2.5,
+        **SIGMOID_ROUTING,
+    )
+    norm = rms_norm(config)
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        layer_kind(c, i, "indexed_attention")
-        attention = mla(c, at, indexer=token_indexer(c, at), reuses_indices=reuses_indices(c, i))
-        return pre_norm(at, norm, attention, *ffn(c, i, at / "mlp"))
+        layer_type(config, i, (INDEXED,), default=INDEXED)  # refuses any other
+        attention = mla(config, at, indexer=token_indexer(config, at), reuses_indices=reuses_indices(config, i))
+        return pre_norm(at, norm, attention, *ffn(config, i, at / "mlp"))
 
-    def draft(at: Weights) -> list[Stage]:
-        return pre_norm(at, norm, mla(c, at, indexer=token_indexer(c, at)), *sparse(c, at / "mlp"))
+    def draft_layer(at: Weights) -> list[Stage]:
+        attention = mla(config, at, indexer=token_indexer(config, at))
+        return pre_norm(at, norm, attention, *moe_ffn(config, at / "mlp"))
 
-    return Decoder(c, layer, norm, next_n=next_n(c, norm, draft))
+    return Decoder(config, layer, norm, next_n=next_n(config, norm, draft_layer))

@@ -1,4 +1,4 @@
-"""Hunyuan-V4: gated sparse attention with sinks, on four residual streams that each stay themselves (iHC)."""
+"""Hunyuan-V4: gated sparse attention with sinks, on four residual streams that never mix (iHC)."""
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Stage
@@ -8,12 +8,19 @@ from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.models.drafts import MTP, next_n
-from seamline.models.experts import SIGMOID_ROUTING, clipped, dense, expert_sizes, is_sparse, routed, shared_expert
+from seamline.models.experts import (
+    SIGMOID_ROUTING,
+    clamped_swiglu,
+    dense,
+    is_moe_layer,
+    routed_experts,
+    shared_experts,
+)
 from seamline.models.indexers import reuses_indices, token_indexer
-from seamline.models.layers import hyper_layer, layer_kind, mla, pre_norm, rms_norm
+from seamline.models.layers import INDEXED, hyper_pre_norm, layer_type, mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
-SPELLING = WeightNameMap(
+NAME_MAP = WeightNameMap(
     [
         (r"\.hc_pre\.", "."),  # which `save_pretrained` writes in other places than the authors do
         (r"\.hc_attn_layer\.hc_", ".attn_hc."),
@@ -27,36 +34,59 @@ SPELLING = WeightNameMap(
 
 
 @family("HYV4ForCausalLM")
-def hunyuan_v4(c: Config) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, n_shared_experts=1, routed_scaling_factor=2.827, first_k_dense_replace=1)
-    c = c.with_defaults(rms_norm_eps=1e-5, swiglu_limit=10.0, index_topk_freq=4, index_skip_topk_offset=2)
-    c = c.with_defaults(**expert_sizes(256, 768), q_lora_rank=1536)
-    c.require("enable_ihc", True)
-    norm, eps, activation = rms_norm(c), c.number("hc_eps", default=1e-6), clipped(c, "swiglu_limit")
-    hyper = Hyper(c.size("hc_mult", default=4), eps, c.number("hc_magnitude", default=2.0), output_eps=eps)
-    per_head = c.choice("gating_type", ("elementwise", "headwise"), default="elementwise") == "headwise"
+def hunyuan_v4(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        q_lora_rank=1536,
+        index_topk_freq=4,
+        index_skip_topk_offset=2,
+        swiglu_limit=10.0,
+        first_k_dense_replace=1,
+        n_routed_experts=256,
+        moe_intermediate_size=768,
+        n_shared_experts=1,
+        routed_scaling_factor=2.827,
+        **SIGMOID_ROUTING,
+    )
+    config.require("enable_ihc", True)
+    norm = rms_norm(config)
+    routed_activation = clamped_swiglu(config, "swiglu_limit")  # no other FFN clamps
+    num_streams = config.size("hc_mult", default=4)
+    hyper_eps = config.number("hc_eps", default=1e-6)
+    hyper = Hyper(num_streams, hyper_eps, config.number("hc_magnitude", default=2.0), output_eps=hyper_eps)
+    gating = config.choice("gating_type", ("elementwise", "headwise"), default="elementwise")
 
     def attention(at: Weights, reuses: bool = False) -> Block:
-        gate = OutputGate(Direct(at / "self_attn.gate_proj"), per_head=per_head)
+        gate = OutputGate(Direct(at / "self_attn.gate_proj"), per_head=gating == "headwise")
         return mla(
-            c,
+            config,
             at,
-            gate=gate if c.flag("gated_mla", default=True) else None,
-            sinks=c.flag("learnable_sink", default=True),
-            indexer=token_indexer(c, at, eps=c.number("rms_norm_eps"), rope_last=True),
+            gate=gate if config.flag("gated_mla", default=True) else None,
+            sinks=config.flag("learnable_sink", default=True),
+            indexer=token_indexer(config, at, eps=config.number("rms_norm_eps"), rope_last=True),
             reuses_indices=reuses,
         )
 
     def experts(at: Weights) -> list[Block]:
-        return [routed(c, at / "mlp", activation), *shared_expert(c, at / "mlp")]  # only the routed ones clip
+        return [routed_experts(config, at / "mlp", routed_activation), *shared_experts(config, at / "mlp")]
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        layer_kind(c, i, "indexed_attention")
-        terms = experts(at) if is_sparse(c, i) else [dense(c, at / "mlp")]
-        return hyper_layer(at, hyper, norm, attention(at, reuses_indices(c, i)), *terms)
+        layer_type(config, i, (INDEXED,), default=INDEXED)  # refuses any other
+        mixer = attention(at, reuses_indices(config, i))
+        ffn_blocks = experts(at) if is_moe_layer(config, i) else [dense(config, at / "mlp")]
+        return hyper_pre_norm(at, hyper, norm, mixer, *ffn_blocks)
 
-    def merge(at: Weights) -> Read:
+    def merge_streams(at: Weights) -> Read:
         return HyperRead(Weights("model.hc_head"), hyper, norm(at), last=True)
 
-    draft = next_n(c, norm, lambda at: pre_norm(at, norm, attention(at), *experts(at)), at=MTP)
-    return Decoder(c, layer, merge, embedding=Add(into=range(hyper.streams)), name_map=SPELLING, next_n=draft)
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, attention(at), *experts(at))
+
+    return Decoder(
+        config,
+        layer,
+        merge_streams,
+        embedding=Add(into=range(num_streams)),
+        name_map=NAME_MAP,
+        next_n=next_n(config, norm, draft_layer, at=MTP),
+    )

@@ -1,4 +1,8 @@
-"""Kimi-Linear: KDA, and MLA without rope. Kimi-K3 adds latent experts, and attention over the residual's past."""
+"""Kimi-Linear: KDA, and MLA without rope. Kimi-K3 adds latent experts, and attention residuals.
+
+With attention residuals, the residual keeps one stream for the embedding and one for each block of layers. A stage
+attends over those streams to make its input, and adds its output to the newest.
+"""
 
 import math
 from dataclasses import replace
@@ -10,78 +14,120 @@ from seamline.blocks.mla import LATENT_EPS
 from seamline.blocks.mlp import SWIGLU
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import Direct, OutputGate
-from seamline.blocks.rules import Add, Read
+from seamline.blocks.rules import Add, Read, Update
 from seamline.blocks.streams import SnapshotRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.kernels.operands import Activation
-from seamline.models.delta_nets import KDA_CONVOLUTIONS, kda, kda_heads
-from seamline.models.experts import SIGMOID_ROUTING, expert_sizes, ffn, is_sparse, latent_stages, routed, shared_expert
-from seamline.models.layers import layer_is, mla, rms_norm
+from seamline.models.delta_nets import KDA_CONVOLUTIONS, KDA_RENAMES, kda, kda_heads
+from seamline.models.experts import (
+    SIGMOID_ROUTING,
+    ffn,
+    is_moe_layer,
+    latent_moe_stages,
+    routed_experts,
+    shared_experts,
+)
+from seamline.models.layers import FULL, LINEAR, layer_type, mla, rms_norm
+from seamline.models.mistral import MIXTRAL_RENAMES
 from seamline.models.registry import family
 
-
-@family("KimiLinearForCausalLM")
-def kimi_linear(c: Config) -> Decoder:
-    c = c.with_defaults(rms_norm_eps=1e-5, first_k_dense_replace=1, n_shared_experts=1, routed_scaling_factor=2.446)
-    c = c.with_defaults(**expert_sizes(256, 1024))
-    return _kimi(c, latent_eps=LATENT_EPS, kda_eps=c.number("rms_norm_eps"))
-
-
-@family("KimiK3ForConditionalGeneration", "KimiK3LinearForCausalLM")
-def kimi_k3(c: Config) -> Decoder:
-    return _kimi(c, latent_eps=c.number("rms_norm_eps", default=1e-6), kda_eps=1e-5)
+ALIASES = {
+    "num_experts_per_token": "num_experts_per_tok",
+    "num_shared_experts": "n_shared_experts",
+    "num_expert_group": "n_group",
+    "moe_renormalize": "norm_topk_prob",
+    "moe_router_activation_func": "scoring_func",
+}
 
 
-def _kimi(c: Config, latent_eps: float, kda_eps: float) -> Decoder:
-    c = c.with_defaults(**SIGMOID_ROUTING, mla_use_nope=True)
-    c.require("mla_use_nope", True)
-    norm, linear, activation = rms_norm(c), c.section("linear_attn_config"), _activation(c)
-    block = c.size("attn_res_block_size", default=0, least=0)
+@family("KimiLinearForCausalLM", aliases=ALIASES)
+def kimi_linear(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        mla_use_nope=True,
+        first_k_dense_replace=1,
+        n_routed_experts=256,
+        moe_intermediate_size=1024,
+        n_shared_experts=1,
+        routed_scaling_factor=2.446,
+        **SIGMOID_ROUTING,
+    )
+    return _decoder(config, latent_eps=LATENT_EPS, kda_eps=config.number("rms_norm_eps"))
 
-    def snapshots(layers: int) -> int:
+
+@family("KimiK3ForConditionalGeneration", "KimiK3LinearForCausalLM", aliases=ALIASES)
+def kimi_k3(config: Config) -> Decoder:
+    config = config.with_defaults(rms_norm_eps=1e-6, mla_use_nope=True, **SIGMOID_ROUTING)
+    return _decoder(config, latent_eps=config.number("rms_norm_eps"), kda_eps=1e-5)
+
+
+def _decoder(config: Config, latent_eps: float, kda_eps: float) -> Decoder:
+    config.require("mla_use_nope", True)
+    norm = rms_norm(config)
+    activation = _activation(config)
+    kda_config = config.section("linear_attn_config")
+    block_size = config.size("attn_res_block_size", default=0, least=0)  # 0 is a plain residual
+
+    def streams_after(num_layers: int) -> int:
         """The embedding, and one sum of outputs for each block of layers that has begun. The last still grows."""
-        return 1 + -(-layers // block) if block else 1
+        return 1 + math.ceil(num_layers / block_size) if block_size else 1
 
-    def read(owner: Weights, name: str, streams: int, then: Weights) -> Read:
-        scoring = norm(owner / f"{name}_res_norm"), owner / f"{name}_res_proj"
-        return SnapshotRead(streams, *scoring, norm(then)) if block else norm(then)
+    def read(owner: Weights, name: str, num_streams: int, norm_at: Weights) -> Read:
+        if not block_size:
+            return norm(norm_at)
+        return SnapshotRead(num_streams, norm(owner / f"{name}_res_norm"), owner / f"{name}_res_proj", norm(norm_at))
 
-    def mixer(i: int, at: Weights) -> Block:
-        recurs = i + 1 in linear.sizes("kda_layers") if linear.has("kda_layers") else i == 0 or i % 4 > 0
-        if layer_is(c, i, "linear_attention", unlisted=recurs):
-            floor = linear.number("gate_lower_bound") if linear.has("gate_lower_bound") else None
-            full_rank = ("g",) if linear.flag("use_full_rank_gate", default=False) else ()
-            return kda(c, at, partial(RMSNorm, eps=kda_eps), floor, full_rank)
-        gate = OutputGate(Direct(at / "self_attn.g_proj")) if c.flag("mla_use_output_gate", default=False) else None
-        return mla(c, at, norm=lambda at, _: RMSNorm(at, latent_eps), gate=gate)
+    def linear_attention(at: Weights) -> Block:
+        lower_bound = kda_config.number("gate_lower_bound") if kda_config.has("gate_lower_bound") else None
+        full_rank = kda_config.flag("use_full_rank_gate", default=False)
+        return kda(config, at, partial(RMSNorm, eps=kda_eps), lower_bound, full_rank_output_gate=full_rank)
+
+    def attention(at: Weights) -> Block:
+        is_gated = config.flag("mla_use_output_gate", default=False)
+        gate = OutputGate(Direct(at / "self_attn.g_proj")) if is_gated else None
+        return mla(config, at, norm=lambda at, width: RMSNorm(at, latent_eps), gate=gate)
+
+    def ffn_stages(i: int, at: Weights, ffn_read: Read, update: Update) -> list[Stage]:
+        if not is_moe_layer(config, i) or not config.has("routed_expert_hidden_size"):
+            return [Stage(ffn_read, *ffn(config, i, at, activation), update=update)]
+        latent = (at / "routed_expert_down_proj", config.size("routed_expert_hidden_size"))
+        moe = replace(routed_experts(config, at, activation), latent=latent)
+        shared = shared_experts(config, at, activation)
+        latent_norm = norm(at / "routed_expert_norm") if config.flag("latent_moe_use_norm", default=False) else None
+        return latent_moe_stages(ffn_read, moe, shared, at / "routed_expert_up_proj", latent_norm, update)
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        streams, mlp = snapshots(i + 1), at / "mlp"
-        update = Add(into=range(streams - 1, streams))
-        first = Stage(read(at, "self_attention", snapshots(i), at / "input_layernorm"), mixer(i, at), update=update)
-        second = read(at, "mlp", streams, at / "post_attention_layernorm")
-        if not (is_sparse(c, i) and c.has("routed_expert_hidden_size")):
-            return [first, Stage(second, *ffn(c, i, mlp, activation), update=update)]
-        moe = replace(
-            routed(c, mlp, activation), latent=(mlp / "routed_expert_down_proj", c.size("routed_expert_hidden_size"))
-        )
-        inner = norm(mlp / "routed_expert_norm") if c.flag("latent_moe_use_norm", default=False) else None
-        shared = shared_expert(c, mlp, activation)
-        return [first, *latent_stages(second, moe, shared, mlp / "routed_expert_up_proj", inner, update)]
+        num_streams = streams_after(i + 1)
+        update = Add(into=range(num_streams - 1, num_streams))
+        mixer = linear_attention(at) if _is_kda(config, i) else attention(at)
+        mixer_read = read(at, "self_attention", streams_after(i), at / "input_layernorm")
+        ffn_read = read(at, "mlp", num_streams, at / "post_attention_layernorm")
+        return [Stage(mixer_read, mixer, update=update), *ffn_stages(i, at / "mlp", ffn_read, update)]
 
-    return Decoder(
-        c,
-        layer,
-        partial(read, Weights("model"), "output_attn", snapshots(c.size("num_hidden_layers"))),
-        logit_scale=c.number("logit_scale", default=1.0),
-        name_map=WeightNameMap(fused=[KDA_CONVOLUTIONS], padded={"A_log": kda_heads(c).count}),
+    def final_read(at: Weights) -> Read:
+        return read(Weights("model"), "output_attn", streams_after(config.size("num_hidden_layers")), at)
+
+    name_map = WeightNameMap(
+        [*MIXTRAL_RENAMES, *KDA_RENAMES], [KDA_CONVOLUTIONS], padded={"A_log": kda_heads(config).count}
     )
+    logit_scale = config.number("logit_scale", default=1.0)
+    return Decoder(config, layer, final_read, logit_scale=logit_scale, name_map=name_map)
 
 
-def _activation(c: Config) -> Activation:
+def _is_kda(config: Config, i: int) -> bool:
+    kda_config = config.section("linear_attn_config")
+    if kda_config.has("kda_layers"):
+        kda_layers = kda_config.sizes("kda_layers")  # counted from 1
+        default = LINEAR if i + 1 in kda_layers else FULL
+    else:
+        default = FULL if i > 0 and i % 4 == 0 else LINEAR
+    return layer_type(config, i, (LINEAR, FULL), default) == LINEAR
+
+
+def _activation(config: Config) -> Activation:
     """SiTU is SwiGLU with both of its linear factors softly capped."""
-    if c.choice("hidden_act", ("silu", "situ"), default="silu") == "silu":
+    if config.choice("hidden_act", ("silu", "situ"), default="silu") == "silu":
         return SWIGLU
-    up_cap = c.number("activation_situ_linear_beta", default=0.0) or math.inf
-    return Activation(cap=c.number("activation_situ_beta"), up_cap=up_cap)
+    up_cap = config.number("activation_situ_linear_beta", default=0.0) or math.inf
+    return Activation(cap=config.number("activation_situ_beta"), up_cap=up_cap)

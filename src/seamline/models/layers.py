@@ -1,6 +1,6 @@
-"""What most families' layers have in common, read from the config. A family changes the rest with `replace`."""
+"""Norms, attention and the order of a layer's stages, as most families have them. `at` is the layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,50 +15,62 @@ from seamline.blocks.rules import Read
 from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
 
-
-def rms_norm(c: Config, eps: float = 1e-6, offset: float = 0.0) -> NormAt:
-    """`eps` is the family's default."""
-    return partial(RMSNorm, eps=c.number("rms_norm_eps", default=eps), offset=offset)
-
-
-def pre_norm(at: Weights, norm: Callable[[Weights], Read], mixer: Block, *terms: Block) -> list[Stage]:
-    """A mixer, and then the terms of an FFN, each after a norm of the residual."""
-    return [Stage(norm(at / "input_layernorm"), mixer), Stage(norm(at / "post_attention_layernorm"), *terms)]
+# The entries of `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+INDEXED = "indexed_attention"
 
 
-def hyper_layer(at: Weights, hyper: Hyper, norm: NormAt, mixer: Block, *terms: Block) -> list[Stage]:
-    """The same, on a residual of several streams."""
+def rms_norm(config: Config, eps: float = 1e-6, offset: float = 0.0) -> NormAt:
+    """`eps` is the family's default. `offset` is added to each stored weight."""
+    return partial(RMSNorm, eps=config.number("rms_norm_eps", default=eps), offset=offset)
+
+
+def pre_norm(at: Weights, norm: Callable[[Weights], Read], mixer: Block, *ffn_blocks: Block) -> list[Stage]:
+    """The usual layer: attention or a recurrence, and then an FFN, each after a norm of the residual."""
     return [
-        Stage(HyperRead(at / "attn_hc", hyper, norm(at / "input_layernorm")), mixer, update=hyper),
-        Stage(HyperRead(at / "ffn_hc", hyper, norm(at / "post_attention_layernorm")), *terms, update=hyper),
+        Stage(norm(at / "input_layernorm"), mixer),
+        Stage(norm(at / "post_attention_layernorm"), *ffn_blocks),
     ]
 
 
-def layer_kind(c: Config, i: int, *kinds: str) -> str:
-    """From `layer_types`, or the first of `kinds` for a config that has no such list."""
-    return c.of_layer(i).choice("layer_types", kinds, default=kinds[0])
+def hyper_pre_norm(at: Weights, hyper: Hyper, norm: NormAt, mixer: Block, *ffn_blocks: Block) -> list[Stage]:
+    """The same layer on a residual of several streams, with hyper-connections."""
+    mixer_read = HyperRead(at / "attn_hc", hyper, norm(at / "input_layernorm"))
+    ffn_read = HyperRead(at / "ffn_hc", hyper, norm(at / "post_attention_layernorm"))
+    return [
+        Stage(mixer_read, mixer, update=hyper),
+        Stage(ffn_read, *ffn_blocks, update=hyper),
+    ]
 
 
-def layer_is(c: Config, i: int, kind: str, *others: str, unlisted: bool) -> bool:
-    """Whether it is of that kind, and not full attention or one of `others`. Without a list, `unlisted` answers."""
-    return layer_kind(c, i, kind, "full_attention", *others) == kind if c.has("layer_types") else unlisted
+def layer_type(config: Config, i: int, implemented: Sequence[str], default: str) -> str:
+    """Layer i's entry in `layer_types`, or `default` for a config without that list. Any other type is refused."""
+    return config.of_layer(i, "layer_types").choice("layer_types", implemented, default=default)
 
 
-def window_of(c: Config) -> int | None:
-    """None if every position is within it anyway."""
-    window = c.size("sliding_window", default=0, least=0)
-    return window if 0 < window < c.context_length else None
+def window_of(config: Config) -> int | None:
+    """The sliding window. None if there is none, or if every position is within it anyway."""
+    window = config.size("sliding_window", default=0, least=0)
+    return window if 0 < window < config.context_length else None
 
 
-def gqa(c: Config, at: Weights, **options: Any) -> Attention:
-    heads, bias = Heads.read(c), c.flag("attention_bias", default=False)
-    usual: dict[str, Any] = {"rope": Rope.of_heads(c, heads.width), "qkv_bias": bias, "output_bias": bias}
-    return Attention(at / "self_attn", c.size("hidden_size"), heads, **usual | options)
+def gqa(config: Config, at: Weights, **options: Any) -> Attention:
+    """Grouped-query attention. `options` are fields of `Attention`, and replace what the config says."""
+    heads = Heads.read(config)
+    bias = config.flag("attention_bias", default=False)
+    options.setdefault("rope", Rope.of_heads(config, heads.width))
+    options.setdefault("qkv_bias", bias)
+    options.setdefault("output_bias", bias)
+    return Attention(at / "self_attn", config.size("hidden_size"), heads, **options)
 
 
-def mla(c: Config, at: Weights, **options: Any) -> LatentAttention:
-    heads = LatentHeads.read(c)
-    rope = Rope.read(c, heads.rotary, interleaved=c.flag("rope_interleave", default=True))
-    rope = NO_ROPE if c.flag("mla_use_nope", default=False) else rope
-    bias = c.flag("attention_bias", default=False)
-    return LatentAttention(at / "self_attn", c.size("hidden_size"), heads, rope, bias, **options)
+def mla(config: Config, at: Weights, **options: Any) -> LatentAttention:
+    """Multi-head latent attention. `options` are further fields of `LatentAttention`."""
+    heads = LatentHeads.read(config)
+    rope = Rope.read(config, heads.rotary, interleaved=config.flag("rope_interleave", default=True))
+    if config.flag("mla_use_nope", default=False):
+        rope = NO_ROPE
+    bias = config.flag("attention_bias", default=False)
+    return LatentAttention(at / "self_attn", config.size("hidden_size"), heads, rope, bias, **options)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import Block, Weights
 from seamline.blocks.decoder import Decoder, Late, Stage
 from seamline.blocks.mla import LATENT_EPS
 from seamline.blocks.mlp import MLP
@@ -16,47 +16,67 @@ from seamline.models.drafts import MTP, next_n
 from seamline.models.layers import mla, pre_norm, rms_norm
 from seamline.models.registry import family
 
+ALIASES = {
+    "ffn_hidden_size": "intermediate_size",
+    "expert_ffn_hidden_size": "moe_intermediate_size",
+    "moe_topk": "num_experts_per_tok",
+}
+
 DRAFT_RENAMES = [
     (r"(?<=norm)\.m\.", "."),
     (r"\.transformer_layer\.", "."),
-    (r"^mtp\.norm\.", "mtp.layers.0.shared_head.norm."),
+    (r"^mtp\.norm\.", f"{MTP}.shared_head.norm."),
 ]
 
 
-@family("LongcatFlashForCausalLM")
-def longcat_flash(c: Config) -> Decoder:
-    c = c.with_defaults(rope_theta=1e7, q_lora_rank=1536, zero_expert_num=256)
-    c.require("zero_expert_type", "identity")
-    c.require("norm_topk_prob", False)
-    hidden, norm = c.size("hidden_size"), rms_norm(c, eps=1e-5)
-    identities = c.size("zero_expert_num", least=0)
-    routing = Routing(c.size("num_experts_per_tok"), scale=c.number("routed_scaling_factor", default=6.0))
+@family("LongcatFlashForCausalLM", aliases=ALIASES)
+def longcat_flash(config: Config) -> Decoder:
+    config = config.with_defaults(
+        rms_norm_eps=1e-5,
+        q_lora_rank=1536,
+        rope_theta=1e7,
+        zero_expert_num=256,
+        routed_scaling_factor=6.0,
+    )
+    config.require("zero_expert_type", "identity")
+    config.require("norm_topk_prob", False)
+    hidden = config.size("hidden_size")
+    norm = rms_norm(config)
 
     def latent_norm(at: Weights, width: int) -> Read:
-        latent = at.path.rpartition(".")[2].removesuffix("_a_layernorm")
-        return RMSNorm(
-            at, LATENT_EPS, (hidden / width) ** 0.5 if c.flag(f"mla_scale_{latent}_lora", default=True) else 1
-        )
+        scale_key = "mla_scale_kv_lora" if at.path.endswith("kv_a_layernorm") else "mla_scale_q_lora"
+        scale = (hidden / width) ** 0.5 if config.flag(scale_key, default=True) else 1.0
+        return RMSNorm(at, LATENT_EPS, scale)
+
+    def mlp(at: Weights) -> Block:
+        return MLP(at, hidden, config.size("ffn_hidden_size"))
 
     def layer(i: int, at: Weights) -> list[Stage]:
-        def attention(half: int) -> Stage:
-            block = replace(mla(c, at, norm=latent_norm), at=at / "self_attn" / half)
-            return Stage(norm(at / "input_layernorm" / half), block)
+        attention = mla(config, at, norm=latent_norm)
+        shortcut_moe = Late(_moe(config, at / "mlp"), stages=2)
+        return [
+            Stage(norm(at / "input_layernorm.0"), replace(attention, at=at / "self_attn.0")),
+            Stage(norm(at / "post_attention_layernorm.0"), mlp(at / "mlps.0"), shortcut_moe),
+            Stage(norm(at / "input_layernorm.1"), replace(attention, at=at / "self_attn.1")),
+            Stage(norm(at / "post_attention_layernorm.1"), mlp(at / "mlps.1")),
+        ]
 
-        def dense(half: int, *beside: Late) -> Stage:
-            block = MLP(at / "mlps" / half, hidden, c.size("ffn_hidden_size"))
-            return Stage(norm(at / "post_attention_layernorm" / half), block, *beside)
+    def draft_layer(at: Weights) -> list[Stage]:
+        return pre_norm(at, norm, mla(config, at, norm=latent_norm), mlp(at / "mlp"))
 
-        experts, bias = c.size("n_routed_experts") + identities, at / "mlp.router.e_score_correction_bias"
-        router = Router(at / "mlp.router.classifier", experts, routing, bias)
-        width = c.size("expert_ffn_hidden_size")
-        moe = MoE(at / "mlp", hidden, width, router, identity_experts=identities)
-        return [attention(0), dense(0, Late(moe, stages=2)), attention(1), dense(1)]
+    if config.has("num_hidden_layers"):  # which counts attentions, in an override too
+        num_layers = max(1, config.size("num_hidden_layers") // 2)
+    else:
+        num_layers = config.size("num_layers")
+    draft = next_n(config, norm, draft_layer, at=MTP, renames=DRAFT_RENAMES)
+    return Decoder(config, layer, norm, layers=num_layers, next_n=draft)
 
-    def draft(at: Weights) -> list[Stage]:
-        block = MLP(at / "mlp", hidden, c.size("ffn_hidden_size"))
-        return pre_norm(at, norm, mla(c, at, norm=latent_norm), block)
 
-    # Where a config has num_hidden_layers, that counts attentions, and so it does in an override.
-    layers = max(1, c.size("num_hidden_layers") // 2) if c.has("num_hidden_layers") else c.size("num_layers")
-    return Decoder(c, layer, norm, layers=layers, next_n=next_n(c, norm, draft, at=MTP, renames=DRAFT_RENAMES))
+def _moe(config: Config, at: Weights) -> MoE:
+    """The router may also choose zero-computation experts, which pass their input on."""
+    num_identities = config.size("zero_expert_num", least=0)
+    num_choices = config.size("n_routed_experts") + num_identities
+    routing = Routing(config.size("num_experts_per_tok"), scale=config.number("routed_scaling_factor"))
+    router = Router(at / "router.classifier", num_choices, routing, at / "router.e_score_correction_bias")
+    width = config.size("expert_ffn_hidden_size")
+    return MoE(at, config.size("hidden_size"), width, router, identity_experts=num_identities)

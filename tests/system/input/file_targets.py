@@ -17,7 +17,6 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
-from seamline.checkpoint.synonyms import SPELLINGS
 from seamline.checkpoint.tensors import Piece, Tensors
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.preparation import devices
@@ -27,6 +26,7 @@ from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
+from seamline.models.registry import families
 from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
 from tests.engine import byte_model
@@ -45,7 +45,8 @@ EXPERTS = "model.layers.0.mlp.experts"
 def config_keys():
     """Every key that the source asks a config for."""
     source = "".join(path.read_text() for path in sorted(Path(seamline.__file__).parent.rglob("*.py")))
-    return sorted({*re.findall(r'\.(?:size|number|flag|section|choice|has)s?\(\s*"(\w+)"', source), *SPELLINGS})
+    keys = re.findall(r'\.(?:size|number|flag|section|choice|has)s?\(\s*"(\w+)"', source)
+    return sorted({name for family in families().values() for name in family.aliases.names(*keys)})
 
 
 def _family(rng):

@@ -49,13 +49,13 @@ def test_a_header_of_empty_tensors_cannot_ask_for_much_work(names, cause, tmp_pa
 @pytest.mark.parametrize(("family", "key"), [("mixtral", "num_local_experts"), ("glm5_next", "hc_sinkhorn_iters")])
 def test_a_count_that_costs_time_and_little_memory_is_limited(family, key, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES[family].config))
-    with pytest.raises(InputError, match=f"{key} is 65537, not a whole number"):
+    with pytest.raises(InputError, match=f"{key} cannot be 65537. Use a whole number"):
         describe(Config.read(tmp_path, json.dumps({key: 65537})))
 
 
 @pytest.mark.parametrize("key", ["patch_size", "spatial_merge_size", "temporal_patch_size"])
 def test_a_tower_cannot_make_one_token_of_gigabytes(key):
-    with pytest.raises(InputError, match=f"{key}.* is over"):
+    with pytest.raises(InputError, match=f"{key}.* (is over|cannot be 4096)"):
         VisionConfig.of(Config(VISION | {"vision_config": VISION["vision_config"] | {key: 4096}}))
 
 
