@@ -128,7 +128,7 @@ def test_what_is_wrong_with_a_prompt_is_refused_before_the_tower_runs(seeing, mo
                 (A, [WIDE], "0 image placeholders .* for 1 images"),
                 (SLOT * 3, [WIDE, TALL], "3 image placeholders .* for 2 images.* all 27"),
                 ([*[IMAGE] * 14, *A, IMAGE], [WIDE], "15 placeholders in a row"),
-                (SLOT * 3, [WIDE] * 3, "51 tokens, of which its images take 45, and only 40 fit"),
+                (SLOT * 3, [WIDE] * 3, "51 tokens with its images, and only 40 fit"),
                 (SLOT * 2, [WIDE, noise(50, 50)], "Image 1: .*--max-image-pixels"),
             ]:
                 with pytest.raises(seamline.InputError, match=cause):
