@@ -11,10 +11,10 @@ from seamline.executor.tracer import Tracer
 def test_compare_names_the_stage_that_spoils_only_a_copy_away_from_its_home(tiny, monkeypatch):
     all_reduce = Tracer.all_reduce
 
-    def spoiling(step, name, group, x):
-        all_reduce(step, name, group, x)
-        if (step.rank, step.stage) == (1, "layers.1.self_attn"):  # the first row's home is rank 0
-            step.ops.append(lambda: x.data[0].neg_() is not None)
+    def spoiling(tracer, exchange, x):
+        all_reduce(tracer, exchange, x)
+        if (tracer.rank, tracer.stage) == (1, "layers.1.self_attn"):  # the first row's home is rank 0
+            tracer.ops.append(lambda: x.data[0].neg_() is not None)
 
     monkeypatch.setattr(Tracer, "all_reduce", spoiling)
     settings = Settings.from_flags(tiny("llama"), tp_size=2, transport="local", threads=1, disable_fusion=True)

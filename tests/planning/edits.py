@@ -15,46 +15,46 @@ def edited(plan, name, edit, batch=None):
 
 
 def rewrite(which, change):
-    """Put `change(step)`, a list, in place of the first step that is `which`: a class, a collective or an index."""
+    """Put `change(instruction)`, a list, in place of the first that is `which`: a class, a collective or an index."""
 
     def edit(stage):
-        steps = list(stage.plain_steps())
-        at = _find(steps, which)
-        return replace(stage, steps=(*steps[:at], *change(steps[at]), *steps[at + 1 :]))
+        instructions = list(stage.plain_steps())
+        at = _find(instructions, which)
+        return replace(stage, steps=(*instructions[:at], *change(instructions[at]), *instructions[at + 1 :]))
 
     return edit
 
 
 def drop(which):
-    return rewrite(which, lambda step: [])
+    return rewrite(which, lambda instruction: [])
 
 
 def double(which):
-    return rewrite(which, lambda step: [step, step])
+    return rewrite(which, lambda instruction: [instruction, instruction])
 
 
 def alter(which, **changes):
-    return rewrite(which, lambda step: [replace(step, **changes)])
+    return rewrite(which, lambda instruction: [replace(instruction, **changes)])
 
 
-def before(which, *steps):
-    return rewrite(which, lambda step: [*steps, step])
+def before(which, *instructions):
+    return rewrite(which, lambda instruction: [*instructions, instruction])
 
 
 def swap(which):
-    """Exchange a step with the next."""
+    """Swap an instruction with the next."""
 
     def edit(stage):
-        steps = list(stage.plain_steps())
-        at = _find(steps, which)
-        steps[at : at + 2] = reversed(steps[at : at + 2])
-        return replace(stage, steps=tuple(steps))
+        instructions = list(stage.plain_steps())
+        at = _find(instructions, which)
+        instructions[at : at + 2] = reversed(instructions[at : at + 2])
+        return replace(stage, steps=tuple(instructions))
 
     return edit
 
 
 def redeclare(number, **changes):
-    """Change what a branch declares, and leave the steps as they were planned."""
+    """Change what a branch declares, and leave the instructions as they were planned."""
 
     def edit(stage):
         branches = list(stage.declaration.branches)
@@ -64,12 +64,22 @@ def redeclare(number, **changes):
     return edit
 
 
+def rework(number, change):
+    """Put `change(work)` in place of a branch's shared work."""
+
+    def edit(stage):
+        (work,) = stage.declaration.branches[number].shared_work
+        return redeclare(number, shared_work=(change(work),))(stage)
+
+    return edit
+
+
 def both(first, second):
     return lambda stage: second(first(stage))
 
 
-def _find(steps, which):
+def _find(instructions, which):
     if isinstance(which, int):
         return which
-    kinds = [step.collective if isinstance(step, Communicate) else type(step) for step in steps]
+    kinds = [each.collective if isinstance(each, Communicate) else type(each) for each in instructions]
     return kinds.index(which)

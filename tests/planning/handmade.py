@@ -1,12 +1,18 @@
 """A small model, declared by hand, that uses everything a declaration can say. It does not change with the blocks."""
 
 from seamline.planning.declarations import Branch, Collective, Declaration, Exchange, Prologue, Wire
+from seamline.planning.expert_shards import place_experts
 from seamline.planning.layout import Batch
 from seamline.planning.placement import Group, Placement
 from seamline.planning.planner import make_plan
+from seamline.planning.shards import shares
+from seamline.planning.shared_work import CacheWrite, CrossRankNorm, Dispatch, Partition, RoutedExperts, SplitColumns
 from seamline.planning.sweep import Setup
 
 HIDDEN = Wire(64)
+VOCABULARY = 100
+HEADS = 8
+EXPERTS, EXPERT_COLUMNS, TOP_K = 8, 64, 2
 
 
 def plan_of(**flags):
@@ -19,37 +25,42 @@ def plan_for(layout, numerics):
 
 def declare(layout, numerics, batch):
     """Two layers: attention with a bias, then a MoE; attention beside a mixer, then two MLPs that a late MoE skips."""
-    ranks, heads = layout.dp_group_ranks, layout.attention_tp
+    ranks = layout.dp_group_ranks
     embedding = Branch("embedding", None, Placement(ranks, ranks), HIDDEN)
+    attention = _attention(layout, batch)
     bias = Branch("bias", None, Placement(1), HIDDEN)
-    mixer = Branch("mixer", ranks, Placement(ranks, heads), HIDDEN, ordered=True)
-    logits = Exchange("logits", Collective.ALL_TO_ALL, Group(ranks), Wire(100))
-    head = Branch("head", ranks, Placement(1), Wire(100), exchanges=(logits,))
     mlp = _dense("mlp", layout.moe_dense_tp_size or layout.tp_size)
     experts = _experts(layout, numerics)
     shared = _dense("shared", layout.shared_experts_tp_size or experts.leaves.span)
     return [
         Declaration("embed", 0, None, (embedding,)),
-        Declaration("0.attention", 0, HIDDEN, (_attention(layout, batch), bias)),
+        Declaration("0.attention", 0, HIDDEN, (attention, bias)),
         Declaration("0.moe", 0, HIDDEN, (experts, shared)),
-        Declaration("1.hybrid", 1, HIDDEN, (_attention(layout, batch), mixer)),
+        Declaration("1.hybrid", 1, HIDDEN, (attention, _mixer(layout))),
         Declaration("1.fork", 1, HIDDEN, (mlp, _experts(layout, numerics, joins_after=1))),
         Declaration("2.join", 2, HIDDEN, (mlp,), plain_update=False),
-        Declaration("head", 3, HIDDEN, (head,), selects=True),
+        Declaration("head", 3, HIDDEN, (_head(layout),), selects=True),
     ]
 
 
 def _attention(layout, batch):
-    span, heads = layout.attention_span(batch), layout.attention_tp
-    keys = Exchange("keys", Collective.ALL_GATHER, Group(layout.attn_cp_size, heads), Wire(16))
+    span, head_ranks = layout.attention_span(batch), layout.attention_tp
+    keys = Exchange("keys", Collective.ALL_GATHER, Group(layout.attn_cp_size, head_ranks), Wire(16))
     return Branch(
         "attention",
         span,
-        Placement(span, heads),
+        Placement(span, head_ranks),
         HIDDEN,
         prologue=Prologue("latent", Wire(24)) if layout.enable_attn_tp_input_scattered else None,
-        exchanges=(keys,) if batch is Batch.CP_PREFILL else (),
+        shared_work=(CacheWrite(keys if batch is Batch.CP_PREFILL else None),),
     )
+
+
+def _mixer(layout):
+    span, head_ranks = layout.dp_group_ranks, layout.attention_tp
+    squares = Exchange("squares", Collective.ALL_REDUCE, Group(head_ranks), Wire(HEADS))
+    norm = CrossRankNorm((Partition(HEADS, shares(HEADS, head_ranks)),), squares)
+    return Branch("mixer", span, Placement(span, head_ranks), HIDDEN, ordered=True, shared_work=(norm,))
 
 
 def _dense(name, ranks):
@@ -57,20 +68,32 @@ def _dense(name, ranks):
 
 
 def _experts(layout, numerics, joins_after=0):
-    span, exchanges, fetch = layout.tp_size // layout.moe_dp_size, (), None
+    span, dispatch, fetch = layout.tp_size // layout.moe_dp_size, None, None
     if layout.dwdp_size > 1:
-        span, fetch = 1, Exchange("weights", Collective.ALL_GATHER, Group(layout.dwdp_size), Wire(4096, "uint8"))
+        span = 1
+        fetch = Exchange("weights", Collective.ALL_GATHER, Group(layout.dwdp_size), Wire(4096, "uint8"))
     elif layout.moe_a2a_backend == "alltoall":
         span, group = layout.moe_tp, Group(layout.ep_size, layout.moe_tp)
-        exchanges = tuple(Exchange(name, Collective.ALL_TO_ALL, group, HIDDEN) for name in ("dispatch", "combine"))
+        send = Exchange("dispatch", Collective.ALL_TO_ALL, group, Wire(HIDDEN.width + 2 * TOP_K))
+        combine = Exchange("combine", Collective.ALL_TO_ALL, group, HIDDEN)
+        dispatch = Dispatch(send, combine, TOP_K, with_adapter_id=False)
+    shards = place_experts(EXPERTS, EXPERT_COLUMNS, layout)
     return Branch(
         "experts",
         span,
         Placement(span, span),
         HIDDEN,
-        unfinalized=not exchanges,
+        unfinalized=not dispatch,
         prologue=None if numerics.gather_dtype == "auto" else Prologue("rounded", Wire(68, "uint8")),
-        exchanges=exchanges,
-        fetch=fetch,
+        shared_work=(RoutedExperts(EXPERTS, EXPERT_COLUMNS, shards, dispatch, fetch),),
         joins_after=joins_after,
     )
+
+
+def _head(layout):
+    ranks = layout.dp_group_ranks
+    columns = shares(VOCABULARY, ranks)
+    widths = tuple(len(each) for each in columns)
+    logits = Exchange("logits", Collective.ALL_TO_ALL, Group(ranks), Wire(max(widths)), widths)
+    work = SplitColumns(Partition(VOCABULARY, columns), logits)
+    return Branch("head", ranks, Placement(1), Wire(VOCABULARY), shared_work=(work,))

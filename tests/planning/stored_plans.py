@@ -31,8 +31,8 @@ def listing(family):
     lines = [" ".join([family, *plan_flags(layout, numerics)])]
     for batch in layout.batches:
         lines += ["", f"{batch.value} batch"]
-        for part, stage, step in plan.steps_by_part(batch):
-            for exchange in stage.exchanges(step):
+        for part, stage, instruction in plan.steps_by_part(batch):
+            for exchange in stage.exchanges(instruction):
                 parts = (part, part + 1) if exchange.collective is Collective.SEND else (part,)
                 groups = " ".join(
                     f"[{' '.join(str(each * size + rank) for each in parts for rank in group)}]"

@@ -29,23 +29,23 @@ def every_mix(plan):
     return product([IDLE, *plan.layout.batches], repeat=plan.layout.attn_dp_size)
 
 
-def every_step(plan):
+def every_instruction(plan):
     for batch, stages in plan.stages.items():
         for stage in stages:
-            for at, step in enumerate(stage.plain_steps()):
-                yield batch, stage.declaration.name, at, step
+            for at, instruction in enumerate(stage.plain_steps()):
+                yield batch, stage.declaration.name, at, instruction
 
 
-def repeats_harmlessly(step):
-    copies = isinstance(step, (Communicate, Reorder, RunPrologue)) and step.value != step.result
-    return copies or isinstance(step, (Read, Keep))
+def repeats_harmlessly(instruction):
+    copies = isinstance(instruction, (Communicate, Reorder, RunPrologue)) and instruction.value != instruction.result
+    return copies or isinstance(instruction, (Read, Keep))
 
 
 @pytest.mark.parametrize("setup", random.Random(0).sample(list(all_layouts(12)), 25))
-def test_deleting_any_step_or_doubling_any_that_matters_is_caught(setup):
+def test_deleting_any_instruction_or_doubling_any_that_matters_is_caught(setup):
     plan = plan_for(*setup)
-    for batch, stage, at, step in every_step(plan):
-        for edit in [drop(at)] if repeats_harmlessly(step) else [drop(at), double(at)]:
+    for batch, stage, at, instruction in every_instruction(plan):
+        for edit in [drop(at)] if repeats_harmlessly(instruction) else [drop(at), double(at)]:
             with pytest.raises(ProofError, match=r"^\S+, rank \d+ "):
                 check(edited(plan, stage, edit, batch))
 
@@ -65,7 +65,7 @@ def test_the_proof_of_all_mixes_at_once_agrees_with_simulating_each(flags):
         return False
 
     plan, verdicts = plan_of(**flags), Counter()
-    for batch, stage, at, _ in every_step(plan):
+    for batch, stage, at, _ in every_instruction(plan):
         for edit in (swap(at), double(at)):
             mutant = edited(plan, stage, edit, batch)
             verdicts[holds(mutant, None), all(holds(mutant, kinds) for kinds in every_mix(mutant))] += 1
@@ -81,8 +81,8 @@ def test_no_rank_waits_for_ever_in_any_mix_with_or_without_overlap(flags, lanes)
 
     def run(rank, batch):
         in_flight = {}
-        for _, stage, step in plan.steps_by_part(batch):
-            for exchange, lane in product(stage.exchanges(step), range(lanes)):
+        for _, stage, instruction in plan.steps_by_part(batch):
+            for exchange, lane in product(stage.exchanges(instruction), range(lanes)):
                 if exchange.collective is not Collective.SEND:
                     yield from wait(in_flight.get(lane))
                     in_flight[lane] = (stage.declaration.name, lane, exchange, exchange.group.of(rank))

@@ -7,6 +7,7 @@ import pytest
 from seamline.errors import ProofError
 from seamline.planning.checker import IDLE, check
 from seamline.planning.declarations import Collective, Wire
+from seamline.planning.expert_shards import ExpertShard
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
@@ -26,8 +27,8 @@ from seamline.planning.plan import (
     Update,
 )
 from seamline.planning.planner import make_plan
-from tests.planning.edits import alter, before, both, double, drop, edited, redeclare, rewrite, swap
-from tests.planning.handmade import HIDDEN, declare, plan_of
+from tests.planning.edits import alter, before, both, double, drop, edited, redeclare, rework, rewrite, swap
+from tests.planning.handmade import EXPERT_COLUMNS, EXPERTS, HIDDEN, declare, plan_of
 
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = Collective.ALL_REDUCE, Collective.REDUCE_SCATTER, Collective.ALL_GATHER
 WHOLE, CP_PREFILL = Batch.WHOLE, Batch.CP_PREFILL
@@ -48,8 +49,8 @@ def gather(value, group, result):
 
 def fuse(first, stop):
     def edit(stage):
-        steps = tuple(stage.plain_steps())
-        return replace(stage, steps=(*steps[:first], Fusion(steps[first:stop]), *steps[stop:]))
+        instructions = tuple(stage.plain_steps())
+        return replace(stage, steps=(*instructions[:first], Fusion(instructions[first:stop]), *instructions[stop:]))
 
     return edit
 
@@ -91,7 +92,7 @@ FAULTS = {
     "a bias is never added": (TP, "0.moe", drop(Add), "0.moe, rank 0", "bias of 0.attention is missing"),
     "an owed value is consumed twice": (TP, "0.moe", double(Add), "0.moe, rank 0", "or has been consumed"),
     "an input is added to a sum": (
-        TP, "0.moe", rewrite(5, lambda step: [step, Add("input", "shared")]),
+        TP, "0.moe", rewrite(5, lambda instruction: [instruction, Add("input", "shared")]),
         "0.moe, rank 0", "an input is added as if it were an output",
     ),
     "an owed value is overwritten": (
@@ -125,9 +126,9 @@ FAULTS = {
         DP, "0.moe", both(drop(Keep), alter(ALL_GATHER, value="input")),
         "0.moe, rank 0", "but holds homes 0-1, 0-3, 2-3",
     ),
-    "a gather in two steps shuffles rows": (
+    "a gather in two instructions shuffles rows": (
         DP, "0.moe",
-        rewrite(ALL_GATHER, lambda step: [replace(step, group=Group(2, 2)), replace(step, group=Group(2))]),
+        rewrite(ALL_GATHER, lambda whole: [replace(whole, group=Group(2, 2)), replace(whole, group=Group(2))]),
         "0.moe, rank 0", "it needs exactly the rows of homes 0-3 but holds homes 0, 2, 1, 3",
     ),
     "rows are kept that a rank lacks": (
@@ -195,7 +196,8 @@ FAULTS = {
         "0.moe, rank 0", "bias of 0.attention is 32 float32 but is added to 64 float32",
     ),
     "logits are not left at home": (
-        TP, "head", redeclare(0, leaves=Placement(4)), "head, rank 0", "the rows of home 0 but holds homes 0-3",
+        TP, "head", redeclare(0, leaves=Placement(4), shared_work=()),
+        "head, rank 0", "the rows of home 0 but holds homes 0-3",
     ),
 }  # fmt: skip
 
@@ -250,7 +252,9 @@ def test_a_branch_that_would_join_after_the_exit_is_caught():
 
 
 def test_weights_that_are_fetched_before_a_cut_are_caught():
-    fetch = next(step for step in plan_of(**DWDP).stages[WHOLE][0].steps if isinstance(step, Fetch))
+    fetch = next(
+        instruction for instruction in plan_of(**DWDP).stages[WHOLE][0].steps if isinstance(instruction, Fetch)
+    )
     plan = edited(plan_of(**DWDP, pp_size=3), "1.hybrid", before(Handover, replace(fetch, ahead=1, branch=1)))
     assert failure(plan) == "1.hybrid, rank 0 (whole), at Handover: the cut loses the weights of experts of 1.fork."
 
@@ -263,21 +267,28 @@ def test_an_idle_rank_that_skips_a_sum_is_caught():
 
 def test_an_idle_rank_that_skips_a_dispatch_is_caught():
     plan = plan_of(**DP_CP, ep_size=8, moe_a2a_backend="alltoall")
-    plan = edited(plan, "0.moe", redeclare(0, exchanges=()), WHOLE)
+    all_experts = (ExpertShard(range(EXPERTS), range(EXPERT_COLUMNS)),)
+    plan = edited(plan, "0.moe", rework(0, lambda work: replace(work, shards=all_experts, dispatch=None)), WHOLE)
     check(plan, [WHOLE, IDLE])
     assert failure(plan, [CP_PREFILL, IDLE]) == (
-        "0.moe, rank 0 (cp-prefill): it starts the all-to-all of dispatch (64 float32) over 8 ranks, "
+        "0.moe, rank 0 (cp-prefill): it starts the all-to-all of dispatch (68 float32) over 8 ranks, "
         "but rank 4 (idle) never starts it."
     )
 
 
 def test_kinds_that_order_their_exchanges_differently_are_caught():
+    def swap_names(work):
+        send, combine = work.exchanges
+        swapped = replace(
+            work.dispatch, send=replace(send, name=combine.name), combine=replace(combine, name=send.name)
+        )
+        return replace(work, dispatch=swapped)
+
     plan = plan_of(**DP_CP, ep_size=8, moe_a2a_backend="alltoall")
-    exchanges = plan.stages[WHOLE][2].declaration.branches[0].exchanges
-    plan = edited(plan, "0.moe", redeclare(0, exchanges=exchanges[::-1]), CP_PREFILL)
+    plan = edited(plan, "0.moe", rework(0, swap_names), CP_PREFILL)
     assert failure(plan) == (
-        "0.moe, rank 0 (whole): it starts the all-to-all of dispatch (64 float32) over 8 ranks, "
-        "but rank 4 (cp-prefill) starts the all-to-all of combine (64 float32) over 8 ranks instead."
+        "0.moe, rank 0 (whole): it starts the all-to-all of dispatch (68 float32) over 8 ranks, "
+        "but rank 4 (cp-prefill) starts the all-to-all of combine (68 float32) over 8 ranks instead."
     )
 
 

@@ -33,8 +33,8 @@ def stage_of(plan, name):
     return next(stage for stage in plan.stages[Batch.WHOLE] if stage.declaration.name == name)
 
 
-def collectives(steps):
-    return [step.collective for step in steps if isinstance(step, Communicate)]
+def collectives(instructions):
+    return [instruction.collective for instruction in instructions if isinstance(instruction, Communicate)]
 
 
 @pytest.mark.parametrize("ranks", range(1, 25))
@@ -55,22 +55,26 @@ def test_any_two_outputs_settle_in_one_sum_unless_their_ranks_straddle(ranks):
 
 def test_routed_and_shared_experts_cost_one_fused_all_reduce():
     fusion = stage_of(plan_of(tp_size=4), "1.hybrid").steps[0]
-    assert [type(step) for step in fusion.steps] == [Finalize, Communicate, Update, Read]
+    assert [type(instruction) for instruction in fusion.steps] == [Finalize, Communicate, Update, Read]
     assert (fusion.steps[0].plus, fusion.steps[1].collective) == ("shared", Collective.ALL_REDUCE)
 
 
 def test_an_ffn_exit_under_attention_dp_is_a_reduce_scatter():
-    steps = stage_of(plan_of(tp_size=4, attn_dp_size=4), "1.hybrid").plain_steps()
-    assert collectives(steps) == [Collective.REDUCE_SCATTER]
+    instructions = stage_of(plan_of(tp_size=4, attn_dp_size=4), "1.hybrid").plain_steps()
+    assert collectives(instructions) == [Collective.REDUCE_SCATTER]
 
 
-def test_disabling_fusion_leaves_the_same_plain_steps():
+def test_disabling_fusion_leaves_the_same_plain_instructions():
     fused, plain = (plan_of(tp_size=4, disable_fusion=off).stages[Batch.WHOLE] for off in (False, True))
-    assert any(isinstance(step, Fusion) for stage in fused for step in stage.steps)
+    assert any(isinstance(instruction, Fusion) for stage in fused for instruction in stage.steps)
     assert [stage.steps for stage in plain] == [tuple(stage.plain_steps()) for stage in fused]
 
 
 def test_weights_are_fetched_as_soon_as_the_last_ones_were_used():
-    steps = plan_of(tp_size=2, dwdp_size=2).steps_by_part(Batch.WHOLE)
-    fetches = [(stage.declaration.name, step.ahead) for _, stage, step in steps if isinstance(step, Fetch)]
+    instructions = plan_of(tp_size=2, dwdp_size=2).steps_by_part(Batch.WHOLE)
+    fetches = [
+        (stage.declaration.name, instruction.ahead)
+        for _, stage, instruction in instructions
+        if isinstance(instruction, Fetch)
+    ]
     assert fetches == [("embed", 2), ("0.moe", 2)]

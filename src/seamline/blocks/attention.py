@@ -1,16 +1,17 @@
 """Grouped-query attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from seamline.blocks.bias import Bias
-from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.context_parallel import attention_placement, for_whole_group, key_exchanges
+from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.context_parallel import attention_placement, declare_cache_write, gather_cache_entries
+from seamline.blocks.cross_rank_norm import declare_norms, run_norms
 from seamline.blocks.heads import Heads
 from seamline.blocks.indexer import BlockIndexer
-from seamline.blocks.key_cache import KeyCache
-from seamline.blocks.norm import NormAcross, NormAt, norm_across_ranks, squares_exchanges
+from seamline.blocks.kv_cache import KVCache
+from seamline.blocks.norm import NormAt
 from seamline.blocks.projections import OutputGate, Projection
 from seamline.blocks.rope import Rope
 from seamline.executor.stage import Reader, Shard
@@ -20,7 +21,8 @@ from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
-from seamline.planning.shards import Parts, scaled
+from seamline.planning.shards import Parts, num_parts, scaled, shares
+from seamline.planning.shared_work import CrossRankNorm, Partition, SharedWork
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Attention(Block):
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: NormAt | None = None  # of each query and key head
-    norm_spans_heads: bool = False  # of all queries together, and all keys
+    norm_spans_heads: bool = False  # `qk_norm` is of all query heads together, and of all key heads
     window: int | None = None
     indexer: BlockIndexer | None = None
     gate: OutputGate | None = None
@@ -47,112 +49,149 @@ class Attention(Block):
     def has_state(self) -> bool:
         return self.window is not None
 
+    @property
+    def _index_key_width(self) -> int:
+        return self.indexer.width if self.indexer else 0
+
     def terms(self) -> Sequence[Block]:
-        return (self, Bias(self.at / "o_proj", self.hidden, self.output_scale)) if self.output_bias else (self,)
+        if self.output_bias:
+            return (self, Bias(self.at / "o_proj", self.hidden, self.output_scale))
+        return (self,)
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
-        placement, h = attention_placement(layout, batch), self.heads
-        ranks = layout.attention_tp
-        widths = _entry_widths(h, ranks, layout.parts(ranks), self.indexer.width if self.indexer else 0)
-        norm = squares_exchanges(ranks, h.count + h.groups) if self.norm_spans_heads else ()
+        shared_work: list[SharedWork] = []
+        if self.norm_spans_heads:
+            shared_work.append(self._declare_norms(layout))
+        entry_widths = _cache_entry_widths(self.heads, layout.parts(layout.attention_tp), self._index_key_width)
+        shared_work.append(declare_cache_write(layout, batch, entry_widths))
+        placement = attention_placement(layout, batch)
         return Branch(
             self.at.path,
             takes=placement.span,
             leaves=placement,
-            wire=summed(self.hidden, numerics),
-            grains=h.count,
-            exchanges=(*norm, *key_exchanges(layout, batch, *widths)),
+            wire=addend_wire(self.hidden, numerics),
+            grains=self.heads.count,
+            shared_work=tuple(shared_work),
+        )
+
+    def _declare_norms(self, layout: Layout) -> CrossRankNorm:
+        """Several ranks may hold a KV head. The one that has its first query head counts it."""
+        q_heads = shares(self.heads.count, layout.parts(layout.attention_tp))
+        kv_heads = tuple(self.heads.groups_begun_by(heads) for heads in q_heads)
+        return declare_norms(
+            layout.attention_tp, Partition(self.heads.count, q_heads), Partition(self.heads.groups, kv_heads)
         )
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        width, count = self.heads.width, self.heads.count
-        heads, groups, group_of = self.heads.share(layout.parts(layout.attention_tp), rank % layout.attention_tp)
-        project = self._load_projections(heads, groups, loader)
-        normalize = self._load_norms(heads, groups, layout.attention_tp, loader)
+        num_heads, head_dim = self.heads.count, self.heads.width
+        tp_parts, tp_rank = layout.parts(layout.attention_tp), rank % layout.attention_tp
+        q_heads, kv_heads, kv_head_of = self.heads.shard(tp_parts, tp_rank)
+        q_size = len(q_heads) * head_dim
+        kv_size = len(kv_heads) * head_dim
+        index_size = self._index_key_width
+        scale = head_dim**-0.5 if self.scale is None else self.scale
+
+        qkv_proj = self._load_qkv_proj(q_heads, kv_heads, loader)
+        qk_norm = self._load_qk_norm(q_heads, kv_heads, loader)
         rotate = self.rope.load(loader)
-        indexer = self.indexer.load(self.hidden, groups, loader) if self.indexer else None
-        gate = self.gate.load(self.hidden, count, heads, width, loader) if self.gate else None
-        output = (self.at / "o_proj").weight(self.hidden, count * width).along(1, scaled(heads, width))
-        mix = loader.matrix(Linear(rows_of(output), grain=width, scales=[self.output_scale]))
-        cache = KeyCache(loader, len(groups), (width, width), self.window)
-        loader.attends(cache.pages, len(heads), self.indexer.selection.most if self.indexer else self.window)
-        query_width, key_width = len(heads) * width, len(groups) * width
-        index_width = self.indexer.width if self.indexer else 0
-        scale = width**-0.5 if self.scale is None else self.scale
+        indexer = self.indexer.load(self.hidden, kv_heads, loader) if self.indexer else None
+        gate = self.gate.load(self.hidden, num_heads, q_heads, head_dim, loader) if self.gate else None
+        o_weight = (self.at / "o_proj").weight(self.hidden, num_heads * head_dim).along(1, scaled(q_heads, head_dim))
+        o_proj = loader.matrix(Linear(rows_of(o_weight), grain=head_dim, scales=[self.output_scale]))
+        cache = KVCache(loader, len(kv_heads), head_dim, head_dim, self.window)
+        most_keys = self.indexer.selection.most if self.indexer else self.window
+        loader.attends(cache.pages, len(q_heads), most_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
-            kernels, span = tracer.kernels, layout.attention_span(tracer.batch)
-            row = tracer.like(x, query_width + 2 * key_width + index_width)
-            projected, index_key = row.split(row.width - index_width, index_width)
-            project(x, projected, tracer)
-            turned = row.columns(0, query_width + key_width)
-            queries, keys = (part.heads(part.width // width, width) for part in turned.split(query_width, key_width))
-            normalize(queries, keys, tracer)
-            rotate(turned.heads(len(heads) + len(groups), width), span, tracer)
+            span = layout.attention_span(tracer.batch)
+
+            # One buffer holds [q | k | v | index key], so one rope turns q and k, and one gather takes the rest.
+            projected = tracer.like(x, q_size + 2 * kv_size + index_size)
+            qkv, index_key = projected.split(q_size + 2 * kv_size, index_size)
+            qkv_proj(x, qkv, tracer)
+            qk = qkv.columns(0, q_size + kv_size)
+            flat_q, flat_k = qk.split(q_size, kv_size)
+            q = flat_q.heads(len(q_heads), head_dim)
+            k = flat_k.heads(len(kv_heads), head_dim)
+            qk_norm(q, k, tracer)
+            rotate(qk.heads(len(q_heads) + len(kv_heads), head_dim), span, tracer)
             if indexer:
-                indexer.prepare(x, index_key, span, tracer)
+                indexer.make_entry(x, index_key, span, tracer)
 
-            gathered = for_whole_group(row.columns(query_width, row.width), tracer)
-            entries, index_keys = gathered.split(2 * key_width, index_width)
-            cache.store(entries, tracer)
-            context = cache.context(span, tracer, indexer.choose(x, index_keys, span, tracer) if indexer else None)
+            entries = gather_cache_entries(projected.columns(q_size, projected.width), tracer)
+            kv, index_keys = entries.split(2 * kv_size, index_size)
+            cache.store(kv, tracer)
+            selected = indexer.select(x, index_keys, span, tracer) if indexer else None
+            context = cache.context(span, tracer, selected)
 
-            attended, out = tracer.like(x, query_width), tracer.sum(x, self.hidden)
-            kernels.attend(queries, cache.pages, group_of, context, scale, attended.heads(len(heads), width))
+            attended = tracer.like(x, q_size)
+            attended_heads = attended.heads(len(q_heads), head_dim)
+            out = tracer.addend_like(x, self.hidden)
+            tracer.kernels.attend(q, cache.pages, kv_head_of, context, scale, attended_heads)
             if gate:
-                gate(x, attended.heads(len(heads), width), tracer)
-            kernels.matmul(attended, mix, out)
+                gate(x, attended_heads, tracer)
+            tracer.kernels.matmul(attended, o_proj, out)
             return out
 
         return Shard(run)
 
-    def _load_projections(self, heads: range, groups: range, loader: Loader) -> Reader:
-        """From x to [queries | keys | values]. The plain ones are a single matrix."""
-        h = self.heads
-        query, key = (h.count * h.width, scaled(heads, h.width)), (h.groups * h.width, scaled(groups, h.width))
-        parts = [("q_proj", query, self.queries), ("k_proj", key, None), ("v_proj", key, self.values)]
-        plain = [(self.at / name, size, own) for name, (size, own), special in parts if not special]
-        weights = rows_of(*(at.weight(size, self.inputs or self.hidden).along(0, own) for at, size, own in plain))
-        biases = [at.bias(size).along(0, own) for at, size, own in plain if self.qkv_bias]
-        matrix = loader.matrix(Linear(weights, scales=[self.input_scale] * len(plain), biases=biases))
-        to_queries = self.queries.load(self.hidden, *query, loader) if self.queries else None
-        to_values = self.values.load(self.hidden, *key, loader) if self.values else None
+    def _load_qkv_proj(self, q_heads: range, kv_heads: range, loader: Loader) -> Reader:
+        """From x to [q | k | v]. All that have no special projection are fused into one matrix."""
+        head_dim = self.heads.width
+        q_total, q_columns = self.heads.count * head_dim, scaled(q_heads, head_dim)
+        kv_total, kv_columns = self.heads.groups * head_dim, scaled(kv_heads, head_dim)
+
+        fused = [("k_proj", kv_total, kv_columns)]
+        if not self.queries:
+            fused.insert(0, ("q_proj", q_total, q_columns))
+        if not self.values:
+            fused.append(("v_proj", kv_total, kv_columns))
+        weights, biases = [], []
+        for name, total, columns in fused:
+            weights.append((self.at / name).weight(total, self.inputs or self.hidden).along(0, columns))
+            if self.qkv_bias:
+                biases.append((self.at / name).bias(total).along(0, columns))
+        fused_proj = loader.matrix(Linear(rows_of(*weights), scales=[self.input_scale] * len(fused), biases=biases))
+        q_proj = self.queries.load(self.hidden, q_total, q_columns, loader) if self.queries else None
+        v_proj = self.values.load(self.hidden, kv_total, kv_columns, loader) if self.values else None
 
         def project(x: Rows, out: Rows, tracer: Tracer) -> None:
-            queries, rest, values = out.split(
-                len(query[1]) * bool(to_queries), matrix.outputs, len(key[1]) * bool(to_values)
-            )
-            tracer.kernels.matmul(x, matrix, rest)
-            for special, columns in ((to_queries, queries), (to_values, values)):
-                if special:
-                    special(x, columns, tracer)
+            start = len(q_columns) if q_proj else 0
+            stop = start + fused_proj.outputs
+            tracer.kernels.matmul(x, fused_proj, out.columns(start, stop))
+            if q_proj:
+                q_proj(x, out.columns(0, start), tracer)
+            if v_proj:
+                v_proj(x, out.columns(stop, out.width), tracer)
 
         return project
 
-    def _load_norms(self, heads: range, groups: range, ranks: int, loader: Loader) -> Reader:
-        """Norms queries and keys in place."""
-        h = self.heads
-        norms = [self.qk_norm(self.at / name) for name in ("q_norm", "k_norm")] if self.qk_norm else []
+    def _load_qk_norm(self, q_heads: range, kv_heads: range, loader: Loader) -> Callable[[Rows, Rows, Tracer], None]:
+        """Norms q and k in place."""
+        if not self.qk_norm:
+            return lambda q, k, tracer: None
+        head_dim = self.heads.width
+        q_norm, k_norm = self.qk_norm(self.at / "q_norm"), self.qk_norm(self.at / "k_norm")
+
         if self.norm_spans_heads:
-            shares = (h.count, heads, heads), (h.groups, groups, h.groups_begun_by(heads))
-            across = [
-                NormAcross(
-                    norm.weight(total * h.width, loader, scaled(held, h.width)), norm.eps, total, total, held, counted
-                )
-                for norm, (total, held, counted) in zip(norms, shares, strict=True)
-            ]
-            return lambda queries, keys, tracer: norm_across_ranks(
-                ranks, tracer, *zip(across, (queries, keys), strict=True)
-            )
-        loaded = [norm.load(h.width, loader) for norm in norms]
+            q_shard = q_norm.load_heads(self.heads.count, q_heads, head_dim, loader)
+            k_shard = k_norm.load_heads(self.heads.groups, kv_heads, head_dim, loader)
+            return lambda q, k, tracer: run_norms(tracer, (q_shard, q), (k_shard, k))
 
-        def normalize(queries: Rows, keys: Rows, tracer: Tracer) -> None:
-            for norm, rows in zip(loaded, (queries, keys), strict=False):
-                norm(rows, rows, tracer)
+        normalize_q, normalize_k = q_norm.load(head_dim, loader), k_norm.load(head_dim, loader)
 
-        return normalize
+        def normalize_each_head(q: Rows, k: Rows, tracer: Tracer) -> None:
+            normalize_q(q, q, tracer)
+            normalize_k(k, k, tracer)
+
+        return normalize_each_head
 
 
 @cache
-def _entry_widths(heads: Heads, ranks: int, parts: Parts, more: int) -> tuple[int, ...]:
-    return tuple(2 * len(heads.share(parts, index)[1]) * heads.width + more for index in range(ranks))
+def _cache_entry_widths(heads: Heads, tp_parts: Parts, index_key_width: int) -> tuple[int, ...]:
+    """Of one token's [k | v | index key], on each attention TP rank."""
+    widths = []
+    for tp_rank in range(num_parts(tp_parts)):
+        kv_heads = heads.shard(tp_parts, tp_rank).groups
+        widths.append(2 * len(kv_heads) * heads.width + index_key_width)
+    return tuple(widths)

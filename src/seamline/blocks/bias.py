@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, summed
+from seamline.blocks.block import Block, Weights, addend_wire
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
@@ -20,13 +20,14 @@ class Bias(Block):
     scale: float = 1.0
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
-        return Branch(f"{self.at.path}.bias", None, Placement(1), summed(self.hidden, numerics), grains=1)
+        wire = addend_wire(self.hidden, numerics)
+        return Branch(f"{self.at.path}.bias", takes=None, leaves=Placement(1), wire=wire, grains=1)
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
         bias = loader.vector(self.at.bias(self.hidden), then=lambda bias: bias * self.scale)
 
-        def run(home: Rows, tracer: Tracer) -> Rows:
-            out = tracer.sum(home, self.hidden)
+        def run(home_rows: Rows, tracer: Tracer) -> Rows:
+            out = tracer.addend_like(home_rows, self.hidden)
             tracer.kernels.fill(out, bias)
             return out
 

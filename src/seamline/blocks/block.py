@@ -16,8 +16,8 @@ from seamline.planning.numerics import Numerics
 class Weights:
     """A place in the checkpoint's tree of names: `Weights("model.layers.3") / "mlp" / "up_proj"`."""
 
-    root: str
-    path: str = ""
+    root: str  # a layer, or a tensor outside the layers
+    path: str = ""  # below the root. It names the branch in a plan, where all layers should read alike
 
     def __truediv__(self, name: str | int) -> "Weights":
         return Weights(self.root, f"{self.path}.{name}".lstrip("."))
@@ -26,6 +26,7 @@ class Weights:
         return f"{self.root}.{self.path}".rstrip(".")
 
     def itself(self, *shape: int) -> Piece:
+        """The tensor with exactly this name."""
         return Piece.whole(str(self), *shape)
 
     def weight(self, *shape: int) -> Piece:
@@ -39,11 +40,12 @@ class Block(ABC):
     """One term of a stage's output. Blocks are frozen descriptions; only `load` touches tensors."""
 
     @abstractmethod
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch: ...
+    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+        """What it takes, exchanges and leaves. The plan is made from this, and the block is held to it."""
 
     @abstractmethod
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        """The shard of `rank`, counted within its pipeline part."""
+        """The shard of `rank`, counted within its pipeline part. It serves any numerics and any batch."""
 
     @property
     def has_state(self) -> bool:
@@ -51,10 +53,10 @@ class Block(ABC):
         return False
 
     def terms(self) -> Sequence["Block"]:
-        """This block, and any terms of its output that lie elsewhere, such as a bias that must count only once."""
+        """This block, and any terms of its output that are placed otherwise, such as a bias that must count once."""
         return (self,)
 
 
-def summed(width: int, numerics: Numerics) -> Wire:
-    """A row that ranks will add."""
+def addend_wire(width: int, numerics: Numerics) -> Wire:
+    """A row of a partial sum."""
     return Wire(width, numerics.sum_dtype)

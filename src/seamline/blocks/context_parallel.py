@@ -5,31 +5,31 @@ from seamline.kernels.operands import Rows
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.placement import Group, Placement
+from seamline.planning.shared_work import CacheWrite
 
 KEYS = "new keys"
 
 
 def attention_placement(layout: Layout, batch: Batch) -> Placement:
-    """Heads are shared over attention TP. Where CP ranks all compute the same rows, they are replicas."""
-    return Placement(layout.attention_span(batch), layout.attention_tp)
+    """Heads are divided over attention TP. Where CP ranks all compute the same rows, they are replicas."""
+    return Placement(layout.attention_span(batch), addends=layout.attention_tp)
 
 
-def key_exchanges(layout: Layout, batch: Batch, *widths: int) -> tuple[Exchange, ...]:
-    """`widths` are those of the attention TP ranks' entries, or the one that all have."""
-    exchange = Exchange(KEYS, Collective.ALL_GATHER, _same_heads(layout), Wire(max(widths)), widths)
-    return (exchange,) if batch is Batch.CP_PREFILL else ()
+def declare_cache_write(layout: Layout, batch: Batch, entry_widths: tuple[int, ...]) -> CacheWrite:
+    """`entry_widths` has the width of one token's cache entry on each attention TP rank, or one width for all."""
+    if batch is Batch.WHOLE:
+        return CacheWrite()
+    same_heads = Group(layout.attn_cp_size, stride=layout.attention_tp)
+    return CacheWrite(Exchange(KEYS, Collective.ALL_GATHER, same_heads, Wire(max(entry_widths)), entry_widths))
 
 
-def for_whole_group(entries: Rows, tracer: Tracer) -> Rows:
-    """The cache entries of all the DP group's rows, home-major, given those of the rows that this rank attends for."""
-    if tracer.batch is Batch.WHOLE:
+def gather_cache_entries(entries: Rows, tracer: Tracer) -> Rows:
+    """The entries of all the DP group's rows in home order, given those of the rows that this rank attends for."""
+    all_gather = tracer.declared(CacheWrite).all_gather
+    if all_gather is None:
         return entries
-    ranks = tracer.layout.dp_group_ranks
-    gathered = tracer.buffer(ranks, entries.width)
-    edges = tracer.tables.edges(ranks)[:: tracer.layout.attention_tp]
-    tracer.all_gather(KEYS, _same_heads(tracer.layout), entries, edges, gathered)
+    span = tracer.layout.dp_group_ranks
+    homes_per_member = span // all_gather.group.size
+    gathered = tracer.buffer(span, entries.width)
+    tracer.all_gather(all_gather, entries, tracer.tables.edges(span)[::homes_per_member], gathered)
     return gathered
-
-
-def _same_heads(layout: Layout) -> Group:
-    return Group(layout.attn_cp_size, stride=layout.attention_tp)

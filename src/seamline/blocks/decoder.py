@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from seamline.blocks.block import Block, Weights
 from seamline.blocks.idle_flags import idle_flags
@@ -27,40 +28,51 @@ from seamline.planning.planner import make_plan
 
 __all__ = ["EMBEDDING", "FINAL", "Decoder", "Draft", "Late", "Stage"]
 
-EMBEDDING, HEAD = Weights("model.embed_tokens"), Weights("lm_head")
+EMBEDDING = Weights("model.embed_tokens")
+HEAD = Weights("lm_head")
 
 
 @dataclass(frozen=True)
 class Late:
-    """A branch whose output joins that of the stage `stages` further on."""
+    """A block whose output joins that of the stage `stages` further on."""
 
     block: Block
     stages: int
+
+
+class Term(NamedTuple):
+    """One branch of a stage."""
+
+    block: Block
+    joins_after: int  # stages
 
 
 class Stage:
     """`update(residual, sum(block(read(residual)) for block in blocks))`. By default the update adds."""
 
     def __init__(self, read: Read | None, *blocks: Block | Late, update: Update | None = None) -> None:
-        self.read, self.update = read, update or Add()
-        timed = [(block.block, block.stages) if isinstance(block, Late) else (block, 0) for block in blocks]
-        self.terms = [(term, delay) for block, delay in timed for term in block.terms()]
+        self.read = read
+        self.update = update or Add()
+        self.terms: list[Term] = []
+        for entry in blocks:
+            late = entry if isinstance(entry, Late) else Late(entry, stages=0)
+            self.terms += [Term(block, late.stages) for block in late.block.terms()]
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A decoder that guesses another's next tokens. Unless it stands alone, some of the target's taps feed it."""
+    """A decoder that guesses a target's next tokens. Unless it stands alone, the target's hidden states feed it."""
 
     decoder: Decoder
-    taps: tuple[int, ...] = ()
-    own_tap: int = 0  # which stands in for them after its first guess
-    given: int = 0  # the width of the rows that it is given
+    taps: tuple[int, ...] = ()  # the target's hidden states that it takes
+    own_tap: int = 0  # its own hidden state, which stands in for those after its first guess
+    given: int = 0  # the width of its input embeddings
 
 
 class Decoder:
     def __init__(
         self,
-        c: Config,
+        config: Config,
         layer: Callable[[int, Weights], Iterable[Stage]],
         final_read: Callable[[Weights], Read],
         *,
@@ -76,33 +88,46 @@ class Decoder:
     ) -> None:
         """`layer(i, at)` lists the stages of layer i, whose weights lie under `at`.
 
-        A picture brings so many `features`, which join the residual after the embedding and after the first layers.
+        An image brings so many `features`, which join the residual after the embedding and after the first layers.
         `next_n` describes the checkpoint's own draft layer, given this decoder. A draft has `borrowed` some kinds of
         block from its target, weights and all.
         """
-        self.hidden, self.vocabulary = c.size("hidden_size"), c.size("vocab_size")
-        self.context_length = c.context_length
-        self.layers = layers or c.size("num_hidden_layers")
-        input_at, output_at = _ends(c, name_map)
-        self.tied = input_at == output_at
-        self.name_map, self.features, self._borrowed = name_map, features, borrowed
+        self.hidden = config.size("hidden_size")
+        self.vocabulary = config.size("vocab_size")
+        self.context_length = config.context_length
+        self.layers = layers or config.size("num_hidden_layers")
+        self.name_map = name_map
+        self.features = features
         self.next_n = partial(next_n, self) if next_n else None
+        self._borrowed = borrowed
+
+        input_at, output_at = _embedding_and_head_weights(config, name_map)
+        self.tied = input_at == output_at
         self.embedding = Embedding(Table(embedding_at or input_at, self.vocabulary, self.hidden))
         self.head = Head(head or Table(output_at, self.vocabulary, self.hidden), logit_scale)
-        self.stages: list[tuple[int, Stage]] = [
-            (0, Stage(None, self.embedding, update=embedding)),
-            *((i, stage) for i in range(self.layers) for stage in layer(i, Weights(f"model.layers.{i}"))),
-            (self.layers, Stage(final_read(Weights("model.norm")), self.head)),
-        ]
-        ends = [self.stages[0][1], *dict(self.stages[:-1]).values()]
-        for which, stage in zip(range(features), ends, strict=False):
-            stage.update = AddFeatures(self.hidden, which, features)
-        streams, side = map(max, zip(*(stage.update.room for _, stage in self.stages), strict=True))
-        self._residual = Wire(streams * self.hidden + side)
-        self.tapped = streams * self.hidden  # the width of the hidden state between layers
-        self._refuse_needs_that_nothing_meets()
 
-    def _refuse_needs_that_nothing_meets(self) -> None:
+        # Each stage with its layer's number. The embedding counts as part of layer 0, and the head as one more layer.
+        embedding_stage = Stage(None, self.embedding, update=embedding)
+        self.stages: list[tuple[int, Stage]] = [(0, embedding_stage)]
+        for number in range(self.layers):
+            for stage in layer(number, Weights(f"model.layers.{number}")):
+                self.stages.append((number, stage))
+        self._add_image_features(embedding_stage)
+        self.stages.append((self.layers, Stage(final_read(Weights("model.norm")), self.head)))
+
+        shapes = [stage.update.residual_shape for _, stage in self.stages]
+        self.tapped = max(shape.streams for shape in shapes) * self.hidden  # the hidden state's width between layers
+        self._residual = Wire(self.tapped + max(shape.side_columns for shape in shapes))
+        self._check_needs_are_met()
+
+    def _add_image_features(self, embedding_stage: Stage) -> None:
+        """The first feature joins after the embedding, and each further one at the end of the next layer."""
+        last_stage_of_layer = dict(self.stages)
+        receiving_stages = [embedding_stage, *last_stage_of_layer.values()]
+        for index, stage in enumerate(receiving_stages[: self.features]):
+            stage.update = AddFeatures(self.hidden, index, self.features)
+
+    def _check_needs_are_met(self) -> None:
         given = set()
         for stage in self.declare(Layout(), DEFAULT_NUMERICS, Batch.WHOLE):
             for branch in stage.branches:
@@ -115,7 +140,9 @@ class Decoder:
 
     @property
     def blocks(self) -> Iterator[Block]:
-        return (block for _, stage in self.stages for block, _ in stage.terms)
+        for _, stage in self.stages:
+            for term in stage.terms:
+                yield term.block
 
     @property
     def recurrent(self) -> bool:
@@ -130,24 +157,27 @@ class Decoder:
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> list[Declaration]:
         declarations = []
         for layer, stage in self.stages:
-            branches = tuple(
-                replace(block.declare(layout, numerics, batch), joins_after=delay) for block, delay in stage.terms
+            branches = []
+            for block, joins_after in stage.terms:
+                branch = block.declare(layout, numerics, batch)
+                branches.append(replace(branch, joins_after=joins_after))
+
+            is_head = layer == self.layers
+            name = branches[0].name
+            if stage.read and not is_head:
+                name = f"layers.{layer}.{name.removesuffix('.experts')}"
+            declaration = Declaration(
+                name,
+                layer,
+                reads=Wire(stage.read.width(self.hidden)) if stage.read else None,
+                branches=tuple(branches),
+                plain_read=stage.read.plain if stage.read else True,
+                plain_update=stage.update.plain,
+                selects=is_head,
+                residual=self._residual,
+                tapped=self.tapped,
             )
-            inner = stage.read and layer < self.layers
-            name = f"layers.{layer}.{branches[0].name.removesuffix('.experts')}" if inner else branches[0].name
-            declarations.append(
-                Declaration(
-                    name,
-                    layer,
-                    Wire(stage.read.width(self.hidden)) if stage.read else None,
-                    branches,
-                    plain_read=not stage.read or stage.read.plain,
-                    plain_update=stage.update.plain,
-                    selects=layer == self.layers,
-                    residual=self._residual,
-                    tapped=self.tapped,
-                )
-            )
+            declarations.append(declaration)
         return declarations
 
     def plan(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> Plan:
@@ -160,23 +190,24 @@ class Decoder:
         self, plan: Plan, rank: int, loader: Loader, lender: Loader | None = None
     ) -> Iterator[tuple[int, LoadedStage]]:
         """The stages of one rank of a replica, by their index in the plan. What is borrowed comes from `lender`."""
-
-        def source(block: Block) -> Loader:
-            return lender if lender and isinstance(block, self._borrowed) else loader
-
-        part, within = divmod(rank, plan.layout.tp_size)
+        part, rank_in_part = divmod(rank, plan.layout.tp_size)
         for index, (_, stage) in enumerate(self.stages):
-            if plan.parts[index] == part:
-                read = stage.read.load(stage.read.width(self.hidden), loader) if stage.read else None
-                shards = tuple(block.load(plan.layout, within, source(block)) for block, _ in stage.terms)
-                yield index, LoadedStage(read, shards, stage.update.load(self.hidden, loader), stage.update.after_tap)
+            if plan.parts[index] != part:
+                continue
+            read = stage.read.load(stage.read.width(self.hidden), loader) if stage.read else None
+            shards = []
+            for block, _ in stage.terms:
+                source = lender if lender and isinstance(block, self._borrowed) else loader
+                shards.append(block.load(plan.layout, rank_in_part, source))
+            update = stage.update.load(self.hidden, loader)
+            yield index, LoadedStage(read, tuple(shards), update, stage.update.after_tap)
 
 
-def _ends(c: Config, name_map: WeightNameMap | None) -> tuple[Weights, Weights]:
-    """Where the embedding and the head lie. As in transformers, a tie holds unless the files have two that differ."""
-    if not c.flag("tie_word_embeddings", default=False):
+def _embedding_and_head_weights(config: Config, name_map: WeightNameMap | None) -> tuple[Weights, Weights]:
+    """As in transformers, tied weights are tied unless the files have two that differ."""
+    if not config.flag("tie_word_embeddings", default=False):
         return EMBEDDING, HEAD
-    views = c.views(name_map or WeightNameMap())
+    views = config.views(name_map or WeightNameMap())
     embedding, head = views.get(f"{EMBEDDING}.weight"), views.get(f"{HEAD}.weight")
     if head and not embedding:
         return HEAD, HEAD

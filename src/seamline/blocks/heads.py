@@ -1,15 +1,24 @@
-"""Heads, and how ranks share them."""
+"""Heads, and how ranks divide them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
-from seamline.planning.shards import Parts, share
+from seamline.planning.shards import Parts, ceil_div, share
+
+
+class HeadShard(NamedTuple):
+    """One rank's heads."""
+
+    heads: range
+    groups: range  # that those heads need. Other ranks may hold copies
+    group_of_head: list[int]  # counted from the first of `groups`
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Heads of one width, in equal groups that each share one more thing: a key and value, or Mamba's B and C."""
+    """Heads of one width, in equal groups. A group shares one KV head in attention, and one B and C in Mamba."""
 
     count: int
     groups: int
@@ -23,19 +32,24 @@ class Heads:
             )
 
     @classmethod
-    def read(cls, c: Config) -> "Heads":
+    def read(cls, config: Config) -> "Heads":
         """Attention heads."""
-        count = c.size("num_attention_heads")
-        width = c.size("head_dim", default=c.size("hidden_size") // count)
-        return cls(count, c.size("num_key_value_heads", default=count), width)
+        num_heads = config.size("num_attention_heads")
+        head_dim = config.size("head_dim", default=config.size("hidden_size") // num_heads)
+        num_kv_heads = config.size("num_key_value_heads", default=num_heads)
+        return cls(num_heads, num_kv_heads, head_dim)
 
-    def share(self, ranks: Parts, index: int) -> tuple[range, range, list[int]]:
-        """One rank's heads, the groups that they need (which other ranks may copy), and each head's among those."""
-        heads, size = share(self.count, ranks, index), self.count // self.groups
-        groups = range(heads[0] // size, heads[-1] // size + 1) if heads else range(0)
-        return heads, groups, [head // size - groups.start for head in heads]
+    @property
+    def group_size(self) -> int:
+        return self.count // self.groups
+
+    def shard(self, parts: Parts, index: int) -> HeadShard:
+        heads = share(self.count, parts, index)
+        if not heads:
+            return HeadShard(heads, range(0), [])
+        groups = range(heads[0] // self.group_size, heads[-1] // self.group_size + 1)
+        return HeadShard(heads, groups, [head // self.group_size - groups.start for head in heads])
 
     def groups_begun_by(self, heads: range) -> range:
         """The groups whose first head is among these. Over all ranks, each group is met once."""
-        size = self.count // self.groups
-        return range(-(-heads.start // size), -(-heads.stop // size))
+        return range(ceil_div(heads.start, self.group_size), ceil_div(heads.stop, self.group_size))

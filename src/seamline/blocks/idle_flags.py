@@ -1,6 +1,7 @@
 """A layout flag with nothing to act on is no error, but the user is told."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from seamline.blocks.block import Block
 from seamline.blocks.mlp import MLP, SharedExpert
@@ -9,28 +10,40 @@ from seamline.flags import spelled
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
 
+_DEFAULTS = vars(Layout()) | vars(Numerics())
+
+
+class _Rule(NamedTuple):
+    applies: bool
+    reason: str
+    flags: tuple[str, ...]  # that have no effect if it applies
+
 
 def idle_flags(blocks: Sequence[Block], layout: Layout, numerics: Numerics) -> list[str]:
-    """One sentence for each flag that was set and changes nothing."""
-    given, defaults = vars(layout) | vars(numerics), vars(Layout()) | vars(Numerics())
+    """One sentence for each flag that was set and changes nothing. The first reason that applies is given."""
+    given = vars(layout) | vars(numerics)
     reasons: dict[str, str] = {}
-    for idle, reason, *names in _conditions(blocks, layout):
-        for name in names:
-            if idle and given[name] != defaults[name]:
-                reasons.setdefault(name, reason)
+    for rule in _rules(blocks, layout):
+        if not rule.applies:
+            continue
+        for name in rule.flags:
+            if given[name] != _DEFAULTS[name]:
+                reasons.setdefault(name, rule.reason)
     return [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
 
 
-def _conditions(blocks: Sequence[Block], layout: Layout) -> Iterator[tuple[bool, str, *tuple[str, ...]]]:
+def _rules(blocks: Sequence[Block], layout: Layout) -> list[_Rule]:
     kinds = {type(block) for block in blocks}
     expert_flags = ("ep_size", "moe_dp_size", "moe_a2a_backend")
-    yield MoE not in kinds, "the model has no routed experts", *expert_flags, "dwdp_size", "gather_dtype"
-    yield layout.dwdp_size > 1, "--dwdp-size moves the experts' weights instead of rows", *expert_flags
-    yield layout.ep_size == 1, "without --ep-size every rank holds a part of every expert", "moe_a2a_backend"
-    yield MLP not in kinds, "the model has no dense FFN", "moe_dense_tp_size"
-    yield SharedExpert not in kinds, "the model has no shared experts", "shared_experts_tp_size"
-    yield layout.attn_cp_size == 1, "--attn-cp-size is 1", "enable_prefill_cp", "cp_strategy"
-    yield Batch.CP_PREFILL not in layout.batches, "--enable-prefill-cp is not set", "cp_strategy"
-    at_home = ("enable_layernorm_sp", "enable_attn_tp_input_scattered")
-    yield layout.dp_group_ranks == 1, "each rank attends for its own rows alone", *at_home
-    yield layout.tp_size == 1, "a part of one rank has no exchanges to overlap", "enable_two_batch_overlap"
+    residual_at_home = ("enable_layernorm_sp", "enable_attn_tp_input_scattered")
+    return [
+        _Rule(MoE not in kinds, "the model has no routed experts", (*expert_flags, "dwdp_size", "gather_dtype")),
+        _Rule(layout.dwdp_size > 1, "--dwdp-size moves the experts' weights instead of rows", expert_flags),
+        _Rule(layout.ep_size == 1, "without --ep-size every rank holds a part of every expert", ("moe_a2a_backend",)),
+        _Rule(MLP not in kinds, "the model has no dense FFN", ("moe_dense_tp_size",)),
+        _Rule(SharedExpert not in kinds, "the model has no shared experts", ("shared_experts_tp_size",)),
+        _Rule(layout.attn_cp_size == 1, "--attn-cp-size is 1", ("enable_prefill_cp", "cp_strategy")),
+        _Rule(Batch.CP_PREFILL not in layout.batches, "--enable-prefill-cp is not set", ("cp_strategy",)),
+        _Rule(layout.dp_group_ranks == 1, "each rank attends for its own rows alone", residual_at_home),
+        _Rule(layout.tp_size == 1, "a part of one rank has no exchanges to overlap", ("enable_two_batch_overlap",)),
+    ]

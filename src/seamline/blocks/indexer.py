@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from seamline.blocks.block import Weights
-from seamline.blocks.key_cache import KeyCache
+from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import NormAt
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
@@ -20,8 +20,16 @@ MOST_SELECTED = 1 << 16
 
 @dataclass(frozen=True)
 class LoadedIndexer:
-    prepare: Callable[[Rows, Rows, int, Tracer], None]  # row-local: from x to what the indexer needs of a row
-    choose: Callable[[Rows, Rows, int, Tracer], Rows]  # from its queries' input and all the group's new entries
+    """Each function also takes the span of the rows that this rank attends for."""
+
+    # Row-local: from x, it fills its second argument with what the indexer needs of a row.
+    make_entry: Callable[[Rows, Rows, int, Tracer], None]
+    # From its queries' input and the whole DP group's new entries to the positions that each row will see.
+    select: Callable[[Rows, Rows, int, Tracer], Rows]
+
+
+_Search = Callable[[Rows, Rows | None, Rows, int, Tracer], Rows]
+"""Stores new keys and ranks all keys. With weights the heads' scores add up to one list; without, each has its own."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,18 @@ class Indexer:
                 f"{self.rope.width}. Correct config.json."
             )
 
-    def _load_search(self, heads: int, loader: Loader) -> Callable[[Rows, Rows | None, Rows, int, Tracer], Rows]:
-        cache = KeyCache(loader, 1, (self.width, self.width), in_keys=True)
-        loader.attends(cache.pages, heads)
+    def _load_search(self, num_heads: int, loader: Loader) -> _Search:
+        cache = KVCache(loader, 1, self.width, self.width, values_in_keys=True)
+        loader.attends(cache.pages, num_heads)
+        most_selected = self.selection.most
 
-        def search(queries: Rows, weights: Rows | None, keys: Rows, span: int, tracer: Tracer) -> Rows:
-            lists, most = 1 if weights else heads, self.selection.most
-            out = tracer.like(queries, lists * most, "int32")
-            cache.store(keys, tracer)
+        def search(queries: Rows, head_weights: Rows | None, new_keys: Rows, span: int, tracer: Tracer) -> Rows:
+            num_lists = 1 if head_weights else num_heads
+            out = tracer.like(queries, num_lists * most_selected, "int32")
+            cache.store(new_keys, tracer)
             context = cache.context(span, tracer)
-            tracer.kernels.select(queries, weights, cache.pages, context, self.selection, out.heads(lists, most))
+            lists = out.heads(num_lists, most_selected)
+            tracer.kernels.select(queries, head_weights, cache.pages, context, self.selection, lists)
             return out
 
         return search
@@ -58,86 +68,93 @@ class Indexer:
 
 @dataclass(frozen=True)
 class TokenIndexer(Indexer):
-    """DeepSeek's (DSA): one list for all attention heads, so every rank computes it whole.
+    """DeepSeek's (DSA): one list of keys for all attention heads, so every rank computes it whole.
 
-    If its selection is of blocks, a block's key is a gated mean of its tokens' keys. Queries are made from a query
-    latent with the heads' weights after it.
+    `make_entry` writes [the heads' weights | the entry], and `select` takes [query latent | the heads' weights].
     """
 
     eps: float = 1e-6
-    rope_last: bool = False
-    pooled: bool = False
+    rope_last: bool = False  # rope turns a head's last columns, not its first
+    pooled: bool = False  # it selects blocks, and a block's key is a gated mean of its tokens' keys
 
     @property
-    def entry(self) -> int:
-        """What a token brings to the cache."""
-        return self.width * (2 if self.pooled else 1)
+    def entry_width(self) -> int:
+        """What a token brings to the cache: its key, and for pooling its gates."""
+        return 2 * self.width if self.pooled else self.width
 
     @property
     def passed(self) -> Passed:
         return Passed(INDICES, Wire(self.selection.most, "int32"))
 
-    def load(self, hidden: int, latent: int, loader: Loader) -> LoadedIndexer:
-        at, width, block = self.at, self.width, self.selection.block
-        parts = [(at / "weights_proj").weight(self.heads, hidden), (at / "wk").weight(width, hidden)]
-        parts += [(at / "index_kpool_compress_gate").itself(width, hidden)] * self.pooled
-        from_input = loader.matrix(Linear(rows_of(*parts), role=Role.SENSITIVE))
-        from_latent = loader.matrix(
-            Linear(rows_of((at / "wq_b").weight(self.heads * width, latent)), role=Role.SENSITIVE)
-        )
-        weight, bias = loader.vector((at / "k_norm").weight(width)), loader.vector((at / "k_norm").bias(width))
-        rotate, turned = self.rope.load(loader), width - self.rope.width if self.rope_last else 0
-        search = self._load_search(self.heads, loader)
+    def load(self, hidden: int, q_latent_width: int, loader: Loader) -> LoadedIndexer:
+        at, num_heads, head_dim, block_size = self.at, self.heads, self.width, self.selection.block
+        rope_start = head_dim - self.rope.width if self.rope_last else 0
+
+        entry_weights = [(at / "weights_proj").weight(num_heads, hidden), (at / "wk").weight(head_dim, hidden)]
         if self.pooled:
-            latest = KeyCache(loader, 1, (2 * width, width), window=block, in_keys=True)
-            places = loader.vector((at / "index_kpool_compress_ape").itself(block, width))
+            entry_weights.append((at / "index_kpool_compress_gate").itself(head_dim, hidden))
+        entry_proj = loader.matrix(Linear(rows_of(*entry_weights), role=Role.SENSITIVE))
+        q_weight = (at / "wq_b").weight(num_heads * head_dim, q_latent_width)
+        q_proj = loader.matrix(Linear(rows_of(q_weight), role=Role.SENSITIVE))
+        k_norm_weight = loader.vector((at / "k_norm").weight(head_dim))
+        k_norm_bias = loader.vector((at / "k_norm").bias(head_dim))
+        rotate = self.rope.load(loader)
+        search = self._load_search(num_heads, loader)
+        if self.pooled:
+            open_block = KVCache(loader, 1, 2 * head_dim, head_dim, window=block_size, values_in_keys=True)
+            position_bias = loader.vector((at / "index_kpool_compress_ape").itself(block_size, head_dim))
 
-        def prepare(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
-            tracer.kernels.matmul(x, from_input, out)
-            key = out.columns(self.heads, self.heads + width)
-            tracer.kernels.layer_norm(key, weight, bias, self.eps)
-            rotate(key.heads(1, width).columns(turned, width), span, tracer)
+        def make_entry(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
+            tracer.kernels.matmul(x, entry_proj, out)
+            key = out.columns(num_heads, num_heads + head_dim)
+            tracer.kernels.layer_norm(key, k_norm_weight, k_norm_bias, self.eps)
+            rotate(key.heads(1, head_dim).columns(rope_start, head_dim), span, tracer)
 
-        def choose(source: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
+        def select(source: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
             # The positive factors that the paper puts on all scores change no choice, and are left out.
-            (query_latent, weights), keys = source.split(latent, self.heads), entries
-            queries = tracer.like(source, self.heads * width)
-            tracer.kernels.matmul(query_latent, from_latent, queries)
-            rotate(queries.heads(self.heads, width).columns(turned, width), span, tracer)
+            q_latent, head_weights = source.split(q_latent_width, num_heads)
+            flat_q = tracer.like(source, num_heads * head_dim)
+            q = flat_q.heads(num_heads, head_dim)
+            tracer.kernels.matmul(q_latent, q_proj, flat_q)
+            rotate(q.columns(rope_start, head_dim), span, tracer)
+            keys = entries
             if self.pooled:
-                keys = tracer.like(entries, width)
-                latest.store(entries, tracer)
-                tracer.kernels.pool(latest.pages, latest.context(tracer.layout.dp_group_ranks, tracer), places, keys)
-            return search(queries.heads(self.heads, width), weights, keys, span, tracer)
+                keys = tracer.like(entries, head_dim)
+                open_block.store(entries, tracer)
+                context = open_block.context(tracer.layout.dp_group_ranks, tracer)
+                tracer.kernels.pool(open_block.pages, context, position_bias, keys)
+            return search(q, head_weights, keys, span, tracer)
 
-        return LoadedIndexer(prepare, choose)
+        return LoadedIndexer(make_entry, select)
 
 
 @dataclass(frozen=True)
 class BlockIndexer(Indexer):
-    """MiniMax's: one head and one list of blocks for each key and value head."""
+    """MiniMax's: one index head and one list of blocks for each KV head."""
 
     norm: NormAt
 
-    def load(self, hidden: int, own: range, loader: Loader) -> LoadedIndexer:
-        at, width = self.at, self.width
-        pieces = (at / "q_proj").weight(self.heads * width, hidden).along(0, scaled(own, width))
-        to_queries = loader.matrix(Linear(rows_of(pieces), role=Role.SENSITIVE))
-        to_key = loader.matrix(Linear(rows_of((at / "k_proj").weight(width, hidden)), role=Role.SENSITIVE))
-        query_norm, key_norm = (self.norm(at / name).load(width, loader) for name in ("q_norm", "k_norm"))
-        rotate, search = self.rope.load(loader), self._load_search(len(own), loader)
+    def load(self, hidden: int, kv_heads: range, loader: Loader) -> LoadedIndexer:
+        at, num_heads, head_dim = self.at, len(kv_heads), self.width
+        q_weight = (at / "q_proj").weight(self.heads * head_dim, hidden).along(0, scaled(kv_heads, head_dim))
+        q_proj = loader.matrix(Linear(rows_of(q_weight), role=Role.SENSITIVE))
+        k_proj = loader.matrix(Linear(rows_of((at / "k_proj").weight(head_dim, hidden)), role=Role.SENSITIVE))
+        q_norm = self.norm(at / "q_norm").load(head_dim, loader)
+        k_norm = self.norm(at / "k_norm").load(head_dim, loader)
+        rotate = self.rope.load(loader)
+        search = self._load_search(num_heads, loader)
 
-        def prepare(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
-            tracer.kernels.matmul(x, to_key, out)
-            key_norm(out, out, tracer)
-            rotate(out.heads(1, width), span, tracer)
+        def make_entry(x: Rows, key: Rows, span: int, tracer: Tracer) -> None:
+            tracer.kernels.matmul(x, k_proj, key)
+            k_norm(key, key, tracer)
+            rotate(key.heads(1, head_dim), span, tracer)
 
-        def choose(x: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
-            flat = tracer.like(x, len(own) * width)
-            queries = flat.heads(len(own), width)
-            tracer.kernels.matmul(x, to_queries, flat)
-            query_norm(queries, queries, tracer)
-            rotate(queries, span, tracer)
-            return search(queries, None, entries, span, tracer).heads(len(own), self.selection.most)
+        def select(x: Rows, entries: Rows, span: int, tracer: Tracer) -> Rows:
+            flat_q = tracer.like(x, num_heads * head_dim)
+            q = flat_q.heads(num_heads, head_dim)
+            tracer.kernels.matmul(x, q_proj, flat_q)
+            q_norm(q, q, tracer)
+            rotate(q, span, tracer)
+            return search(q, None, entries, span, tracer).heads(num_heads, self.selection.most)
 
-        return LoadedIndexer(prepare, choose)
+        return LoadedIndexer(make_entry, select)

@@ -1,4 +1,4 @@
-"""Rules that bring in the rows which come with a step's descriptor: a picture's features, or what feeds a draft.
+"""Rules that bring in the rows which come with a step's descriptor: an image's features, or what feeds a draft.
 
 Every rank has the descriptor, and an update runs on the complete residual. So these rows count once on any layout,
 and need no exchange.
@@ -7,91 +7,96 @@ and need no exchange.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.blocks.rules import Read, Update, side_of
+from seamline.blocks.rules import Read, ResidualShape, Update, side_of
 from seamline.executor.stage import Reader, ScaledAdd, Updater
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
 
 
-def _given(width: int, tracer: Tracer) -> Rows:
+def _input_embeds(width: int, tracer: Tracer) -> Rows:
     return tracer.tables.input_embeds(tracer.layout.residual_span(tracer.batch), width)
 
 
 @dataclass(frozen=True)
 class AddFeatures(Update):
-    """Adds the output, and then one of a picture's `count` features.
+    """Adds the output, and then one of an image's `count` features.
 
     As in transformers, the first is part of the embedding, and the others are no part of a layer's hidden state.
     """
 
     hidden: int
-    which: int
+    index: int  # of the feature that it adds
     count: int
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        def embed(residual: Rows, output: Rows, tracer: Tracer) -> None:
-            ScaledAdd()(residual, output, tracer)
-            self._add(residual, tracer)
+        if self.index > 0:
+            return ScaledAdd()
 
-        return ScaledAdd() if self.which else embed
+        def add_embedding_and_feature(residual: Rows, embedding: Rows, tracer: Tracer) -> None:
+            ScaledAdd()(residual, embedding, tracer)
+            self._add_feature(residual, tracer)
+
+        return add_embedding_and_feature
 
     @property
     def after_tap(self) -> Callable[[Rows, Tracer], None] | None:
-        return self._add if self.which else None
+        return self._add_feature if self.index > 0 else None
 
-    def _add(self, residual: Rows, tracer: Tracer) -> None:
-        features = _given(self.count * self.hidden, tracer).split(*[self.hidden] * self.count)
-        ScaledAdd()(residual, features[self.which], tracer)
+    def _add_feature(self, residual: Rows, tracer: Tracer) -> None:
+        features = _input_embeds(self.count * self.hidden, tracer)
+        start = self.index * self.hidden
+        ScaledAdd()(residual, features.columns(start, start + self.hidden), tracer)
 
 
 @dataclass(frozen=True)
 class NextNEntry(Update):
-    """Sets aside the embedding and the given hidden state, each normed, for a projection to join."""
+    """Sets aside the embedding and the target's hidden state, each normed, for a projection to join."""
 
     hidden: int
     embedding_norm: Read
     hidden_norm: Read
 
     @property
-    def room(self) -> tuple[int, int]:
-        return 1, 2 * self.hidden
+    def residual_shape(self) -> ResidualShape:
+        return ResidualShape(side_columns=2 * self.hidden)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        norms = [norm.load(hidden, loader) for norm in (self.embedding_norm, self.hidden_norm)]
+        embedding_norm = self.embedding_norm.load(hidden, loader)
+        hidden_norm = self.hidden_norm.load(hidden, loader)
 
         def update(residual: Rows, embedding: Rows, tracer: Tracer) -> None:
-            halves = side_of(residual, 2 * hidden).split(hidden, hidden)
-            for norm, rows, half in zip(norms, (embedding, _given(hidden, tracer)), halves, strict=True):
-                norm(rows, half, tracer)
+            normed_embedding, normed_hidden = side_of(residual, 2 * hidden).split(hidden, hidden)
+            embedding_norm(embedding, normed_embedding, tracer)
+            hidden_norm(_input_embeds(hidden, tracer), normed_hidden, tracer)
 
         return update
 
 
 @dataclass(frozen=True)
 class EagleEntry(Update):
-    """A given row is [the target's taps | the draft's own hidden state], of which one is zero.
+    """A row of input embeddings is [the target's hidden states | the draft's own], of which one is zero.
 
-    The draft's own begins the stream. The normed embedding and the taps are set aside, in that order.
+    The draft's own begins the stream. The normed embedding and the target's are set aside, in that order.
     """
 
     hidden: int
-    taps: int  # their width together
+    taps: int  # the width of the target's hidden states together
     embedding_norm: Read
 
     @property
-    def room(self) -> tuple[int, int]:
-        return 1, self.hidden + self.taps
+    def residual_shape(self) -> ResidualShape:
+        return ResidualShape(side_columns=self.hidden + self.taps)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
         normalize = self.embedding_norm.load(hidden, loader)
 
         def update(residual: Rows, embedding: Rows, tracer: Tracer) -> None:
-            taps, own = _given(self.taps + hidden, tracer).split(self.taps, hidden)
-            stream, normed, aside = residual.split(hidden, hidden, self.taps)
-            tracer.kernels.take(own, stream)
-            normalize(embedding, normed, tracer)
-            tracer.kernels.take(taps, aside)
+            target_states, own_state = _input_embeds(self.taps + hidden, tracer).split(self.taps, hidden)
+            stream, side_embedding, side_target_states = residual.split(hidden, hidden, self.taps)
+            tracer.kernels.take(own_state, stream)
+            normalize(embedding, side_embedding, tracer)
+            tracer.kernels.take(target_states, side_target_states)
 
         return update
 

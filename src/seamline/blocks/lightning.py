@@ -1,11 +1,12 @@
-"""Lightning attention (Qin et al. 2024): linear attention that fades at a fixed rate in each head.
+"""Lightning attention (Qin et al. 2024): linear attention that decays at a fixed rate in each head.
 
-It is Mamba-2's scan with a step of 1, keys for B and queries for C.
+It is Mamba-2's scan with a dt of 1, keys for B and queries for C.
 """
 
 from dataclasses import dataclass, replace
 
-from seamline.blocks.norm import NormAcross, NormAt, norm_across_ranks
+from seamline.blocks.cross_rank_norm import run_norms
+from seamline.blocks.norm import NormAt
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rope import Rope
@@ -36,44 +37,54 @@ class Lightning(Recurrent):
         return True
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        at, count, width = self.at, self.heads.count, self.heads.width
-        heads, _, _ = self.share(layout, rank)
-        own, held = scaled(heads, width), len(heads)
-        weights = ((at / f"{name}_proj").weight(count * width, self.hidden).along(0, own) for name in "qkv")
-        project = loader.matrix(Linear(rows_of(*weights)))
-        query_norm = replace(self.norm(at / "q_norm"), scale=width**-0.5).load(width, loader)
-        key_norm, rotate = self.norm(at / "k_norm").load(width, loader), self.rope.load(loader, ordered=True)
-        zeros, rates = loader.constant([0.0] * held), loader.constant([-self.limits * _slope(h, count) for h in heads])
-        dynamics = MambaHeads(range(held), rates, zeros, zeros, dt_limits=(1.0, 1.0))
-        last = self.norm(at / "g_norm")
-        norm = NormAcross(
-            last.weight(count * width, loader, own), last.eps, count, count // self.norm_groups, heads, heads
-        )
-        gate = OutputGate(Direct(at / "g_proj")).load(self.hidden, count, heads, width, loader)
-        mix = loader.matrix(
-            Linear(rows_of((at / "o_proj").weight(self.hidden, count * width).along(1, own)), grain=width)
-        )
-        memory = loader.state(held, width, width)
+        at, total_heads, head_dim = self.at, self.heads.count, self.heads.width
+        heads = self.head_shard(layout, rank).heads
+        num_heads = len(heads)
+        total, columns = total_heads * head_dim, scaled(heads, head_dim)
+        size = len(columns)
+
+        qkv_weights = [(at / f"{name}_proj").weight(total, self.hidden).along(0, columns) for name in "qkv"]
+        qkv_proj = loader.matrix(Linear(rows_of(*qkv_weights)))
+        q_norm = replace(self.norm(at / "q_norm"), scale=head_dim**-0.5).load(head_dim, loader)
+        k_norm = self.norm(at / "k_norm").load(head_dim, loader)
+        rotate = self.rope.load(loader, ordered=True)
+
+        zeros = loader.constant([0.0] * num_heads)
+        decay_rates = loader.constant([-self.limits * _alibi_slope(head, total_heads) for head in heads])
+        scan_heads = MambaHeads(group=range(num_heads), a=decay_rates, d=zeros, dt_bias=zeros, dt_limits=(1.0, 1.0))
+
+        output_norm = self.norm(at / "g_norm").load_heads(total_heads, heads, head_dim, loader, self.norm_groups)
+        gate = OutputGate(Direct(at / "g_proj")).load(self.hidden, total_heads, heads, head_dim, loader)
+        o_weight = (at / "o_proj").weight(self.hidden, total).along(1, columns)
+        o_proj = loader.matrix(Linear(rows_of(o_weight), grain=head_dim))
+        recurrent_state = loader.state(num_heads, head_dim, head_dim)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
-            projected, dt, y = (tracer.like(x, size) for size in (3 * len(own), held, len(own)))
-            tracer.kernels.matmul(x, project, projected)
-            q, k, v = (part.heads(held, width) for part in projected.split(*[len(own)] * 3))
-            query_norm(q, q, tracer)
-            key_norm(k, k, tracer)
-            rotate(projected.columns(0, 2 * len(own)).heads(2 * held, width), layout.dp_group_ranks, tracer)
-            tracer.kernels.fill(dt)
-            per_head, out = y.heads(held, width), tracer.sum(x, self.hidden)
-            tracer.kernels.mamba_scan(v, k, q, dt, dynamics, tracer.tables.recurrence(), memory, per_head)
-            norm_across_ranks(layout.dp_group_ranks, tracer, (norm, per_head))
-            gate(x, per_head, tracer)
-            tracer.kernels.matmul(y, mix, out)
+            kernels = tracer.kernels
+            qkv = tracer.like(x, 3 * size)
+            kernels.matmul(x, qkv_proj, qkv)
+            q, k, v = (part.heads(num_heads, head_dim) for part in qkv.split(size, size, size))
+            q_norm(q, q, tracer)
+            k_norm(k, k, tracer)
+            qk = qkv.columns(0, 2 * size).heads(2 * num_heads, head_dim)
+            rotate(qk, layout.dp_group_ranks, tracer)
+
+            dt = tracer.like(x, num_heads)  # the scan clamps it to 1
+            flat_y = tracer.like(x, size)
+            y = flat_y.heads(num_heads, head_dim)
+            out = tracer.addend_like(x, self.hidden)
+            kernels.fill(dt)
+            kernels.mamba_scan(v, k, q, dt, scan_heads, tracer.tables.recurrence(), recurrent_state, y)
+            run_norms(tracer, (output_norm, y))
+            gate(x, y, tracer)
+            kernels.matmul(flat_y, o_proj, out)
             return out
 
         return Shard(run)
 
 
-def _slope(head: int, heads: int) -> float:
-    """ALiBi's: a geometric series over the largest power of two of heads, whose first gaps the other heads fill."""
-    whole = 1 << (heads.bit_length() - 1)
-    return float(2 ** (-8 * (head + 1 if head < whole else head - whole + 0.5) / whole))
+def _alibi_slope(head: int, num_heads: int) -> float:
+    """A geometric series over the largest power of two of heads. The other heads fill its first gaps."""
+    series_length = 1 << (num_heads.bit_length() - 1)
+    place = head + 1 if head < series_length else head - series_length + 0.5
+    return float(2 ** (-8 * place / series_length))

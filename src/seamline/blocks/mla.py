@@ -6,12 +6,13 @@ value's applied after attention, in prefill and decode alike, so that both give 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seamline.blocks.bias import Bias
-from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.context_parallel import attention_placement, for_whole_group, key_exchanges
+from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.context_parallel import attention_placement, declare_cache_write, gather_cache_entries
 from seamline.blocks.indexer import INDICES, LoadedIndexer, TokenIndexer
-from seamline.blocks.key_cache import KeyCache
+from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import OutputGate
 from seamline.blocks.rope import Rope, Rotate
@@ -38,26 +39,44 @@ def latent_norm(at: Weights, width: int) -> Read:
 @dataclass(frozen=True)
 class LatentHeads:
     count: int
-    query_latent: int  # 0 where queries come straight from the input
-    latent: int
-    plain: int  # the part of a query or key that rope leaves alone
-    rotary: int
-    value: int
+    query_latent: int  # q_lora_rank; 0 where queries come straight from the input
+    latent: int  # kv_lora_rank
+    plain: int  # qk_nope_head_dim: the part of a query or key that rope leaves alone
+    rotary: int  # qk_rope_head_dim
+    value: int  # v_head_dim
 
     @classmethod
-    def read(cls, c: Config) -> "LatentHeads":
+    def read(cls, config: Config) -> "LatentHeads":
         return cls(
-            c.size("num_attention_heads"),
-            c.size("q_lora_rank", default=0),
-            c.size("kv_lora_rank"),
-            c.size("qk_nope_head_dim"),
-            c.size("qk_rope_head_dim", least=0),
-            c.size("v_head_dim"),
+            config.size("num_attention_heads"),
+            config.size("q_lora_rank", default=0),
+            config.size("kv_lora_rank"),
+            config.size("qk_nope_head_dim"),
+            config.size("qk_rope_head_dim", least=0),
+            config.size("v_head_dim"),
         )
 
     @property
     def key(self) -> int:
+        """The width of a token's cache entry: [latent | rotary key]."""
         return self.latent + self.rotary
+
+
+class _CompressedRow(NamedTuple):
+    """The widths of the parts of a row after the down-projections, in order."""
+
+    q_latent: int
+    index_weights: int  # one for each head of the indexer
+    index_entry: int
+    kv_entry: int
+
+    @property
+    def for_queries(self) -> int:
+        return self.q_latent + self.index_weights
+
+    @property
+    def for_cache(self) -> int:
+        return self.index_entry + self.kv_entry
 
 
 @dataclass(frozen=True)
@@ -88,120 +107,153 @@ class LatentAttention(Block):
         return None if self.reuses_indices else self.indexer
 
     @property
-    def _latents(self) -> tuple[int, int, int, int]:
-        """The widths of [query latent | index heads' weights | index entry | latent and rotary key]."""
+    def _compressed(self) -> _CompressedRow:
         indexer = self._own_indexer
-        return self.heads.query_latent, indexer.heads if indexer else 0, indexer.entry if indexer else 0, self.heads.key
+        return _CompressedRow(
+            q_latent=self.heads.query_latent,
+            index_weights=indexer.heads if indexer else 0,
+            index_entry=indexer.entry_width if indexer else 0,
+            kv_entry=self.heads.key,
+        )
 
     def terms(self) -> Sequence[Block]:
         return (self, Bias(self.at / "o_proj", self.hidden)) if self.bias else (self,)
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
-        placement = attention_placement(layout, batch)
-        latents = Prologue(f"{self.at.path}.latents", Wire(sum(self._latents)))
+        placement, compressed = attention_placement(layout, batch), self._compressed
+        prologue = None
+        if self._compresses_first(layout):
+            prologue = Prologue(f"{self.at.path}.latents", Wire(sum(compressed)))
         indices = self.indexer.passed if self.indexer else None
         return Branch(
             self.at.path,
             takes=placement.span,
             leaves=placement,
-            wire=summed(self.hidden, numerics),
+            wire=addend_wire(self.hidden, numerics),
             grains=self.heads.count,
-            prologue=latents if self._compresses_first(layout) else None,
-            exchanges=key_exchanges(layout, batch, sum(self._latents[2:])),
+            prologue=prologue,
+            shared_work=(declare_cache_write(layout, batch, (compressed.for_cache,)),),
             gives=None if self.reuses_indices else indices,
             needs=indices if self.reuses_indices else None,
         )
 
     def _compresses_first(self, layout: Layout) -> bool:
-        """With a gate, or without a query latent, the whole input must move anyway, so there is nothing to gain."""
+        """Whether the latents are made before the input moves, so that only they travel.
+
+        With a gate, or without a query latent, the whole input must move anyway, so there is nothing to gain.
+        """
         return layout.enable_attn_tp_input_scattered and self.heads.query_latent > 0 and not self.gate
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        at, h = self.at, self.heads
-        heads = share(h.count, layout.parts(layout.attention_tp), rank % layout.attention_tp)
+        at, dims, widths = self.at, self.heads, self._compressed
+        heads = share(dims.count, layout.parts(layout.attention_tp), rank % layout.attention_tp)
+        num_heads = len(heads)
+        qk_head_dim = dims.plain + dims.rotary
+        scale = qk_head_dim**-0.5 * self.rope.score_scale
+
         rotate = self.rope.load(loader)
-        indexer = self._own_indexer.load(self.hidden, h.query_latent, loader) if self._own_indexer else None
+        indexer = self._own_indexer.load(self.hidden, dims.query_latent, loader) if self._own_indexer else None
         compress = self._load_compression(loader, rotate, indexer)
-        query = (at / ("q_b_proj" if h.query_latent else "q_proj")).weight(
-            h.count * (h.plain + h.rotary), h.query_latent or self.hidden
-        )
-        to_queries = loader.matrix(Linear(rows_of(query.along(0, scaled(heads, h.plain + h.rotary)))))
-
-        def expansion(start: int, stop: int) -> Callable[[int], Sequence[Piece]]:
-            whole = (at / "kv_b_proj").weight(h.count * (h.plain + h.value), h.latent)
-            return lambda head: [whole.along(0, scaled(range(start, stop), 1, head * (h.plain + h.value)))]
-
-        absorb = loader.matrix(Linear(expansion(0, h.plain), heads, transposed=True))
-        to_values = loader.matrix(Linear(expansion(h.plain, h.plain + h.value), heads))
-        output = (at / "o_proj").weight(self.hidden, h.count * h.value).along(1, scaled(heads, h.value))
-        mix = loader.matrix(Linear(rows_of(output), grain=h.value))
-        gate = self.gate.load(self.hidden, h.count, heads, h.value, loader) if self.gate else None
-        sinks = loader.vector((at / "sinks").itself(h.count).along(0, heads)) if self.sinks else None
-        cache = KeyCache(loader, 1, (h.key, h.latent), self.window, in_keys=True)
-        loader.attends(cache.pages, len(heads), self.indexer.selection.most if self.indexer else self.window)
-        scale = (h.plain + h.rotary) ** -0.5 * self.rope.score_scale
-        for_queries, for_cache = sum(self._latents[:2]), self._latents[2:]
+        q_at = at / ("q_b_proj" if dims.query_latent else "q_proj")
+        q_weight = q_at.weight(dims.count * qk_head_dim, dims.query_latent or self.hidden)
+        q_proj = loader.matrix(Linear(rows_of(q_weight.along(0, scaled(heads, qk_head_dim)))))
+        k_up_proj, v_up_proj = self._load_kv_up_projections(heads, loader)
+        o_weight = (at / "o_proj").weight(self.hidden, dims.count * dims.value).along(1, scaled(heads, dims.value))
+        o_proj = loader.matrix(Linear(rows_of(o_weight), grain=dims.value))
+        gate = self.gate.load(self.hidden, dims.count, heads, dims.value, loader) if self.gate else None
+        sinks = loader.vector((at / "sinks").itself(dims.count).along(0, heads)) if self.sinks else None
+        cache = KVCache(loader, 1, dims.key, dims.latent, self.window, values_in_keys=True)
+        most_keys = self.indexer.selection.most if self.indexer else self.window
+        loader.attends(cache.pages, num_heads, most_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
             kernels, span = tracer.kernels, layout.attention_span(tracer.batch)
 
-            def per_head(width: int) -> tuple[Rows, Rows]:
-                flat = tracer.like(x, len(heads) * width)
-                return flat, flat.heads(len(heads), width)
-
-            latents = x if self._compresses_first(layout) else compress(x, span, tracer)
-            index_entries, keys = for_whole_group(latents.columns(for_queries, latents.width), tracer).split(*for_cache)
-            cache.store(keys, tracer)
+            compressed = x if self._compresses_first(layout) else compress(x, span, tracer)
+            for_queries, for_cache = compressed.split(widths.for_queries, widths.for_cache)
+            entries = gather_cache_entries(for_cache, tracer)
+            index_entries, kv_entries = entries.split(widths.index_entry, widths.kv_entry)
+            cache.store(kv_entries, tracer)
             if indexer:
-                tracer.kept[INDICES] = indexer.choose(latents.columns(0, for_queries), index_entries, span, tracer)
-            selected = tracer.kept[INDICES].heads(1, self.indexer.selection.most) if self.indexer else None
+                tracer.saved[INDICES] = indexer.select(for_queries, index_entries, span, tracer)
+            selected = tracer.saved[INDICES].heads(1, self.indexer.selection.most) if self.indexer else None
 
-            (flat_queries, queries), (_, absorbed) = per_head(h.plain + h.rotary), per_head(h.key)
-            kernels.matmul(latents.columns(0, h.query_latent) if h.query_latent else x, to_queries, flat_queries)
-            kernels.matmul(queries.columns(0, h.plain), absorb, absorbed.columns(0, h.latent))
-            kernels.take(queries.columns(h.plain, queries.width), absorbed.columns(h.latent, h.key))
-            rotate(absorbed.columns(h.latent, h.key), span, tracer)
+            # Each head's query is taken into the cache's space: [q_nope @ k_up_proj | rope(q_rope)].
+            flat_q = tracer.like(x, num_heads * qk_head_dim)
+            q_nope, q_rope = flat_q.heads(num_heads, qk_head_dim).split(dims.plain, dims.rotary)
+            absorbed_q = tracer.like(x, num_heads * dims.key).heads(num_heads, dims.key)
+            absorbed_nope, absorbed_rope = absorbed_q.split(dims.latent, dims.rotary)
+            q_input = compressed.columns(0, dims.query_latent) if dims.query_latent else x
+            kernels.matmul(q_input, q_proj, flat_q)
+            kernels.matmul(q_nope, k_up_proj, absorbed_nope)
+            kernels.take(q_rope, absorbed_rope)
+            rotate(absorbed_rope, span, tracer)
 
-            (_, attended), (flat_values, values) = per_head(h.latent), per_head(h.value)
+            attended_latents = tracer.like(x, num_heads * dims.latent).heads(num_heads, dims.latent)
+            flat_values = tracer.like(x, num_heads * dims.value)
+            values = flat_values.heads(num_heads, dims.value)
             context = cache.context(span, tracer, selected)
-            kernels.attend(absorbed, cache.pages, [0] * len(heads), context, scale, attended, sinks)
-            kernels.matmul(attended, to_values, values)
+            kv_head_of = [0] * num_heads  # all heads read the one latent
+            kernels.attend(absorbed_q, cache.pages, kv_head_of, context, scale, attended_latents, sinks)
+            kernels.matmul(attended_latents, v_up_proj, values)
             if gate:
                 gate(x, values, tracer)
-            out = tracer.sum(x, self.hidden)
-            kernels.matmul(flat_values, mix, out)
+            out = tracer.addend_like(x, self.hidden)
+            kernels.matmul(flat_values, o_proj, out)
             return out
 
         return Shard(run, prologue=compress)
 
+    def _load_kv_up_projections(self, heads: range, loader: Loader) -> tuple[Matrix, Matrix]:
+        """kv_b_proj as two stacks with a matrix for each head: the key's part, transposed, and the value's."""
+        dims = self.heads
+        rows_per_head = dims.plain + dims.value
+        weight = (self.at / "kv_b_proj").weight(dims.count * rows_per_head, dims.latent)
+
+        def key_part(head: int) -> list[Piece]:
+            start = head * rows_per_head
+            return [weight.along(0, range(start, start + dims.plain))]
+
+        def value_part(head: int) -> list[Piece]:
+            start = head * rows_per_head + dims.plain
+            return [weight.along(0, range(start, start + dims.value))]
+
+        return loader.matrix(Linear(key_part, heads, transposed=True)), loader.matrix(Linear(value_part, heads))
+
     def _load_compression(
         self, loader: Loader, rotate: Rotate, indexer: LoadedIndexer | None
     ) -> Callable[[Rows, int, Tracer], Rows]:
-        """The row-local part, which every rank holds whole: from the input to the latents."""
-        at, h, widths = self.at, self.heads, self._latents
+        """The row-local part, which every rank holds whole: from the input to a `_CompressedRow`."""
+        at, dims, widths = self.at, self.heads, self._compressed
 
-        def down(name: str, size: int) -> Matrix:
-            weights, biases = rows_of((at / name).weight(size, self.hidden)), [(at / name).bias(size)] * self.bias
-            return loader.matrix(Linear(weights, biases=biases))
+        def load_down_projection(name: str, size: int) -> Matrix:
+            biases = [(at / name).bias(size)] if self.bias else []
+            return loader.matrix(Linear(rows_of((at / name).weight(size, self.hidden)), biases=biases))
 
-        to_key, key_norm = down("kv_a_proj_with_mqa", h.key), self.norm(at / "kv_a_layernorm", h.latent)
-        to_query = down("q_a_proj", h.query_latent) if h.query_latent else None
-        query_norm = self.norm(at / "q_a_layernorm", h.query_latent) if h.query_latent else None
-        sizes = ((query_norm, h.query_latent), (key_norm, h.latent), (self.rotary_norm, h.rotary))
-        norms = [norm.load(width, loader) if norm else None for norm, width in sizes]
+        kv_a_proj = load_down_projection("kv_a_proj_with_mqa", dims.key)
+        q_a_proj = q_a_norm = None
+        if dims.query_latent:
+            q_a_proj = load_down_projection("q_a_proj", dims.query_latent)
+            q_a_norm = self.norm(at / "q_a_layernorm", dims.query_latent).load(dims.query_latent, loader)
+        kv_a_norm = self.norm(at / "kv_a_layernorm", dims.latent).load(dims.latent, loader)
+        k_rope_norm = self.rotary_norm.load(dims.rotary, loader) if self.rotary_norm else None
 
         def compress(x: Rows, span: int, tracer: Tracer) -> Rows:
             out = tracer.like(x, sum(widths))
-            query, index, key = out.split(h.query_latent, sum(widths[1:3]), h.key)
-            if to_query:
-                tracer.kernels.matmul(x, to_query, query)
-            tracer.kernels.matmul(x, to_key, key)
-            for norm, rows in zip(norms, (query, *key.split(h.latent, h.rotary)), strict=True):
-                if norm:
-                    norm(rows, rows, tracer)
-            rotate(key.heads(1, h.key).columns(h.latent, h.key), span, tracer)
+            index_width = widths.index_weights + widths.index_entry
+            q_latent, for_indexer, kv_entry = out.split(widths.q_latent, index_width, widths.kv_entry)
+            kv_latent, k_rope = kv_entry.split(dims.latent, dims.rotary)
+            if q_a_proj:
+                tracer.kernels.matmul(x, q_a_proj, q_latent)
+            tracer.kernels.matmul(x, kv_a_proj, kv_entry)
+            if q_a_norm:
+                q_a_norm(q_latent, q_latent, tracer)
+            kv_a_norm(kv_latent, kv_latent, tracer)
+            if k_rope_norm:
+                k_rope_norm(k_rope, k_rope, tracer)
+            rotate(kv_entry.heads(1, dims.key).columns(dims.latent, dims.key), span, tracer)
             if indexer:
-                indexer.prepare(x, index, span, tracer)
+                indexer.make_entry(x, for_indexer, span, tracer)
             return out
 
         return compress

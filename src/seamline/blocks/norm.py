@@ -7,19 +7,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seamline.blocks.block import Weights
+from seamline.blocks.cross_rank_norm import NormShard
 from seamline.blocks.rules import Read
 from seamline.errors import CheckpointError
 from seamline.executor.stage import NormRead, Reader
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
-from seamline.planning.declarations import Collective, Exchange, Wire
-from seamline.planning.placement import Group
+from seamline.planning.shards import scaled
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-SQUARES = "heads' squares"
 
 
 @dataclass(frozen=True)
@@ -33,20 +31,26 @@ class RMSNorm(Read):
     def plain(self) -> bool:
         return True
 
-    def weight(self, width: int, loader: Loader, own: range | None = None) -> Tensor:
-        piece = self.at.weight(width).along(0, range(width) if own is None else own)
-        return loader.vector(piece, then=lambda weight: (weight + self.offset) * self.scale)
-
     def load(self, width: int, loader: Loader) -> Reader:
-        return NormRead(self.weight(width, loader), self.eps)
+        return NormRead(self.load_weight(width, range(width), loader), self.eps)
+
+    def load_heads(self, num_heads: int, heads: range, head_dim: int, loader: Loader, groups: int = 1) -> NormShard:
+        """One rank's part of a norm over all heads, or over each of `groups` equal groups of them."""
+        weight = self.load_weight(num_heads * head_dim, scaled(heads, head_dim), loader)
+        return NormShard(weight, self.eps, heads, group_size=num_heads // groups)
+
+    def load_weight(self, width: int, columns: range, loader: Loader) -> Tensor:
+        piece = self.at.weight(width).along(0, columns)
+        return loader.vector(piece, then=lambda weight: (weight + self.offset) * self.scale)
 
 
 NormAt = Callable[[Weights], RMSNorm]
+"""Makes a family's kind of norm, given where its weight lies."""
 
 
 @dataclass(frozen=True)
 class GroupedNorm(Read):
-    """Each of `groups` equal slices is normed apart."""
+    """Each of `groups` equal slices of a row is normed apart."""
 
     norm: RMSNorm
     groups: int
@@ -54,69 +58,42 @@ class GroupedNorm(Read):
     def load(self, width: int, loader: Loader) -> Reader:
         if width % self.groups:
             raise CheckpointError(f"A norm cannot cut {width} columns into {self.groups} groups. Correct config.json.")
-        weight = self.norm.weight(width, loader)
+        weight = self.norm.load_weight(width, range(width), loader)
 
         def normalize(x: Rows, out: Rows, tracer: Tracer) -> None:
-            squares, slices = tracer.like(x, self.groups), out.heads(self.groups, width // self.groups)
+            squares = tracer.like(x, self.groups)
+            slices = out.heads(self.groups, width // self.groups)
             tracer.kernels.take(x.columns(0, width), out)
             tracer.kernels.squares(slices, squares)
-            tracer.kernels.norm_across(slices, squares, 0, 1, weight, self.norm.eps)
+            first_head, heads_per_group = 0, 1
+            tracer.kernels.norm_across(slices, squares, first_head, heads_per_group, weight, self.norm.eps)
 
         return normalize
 
 
 @dataclass(frozen=True)
 class GatedNorm(Read):
-    """The normed row gates itself through a bottleneck. Despite the names, "up" narrows and "down" widens."""
+    """The normed row gates itself through a bottleneck."""
 
     norm: RMSNorm
     bottleneck: int
 
     def load(self, width: int, loader: Loader) -> Reader:
-        at, normalize = self.norm.at, self.norm.load(width, loader)
-        up = rows_of((at / "gate_up_projection").weight(self.bottleneck, width))
-        down = rows_of((at / "gate_down_projection").weight(width, self.bottleneck))
-        # The gate sees the row without the norm's scale.
-        silu, unscaled = Activation(gated=False), [1 / self.norm.scale]
-        narrow = loader.matrix(Linear(up, scales=unscaled, activation=silu, role=Role.DECISIVE))
-        widen = loader.matrix(Linear(down, role=Role.DECISIVE))
+        normalize = self.norm.load(width, loader)
+        # Despite the checkpoint's names, "up" narrows and "down" widens.
+        narrow_weight = (self.norm.at / "gate_up_projection").weight(self.bottleneck, width)
+        widen_weight = (self.norm.at / "gate_down_projection").weight(width, self.bottleneck)
+        undo_scale = 1 / self.norm.scale  # the gate sees the row without the norm's scale
+        silu = Activation(gated=False)
+        narrow = loader.matrix(Linear(rows_of(narrow_weight), scales=[undo_scale], activation=silu, role=Role.DECISIVE))
+        widen = loader.matrix(Linear(rows_of(widen_weight), role=Role.DECISIVE))
 
-        def gated(x: Rows, out: Rows, tracer: Tracer) -> None:
-            inside, gates = tracer.like(x, self.bottleneck), tracer.like(x, width)
+        def normalize_and_gate(x: Rows, out: Rows, tracer: Tracer) -> None:
+            narrowed = tracer.like(x, self.bottleneck)
+            gates = tracer.like(x, width)
             normalize(x, out, tracer)
-            tracer.kernels.matmul(out, narrow, inside)
-            tracer.kernels.matmul(inside, widen, gates)
+            tracer.kernels.matmul(out, narrow, narrowed)
+            tracer.kernels.matmul(narrowed, widen, gates)
             tracer.kernels.gate(out, gates, "sigmoid")
 
-        return gated
-
-
-@dataclass(frozen=True, eq=False)
-class NormAcross:
-    """One rank's part in a norm over groups of heads, of which other ranks hold some."""
-
-    weight: Tensor
-    eps: float
-    total: int  # heads on all ranks
-    group: int  # heads that are normed together
-    held: range
-    counted: range  # of those, the ones for which this rank answers: a copied head counts once
-
-
-def squares_exchanges(ranks: int, heads: int) -> tuple[Exchange, ...]:
-    return (Exchange(SQUARES, Collective.ALL_REDUCE, Group(ranks), Wire(heads)),) if ranks > 1 else ()
-
-
-def norm_across_ranks(ranks: int, tracer: Tracer, *parts: tuple[NormAcross, Rows]) -> None:
-    """In place. Each head's squares have one addend that is not zero, so their all-reduce is an exact gather."""
-    totals = [norm.total for norm, _ in parts]
-    squares = tracer.like(parts[0][1], sum(totals))
-    tracer.kernels.fill(squares)
-    for (norm, x), own in zip(parts, squares.split(*totals), strict=True):
-        first = norm.counted.start - norm.held.start
-        counted = Rows(x.data[:, first : first + len(norm.counted)], x.count)
-        tracer.kernels.squares(counted, own.columns(norm.counted.start, norm.counted.stop))
-    if ranks > 1:
-        tracer.all_reduce(SQUARES, Group(ranks), squares)
-    for (norm, x), own in zip(parts, squares.split(*totals), strict=True):
-        tracer.kernels.norm_across(x, own, norm.held.start, norm.group, norm.weight, norm.eps)
+        return normalize_and_gate

@@ -1,4 +1,4 @@
-"""Ways to make some heads' worth of columns from a stage's input, other than one plain matrix."""
+"""Projections of a stage's input that a family can choose between, and the output gate that uses one."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from seamline.blocks.block import Weights
 from seamline.blocks.router import Router
 from seamline.blocks.rules import Read
+from seamline.checkpoint.tensors import Piece
 from seamline.executor.stage import Reader
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows, Unfinalized
@@ -15,20 +16,21 @@ from seamline.planning.shards import scaled
 
 class Projection(ABC):
     @abstractmethod
-    def load(self, hidden: int, total: int, own: range, loader: Loader) -> Reader:
-        """Makes the columns `own` of `total`."""
+    def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
+        """From rows that are `hidden` wide to this rank's `columns` of `total` outputs."""
 
 
 @dataclass(frozen=True)
 class Direct(Projection):
+    """One matrix."""
+
     at: Weights
     scale: float = 1.0
     role: Role = Role.BULK
 
-    def load(self, hidden: int, total: int, own: range, loader: Loader) -> Reader:
-        matrix = loader.matrix(
-            Linear(rows_of(self.at.weight(total, hidden).along(0, own)), scales=[self.scale], role=self.role)
-        )
+    def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
+        weight = self.at.weight(total, hidden).along(0, columns)
+        matrix = loader.matrix(Linear(rows_of(weight), scales=[self.scale], role=self.role))
         return lambda x, out, tracer: tracer.kernels.matmul(x, matrix, out)
 
 
@@ -42,17 +44,17 @@ class LowRank(Projection):
     norm: Read | None = None
     role: Role = Role.BULK
 
-    def load(self, hidden: int, total: int, own: range, loader: Loader) -> Reader:
-        narrow = Direct(self.down, role=self.role).load(hidden, self.latent, range(self.latent), loader)
+    def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
+        down_proj = Direct(self.down, role=self.role).load(hidden, self.latent, range(self.latent), loader)
         normalize = self.norm.load(self.latent, loader) if self.norm else None
-        widen = Direct(self.up, role=self.role).load(self.latent, total, own, loader)
+        up_proj = Direct(self.up, role=self.role).load(self.latent, total, columns, loader)
 
         def project(x: Rows, out: Rows, tracer: Tracer) -> None:
             latent = tracer.like(x, self.latent)
-            narrow(x, latent, tracer)
+            down_proj(x, latent, tracer)
             if normalize:
                 normalize(latent, latent, tracer)
-            widen(latent, out, tracer)
+            up_proj(latent, out, tracer)
 
         return project
 
@@ -64,22 +66,22 @@ class Routed(Projection):
     experts: Weights
     router: Router
 
-    def load(self, hidden: int, total: int, own: range, loader: Loader) -> Reader:
-        route, k, held = self.router.load(hidden, loader), self.router.routing.k, range(self.router.experts)
-        stack = loader.matrix(
-            Linear(
-                lambda expert: [(self.experts / expert).weight(total, hidden).along(0, own)],
-                held,
-                activation=Activation(gated=False),
-                choice=(k, len(held)),
-            )
-        )
+    def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
+        route = self.router.load(hidden, loader)
+        top_k, all_experts = self.router.routing.k, range(self.router.experts)
+
+        def pieces(expert: int) -> list[Piece]:
+            return [(self.experts / expert).weight(total, hidden).along(0, columns)]
+
+        silu = Activation(gated=False)
+        stack = loader.matrix(Linear(pieces, all_experts, activation=silu, choice=(top_k, len(all_experts))))
 
         def project(x: Rows, out: Rows, tracer: Tracer) -> None:
             ids, weights = route(x, tracer)
-            parts = Unfinalized(tracer.like(x, k * len(own)).heads(k, len(own)), ids, held)
-            tracer.kernels.experts(x, weights, stack, None, parts)
-            tracer.kernels.finalize(parts, None, out)
+            parts = tracer.like(x, top_k * len(columns)).heads(top_k, len(columns))
+            outputs = Unfinalized(parts, ids, all_experts)
+            tracer.kernels.experts(x, weights, stack, None, outputs)
+            tracer.kernels.finalize(outputs, None, out)
 
         return project
 
@@ -92,13 +94,14 @@ class OutputGate:
     function: str = "sigmoid"
     per_head: bool = False
 
-    def load(self, hidden: int, count: int, heads: range, width: int, loader: Loader) -> Reader:
-        each = 1 if self.per_head else width
-        project = self.projection.load(hidden, count * each, scaled(heads, each), loader)
+    def load(self, hidden: int, total_heads: int, heads: range, head_dim: int, loader: Loader) -> Reader:
+        """The result takes x, and gates [rows, heads, head_dim] in place."""
+        gates_per_head = 1 if self.per_head else head_dim
+        project = self.projection.load(hidden, total_heads * gates_per_head, scaled(heads, gates_per_head), loader)
 
-        def gate(x: Rows, mixed: Rows, tracer: Tracer) -> None:
-            gates = tracer.like(x, len(heads) * each)
+        def gate(x: Rows, head_outputs: Rows, tracer: Tracer) -> None:
+            gates = tracer.like(x, len(heads) * gates_per_head)
             project(x, gates, tracer)
-            tracer.kernels.gate(mixed, gates.heads(len(heads), each), self.function)
+            tracer.kernels.gate(head_outputs, gates.heads(len(heads), gates_per_head), self.function)
 
         return gate

@@ -1,15 +1,20 @@
-"""What the recurrent mixers share. They need a sequence's rows in order, so a whole DP group shares their heads."""
+"""What the recurrent mixers have in common. They need a sequence's rows in order, so CP cannot deal the rows out.
+
+Instead, all the ranks of a DP group divide the heads.
+"""
 
 from abc import ABC
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, summed
-from seamline.blocks.heads import Heads
-from seamline.blocks.norm import squares_exchanges
+from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.cross_rank_norm import declare_norms
+from seamline.blocks.heads import Heads, HeadShard
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
+from seamline.planning.shards import shares
+from seamline.planning.shared_work import Partition, SharedWork
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,20 @@ class Recurrent(Block, ABC):
         return False
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
-        ranks = layout.dp_group_ranks
+        num_ranks = layout.dp_group_ranks
+        shared_work: tuple[SharedWork, ...] = ()
+        if self.norms_across_heads:
+            heads = Partition(self.heads.count, shares(self.heads.count, layout.parts(num_ranks)))
+            shared_work = (declare_norms(num_ranks, heads),)
         return Branch(
             self.at.path,
-            takes=ranks,
-            leaves=Placement(ranks, ranks),
-            wire=summed(self.hidden, numerics),
+            takes=num_ranks,
+            leaves=Placement(num_ranks, addends=num_ranks),
+            wire=addend_wire(self.hidden, numerics),
             grains=self.heads.count,
             ordered=True,
-            exchanges=squares_exchanges(ranks, self.heads.count) if self.norms_across_heads else (),
+            shared_work=shared_work,
         )
 
-    def share(self, layout: Layout, rank: int) -> tuple[range, range, list[int]]:
-        return self.heads.share(layout.parts(layout.dp_group_ranks), rank % layout.dp_group_ranks)
+    def head_shard(self, layout: Layout, rank: int) -> HeadShard:
+        return self.heads.shard(layout.parts(layout.dp_group_ranks), rank % layout.dp_group_ranks)

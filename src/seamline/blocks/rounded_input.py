@@ -10,25 +10,27 @@ from seamline.planning.numerics import Numerics
 
 
 def rounding_prologue(hidden: int, numerics: Numerics) -> Prologue | None:
-    format = numerics.gather_dtype
-    return None if format == "auto" else Prologue(format, Wire(rounded_bytes(hidden, format), "uint8"))
+    dtype = numerics.gather_dtype
+    if dtype == "auto":
+        return None
+    return Prologue(dtype, Wire(rounded_bytes(hidden, dtype), "uint8"))
 
 
 def on_rounded_input(shard: Shard, hidden: int) -> Shard:
-    """The shard of a branch that declares `rounding_prologue`."""
+    """The shard of a branch that declares `rounding_prologue`, made from one that takes the plain input."""
 
-    def prologue(x: Rows, span: int, tracer: Tracer) -> Rows:
-        format = tracer.numerics.gather_dtype
-        out = tracer.like(x, rounded_bytes(hidden, format), "uint8")
-        tracer.kernels.quantize(x, format, out)
+    def quantize(x: Rows, span: int, tracer: Tracer) -> Rows:
+        dtype = tracer.numerics.gather_dtype
+        out = tracer.like(x, rounded_bytes(hidden, dtype), "uint8")
+        tracer.kernels.quantize(x, dtype, out)
         return out
 
     def run(x: Rows, tracer: Tracer) -> Rows | Unfinalized:
-        format = tracer.numerics.gather_dtype
-        if format == "auto":
+        dtype = tracer.numerics.gather_dtype
+        if dtype == "auto":
             return shard.run(x, tracer)
-        widened = tracer.like(x, hidden)
-        tracer.kernels.dequantize(x, format, widened)
-        return shard.run(widened, tracer)
+        dequantized = tracer.like(x, hidden)
+        tracer.kernels.dequantize(x, dtype, dequantized)
+        return shard.run(dequantized, tracer)
 
-    return replace(shard, run=run, prologue=prologue)
+    return replace(shard, run=run, prologue=quantize)

@@ -22,24 +22,32 @@ class Router:
     cap: float = 0.0  # a soft limit on the logits
 
     def __post_init__(self) -> None:
-        r = self.routing
-        size, odd = divmod(self.experts, r.groups)
-        if odd or r.top_groups > r.groups or r.group_best > size or r.k > r.top_groups * size:
+        routing = self.routing
+        group_size, remainder = divmod(self.experts, routing.groups)
+        possible = (
+            remainder == 0
+            and routing.top_groups <= routing.groups
+            and routing.group_best <= group_size
+            and routing.k <= routing.top_groups * group_size
+        )
+        if not possible:
             raise CheckpointError(
-                f"The config asks for {r.k} of {self.experts} experts from the best {r.top_groups} of {r.groups} "
-                "equal groups, which cannot be done. Correct config.json."
+                f"The config asks for {routing.k} of {self.experts} experts from the best {routing.top_groups} of "
+                f"{routing.groups} equal groups, which cannot be done. Correct config.json."
             )
 
     def load(self, hidden: int, loader: Loader) -> Route:
-        capped = Activation("identity", gated=False, cap=self.cap) if self.cap > 0 else None
-        weights = rows_of(self.at.weight(self.experts, hidden))
-        classify = loader.matrix(Linear(weights, activation=capped, role=Role.DECISIVE))
-        routing = replace(self.routing, bias=loader.vector(self.bias.itself(self.experts)) if self.bias else None)
+        soft_cap = Activation("identity", gated=False, cap=self.cap) if self.cap > 0 else None
+        weight = self.at.weight(self.experts, hidden)
+        gate = loader.matrix(Linear(rows_of(weight), activation=soft_cap, role=Role.DECISIVE))
+        bias = loader.vector(self.bias.itself(self.experts)) if self.bias else None
+        routing = replace(self.routing, bias=bias)
 
         def route(x: Rows, tracer: Tracer) -> tuple[Rows, Rows]:
             logits = tracer.like(x, self.experts)
-            ids, weights = tracer.like(x, routing.k, "int32"), tracer.like(x, routing.k)
-            tracer.kernels.matmul(x, classify, logits)
+            ids = tracer.like(x, routing.k, "int32")
+            weights = tracer.like(x, routing.k)
+            tracer.kernels.matmul(x, gate, logits)
             tracer.kernels.route(logits, routing, ids, weights)
             return ids, weights
 

@@ -1,17 +1,23 @@
 """How a stage reads its input from the residual, and how its output updates it.
 
-A row of the residual is one or more streams as wide as the model, and then a side, where a rule may leave something
-for the next. All of it travels as one value, so no kind of residual needs anything of the planner.
+Most models have one residual stream. Some keep several, and some pass values from one stage's rule to the next. A row
+holds them all side by side, as [stream 0 | stream 1 | ... | side columns], so the planner treats it like any other.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seamline.executor.stage import Reader, ScaledAdd, Updater
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
+
+
+class ResidualShape(NamedTuple):
+    streams: int = 1  # each as wide as the model
+    side_columns: int = 0
 
 
 class Rule:
@@ -26,6 +32,7 @@ class Read(Rule, ABC):
     def load(self, width: int, loader: Loader) -> Reader: ...
 
     def width(self, hidden: int) -> int:
+        """Of the input that it makes."""
         return hidden
 
 
@@ -34,9 +41,9 @@ class Update(Rule, ABC):
     def load(self, hidden: int, loader: Loader) -> Updater: ...
 
     @property
-    def room(self) -> tuple[int, int]:
-        """The streams and the columns of side that it needs."""
-        return 1, 0
+    def residual_shape(self) -> ResidualShape:
+        """The least that it needs. The model's residual has room for all its updates."""
+        return ResidualShape()
 
     @property
     def after_tap(self) -> Callable[[Rows, Tracer], None] | None:
@@ -45,14 +52,17 @@ class Update(Rule, ABC):
 
 
 def streams_of(residual: Rows, count: int, hidden: int) -> Rows:
+    """The first `count` streams, as [rows, count, hidden]."""
     return residual.columns(0, count * hidden).heads(count, hidden)
 
 
 def side_of(residual: Rows, width: int) -> Rows:
+    """The last `width` side columns."""
     return residual.columns(residual.width - width, residual.width)
 
 
-def as_float32(output: Rows, out: Rows, tracer: Tracer) -> None:
+def _copy_as_float32(output: Rows, out: Rows, tracer: Tracer) -> None:
+    """A stage's output is float64 in exact mode. Adding it to zeros rounds it."""
     tracer.kernels.fill(out)
     tracer.kernels.add(output, out)
 
@@ -67,19 +77,24 @@ class Add(Update):
         return self.into == range(1)
 
     @property
-    def room(self) -> tuple[int, int]:
-        return self.into.stop, 0
+    def residual_shape(self) -> ResidualShape:
+        return ResidualShape(streams=self.into.stop)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
+        if self.plain:
+            return ScaledAdd(self.scale)
+
         def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
             for stream in self.into:
                 tracer.kernels.add(output, residual.columns(stream * hidden, (stream + 1) * hidden), self.scale)
 
-        return ScaledAdd(self.scale) if self.plain else update
+        return update
 
 
 @dataclass(frozen=True)
 class NormThenAdd(Update):
+    """A post-norm: the output is normed before it is added."""
+
     norm: Read
 
     def load(self, hidden: int, loader: Loader) -> Updater:
@@ -87,7 +102,7 @@ class NormThenAdd(Update):
 
         def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
             normed = tracer.like(output, hidden)
-            as_float32(output, normed, tracer)
+            _copy_as_float32(output, normed, tracer)
             normalize(normed, normed, tracer)
             tracer.kernels.add(normed, residual.columns(0, hidden))
 
@@ -96,20 +111,22 @@ class NormThenAdd(Update):
 
 @dataclass(frozen=True)
 class SetAside(Update):
-    """The output is not added to the streams: it is the next stage's input."""
+    """The output is not added to the streams: it goes to the side columns, to be the next stage's input."""
 
     columns: int
 
     @property
-    def room(self) -> tuple[int, int]:
-        return 1, self.columns
+    def residual_shape(self) -> ResidualShape:
+        return ResidualShape(side_columns=self.columns)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
-        return lambda residual, output, tracer: as_float32(output, side_of(residual, self.columns), tracer)
+        return lambda residual, output, tracer: _copy_as_float32(output, side_of(residual, self.columns), tracer)
 
 
 @dataclass(frozen=True)
 class ReadAside(Read):
+    """Reads what `SetAside` left."""
+
     columns: int
     norm: Read | None
 
@@ -117,5 +134,12 @@ class ReadAside(Read):
         return self.columns
 
     def load(self, width: int, loader: Loader) -> Reader:
-        normalize = self.norm.load(width, loader) if self.norm else lambda x, out, tracer: tracer.kernels.take(x, out)
-        return lambda residual, out, tracer: normalize(side_of(residual, width), out, tracer)
+        normalize = self.norm.load(width, loader) if self.norm else None
+
+        def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
+            if normalize:
+                normalize(side_of(residual, width), out, tracer)
+            else:
+                tracer.kernels.take(side_of(residual, width), out)
+
+        return read

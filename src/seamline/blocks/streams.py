@@ -4,19 +4,20 @@ from dataclasses import dataclass, replace
 
 from seamline.blocks.block import Weights
 from seamline.blocks.norm import RMSNorm
-from seamline.blocks.rules import Read, Update, side_of, streams_of
+from seamline.blocks.rules import Read, ResidualShape, Update, side_of, streams_of
 from seamline.errors import CheckpointError
 from seamline.executor.stage import Reader, Updater
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Connections, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 
-MOST_STREAMS, MOST_ITERATIONS = 16, 1000
+MOST_STREAMS = 16
+MOST_ITERATIONS = 1000
 
 
 @dataclass(frozen=True)
 class Hyper(Update):
-    """The shape of a model's hyper-connections. As an update, it applies the weights that the read left at the side."""
+    """A model's hyper-connections. As an update, it applies the weights that `HyperRead` left in the side columns."""
 
     streams: int
     eps: float
@@ -31,16 +32,18 @@ class Hyper(Update):
             )
 
     @property
-    def room(self) -> tuple[int, int]:
-        return self.streams, self.streams * (self.streams + 1)
+    def residual_shape(self) -> ResidualShape:
+        return ResidualShape(self.streams, side_columns=self.streams * (self.streams + 1))
 
-    def weights_in(self, residual: Rows) -> Rows:
-        return side_of(residual, self.room[1]).heads(self.streams, self.streams + 1)
+    def update_weights(self, residual: Rows) -> Rows:
+        """[rows, streams, streams + 1]: what each stream takes of every stream and of the stage's output."""
+        side = side_of(residual, self.residual_shape.side_columns)
+        return side.heads(self.streams, self.streams + 1)
 
     def load(self, hidden: int, loader: Loader) -> Updater:
         def update(residual: Rows, output: Rows, tracer: Tracer) -> None:
             streams = streams_of(residual, self.streams, hidden)
-            tracer.kernels.blend(streams, output, self.weights_in(residual), streams)
+            tracer.kernels.blend(streams, output, self.update_weights(residual), streams)
 
         return update
 
@@ -54,36 +57,57 @@ class HyperRead(Read):
     norm: RMSNorm
     last: bool = False
 
+    def _coefficient_counts(self) -> list[int]:
+        """How many a row needs to read the streams, to add the output to them, and to mix them with one another."""
+        streams = self.hyper.streams
+        if self.last:
+            return [streams]
+        if self.hyper.iterations:
+            return [streams, streams, streams * streams]
+        return [streams, streams]
+
     def load(self, width: int, loader: Loader) -> Reader:
-        at, h, n = self.at, self.hyper, self.hyper.streams
-        parts = [n] if self.last else [n, n, n * n] if h.iterations else [n, n]
-        mix = loader.matrix(Linear(rows_of((at / "fn").itself(sum(parts), n * width)), role=Role.DECISIVE))
-        scales, bias = loader.vector((at / "scale").itself(len(parts))), loader.vector((at / "base").itself(sum(parts)))
-        rule = Connections(scales, bias, h.eps, h.output_scale, h.output_eps, h.iterations)
-        ones, normalize = loader.constant([1.0] * (n * width)), self.norm.load(width, loader)
+        at, hyper = self.at, self.hyper
+        all_streams_width = hyper.streams * width
+        counts = self._coefficient_counts()
+        num_coefficients = sum(counts)
+
+        weight = (at / "fn").itself(num_coefficients, all_streams_width)
+        coefficients_proj = loader.matrix(Linear(rows_of(weight), role=Role.DECISIVE))
+        scales = loader.vector((at / "scale").itself(len(counts)))
+        bias = loader.vector((at / "base").itself(num_coefficients))
+        connections = Connections(scales, bias, hyper.eps, hyper.output_scale, hyper.output_eps, hyper.iterations)
+        ones = loader.constant([1.0] * all_streams_width)  # the norm before the projection has no weight
+        normalize = self.norm.load(width, loader)
 
         def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
-            normed, mixes, reading = (tracer.like(residual, size) for size in (n * width, sum(parts), n))
-            tracer.kernels.rms_norm(residual.columns(0, n * width), ones, self.norm.eps, normed)
-            tracer.kernels.matmul(normed, mix, mixes)
-            tracer.kernels.connect(mixes, rule, reading, None if self.last else h.weights_in(residual))
-            _blend(residual, reading, normalize, out, tracer)
+            normed = tracer.like(residual, all_streams_width)
+            coefficients = tracer.like(residual, num_coefficients)
+            read_weights = tracer.like(residual, hyper.streams)
+            update_weights = None if self.last else hyper.update_weights(residual)
+            tracer.kernels.rms_norm(residual.columns(0, all_streams_width), ones, self.norm.eps, normed)
+            tracer.kernels.matmul(normed, coefficients_proj, coefficients)
+            tracer.kernels.connect(coefficients, connections, read_weights, update_weights)
+            _blend_and_norm(residual, read_weights, normalize, out, tracer)
 
         return read
 
 
 @dataclass(frozen=True)
 class MeanRead(Read):
+    """The norm of the streams' mean."""
+
     streams: int
     norm: Read
 
     def load(self, width: int, loader: Loader) -> Reader:
-        equal, normalize = loader.constant([1 / self.streams] * self.streams), self.norm.load(width, loader)
+        equal_weights = loader.constant([1 / self.streams] * self.streams)
+        normalize = self.norm.load(width, loader)
 
         def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
             weights = tracer.like(residual, self.streams)
-            tracer.kernels.fill(weights, equal)
-            _blend(residual, weights, normalize, out, tracer)
+            tracer.kernels.fill(weights, equal_weights)
+            _blend_and_norm(residual, weights, normalize, out, tracer)
 
         return read
 
@@ -98,21 +122,26 @@ class SnapshotRead(Read):
     norm: Read
 
     def load(self, width: int, loader: Loader) -> Reader:
-        n, score_norm, normalize = self.streams, self.score_norm.load(width, loader), self.norm.load(width, loader)
-        score = loader.matrix(Linear(rows_of(self.score.weight(1, width)), role=Role.DECISIVE))
+        score_norm = self.score_norm.load(width, loader)
+        normalize = self.norm.load(width, loader)
+        score_proj = loader.matrix(Linear(rows_of(self.score.weight(1, width)), role=Role.DECISIVE))
 
         def read(residual: Rows, out: Rows, tracer: Tracer) -> None:
             # As wide as the residual, so that stages with any number of snapshots share one buffer.
-            normed, weights = streams_of(tracer.like(residual, residual.width), n, width), tracer.like(residual, n)
-            score_norm(streams_of(residual, n, width), normed, tracer)
-            tracer.kernels.matmul(normed, replace(score, data=score.data.expand(n, -1)), weights.heads(n, 1))
+            scratch = tracer.like(residual, residual.width)
+            normed = streams_of(scratch, self.streams, width)
+            weights = tracer.like(residual, self.streams)
+            score_norm(streams_of(residual, self.streams, width), normed, tracer)
+            for_each_stream = replace(score_proj, data=score_proj.data.expand(self.streams, -1))
+            tracer.kernels.matmul(normed, for_each_stream, weights.heads(self.streams, 1))
             tracer.kernels.softmax(weights)
-            _blend(residual, weights, normalize, out, tracer)
+            _blend_and_norm(residual, weights, normalize, out, tracer)
 
         return read
 
 
-def _blend(residual: Rows, weights: Rows, normalize: Reader, out: Rows, tracer: Tracer) -> None:
+def _blend_and_norm(residual: Rows, weights: Rows, normalize: Reader, out: Rows, tracer: Tracer) -> None:
+    """`out` is the norm of the first streams' sum, with `weights` [rows, streams]."""
     streams = streams_of(residual, weights.width, out.width)
     tracer.kernels.blend(streams, None, weights.heads(1, weights.width), out.heads(1, out.width))
     normalize(out, out, tracer)

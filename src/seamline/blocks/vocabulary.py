@@ -1,4 +1,4 @@
-"""The two ends of a decoder. Both share the vocabulary over all ranks of their part."""
+"""The embedding and the LM head. Both divide the vocabulary over all ranks of their pipeline part."""
 
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import column_share
+from seamline.planning.shared_work import Partition, SplitColumns
 
 LOGITS = "logits"
 
@@ -24,28 +25,34 @@ class Table:
     vocabulary: int
     hidden: int
 
-    def share(self, layout: Layout, rank: int) -> range:
+    def token_ids(self, layout: Layout, rank: int) -> range:
+        """Those whose weights `rank` holds."""
         return column_share(self.vocabulary, layout.parts(layout.tp_size), rank)
 
     def linear(self, layout: Layout, rank: int) -> Linear:
-        own = self.at.weight(self.vocabulary, self.hidden).along(0, self.share(layout, rank))
-        return Linear(rows_of(own), role=Role.SENSITIVE)
+        weight = self.at.weight(self.vocabulary, self.hidden).along(0, self.token_ids(layout, rank))
+        return Linear(rows_of(weight), role=Role.SENSITIVE)
 
 
 @dataclass(frozen=True)
 class Embedding(Block):
+    """A rank looks up the tokens that it holds, and leaves zeros for the others."""
+
     table: Table
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+        leaves = Placement(layout.tp_size, addends=layout.tp_size)
         # Only one addend of a row is not zero, so float32 is exact too.
-        return Branch("embedding", None, Placement(layout.tp_size, layout.tp_size), Wire(self.table.hidden))
+        return Branch("embedding", takes=None, leaves=leaves, wire=Wire(self.table.hidden))
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        table, first_id = loader.matrix(self.table.linear(layout, rank)), self.table.share(layout, rank).start
+        table = loader.matrix(self.table.linear(layout, rank))
+        first_id = self.table.token_ids(layout, rank).start
 
         def run(rows: Rows, tracer: Tracer) -> Rows:
             out = tracer.like(rows, self.table.hidden)
-            tracer.kernels.lookup(table, tracer.tables.column("tokens", layout.tp_size), first_id, out)
+            tokens = tracer.tables.column("tokens", layout.tp_size)
+            tracer.kernels.lookup(table, tokens, first_id, out)
             return out
 
         return Shard(run)
@@ -59,22 +66,27 @@ class Head(Block):
     scale: float = 1.0
 
     def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
-        ranks = layout.tp_size
-        widths = tuple(len(self.table.share(layout, rank)) for rank in range(ranks))
-        homeward = Exchange(LOGITS, Collective.ALL_TO_ALL, Group(ranks), Wire(max(widths)), widths)
-        return Branch("head", ranks, Placement(1), Wire(self.table.vocabulary), exchanges=(homeward,) * (ranks > 1))
+        num_ranks, vocabulary = layout.tp_size, self.table.vocabulary
+        columns = tuple(self.table.token_ids(layout, rank) for rank in range(num_ranks))
+        to_homes = None
+        if num_ranks > 1:
+            widths = tuple(len(each) for each in columns)
+            to_homes = Exchange(LOGITS, Collective.ALL_TO_ALL, Group(num_ranks), Wire(max(widths)), widths)
+        logits = SplitColumns(Partition(vocabulary, columns), to_homes)
+        return Branch("head", takes=num_ranks, leaves=Placement(1), wire=Wire(vocabulary), shared_work=(logits,))
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
-        matrix = loader.matrix(replace(self.table.linear(layout, rank), scales=[self.scale]))
+        lm_head = loader.matrix(replace(self.table.linear(layout, rank), scales=[self.scale]))
 
         def run(x: Rows, tracer: Tracer) -> Rows:
-            columns = [self.table.share(layout, member) for member in range(layout.tp_size)]
-            own = tracer.like(x, len(columns[rank]))
-            tracer.kernels.matmul(x, matrix, own)
-            if layout.tp_size == 1:
-                return own
-            out = tracer.buffer(1, self.table.vocabulary)
-            tracer.columns_to_homes(LOGITS, own, columns, out)
+            logits = tracer.declared(SplitColumns)
+            own_columns = tracer.like(x, len(logits.columns.of(rank)))
+            tracer.kernels.matmul(x, lm_head, own_columns)
+            if logits.all_to_all is None:
+                return own_columns
+            columns_by_member = [logits.columns.of(member) for member in logits.all_to_all.group.of(rank)]
+            out = tracer.buffer(1, logits.columns.total)
+            tracer.columns_to_homes(logits.all_to_all, own_columns, columns_by_member, out)
             return out
 
         return Shard(run)

@@ -1,1 +1,1 @@
-"""Runs a plan on one rank: homes, the residual stream, owed values, fusions and the audit."""
+"""Runs a plan on one rank: traces it once into ops, and replays them for each step."""

@@ -1,12 +1,13 @@
-"""The audit: as a rank runs, each collective that it starts is held against the next one in the plan."""
+"""`--audit`: as a rank runs, each collective that it starts is compared with the next one in the plan."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import SupportsInt
+from typing import NamedTuple, SupportsInt
 
 from seamline.errors import ProofError
 from seamline.planning.declarations import Collective, Exchange, Wire
 from seamline.planning.layout import Batch
+from seamline.planning.placement import ranks_in_replica
 from seamline.planning.plan import Plan, Select
 from seamline.transport.interface import Route
 
@@ -26,18 +27,24 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _PlannedCall:
     stage: str
     exchange: Exchange
     ranks: tuple[int, ...]
     wire: Wire  # of this rank's rows
 
     def matches(self, call: Call) -> bool:
-        same = (self.stage, self.exchange.collective, self.ranks) == (call.stage, call.collective, call.route.ranks)
-        return same and (self.wire == call.wire or (self.exchange.nominal and not self.exchange.widths))
+        if (self.stage, self.exchange.collective, self.ranks) != (call.stage, call.collective, call.route.ranks):
+            return False
+        return self.exchange.nominal or self.wire == call.wire
 
     def __str__(self) -> str:
         return _describe(self.stage, self.exchange.collective, self.ranks, self.wire)
+
+
+class _PlannedCalls(NamedTuple):
+    body: list[_PlannedCall]  # before the head selects its rows
+    head: list[_PlannedCall]  # once for each chunk of those
 
 
 class Audit:
@@ -45,46 +52,46 @@ class Audit:
 
     def __init__(self, plan: Plan, rank: int) -> None:
         self._rank = rank
-        self._planned = {batch: _planned(plan, batch, rank) for batch in plan.stages}
-        self._due: deque[_Planned] = deque()
+        self._planned = {batch: _planned_calls(plan, batch, rank) for batch in plan.stages}
+        self._expected: deque[_PlannedCall] = deque()
         self.sent: Counter[tuple[Collective, str]] = Counter()  # bytes handed to the transport, by the route's label
 
     def expect_body(self, batch: Batch) -> None:
-        self._due = deque(self._planned[batch][0])
+        self._expected = deque(self._planned[batch].body)
 
     def expect_head(self, batch: Batch) -> None:
-        self._due = deque(self._planned[batch][1])
+        self._expected = deque(self._planned[batch].head)
 
     def saw(self, call: Call) -> None:
-        due = self._due.popleft() if self._due else None
-        if not (due and due.matches(call)):
-            raise ProofError(f"Audit: rank {self._rank} started {call}, where the plan has {due or 'nothing more'}.")
-        if call.collective is not Collective.SEND or call.route.ranks[0] == self._rank:
+        planned = self._expected.popleft() if self._expected else None
+        if planned is None or not planned.matches(call):
+            raise ProofError(
+                f"Audit: rank {self._rank} started {call}, where the plan has {planned or 'nothing more'}."
+            )
+        receives = call.collective is Collective.SEND and call.route.ranks[0] != self._rank
+        if not receives:
             self.sent[call.collective, call.route.label] += int(call.rows) * call.wire.bytes
 
-    def finished(self) -> None:
-        if self._due:
-            raise ProofError(f"Audit: rank {self._rank} ended its step without {self._due[0]}.")
+    def expect_finished(self) -> None:
+        if self._expected:
+            raise ProofError(f"Audit: rank {self._rank} ended its step without {self._expected[0]}.")
 
 
-def _planned(plan: Plan, batch: Batch, rank: int) -> tuple[list[_Planned], list[_Planned]]:
-    """A rank's collectives before and after the head selects its rows."""
-    size = plan.layout.tp_size
-    own_part, within = divmod(rank, size)
-    body: list[_Planned] = []
-    head: list[_Planned] = []
-    current = body
-    for part, stage, step in plan.steps_by_part(batch):
-        current = head if isinstance(step, Select) else current
-        for exchange in stage.exchanges(step):
+def _planned_calls(plan: Plan, batch: Batch, rank: int) -> _PlannedCalls:
+    part_size = plan.layout.tp_size
+    own_part, rank_in_part = divmod(rank, part_size)
+    planned = _PlannedCalls(body=[], head=[])
+    calls = planned.body
+    for part, stage, instruction in plan.steps_by_part(batch):
+        if isinstance(instruction, Select):
+            calls = planned.head
+        for exchange in stage.exchanges(instruction):
             parts = (part, part + 1) if exchange.collective is Collective.SEND else (part,)
-            ranks = tuple(each * size + member for each in parts for member in exchange.group.of(within))
             if own_part in parts:
-                widths = exchange.widths or (exchange.wire.width,)
-                wire = Wire(widths[within % len(widths)], exchange.wire.dtype)
-                current.append(_Planned(stage.declaration.name, exchange, ranks, wire))
-    return body, head
+                ranks = ranks_in_replica(exchange.group, rank_in_part, parts, part_size)
+                calls.append(_PlannedCall(stage.declaration.name, exchange, ranks, exchange.wire_on(rank_in_part)))
+    return planned
 
 
 def _describe(stage: str, collective: Collective, ranks: tuple[int, ...], wire: Wire) -> str:
-    return f"the {collective.value} of {wire.width} {wire.dtype} a row over ranks {list(ranks)} at {stage}"
+    return f"the {collective.value} of {wire} a row over ranks {list(ranks)} at {stage}"

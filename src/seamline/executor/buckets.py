@@ -8,8 +8,10 @@ from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.homes import Homes, batch_of
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.planning.layout import Batch, Layout
+from seamline.planning.shards import ceil_div
 
-LEAST_REACH, REACH_GROWTH = 256, 4
+LEAST_REACH = 256  # tokens
+REACH_GROWTH = 4  # from one bucket to the next
 
 
 @dataclass(frozen=True)
@@ -21,30 +23,40 @@ class Bucket:
 
 
 def bucket_of(descriptor: StepDescriptor, all_homes: Sequence[Homes]) -> Bucket:
-    rows = max(stop - start for homes in all_homes for start, stop in pairwise(homes.edges))
-    pages = max((len(segment.pages) for segments in descriptor.groups for segment in segments), default=0)
+    most_rows = 0
+    for homes in all_homes:
+        rows_per_rank = [stop - start for start, stop in pairwise(homes.edges)]
+        most_rows = max(most_rows, *rows_per_rank)
+    most_pages = 0
+    for segments in descriptor.groups:
+        pages_per_request = [len(segment.pages) for segment in segments]
+        most_pages = max([most_pages, *pages_per_request])
     reach = LEAST_REACH
-    while reach < pages * PAGE_TOKENS:
+    while reach < most_pages * PAGE_TOKENS:
         reach *= REACH_GROWTH
-    return Bucket(padded_rows(rows), reach)
+    return Bucket(padded_rows(most_rows), reach)
 
 
 def fullest_bucket(group_rows: int, layout: Layout) -> Bucket:
     """That of a step with all the rows that a DP group may have, evenly spread over its lanes and ranks."""
-    return Bucket(padded_rows(-(-group_rows // (layout.lanes * layout.dp_group_ranks))), LEAST_REACH)
+    home_rows = ceil_div(group_rows, layout.lanes * layout.dp_group_ranks)
+    return Bucket(padded_rows(home_rows), LEAST_REACH)
 
 
-def is_plain(descriptor: StepDescriptor, layout: Layout) -> bool:
+def can_replay_as_graph(descriptor: StepDescriptor, layout: Layout) -> bool:
     """Whether every rank runs its bucket's one ordinary recording, which has no work for the host.
 
     Only such a step is replayed as a graph: NCCL needs all members of a collective to capture and replay it together.
     """
-    whole = all(batch_of(segments, layout) is Batch.WHOLE for segments in descriptor.groups)
-    tapped = any(segment.taps for segments in descriptor.groups for segment in segments)
-    return whole and not tapped and not descriptor.layers
+    if descriptor.layers:
+        return False
+    for segments in descriptor.groups:
+        if batch_of(segments, layout) is not Batch.WHOLE or any(segment.taps for segment in segments):
+            return False
+    return True
 
 
 def padded_rows(rows: int) -> int:
     """1, 2, 3, 4, 6, 8, 12, 16, ...: less than a third of a bucket is padding."""
-    step = 1 << max(0, rows.bit_length() - 2)
-    return max(1, rows + -rows % step)
+    multiple = 1 << max(0, rows.bit_length() - 2)
+    return max(1, ceil_div(rows, multiple) * multiple)

@@ -4,15 +4,18 @@ from dataclasses import dataclass
 
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
-FINAL = -1  # the tap after the final norm. Tap n is the residual after n layers
+# A tap is a place in the model whose hidden states are sent back. Tap n is the residual after n layers.
+FINAL = -1  # the tap after the final norm
 
 Reply = SampleResult | bytes
-"""The answer to one draw, or one row of one tap as float32."""
+"""The result of one sample request, or one row of one tap as float32."""
 
 
 def after_stage(index: int) -> int:
-    """The tap of all the residual's columns after one stage of the plan. It is for finding faults, so a row is
-    answered not by its home alone but by each rank that holds it, and those replies follow one another."""
+    """The tap of all the residual's columns after one stage of the plan.
+
+    It is for finding faults, so every rank that holds a row replies, not only its home. Those replies come together.
+    """
     return FINAL - 1 - index
 
 
@@ -29,14 +32,13 @@ class Segment:
     save: int | None = None  # a slot to copy `state` into after it
     adapter: int = 0  # counted from 1 in --lora-paths; 0 is the base model
     taps: tuple[int, ...] = ()  # whose rows it wants back
-    input_embeds: bytes = (
-        b""  # float32 [tokens, width], or nothing for zeros: a picture's features, or what feeds a draft
-    )
-    axes: list[list[int]] | None = None  # [3][tokens]: places for a rope with three axes, if not the positions
+    # Float32 [tokens, width], or nothing for zeros: an image's features, or the hidden states that feed a draft.
+    input_embeds: bytes = b""
+    axes: list[list[int]] | None = None  # [3][tokens]: for a rope with three axes, if they differ from the positions
 
     @property
     def replies(self) -> int:
-        """One for each draw, and then for each tap one for each token."""
+        """How many it gets: one for each sample request, and then for each tap one for each token."""
         return len(self.draws) + len(self.taps) * len(self.tokens)
 
 

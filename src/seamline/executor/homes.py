@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from seamline.executor.descriptor import Segment
@@ -10,66 +11,76 @@ from seamline.kernels.sampling import SampleRequest
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import share
 
+_PER_ROW_COLUMNS = ("tokens", "positions", "slots", "first_page", "states", "adapters", "segments")
 
-class Wanted(NamedTuple):
+
+class SampledRow(NamedTuple):
+    """A row that needs logits."""
+
     row: int
-    answer: int  # its place in the descriptor's answer
-    draw: SampleRequest
+    reply_index: int  # among all the replies of the step
+    request: SampleRequest
 
 
-class Tapped(NamedTuple):
+class TappedRow(NamedTuple):
+    """A row of the residual that is sent back."""
+
     row: int
-    answer: int
+    reply_index: int
     tap: int
 
 
 @dataclass
 class Homes:
-    """The rows of one microbatch over all DP groups. Every list of rows is home-major."""
+    """The rows of one microbatch over all DP groups, in home order: rank 0's rows, then rank 1's, and so on."""
 
     edges: list[int] = field(default_factory=lambda: [0])  # rank r is home to rows edges[r] to edges[r + 1]
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    first_page: list[int] = field(default_factory=list)  # in its group's list of pages
-    states: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # in the KV cache
+    first_page: list[int] = field(default_factory=list)  # where its request's pages begin in its group's list
+    states: list[int] = field(default_factory=list)  # its request's slot for recurrent state
     adapters: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     token_order: list[int] = field(default_factory=list)  # each row's place among its group's rows in token order
-    pages: list[list[int]] = field(default_factory=list)  # for each DP group
-    wanted: list[Wanted] = field(default_factory=list)
-    tapped: list[Tapped] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=list)  # for each DP group, its requests' pages end to end
+    sampled: list[SampledRow] = field(default_factory=list)
+    tapped: list[TappedRow] = field(default_factory=list)
 
 
 def batch_of(segments: Sequence[Segment], layout: Layout) -> Batch:
-    dealt = Batch.CP_PREFILL in layout.batches and any(len(segment.tokens) > 1 for segment in segments)
-    return Batch.CP_PREFILL if dealt else Batch.WHOLE
+    """The kind of batch that one DP group's segments make."""
+    if Batch.CP_PREFILL in layout.batches and any(len(segment.tokens) > 1 for segment in segments):
+        return Batch.CP_PREFILL
+    return Batch.WHOLE
 
 
 def find_homes(groups: Sequence[Sequence[Segment]], layout: Layout, microbatches: int = 1) -> list[Homes]:
     """Cut each DP group's rows into microbatches, and each of those over the group's ranks."""
     all_homes = [Homes() for _ in range(microbatches)]
-    answers = 0
+    num_replies = 0
     for segments in groups:
-        rows = _GroupRows(segments, answers)
-        answers = rows.next_answer
-        dealt = batch_of(segments, layout) is Batch.CP_PREFILL
+        group_rows = _GroupRows(segments, num_replies)
+        num_replies = group_rows.next_reply_index
+        is_cp_prefill = batch_of(segments, layout) is Batch.CP_PREFILL
         for index, homes in enumerate(all_homes):
-            own = share(len(rows.tokens), microbatches, index)
-            hands = _deal(own, rows.first_page, layout) if dealt else [own]
-            ranks = layout.dp_group_ranks // len(hands)
-            for hand in hands:
-                rows.append_to(homes, hand, own.start)
-                first = homes.edges[-1]
-                homes.edges += [first + share(len(hand), ranks, rank).stop for rank in range(ranks)]
-            homes.pages.append(rows.pages)
+            microbatch = share(len(group_rows.tokens), microbatches, index)
+            # The rows go in shares to the CP ranks, or as one share to the whole group. Each share's ranks split it.
+            cp_shares = _deal(microbatch, group_rows.first_page, layout) if is_cp_prefill else [microbatch]
+            ranks_per_share = layout.dp_group_ranks // len(cp_shares)
+            for rows in cp_shares:
+                group_rows.append_to(homes, rows, microbatch.start)
+                start = homes.edges[-1]
+                for rank in range(ranks_per_share):
+                    homes.edges.append(start + share(len(rows), ranks_per_share, rank).stop)
+            homes.pages.append(group_rows.pages)
     return all_homes
 
 
 class _GroupRows:
-    """One DP group's rows in token order."""
+    """One DP group's rows in token order. Its lists mean what those of `Homes` do."""
 
-    def __init__(self, segments: Sequence[Segment], first_answer: int) -> None:
+    def __init__(self, segments: Sequence[Segment], first_reply_index: int) -> None:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.slots: list[int] = []
@@ -78,12 +89,13 @@ class _GroupRows:
         self.adapters: list[int] = []
         self.segments: list[Segment] = []
         self.pages: list[int] = []
-        self.draws: dict[int, tuple[int, SampleRequest]] = {}
-        self.taps: dict[int, list[tuple[int, int]]] = {}
-        self.next_answer = first_answer
+        self.next_reply_index = first_reply_index
+        self._samples: dict[int, tuple[int, SampleRequest]] = {}  # by row, with the index of the reply
+        self._taps: dict[int, list[tuple[int, int]]] = {}  # by row, each tap after the index of its reply
+
         for segment in segments:
+            self._number_replies(segment)
             count, pages = len(segment.tokens), segment.pages
-            self._note_questions(segment)
             positions = range(segment.start, segment.start + count)
             self.tokens += segment.tokens
             self.positions += positions
@@ -94,37 +106,48 @@ class _GroupRows:
             self.segments += [segment] * count
             self.pages += pages
 
-    def _note_questions(self, segment: Segment) -> None:
+    def _number_replies(self, segment: Segment) -> None:
+        """In the order of `Segment.replies`. The segment's rows come next."""
         first_row = len(self.tokens)
-        for draw in segment.draws:
-            self.draws[first_row + draw.position - segment.start] = self.next_answer, draw
-            self.next_answer += 1
+        for request in segment.draws:
+            row = first_row + request.position - segment.start
+            self._samples[row] = self.next_reply_index, request
+            self.next_reply_index += 1
         for tap in segment.taps:
             for row in range(first_row, first_row + len(segment.tokens)):
-                self.taps.setdefault(row, []).append((self.next_answer, tap))
-                self.next_answer += 1
+                self._taps.setdefault(row, []).append((self.next_reply_index, tap))
+                self.next_reply_index += 1
 
-    def append_to(self, homes: Homes, rows: Sequence[int], first_row: int) -> None:
-        draws = self.draws
-        homes.wanted += [Wanted(at, *draws[row]) for at, row in enumerate(rows, len(homes.tokens)) if row in draws]
-        if taps := self.taps:
-            places = enumerate(rows, len(homes.tokens))
-            homes.tapped += [Tapped(at, *tap) for at, row in places for tap in taps.get(row, ())]
-        homes.token_order += [row - first_row for row in rows]
-        for column in ("tokens", "positions", "slots", "first_page", "states", "adapters", "segments"):
-            getattr(homes, column).extend(map(getattr(self, column).__getitem__, rows))
+    def append_to(self, homes: Homes, rows: Sequence[int], microbatch_start: int) -> None:
+        samples, taps = self._samples, self._taps
+        for home_row, row in enumerate(rows, start=len(homes.tokens)):
+            if row in samples:
+                homes.sampled.append(SampledRow(home_row, *samples[row]))
+        if taps:
+            for home_row, row in enumerate(rows, start=len(homes.tokens)):
+                for reply_index, tap in taps.get(row, ()):
+                    homes.tapped.append(TappedRow(home_row, reply_index, tap))
+        homes.token_order += [row - microbatch_start for row in rows]
+        for column in _PER_ROW_COLUMNS:
+            values = getattr(self, column)
+            getattr(homes, column).extend(map(values.__getitem__, rows))  # faster than a comprehension
 
 
-def _deal(rows: range, sequence_of: list[int], layout: Layout) -> list[Sequence[int]]:
+def _deal(rows: range, request_of_row: list[int], layout: Layout) -> Sequence[Sequence[int]]:
     """Each CP rank's rows. Later tokens attend to more keys, so both strategies give every rank early and late ones."""
-    ranks = layout.attn_cp_size
+    cp_size = layout.attn_cp_size
     if layout.cp_strategy == "interleave":
-        return [rows[rank::ranks] for rank in range(ranks)]
-    starts = [row for row in rows if row == rows.start or sequence_of[row] != sequence_of[row - 1]]
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    for turn, (start, stop) in enumerate(zip(starts, [*starts[1:], rows.stop], strict=False)):
-        for rank in range(ranks):
-            for block in (rank, 2 * ranks - 1 - rank):
-                # Turning the deal by one for each sequence spreads the single rows of decoding requests.
-                hands[(rank + turn) % ranks] += [start + row for row in share(stop - start, 2 * ranks, block)]
-    return list(hands)
+        return [rows[rank::cp_size] for rank in range(cp_size)]
+
+    # Zigzag cuts each request into 2 * cp_size chunks, and pairs the nth from the start with the nth from the end.
+    starts = [row for row in rows if row == rows.start or request_of_row[row] != request_of_row[row - 1]]
+    num_chunks = 2 * cp_size
+    dealt: list[list[int]] = [[] for _ in range(cp_size)]
+    for request, (start, stop) in enumerate(pairwise([*starts, rows.stop])):
+        for pair in range(cp_size):
+            # Shifting the ranks by one for each request spreads the single rows of decoding requests.
+            rank = (pair + request) % cp_size
+            for chunk in (pair, num_chunks - 1 - pair):
+                offsets = share(stop - start, num_chunks, chunk)
+                dealt[rank] += range(start + offsets.start, start + offsets.stop)
+    return dealt

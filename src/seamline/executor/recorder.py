@@ -5,19 +5,33 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from seamline.executor.buckets import Bucket, bucket_of, is_plain
+from seamline.executor.buckets import Bucket, bucket_of, can_replay_as_graph
 from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.homes import Homes
 from seamline.executor.residual import ResidualStream
 from seamline.executor.stage import LoadedStage
 from seamline.executor.taps import Tapping
 from seamline.executor.tracer import Lane, Tracer
+from seamline.executor.traffic import ProgramTraffic, TrafficLog
 from seamline.kernels.backend import Backend
 from seamline.kernels.operands import Rows
 from seamline.kernels.program import OneByOne, Op, Program
 from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
 from seamline.transport.interface import Transport
+
+FIRST_SPLIT_PREFILL_LANE = 2  # lanes 0 and 1 are the two halves of an ordinary step
+
+MakeProgram = Callable[[Sequence[Op]], Program]
+
+
+@dataclass(frozen=True)
+class RecordedHead:
+    """Computes the logits of one chunk of one lane's selected rows."""
+
+    program: Program
+    logits: Rows
+    traffic: ProgramTraffic
 
 
 @dataclass(frozen=True)
@@ -26,10 +40,11 @@ class Recording:
 
     lanes: list[Lane]
     body: Program
-    heads: list[tuple[Program, Rows]]
+    body_traffic: list[ProgramTraffic]  # of each lane
+    heads: list[RecordedHead]
 
 
-class _Shape(NamedTuple):
+class _TraceKey(NamedTuple):
     """All that a lane's trace depends on."""
 
     batch: Batch
@@ -37,22 +52,44 @@ class _Shape(NamedTuple):
     bucket: Bucket | None
 
 
+class _RecordingKey(NamedTuple):
+    trace: _TraceKey
+    layers: tuple[int, int] | None  # of one run of a split prefill
+    as_graph: bool
+
+
+class _StageStart(NamedTuple):
+    layer: int
+    op_index: int
+
+
 @dataclass(frozen=True)
 class _Trace:
-    body: list[Op]
-    stages: list[tuple[int, int]]  # each one's layer, and where it starts in the body
-    turns: list[int]
-    head: list[Op]
-    logits: Rows | None
+    """One lane's ops for all the layers: the body's, and then the head's."""
 
-    def pieces(self, layers: range) -> list[list[Op]]:
+    ops: list[Op]
+    head_start: int
+    stage_starts: list[_StageStart]
+    switch_points: list[int]
+    logits: Rows | None
+    traffic: TrafficLog
+
+    def body_of(self, layers: range) -> range:
+        """The indices of those layers' ops."""
+        return range(self._first_op_from(layers.start), self._first_op_from(layers.stop))
+
+    def pieces_of(self, layers: range) -> list[list[Op]]:
         """Those layers' ops, cut only where an exchange is in flight, so that another lane's piece can hide it."""
-        start, stop = (
-            next((at for layer, at in self.stages if layer >= edge), len(self.body))
-            for edge in (layers.start, layers.stop)
-        )
-        cuts = [start, *(at for at in self.turns if start < at < stop), stop]
-        return [self.body[cut:next_cut] for cut, next_cut in pairwise(cuts)]
+        body = self.body_of(layers)
+        inner_cuts = [point for point in self.switch_points if body.start < point < body.stop]
+        cuts = [body.start, *inner_cuts, body.stop]
+        return [self.ops[start:stop] for start, stop in pairwise(cuts)]
+
+    def _first_op_from(self, layer: int) -> int:
+        for start in self.stage_starts:
+            if start.layer >= layer:
+                return start.op_index
+        return self.head_start
 
 
 class Recorder:
@@ -66,68 +103,104 @@ class Recorder:
         new_lane: Callable[[int], Lane],
         replay: bool,
         fullest: Bucket | None = None,
-        graph: Callable[[Sequence[Op]], Program] | None = None,
+        graph: MakeProgram | None = None,
     ) -> None:
-        """With a `fullest` bucket steps are padded, and `graph` makes the programs of the plain ones."""
-        self.plan, self.rank, self.backend = plan, rank, backend
-        self._loaded, self._transport = loaded, transport
-        self._replay, self._fullest, self._graph = replay, fullest, graph
-        self._lanes = [new_lane(half) for half in range(plan.layout.lanes)]
-        self._pausing_lanes = [new_lane(2 + half) for half in range(plan.layout.lanes)]  # for a split prefill
-        self._padded_lanes: dict[tuple[int, Bucket], Lane] = {}
-        self._traces: dict[tuple[int, _Shape], _Trace] = {}
-        self._recordings: dict[tuple[_Shape, tuple[int, int] | None, bool], Recording] = {}
+        """With a `fullest` bucket, steps are padded. `graph` makes the programs of those that can be a CUDA graph."""
+        self.plan = plan
+        self.rank = rank
+        self.backend = backend
+        self._loaded = loaded
+        self._transport = transport
+        self._replay = replay
+        self._fullest = fullest
+        self._make_graph = graph
+
+        halves = range(plan.layout.lanes)
+        self._lanes = [new_lane(half) for half in halves]
+        # A split prefill pauses while other steps run, so it needs buffers and tables of its own.
+        self._split_prefill_lanes = [new_lane(FIRST_SPLIT_PREFILL_LANE + half) for half in halves]
+        self._padded_lanes: dict[tuple[int, Bucket], Lane] = {}  # by the lane's number
+        self._traces: dict[tuple[int, _TraceKey], _Trace] = {}  # by the lane's number
+        self._recordings: dict[_RecordingKey, Recording] = {}
 
     def recording(
         self, descriptor: StepDescriptor, all_homes: Sequence[Homes], batch: Batch, tapping: Tapping
     ) -> Recording:
         """For a step in which this rank's DP group has that kind of batch, and needs that tapping."""
-        lanes = self._pausing_lanes if descriptor.layers else self._lanes
+        lanes = self._split_prefill_lanes if descriptor.layers else self._lanes
         if not self._replay and 0 in self.plan.running(descriptor.layers):
-            numbers = {lane.number for lane in lanes}
-            self._traces = {key: trace for key, trace in self._traces.items() if key[0] not in numbers}
-            self._recordings.clear()
-        shape = _Shape(batch, tapping, bucket_of(descriptor, all_homes) if self._fullest else None)
-        graphed = bool(self._graph) and is_plain(descriptor, self.plan.layout)
-        key = (shape, descriptor.layers, graphed)
+            self._forget(lanes)
+        bucket = bucket_of(descriptor, all_homes) if self._fullest else None
+        as_graph = self._make_graph is not None and can_replay_as_graph(descriptor, self.plan.layout)
+        key = _RecordingKey(_TraceKey(batch, tapping, bucket), descriptor.layers, as_graph)
         if key not in self._recordings:
-            self._recordings[key] = self._record(lanes, shape, graphed, self.plan.running(descriptor.layers))
+            self._recordings[key] = self._record(lanes, key)
         return self._recordings[key]
 
-    def _record(self, lanes: Sequence[Lane], shape: _Shape, graphed: bool, layers: range) -> Recording:
+    def _forget(self, lanes: Sequence[Lane]) -> None:
+        """Only these lanes' traces go: a paused split prefill must go on with the buffers of its own."""
+        numbers = {lane.number for lane in lanes}
+        self._traces = {(number, key): trace for (number, key), trace in self._traces.items() if number not in numbers}
+        self._recordings.clear()
+
+    def _record(self, lanes: list[Lane], key: _RecordingKey) -> Recording:
         """Two-batch overlap is the lanes' pieces taken in turn, and a split prefill is some layers' pieces."""
-        for lane in lanes:
-            if self._fullest and (lane.number, self._fullest) not in self._padded_lanes:
-                # Buffers cannot grow, so the fullest step takes its own first, and the others fit into them.
-                self._trace(self._pad(lane, self._fullest), _Shape(Batch.WHOLE, Tapping.NONE, self._fullest))
-        lanes = [self._pad(lane, shape.bucket) if shape.bucket else lane for lane in lanes]
-        traces = [self._trace(lane, shape) for lane in lanes]
-        turns = zip(*(trace.pieces(layers) for trace in traces), strict=True)
-        body = [op for turn in turns for piece in turn for op in piece]
-        program = self._graph if self._graph and graphed else self.backend.program if self._replay else OneByOne
-        heads = [(program(trace.head), trace.logits) for trace in traces if trace.logits]
-        return Recording(lanes, program(body), heads)
+        if key.trace.bucket:
+            for lane in lanes:
+                self._allocate_largest_buffers(lane)
+            lanes = [self._padded(lane, key.trace.bucket) for lane in lanes]
+        traces = [self._trace(lane, key.trace) for lane in lanes]
+        layers = self.plan.running(key.layers)
+        make_program = self._program_maker(key.as_graph)
 
-    def _pad(self, lane: Lane, bucket: Bucket) -> Lane:
+        heads = []
+        for trace in traces:
+            if trace.logits:
+                head_ops = trace.ops[trace.head_start :]
+                traffic = trace.traffic.of_ops(range(trace.head_start, len(trace.ops)))
+                heads.append(RecordedHead(make_program(head_ops), trace.logits, traffic))
+
+        body_ops: list[Op] = []
+        pieces_by_lane = [trace.pieces_of(layers) for trace in traces]
+        for piece_of_each_lane in zip(*pieces_by_lane, strict=True):
+            for piece in piece_of_each_lane:
+                body_ops += piece
+        body_traffic = [trace.traffic.of_ops(trace.body_of(layers)) for trace in traces]
+        return Recording(lanes, make_program(body_ops), body_traffic, heads)
+
+    def _program_maker(self, as_graph: bool) -> MakeProgram:
+        if as_graph and self._make_graph:
+            return self._make_graph
+        return self.backend.program if self._replay else OneByOne
+
+    def _allocate_largest_buffers(self, lane: Lane) -> None:
+        """Buffers cannot grow, so the fullest bucket is traced first, and the others fit into its buffers."""
+        assert self._fullest
+        if (lane.number, self._fullest) not in self._padded_lanes:
+            self._trace(self._padded(lane, self._fullest), _TraceKey(Batch.WHOLE, Tapping.NONE, self._fullest))
+
+    def _padded(self, lane: Lane, bucket: Bucket) -> Lane:
         """A lane runs one step at a time, so its buckets have tables of their own but share its buffers."""
-        key = (lane.number, bucket)
-        if key not in self._padded_lanes:
-            rows, selected, device = lane.all_rows, lane.selected_rows, self.backend.device
-            self._padded_lanes[key] = replace(
-                lane, all_rows=rows.padded(bucket, device), selected_rows=selected.padded(bucket, device)
-            )
-        return self._padded_lanes[key]
+        if (lane.number, bucket) not in self._padded_lanes:
+            all_rows = lane.all_rows.padded(bucket, self.backend.device)
+            selected_rows = lane.selected_rows.padded(bucket, self.backend.device)
+            self._padded_lanes[lane.number, bucket] = replace(lane, all_rows=all_rows, selected_rows=selected_rows)
+        return self._padded_lanes[lane.number, bucket]
 
-    def _trace(self, lane: Lane, shape: _Shape) -> _Trace:
-        key, (batch, tapping, _) = (lane.number, shape), shape
-        if key not in self._traces:
-            plan, stages = self.plan, self.plan.stages[batch]
-            tracer = Tracer(
-                plan.layout, plan.numerics, self.rank, batch, lane, self.backend, self._transport, plan.grains
-            )
-            stream = ResidualStream(stages, self._loaded, tracer, tapping)
-            logits = stream.trace()
-            end = len(tracer.ops) if stream.head_start is None else stream.head_start
-            starts = [(stage.declaration.layer, at) for stage, at in zip(stages, stream.stage_starts, strict=True)]
-            self._traces[key] = _Trace(tracer.ops[:end], starts, tracer.turns, tracer.ops[end:], logits)
-        return self._traces[key]
+    def _trace(self, lane: Lane, key: _TraceKey) -> _Trace:
+        if (lane.number, key) in self._traces:
+            return self._traces[lane.number, key]
+        stages = self.plan.stages[key.batch]
+        traffic = TrafficLog(stages, self.backend.device)
+        tracer = Tracer(self.plan, self.rank, key.batch, lane, self.backend, self._transport, traffic)
+        stream = ResidualStream(stages, self._loaded, tracer, key.tapping)
+        logits = stream.trace()
+
+        head_start = len(tracer.ops) if stream.head_start is None else stream.head_start
+        stage_starts = [
+            _StageStart(stage.declaration.layer, op_index)
+            for stage, op_index in zip(stages, stream.stage_starts, strict=True)
+        ]
+        trace = _Trace(tracer.ops, head_start, stage_starts, tracer.switch_points, logits, traffic)
+        self._traces[lane.number, key] = trace
+        return trace

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shard:
-    """`run` leaves its input unchanged. A branch that takes nothing gets its output's rows, with no columns."""
+    """One rank's part of a branch, with its weights loaded.
+
+    `run` leaves its input unchanged. A branch that takes no input gets its output's rows, with no columns.
+    """
 
     run: Callable[[Rows, Tracer], Rows | Unfinalized]
     prologue: Callable[[Rows, int, Tracer], Rows] | None = None  # it is also told its rows' span
@@ -25,7 +28,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class FetchSource:
-    """This rank's part in a weight fetch."""
+    """The weights that this rank contributes to a DWDP fetch."""
 
     weights: Tensor  # uint8 [its experts, bytes]
     edges: Tensor  # int32: where each member's experts begin, and where they end
@@ -41,7 +44,7 @@ Updater = Callable[[Rows, Rows, "Tracer"], None]
 
 @dataclass(frozen=True)
 class NormRead:
-    """The plain read, of the residual's first columns. A fusion can take it over."""
+    """The plain read: an RMS norm of the residual's first columns. A fusion can take it over."""
 
     weight: Tensor
     eps: float
@@ -52,7 +55,7 @@ class NormRead:
 
 @dataclass(frozen=True)
 class ScaledAdd:
-    """The plain update, likewise."""
+    """The plain update: adds to the residual's first columns. A fusion can take it over."""
 
     scale: float = 1.0
 

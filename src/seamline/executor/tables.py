@@ -2,6 +2,8 @@
 
 Asking for a table while tracing creates it, and `fill` then writes every table that was ever asked for. A set of
 rows with a bucket has the bucket's capacity, and its tables may lie on any device.
+
+A method that takes a `span` is about the rows whose homes are this rank's block of `span` ranks.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from seamline.executor.buckets import Bucket
 from seamline.executor.descriptor import Segment
-from seamline.executor.homes import Homes, Wanted
+from seamline.executor.homes import Homes, SampledRow
 from seamline.kernels.operands import PAGE_TOKENS, Context, Recurrence, Rows
 from seamline.kernels.upload import upload
 from seamline.planning.layout import Layout
@@ -26,16 +28,19 @@ Source = TypeVar("Source")
 
 
 class RowSet(ABC, Generic[Source]):
-    """A set of rows with homes, as one rank sees it."""
+    """A set of rows with homes, as one rank sees it. Each step fills its tables from a `Source`."""
 
     def __init__(self, rank: int, bucket: Bucket | None, device: str) -> None:
-        self.rank, self._bucket, self._device = rank, bucket, torch.device(device)
+        self.rank = rank
+        self._bucket = bucket
+        self._device = torch.device(device)
         self._tables: dict[Hashable, Tensor] = {}
-        self._fillers: list[tuple[Any, Callable[[Source], Any]]] = []
+        self._fillers: list[tuple[Any, Callable[[Source], Any]]] = []  # each table, and what computes its values
+        self._counts: dict[int, Tensor] = {}  # by span
 
     @abstractmethod
     def capacity(self, span: int) -> int:
-        """The most rows that this rank's block of `span` ranks can be home to."""
+        """The most rows that there can be."""
 
     @abstractmethod
     def all_edges(self, source: Source) -> list[int]:
@@ -43,38 +48,53 @@ class RowSet(ABC, Generic[Source]):
 
     @abstractmethod
     def adapters(self, span: int) -> Tensor:
-        """The adapter of each row of this rank's block of `span` ranks."""
+        """The adapter of each row."""
 
     def edges(self, span: int) -> Tensor:
-        """Where each member's home rows begin in a buffer on this rank's block of `span` ranks, and where they end."""
+        """Where each of the block's ranks' home rows begin among its rows, and where they end."""
         block = Group(span).of(self.rank)
 
-        def within(source: Source) -> list[int]:
+        def compute(source: Source) -> list[int]:
             edges = self.all_edges(source)[block.start : block.stop + 1]
             return [edge - edges[0] for edge in edges]
 
-        return self._table(("edges", span), span + 1, within)
+        return self._table(("edges", span), span + 1, compute)
 
     def count(self, span: int) -> Tensor:
-        return self.edges(span)[span]
+        """The number of live rows."""
+        if span not in self._counts:
+            self._counts[span] = self.edges(span)[span]
+        return self._counts[span]
+
+    def span_of(self, count: Tensor) -> int | None:
+        """The span whose `count` this is, if any."""
+        for span, known in self._counts.items():
+            if known is count:
+                return span
+        return None
 
     def offset(self, span: int, within: int) -> Tensor:
         """Where the rows of this rank's block of `span` ranks begin among those of its block of `within`."""
-        return self.edges(within)[self.rank % within // span * span]
+        place = self.rank % within
+        return self.edges(within)[place - place % span]
 
     def fill(self, source: Source) -> None:
-        if not self._bucket:
-            for array, compute in self._fillers:
-                values = compute(source)
-                array[: len(values)] = values
+        if self._bucket:
+            self._upload(source)
             return
-        arrays = [
-            np.asarray(compute(source), np.float32 if table.is_floating_point() else np.int32)
-            for table, compute in self._fillers
-        ]
-        parts = upload(arrays, self._device)
-        starts = [table.view(-1)[: len(part)] for (table, _), part in zip(self._fillers, parts, strict=True)]
-        torch._foreach_copy_(starts, parts)
+        for array, compute in self._fillers:
+            values = compute(source)
+            array[: len(values)] = values
+
+    def _upload(self, source: Source) -> None:
+        """All tables travel to the device in one copy."""
+        arrays = []
+        for table, compute in self._fillers:
+            dtype = np.float32 if table.is_floating_point() else np.int32
+            arrays.append(np.asarray(compute(source), dtype))
+        uploaded = upload(arrays, self._device)
+        targets = [table.view(-1)[: len(values)] for (table, _), values in zip(self._fillers, uploaded, strict=True)]
+        torch._foreach_copy_(targets, uploaded)
 
     def _table(self, key: Hashable, size: int, compute: Callable[[Source], Any], width: int | None = None) -> Tensor:
         """Int32 [size], or with a width, float32 [size, width]."""
@@ -98,19 +118,25 @@ class AllRows(RowSet[Homes]):
         bucket: Bucket | None = None,
         device: str = "cpu",
     ) -> None:
+        """A DP group's step has at most `group_rows`, and its requests list at most `group_pages`."""
         super().__init__(rank, bucket, device)
-        self._layout, self._group_rows, self._group_pages = layout, group_rows, group_pages
+        self._layout = layout
+        self._dp_group_ranks = layout.dp_group_ranks
+        self._group_rows = group_rows
+        self._group_pages = group_pages
 
     def padded(self, bucket: Bucket, device: str) -> "AllRows":
-        requests = self._layout.lanes * self._layout.dp_group_ranks * bucket.home_rows
-        pages = min(self._group_pages, requests * bucket.reach // PAGE_TOKENS)
+        most_requests = self._layout.lanes * self._dp_group_ranks * bucket.home_rows
+        pages = min(self._group_pages, most_requests * bucket.reach // PAGE_TOKENS)
         return AllRows(self._layout, self.rank, self._group_rows, pages, bucket, device)
 
     def capacity(self, span: int) -> int:
         if self._bucket:
             return span * self._bucket.home_rows
-        block, ranks = Group(span).of(self.rank), self._layout.dp_group_ranks
-        return (block[-1] // ranks - block[0] // ranks + 1) * self._group_rows
+        block = Group(span).of(self.rank)
+        first_group = block[0] // self._dp_group_ranks
+        last_group = block[-1] // self._dp_group_ranks
+        return (last_group - first_group + 1) * self._group_rows
 
     def all_edges(self, source: Homes) -> list[int]:
         return source.edges
@@ -119,100 +145,119 @@ class AllRows(RowSet[Homes]):
         return self.column("adapters", span)
 
     def column(self, name: str, span: int) -> Tensor:
-        """One of the lists of `Homes`, for the rows of this rank's block of `span` ranks."""
-        return self._table((name, span), self.capacity(span), lambda homes: self._slice(homes, name, span))
+        """One of the lists of `Homes`."""
+        return self._table((name, span), self.capacity(span), lambda homes: self._values(homes, name, span))
 
-    def axis(self, axis: int, span: int) -> Tensor:
-        """The rows' places on one axis of a rope that has three."""
+    def axis_positions(self, axis: int, span: int) -> Tensor:
+        """The rows' positions on one axis of a rope that has three."""
 
-        def places(homes: Homes) -> list[int]:
-            rows = self._in_segments(homes, span)
-            return [segment.axes[axis][at] if segment.axes else segment.start + at for segment, at in rows]
+        def compute(homes: Homes) -> list[int]:
+            positions = []
+            for segment, offset in self._segment_offsets(homes, span):
+                positions.append(segment.axes[axis][offset] if segment.axes else segment.start + offset)
+            return positions
 
-        return self._table(("axis", axis, span), self.capacity(span), places)
+        return self._table(("axis", axis, span), self.capacity(span), compute)
 
     def input_embeds(self, span: int, width: int) -> Rows:
-        """The rows that come with the descriptor."""
+        """The rows that come with the descriptor, and zeros where a segment brings none."""
 
-        def gathered(homes: Homes) -> Any:
-            places = list(self._in_segments(homes, span))
-            rows = np.zeros((len(places), width), np.float32)
-            for row, (segment, at) in zip(rows, places, strict=True):
+        def compute(homes: Homes) -> Any:
+            sources = list(self._segment_offsets(homes, span))
+            rows = np.zeros((len(sources), width), np.float32)
+            for row, (segment, offset) in zip(rows, sources, strict=True):
                 if segment.input_embeds:
-                    row[:] = np.frombuffer(segment.input_embeds, np.float32, width, at * row.nbytes)
+                    row[:] = np.frombuffer(segment.input_embeds, np.float32, count=width, offset=offset * row.nbytes)
             return rows
 
-        return Rows(self._table(("input_embeds", span), self.capacity(span), gathered, width), self.count(span))
+        table = self._table(("input_embeds", span), self.capacity(span), compute, width)
+        return Rows(table, self.count(span))
 
-    def slots(self, ring: int | None = None) -> Tensor:
-        """Where this DP group's rows are cached: in their requests' pages, or in rings of so many pages a request."""
-        span = self._layout.dp_group_ranks
-        if ring is None:
+    def slots(self, ring_pages: int | None = None) -> Tensor:
+        """Where this DP group's rows are cached: in their requests' pages, or in a ring of pages for each request."""
+        span = self._dp_group_ranks
+        if ring_pages is None:
             return self.column("slots", span)
-        size = ring * PAGE_TOKENS
+        ring_tokens = ring_pages * PAGE_TOKENS
 
-        def around(homes: Homes) -> list[int]:
-            rows = zip(self._slice(homes, "states", span), self._slice(homes, "positions", span), strict=True)
-            return [state * size + position % size for state, position in rows]
+        def compute(homes: Homes) -> list[int]:
+            states = self._values(homes, "states", span)
+            positions = self._values(homes, "positions", span)
+            return [
+                state * ring_tokens + position % ring_tokens for state, position in zip(states, positions, strict=True)
+            ]
 
-        return self._table(("slots in rings", ring), self.capacity(span), around)
+        return self._table(("slots in rings", ring_pages), self.capacity(span), compute)
 
-    def context(self, span: int, ring: int | None = None) -> Context:
-        ranks = self._layout.dp_group_ranks
+    def context(self, span: int, ring_pages: int | None = None) -> Context:
+        """Where each row's attention finds its request's keys."""
+        dp_group = self.rank // self._dp_group_ranks
 
-        def listed(homes: Homes) -> list[int]:
-            pages = homes.pages[self.rank // ranks]
-            if ring is None:
-                return pages
-            owner = dict(zip(self._slice(homes, "first_page", ranks), self._slice(homes, "states", ranks), strict=True))
-            around = [0] * len(pages)
-            for first, stop in pairwise([*sorted(owner), len(pages)]):
-                around[first:stop] = (owner[first] * ring + page % ring for page in range(stop - first))
-            return around
+        def compute(homes: Homes) -> list[int]:
+            pages = homes.pages[dp_group]
+            return pages if ring_pages is None else self._pages_in_rings(homes, len(pages), ring_pages)
 
-        pages = self._table(("pages", ring), self._group_pages, listed)
+        page_table = self._table(("pages", ring_pages), self._group_pages, compute)
         reach = self._bucket.reach if self._bucket else None
-        return Context(self.column("positions", span), self.column("first_page", span), pages, reach=reach)
+        return Context(self.column("positions", span), self.column("first_page", span), page_table, reach=reach)
+
+    def _pages_in_rings(self, homes: Homes, num_pages: int, ring_pages: int) -> list[int]:
+        """A page table as long as the real one, in which each request's entries go round its ring."""
+        first_pages = self._values(homes, "first_page", self._dp_group_ranks)
+        states = self._values(homes, "states", self._dp_group_ranks)
+        state_by_first_page = dict(zip(first_pages, states, strict=True))
+        pages = [0] * num_pages
+        for start, stop in pairwise([*sorted(state_by_first_page), num_pages]):
+            ring_start = state_by_first_page[start] * ring_pages
+            pages[start:stop] = [ring_start + page % ring_pages for page in range(stop - start)]
+        return pages
 
     def permutation(self, to_tokens: bool) -> Tensor:
         """The index that takes this DP group's rows from home order to token order, or back."""
-        return self.in_token_order(None) if to_tokens else self.column("token_order", self._layout.dp_group_ranks)
+        if to_tokens:
+            return self.in_token_order(None)
+        return self.column("token_order", self._dp_group_ranks)
 
     def recurrence(self) -> Recurrence:
         return Recurrence(self.in_token_order("positions"), self.in_token_order("states"))
 
     def in_token_order(self, name: str | None) -> Tensor:
-        """One of the lists of `Homes` for this DP group's rows in token order, or else those rows' places."""
-        span = self._layout.dp_group_ranks
+        """One of the lists of `Homes` for this DP group's rows in token order, or else those rows' indices."""
+        span = self._dp_group_ranks
 
-        def ordered(homes: Homes) -> list[int]:
-            places = self._slice(homes, "token_order", span)
-            values = self._slice(homes, name, span) if name else range(len(places))
-            return [value for _, value in sorted(zip(places, values, strict=True))]
+        def compute(homes: Homes) -> list[int]:
+            token_order = self._values(homes, "token_order", span)
+            values = self._values(homes, name, span) if name else range(len(token_order))
+            return [value for _, value in sorted(zip(token_order, values, strict=True))]
 
-        return self._table(("ordered", name), self.capacity(span), ordered)
+        return self._table(("ordered", name), self.capacity(span), compute)
 
-    def _in_segments(self, homes: Homes, span: int) -> Iterator[tuple[Segment, int]]:
-        """Each row's segment, and its place in that."""
-        rows = zip(self._slice(homes, "segments", span), self._slice(homes, "positions", span), strict=True)
-        return ((segment, position - segment.start) for segment, position in rows)
+    def _segment_offsets(self, homes: Homes, span: int) -> Iterator[tuple[Segment, int]]:
+        """Each row's segment, and its offset in that."""
+        segments = self._values(homes, "segments", span)
+        positions = self._values(homes, "positions", span)
+        for segment, position in zip(segments, positions, strict=True):
+            yield segment, position - segment.start
 
-    def _slice(self, homes: Homes, name: str, span: int) -> list[Any]:
-        first = self.rank - self.rank % span
+    def _values(self, homes: Homes, name: str, span: int) -> list[Any]:
+        first_rank = self.rank - self.rank % span
         values: list[Any] = getattr(homes, name)
-        return values[homes.edges[first] : homes.edges[first + span]]
+        return values[homes.edges[first_rank] : homes.edges[first_rank + span]]
 
 
-class Chunk:
-    """Some of the rows that need logits. They keep their homes."""
+class LogitsChunk:
+    """As many of the rows that need logits as the head computes at once. They keep their homes."""
 
-    def __init__(self, homes: Homes, wanted: list[Wanted]) -> None:
-        self.homes, self.wanted = homes, wanted
-        self.rows = [entry.row for entry in wanted]
+    def __init__(self, homes: Homes, sampled: list[SampledRow]) -> None:
+        self.homes = homes
+        self.sampled = sampled
+        self.rows = [entry.row for entry in sampled]  # among all rows of the microbatch
         self.edges = [bisect_left(self.rows, edge) for edge in homes.edges]
 
 
-class SelectedRows(RowSet[Chunk]):
+class SelectedRows(RowSet[LogitsChunk]):
+    """The rows of one chunk of logits."""
+
     def __init__(self, rank: int, chunk_rows: int, bucket: Bucket | None = None, device: str = "cpu") -> None:
         super().__init__(rank, bucket, device)
         self.chunk_rows = chunk_rows
@@ -221,26 +266,29 @@ class SelectedRows(RowSet[Chunk]):
         return SelectedRows(self.rank, self.chunk_rows, bucket, device)
 
     def capacity(self, span: int) -> int:
-        return min(self.chunk_rows, span * self._bucket.home_rows) if self._bucket else self.chunk_rows
+        if self._bucket:
+            return min(self.chunk_rows, span * self._bucket.home_rows)
+        return self.chunk_rows
 
-    def all_edges(self, source: Chunk) -> list[int]:
+    def all_edges(self, source: LogitsChunk) -> list[int]:
         return source.edges
 
     def adapters(self, span: int) -> Tensor:
-        first = self.rank - self.rank % span
+        block = Group(span).of(self.rank)
 
-        def listed(chunk: Chunk) -> list[int]:
-            return [chunk.homes.adapters[row] for row in chunk.rows[chunk.edges[first] : chunk.edges[first + span]]]
+        def compute(chunk: LogitsChunk) -> list[int]:
+            rows = chunk.rows[chunk.edges[block.start] : chunk.edges[block.stop]]
+            return [chunk.homes.adapters[row] for row in rows]
 
-        return self._table(("adapters", span), self.chunk_rows, listed)
+        return self._table(("adapters", span), self.chunk_rows, compute)
 
     def index(self, span: int) -> Tensor:
-        """Where the selected rows lie among all rows of this rank's block of `span` ranks."""
-        first = self.rank - self.rank % span
+        """Where the selected rows lie among all the rows of the same span."""
+        block = Group(span).of(self.rank)
 
-        def places(chunk: Chunk) -> list[int]:
-            return [
-                row - chunk.homes.edges[first] for row in chunk.rows[chunk.edges[first] : chunk.edges[first + span]]
-            ]
+        def compute(chunk: LogitsChunk) -> list[int]:
+            rows = chunk.rows[chunk.edges[block.start] : chunk.edges[block.stop]]
+            first_row = chunk.homes.edges[block.start]
+            return [row - first_row for row in rows]
 
-        return self._table(("index", span), self.capacity(span), places)
+        return self._table(("index", span), self.capacity(span), compute)

@@ -28,8 +28,13 @@ from seamline.planning.plan import Plan
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
 MOST_BYTES = 256 << 20  # later steps are left out
-_OPENING, _CLOSING = b'{"traceEvents":[\n{"ph":"M","name":"seamline","pid":0}', b"\n]}\n"
-_STEPS, _BRANCHES, _EXCHANGES = 1, 2, 2 + LANES  # the first track of each; a lane adds its number
+_OPENING = b'{"traceEvents":[\n{"ph":"M","name":"seamline","pid":0}'
+_CLOSING = b"\n]}\n"
+
+# A rank's tracks. Branches and exchanges have one for each lane.
+_STEP_TRACK = 1
+_FIRST_BRANCH_TRACK = 2
+_FIRST_EXCHANGE_TRACK = _FIRST_BRANCH_TRACK + LANES
 
 
 def start_timeline(name: str) -> str:
@@ -51,34 +56,41 @@ def start_timeline(name: str) -> str:
 
 
 class Timeline:
-    """One rank's part. It reads the clock from Python, so a step gets a little slower."""
+    """Writes one rank's events. It reads the clock from Python, so a step gets a little slower."""
 
     def __init__(self, path: Path, rank: int) -> None:
         self._path = path
         self._events: list[dict[str, Any]] = []
         self._tracks: set[int] = set()
         with self._locked() as file:
-            self._process = file.tell()  # unlike its number, this is the rank's alone among replicas too
-            self._describe("process_name", 0, name=f"rank {rank}, process {os.getpid()}")
-            self._describe("process_sort_index", 0, sort_index=rank)
+            # Ranks of different replicas have the same number, but each finds the file at another length.
+            self._process = file.tell()
+            self._add_metadata("process_name", 0, name=f"rank {rank}, process {os.getpid()}")
+            self._add_metadata("process_sort_index", 0, sort_index=rank)
             self._append(file)
 
     def around_stages(self, plan: Plan, loaded: Mapping[int, LoadedStage]) -> dict[int, LoadedStage]:
         timed = {}
         for index, stage in loaded.items():
-            shards = zip(plan.stages[Batch.WHOLE][index].declaration.branches, stage.shards, strict=True)
-            timed[index] = replace(stage, shards=tuple(self._around_shard(each.name, shard) for each, shard in shards))
+            branches = plan.stages[Batch.WHOLE][index].declaration.branches
+            shards = [
+                self._around_shard(branch.name, shard) for branch, shard in zip(branches, stage.shards, strict=True)
+            ]
+            timed[index] = replace(stage, shards=tuple(shards))
         return timed
 
     def around_transport(self, transport: Transport) -> Transport:
-        return cast(Transport, _Timed(transport, self._around_transfer))
+        return cast(Transport, _TimedTransport(transport, self._around_transfer))
 
     def around_steps(self, run: RunStep) -> RunStep:
         def timed(descriptor: StepDescriptor) -> Generator[None, None, Answers]:
-            rows = [sum(len(segment.tokens) for segment in segments) for segments in descriptor.groups]
-            requests = sum(map(len, descriptor.groups))
+            rows = []  # of each DP group
+            requests = 0
+            for segments in descriptor.groups:
+                rows.append(sum(len(segment.tokens) for segment in segments))
+                requests += len(segments)
             name = "prefill" if sum(rows) > requests else "decode"
-            begin, end = self._marks(_STEPS, name, requests=requests, rows=rows)
+            begin, end = self._slice_ops(_STEP_TRACK, name, requests=requests, rows=rows)
             begin()
             answers = yield from run(descriptor)
             end()
@@ -87,13 +99,11 @@ class Timeline:
 
         return timed
 
-    def _marks(self, track: int, name: str, **details: object) -> tuple[Op, Op]:
-        """Two ops, between which one slice lies."""
+    def _slice_ops(self, track: int, name: str, **details: object) -> tuple[Op, Op]:
+        """The ops that begin and end one slice of the timeline."""
         if track not in self._tracks:
             self._tracks.add(track)
-            kind, lane = divmod(track - _BRANCHES, LANES)
-            title = "steps" if track == _STEPS else f"{('branches', 'exchanges')[kind]}, lane {lane}"
-            self._describe("thread_name", track, name=title)
+            self._add_metadata("thread_name", track, name=_track_title(track))
         event = {"ph": "X", "name": name, "pid": self._process, "tid": track, "args": details}
         began = 0
 
@@ -108,7 +118,7 @@ class Timeline:
 
     def _around_shard(self, name: str, shard: Shard) -> Shard:
         def run(x: Rows, tracer: Tracer) -> Rows | Unfinalized:
-            begin, end = self._marks(_BRANCHES + tracer.lane.number, name, stage=tracer.stage)
+            begin, end = self._slice_ops(_FIRST_BRANCH_TRACK + tracer.lane.number, name, stage=tracer.stage)
             tracer.ops.append(begin)
             output = shard.run(x, tracer)
             tracer.ops.append(end)
@@ -118,14 +128,16 @@ class Timeline:
 
     def _around_transfer(self, route: Route, transfer: Transfer) -> Transfer:
         stage, _, name = route.label.partition(": ")
-        begin, end = self._marks(_EXCHANGES + route.lane, name, stage=stage, ranks=route.ranks)
+        begin, end = self._slice_ops(_FIRST_EXCHANGE_TRACK + route.lane, name, stage=stage, ranks=route.ranks)
 
         def start() -> bool | None:
             begin()
             return transfer.start()
 
         def wait() -> bool | None:
-            return False if transfer.wait() is False else end()
+            if transfer.wait() is False:
+                return False
+            return end()
 
         return Transfer(start, wait)
 
@@ -136,7 +148,7 @@ class Timeline:
                 self._append(file)
         self._events.clear()
 
-    def _describe(self, what: str, track: int, **details: object) -> None:
+    def _add_metadata(self, what: str, track: int, **details: object) -> None:
         self._events.append({"ph": "M", "name": what, "pid": self._process, "tid": track, "args": details})
 
     def _append(self, file: BinaryIO) -> None:
@@ -156,11 +168,20 @@ class Timeline:
             yield file
 
 
-class _Timed:
+def _track_title(track: int) -> str:
+    if track >= _FIRST_EXCHANGE_TRACK:
+        return f"exchanges, lane {track - _FIRST_EXCHANGE_TRACK}"
+    if track >= _FIRST_BRANCH_TRACK:
+        return f"branches, lane {track - _FIRST_BRANCH_TRACK}"
+    return "steps"
+
+
+class _TimedTransport:
     """Stands in for a transport. Whichever of its methods returns a transfer takes a route first."""
 
     def __init__(self, transport: Transport, around: Callable[[Route, Transfer], Transfer]) -> None:
-        self._transport, self._around = transport, around
+        self._transport = transport
+        self._around = around
 
     def __getattr__(self, name: str) -> Callable[..., object]:
         def call(*arguments: Any) -> object:

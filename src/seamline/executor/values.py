@@ -1,4 +1,4 @@
-"""The values that are alive at one point of a plan. A stage's output is owed, and can be paid only once."""
+"""The values that are alive at one point of a plan. A stage's output is owed, and can be consumed only once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,14 +34,18 @@ class Values:
             raise ProofError(f"{name} was overwritten while it was still owed.")
         self._held[name] = value
 
-    def look(self, name: str) -> Value:
+    def peek(self, name: str) -> Value:
+        """The value of that name, without consuming it."""
         if name not in self._held:
-            raise ProofError(f"{name} was needed, but it was never computed or has already been paid.")
+            raise ProofError(f"{name} was needed, but it was never computed or has already been consumed.")
         return self._held[name]
 
     def use(self, name: str) -> Value:
-        """The value of that name. If it is owed, the caller now owes it, and nobody else can open it."""
-        return self._held.pop(name) if self.look(name).owed else self._held[name]
+        """The value of that name. An owed one is consumed: the caller must put it, or its sum, somewhere."""
+        value = self.peek(name)
+        if value.owed:
+            del self._held[name]
+        return value
 
     def owed(self) -> list[str]:
         return [name for name, value in self._held.items() if value.owed]
@@ -51,7 +55,10 @@ class Values:
         self._held = {name: value for name, value in self._held.items() if value.owed or name in names}
 
     def tensors(self) -> Iterator[Tensor]:
+        """The buffers that the values lie in."""
         for value in self._held.values():
-            content = value.content
-            for rows in (content.parts, content.ids) if isinstance(content, Unfinalized) else (content,):
-                yield rows.data
+            if isinstance(value.content, Unfinalized):
+                yield value.content.parts.data
+                yield value.content.ids.data
+            else:
+                yield value.content.data

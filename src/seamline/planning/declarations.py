@@ -1,9 +1,11 @@
-"""What stages say about themselves. A declaration states facts; it never tells a neighbour what to do."""
+"""What stages declare about themselves. A declaration states facts; it never tells a neighbour what to do."""
 
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 from seamline.planning.placement import Group, Placement
+from seamline.planning.shared_work import RoutedExperts, SharedWork
 
 ITEM_BYTES = {"uint8": 1, "bfloat16": 2, "int32": 4, "float32": 4, "float64": 8}
 
@@ -18,7 +20,7 @@ class Collective(Enum):
 
 @dataclass(frozen=True)
 class Wire:
-    """One row of a value, as it travels."""
+    """The width and type of one row of a value, as it travels."""
 
     width: int
     dtype: str = "float32"
@@ -27,10 +29,13 @@ class Wire:
     def bytes(self) -> int:
         return self.width * ITEM_BYTES[self.dtype]
 
+    def __str__(self) -> str:
+        return f"{self.width} {self.dtype}"
+
 
 @dataclass(frozen=True)
 class Exchange:
-    """A collective inside a branch, such as CP's keys and values or an expert dispatch."""
+    """One collective of a plan: who takes part, and what a row looks like. A rank runs this very object."""
 
     name: str
     collective: Collective
@@ -38,6 +43,12 @@ class Exchange:
     wire: Wire
     widths: tuple[int, ...] = ()  # if they vary, rank r sends widths[r % len(widths)] columns, and `wire` is the widest
     nominal: bool = False  # the true width depends on a backend's packing
+
+    def wire_on(self, rank: int) -> Wire:
+        """The rows that one rank sends."""
+        if not self.widths:
+            return self.wire
+        return Wire(self.widths[rank % len(self.widths)], self.wire.dtype)
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Prologue:
 
 @dataclass(frozen=True)
 class Passed:
-    """A complete value that a branch makes for later ones, such as sparse indices. It lies on the rows it took."""
+    """A complete value that a branch makes for later ones, such as sparse indices. It lies on the rows that it took."""
 
     name: str
     wire: Wire
@@ -58,26 +69,44 @@ class Passed:
 
 @dataclass(frozen=True)
 class Branch:
-    """One term of a stage's output."""
+    """One term of a stage's output, such as attention, the routed experts or a bias."""
 
     name: str
     takes: int | None  # the span of the complete rows that it reads; None if it reads only the step descriptor
-    leaves: Placement
-    wire: Wire  # of what it leaves
+    leaves: Placement  # of its output
+    wire: Wire  # of its output
     grains: int = 0  # how many grains it adds into one row, over all its ranks
     ordered: bool = False  # it takes and leaves its rows in token order
     unfinalized: bool = False  # it leaves each chosen expert's output apart
     prologue: Prologue | None = None
-    exchanges: tuple[Exchange, ...] = ()  # in the order in which it runs them
-    fetch: Exchange | None = None  # weights that it needs from other ranks; a row is one expert
+    shared_work: tuple[SharedWork, ...] = ()  # what its ranks do together, in the order in which they do it
     joins_after: int = 0  # its output joins that of the stage so many further on
     gives: Passed | None = None
     needs: Passed | None = None  # from the latest branch that gave it
 
+    @cached_property
+    def exchanges(self) -> tuple[Exchange, ...]:
+        """The collectives that it runs, in order."""
+        exchanges: list[Exchange] = []
+        for work in self.shared_work:
+            exchanges += work.exchanges
+        return tuple(exchanges)
+
+    @property
+    def fetch(self) -> Exchange | None:
+        """The all-gather of the weights that it needs from other ranks. The plan starts it ahead of the branch."""
+        for work in self.shared_work:
+            if isinstance(work, RoutedExperts):
+                return work.fetch
+        return None
+
     @property
     def spans(self) -> dict[str, int]:
-        """Of the values that outlive it, by name."""
-        return {self.name: self.leaves.span} | ({self.gives.name: self.takes} if self.gives and self.takes else {})
+        """The span of each value that outlives the branch, by name."""
+        spans = {self.name: self.leaves.span}
+        if self.gives and self.takes:
+            spans[self.gives.name] = self.takes
+        return spans
 
 
 @dataclass(frozen=True)
@@ -90,10 +119,10 @@ class Declaration:
 
     name: str = field(compare=False)
     layer: int = field(compare=False)  # the head counts as one past the last layer
-    reads: Wire | None
+    reads: Wire | None  # its input
     branches: tuple[Branch, ...]
-    plain_read: bool = True  # an RMS norm, which a fusion can take over
-    plain_update: bool = True  # a scaled add, likewise
+    plain_read: bool = True  # the read is an RMS norm, which a fusion can take over
+    plain_update: bool = True  # the update is a scaled add, which a fusion can take over
     selects: bool = False
     residual: Wire | None = None  # by default as wide as what it reads; streams and snapshots make it wider
     tapped: int = 0  # how many of the residual's first columns are the model's hidden state

@@ -1,15 +1,16 @@
-"""How the ranks of a MoE TP group divide their experts.
+"""Which experts, and which of their columns, each rank holds.
 
-Tensor parallelism gives each rank some columns of every expert. But shard edges fall on grains, and an expert may have
-too few to go round: Granite's have 4, which would leave half of 8 ranks empty. So the ranks form teams. Each team takes
-some of the experts, and divides their columns. The group adds up all its ranks' outputs, so the plan is the same.
+Expert parallelism gives each MoE TP group some of the experts. Within the group, tensor parallelism would give each
+rank some columns of every expert. But shard edges fall on grains, and an expert may have too few to go round:
+Granite's have 4, which would leave half of 8 ranks empty. So the ranks form teams. Each team takes some of the experts,
+and divides their columns. The group adds up all its ranks' outputs, so the plan is the same.
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise
 
-from seamline.planning.shards import Parts, column_share
+from seamline.planning.layout import Layout
+from seamline.planning.shards import Parts, column_share, parts_from_weights, shares
 
 EVEN_ENOUGH = 0.875  # the lightest rank's load over the heaviest's
 
@@ -20,35 +21,57 @@ class ExpertShard:
     columns: range  # of each of those experts
 
 
+def place_experts(num_experts: int, columns: int, layout: Layout) -> tuple[ExpertShard, ...]:
+    """The shards of one copy of the experts, in rank order. The pattern repeats over a pipeline part."""
+    if layout.dwdp_size > 1:
+        return _place(num_experts, columns, ep_parts=layout.dwdp_size, tp_parts=1)
+    ep_parts = layout.parts(layout.ep_size, stride=layout.moe_tp)
+    return _place(num_experts, columns, ep_parts, tp_parts=layout.parts(layout.moe_tp))
+
+
+@lru_cache(maxsize=1024)
+def _place(num_experts: int, columns: int, ep_parts: Parts, tp_parts: Parts) -> tuple[ExpertShard, ...]:
+    shards: list[ExpertShard] = []
+    for experts in shares(num_experts, ep_parts):
+        shards += expert_shards(experts, columns, tp_parts)
+    return tuple(shards)
+
+
 @lru_cache(maxsize=1 << 14)
 def expert_shards(experts: range, columns: int, parts: Parts) -> tuple[ExpertShard, ...]:
-    """One for each rank of the group, from the largest teams that load the ranks evenly enough.
+    """One shard for each rank of a MoE TP group, from the largest teams that load the ranks evenly enough.
 
     Large teams of one size come first, since their load depends least on which experts a token chooses.
     """
     weights = parts if isinstance(parts, tuple) else (1,) * parts
-    team_sizes = sorted(range(1, len(weights) + 1), key=lambda size: (len(weights) % size > 0, -size))
+    num_ranks = len(weights)
+    largest_first = range(num_ranks, 0, -1)
+    equal_team_sizes = [size for size in largest_first if num_ranks % size == 0]
+    other_team_sizes = [size for size in largest_first if num_ranks % size != 0]
+
     tried = []
-    for team_size in team_sizes:
-        shards = _in_teams(experts, columns, weights, team_size)
+    for team_size in equal_team_sizes + other_team_sizes:
+        shards = _shards_in_teams(experts, columns, weights, team_size)
         if _evenness(shards, weights) >= EVEN_ENOUGH:
             return shards
         tried.append(shards)
     return max(tried, key=lambda shards: _evenness(shards, weights))
 
 
-def _in_teams(experts: range, columns: int, weights: tuple[int, ...], team_size: int) -> tuple[ExpertShard, ...]:
-    teams = [weights[first : first + team_size] for first in range(0, len(weights), team_size)]
-    edges = [round(len(experts) * weight / sum(weights)) for weight in accumulate(map(sum, teams), initial=0)]
+def _shards_in_teams(experts: range, columns: int, weights: tuple[int, ...], team_size: int) -> tuple[ExpertShard, ...]:
+    total_weight = sum(weights)
+    weight_so_far = 0
+    start = 0
     shards = []
-    for team, (start, stop) in zip(teams, pairwise(edges), strict=True):
-        held = experts[start:stop]
-        shards += [ExpertShard(held, column_share(columns, _parts(team), member)) for member in range(len(team))]
+    for first_rank in range(0, len(weights), team_size):
+        team_weights = weights[first_rank : first_rank + team_size]
+        weight_so_far += sum(team_weights)
+        stop = round(len(experts) * weight_so_far / total_weight)
+        team_parts = parts_from_weights(team_weights)
+        for member in range(len(team_weights)):
+            shards.append(ExpertShard(experts[start:stop], column_share(columns, team_parts, member)))
+        start = stop
     return tuple(shards)
-
-
-def _parts(weights: tuple[int, ...]) -> Parts:
-    return weights if len(set(weights)) > 1 else len(weights)
 
 
 def _evenness(shards: tuple[ExpertShard, ...], weights: tuple[int, ...]) -> float:

@@ -5,10 +5,10 @@ from enum import Enum
 
 from seamline.errors import LayoutError
 from seamline.flags import check_flags, flag, one_of, spelled
-from seamline.planning.shards import Parts, divisors
+from seamline.planning.shards import Parts, ceil_div, divisors, parts_from_weights
 
 MOST_RANKS = 4096
-LISTED = {"pp_layers": "pp_size", "rank_weights": "tp_size"}  # flags with a number for each of so many
+LISTED = {"pp_layers": "pp_size", "rank_weights": "tp_size"}  # each list flag, and the flag that is its length
 
 
 class Batch(Enum):
@@ -20,7 +20,13 @@ class Batch(Enum):
 
 @dataclass(frozen=True)
 class Layout:
-    """Within a pipeline part, rank = (d * attn_cp_size + c) * attention_tp + t = (m * ep_size + e) * moe_tp + u."""
+    """Where the work is done: the parallel sizes, and the choices that go with them. None changes what is computed.
+
+    The `tp_size` ranks of a pipeline part form one grid for attention and another for the experts:
+
+        rank = (dp_index * attn_cp_size + cp_index) * attention_tp + attention_tp_index
+             = (moe_dp_index * ep_size + ep_index) * moe_tp + moe_tp_index
+    """
 
     tp_size: int = flag(1, "All ranks of one pipeline part. Attention TP is this over attention DP times CP.")
     attn_dp_size: int = flag(1, "Attention data parallelism: groups that each own their requests and caches.")
@@ -62,23 +68,29 @@ class Layout:
         self._must_divide("ep_size", after="moe_dp_size")
         for name in ("dwdp_size", "moe_dense_tp_size", "shared_experts_tp_size"):
             self._must_divide(name)
-        for name, size in LISTED.items():
-            if len(getattr(self, name)) not in (0, getattr(self, size)):
+        for list_flag, size_flag in LISTED.items():
+            given, needed = len(getattr(self, list_flag)), getattr(self, size_flag)
+            if given not in (0, needed):
                 raise LayoutError(
-                    f"{spelled(name)} has {len(getattr(self, name))} numbers, and {spelled(size)} is "
-                    f"{getattr(self, size)}. Give as many numbers as that."
+                    f"{spelled(list_flag)} has {given} numbers, and {spelled(size_flag)} is {needed}. "
+                    "Give as many numbers as that."
                 )
 
     def _must_divide(self, name: str, after: str | None = None) -> None:
-        size, groups = getattr(self, name) or 1, getattr(self, after) if after else 1
-        ranks = self.tp_size // groups
-        if ranks % size:
-            where = f" (--tp-size {self.tp_size} over {spelled(after)} {groups})" if after and groups > 1 else ""
-            enough = -(-ranks // size) * size * groups
-            raise LayoutError(
-                f"{spelled(name)} {size} cannot split {ranks} rank{'s' * (ranks > 1)}{where} into equal groups. "
-                f"Use {one_of(divisors(ranks))}, or run with --tp-size {enough}."
-            )
+        """The flag `name` must divide the ranks of a part, or those that the flag `after` leaves to each group."""
+        size = getattr(self, name) or 1
+        num_groups = getattr(self, after) if after else 1
+        ranks = self.tp_size // num_groups
+        if ranks % size == 0:
+            return
+        what = "1 rank" if ranks == 1 else f"{ranks} ranks"
+        if after and num_groups > 1:
+            what += f" (--tp-size {self.tp_size} over {spelled(after)} {num_groups})"
+        next_tp_size = ceil_div(ranks, size) * size * num_groups
+        raise LayoutError(
+            f"{spelled(name)} {size} cannot split {what} into equal groups. "
+            f"Use {one_of(divisors(ranks))}, or run with --tp-size {next_tp_size}."
+        )
 
     @property
     def ranks(self) -> int:
@@ -121,23 +133,27 @@ class Layout:
     @property
     def batches(self) -> tuple[Batch, ...]:
         """The kinds of batch that a DP group can meet."""
-        dealt = self.enable_prefill_cp and self.attn_cp_size > 1
-        return (Batch.WHOLE, Batch.CP_PREFILL) if dealt else (Batch.WHOLE,)
+        if self.enable_prefill_cp and self.attn_cp_size > 1:
+            return (Batch.WHOLE, Batch.CP_PREFILL)
+        return (Batch.WHOLE,)
 
     def parts(self, size: int, stride: int = 1) -> Parts:
-        """How groups of `size` ranks, `stride` apart, share something. All such groups must cut it alike, so each
-        place in a group weighs as much as all the ranks in that place."""
+        """The shares in which a group of `size` ranks, `stride` apart, divides a weight.
+
+        All such groups must divide it alike, so each place in a group weighs as much as all the ranks in that place.
+        """
         if not self.rank_weights:
             return size
         weights = [0] * size
         for rank, weight in enumerate(self.rank_weights):
             weights[rank // stride % size] += weight
-        return tuple(weights) if len(set(weights)) > 1 else size
+        return parts_from_weights(weights)
 
     def attention_span(self, batch: Batch) -> int:
         """How many ranks' home rows one rank's attention sees."""
         return self.attention_tp if batch is Batch.CP_PREFILL else self.dp_group_ranks
 
     def residual_span(self, batch: Batch) -> int:
+        """How many ranks' home rows of the residual one rank holds."""
         at_home = self.enable_layernorm_sp or self.enable_attn_tp_input_scattered
         return 1 if at_home else self.attention_span(batch)

@@ -1,13 +1,16 @@
 """Where a value lies, and which ranks talk. Ranks are counted within one pipeline part."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A rank holds the home rows of its aligned block of `span` ranks, as one addend of its block of `addends`.
+    """Which rows of a value a rank holds, and whether they are partial sums.
 
-    `addends` divides `span`, and 1 means complete. The `span / addends` blocks are replicas of one another.
+    Ranks form aligned blocks of `span`, and each holds the rows whose home is in its block. What it holds is one
+    addend: the value is the sum over its aligned block of `addends` ranks, so 1 means complete. `addends` divides
+    `span`, and the `span / addends` such blocks are replicas of one another.
     """
 
     span: int
@@ -24,11 +27,25 @@ class Group:
     size: int
     stride: int = 1
 
+    @property
+    def extent(self) -> int:
+        """The size of the aligned block in which a group lies."""
+        return self.size * self.stride
+
     def of(self, rank: int) -> range:
         """The members of the group that holds `rank`."""
-        block = self.size * self.stride
-        first = rank - rank % block + rank % self.stride
-        return range(first, first + block, self.stride)
+        extent = self.extent
+        first = rank - rank % extent + rank % self.stride
+        return range(first, first + extent, self.stride)
 
     def index(self, rank: int) -> int:
+        """The place of `rank` among its group's members."""
         return rank // self.stride % self.size
+
+
+def ranks_in_replica(group: Group, rank: int, parts: Iterable[int], part_size: int) -> tuple[int, ...]:
+    """The members of `rank`'s group in each of these pipeline parts, counted within the replica."""
+    ranks: list[int] = []
+    for part in parts:
+        ranks += [part * part_size + member for member in group.of(rank)]
+    return tuple(ranks)

@@ -1,7 +1,7 @@
-"""A plan: for each kind of batch, the steps that every rank runs. Immutable data, with no tensors and no processes.
+"""A plan: for each kind of batch, the instructions that every rank runs. It is plain, immutable data.
 
-Steps name the values that they work on. A rank holds one value per name, and a step works in place unless it has
-a `result`. An output is owed from its `Compute` until an `Add` or an `Update` consumes it.
+Instructions name the values that they work on. A rank holds one value for each name, and an instruction works in place
+unless it has a `result`. An output is owed from its `Compute` until an `Add` or an `Update` consumes it.
 """
 
 from collections import Counter
@@ -40,6 +40,10 @@ class Communicate:
     result: str
     reason: str
 
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange(self.result, self.collective, self.group, self.wire)
+
 
 @dataclass(frozen=True)
 class Finalize:
@@ -66,14 +70,18 @@ class Update:
 
 @dataclass(frozen=True)
 class Handover:
-    """A pipeline cut: `values` go to the same rank of the next part, which runs the steps that follow."""
+    """A pipeline cut: `values` go to the same rank of the next part, which runs the instructions that follow."""
 
     values: tuple[tuple[str, Wire], ...]
+
+    @property
+    def exchanges(self) -> tuple[Exchange, ...]:
+        return tuple(Exchange(name, Collective.SEND, Group(1), wire) for name, wire in self.values)
 
 
 @dataclass(frozen=True)
 class Select:
-    """Keep only the residual's rows that need logits. The steps that follow run once for each chunk of them."""
+    """Keep only the residual's rows that need logits. The instructions that follow run once for each chunk of them."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,8 @@ class Read:
 
 @dataclass(frozen=True)
 class RunPrologue:
+    """Run a branch's prologue on the stage's input, before that moves."""
+
     branch: int
     value: str
     result: str
@@ -122,12 +132,12 @@ PlainStep = (
 
 @dataclass(frozen=True)
 class Fusion:
-    """Steps that one kernel may replace, with the same placements before and after. If it declines, they run."""
+    """Instructions that one kernel may replace, with the same placements before and after. If it declines, they run."""
 
     steps: tuple[PlainStep, ...]
 
 
-Step = PlainStep | Fusion
+Instruction = PlainStep | Fusion
 
 
 @dataclass(frozen=True)
@@ -135,24 +145,31 @@ class StagePlan:
     """The boundary before a stage, then its branches. At the end only the residual and owed outputs stay alive."""
 
     declaration: Declaration
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
 
     def plain_steps(self) -> Iterator[PlainStep]:
-        for step in self.steps:
-            yield from step.steps if isinstance(step, Fusion) else (step,)
+        """Its instructions, with each fusion replaced by those that it stands for."""
+        for instruction in self.steps:
+            if isinstance(instruction, Fusion):
+                yield from instruction.steps
+            else:
+                yield instruction
 
-    def exchanges(self, step: PlainStep) -> tuple[Exchange, ...]:
-        """The collectives that one of its steps starts."""
-        match step:
-            case Communicate():
-                return (Exchange(step.result, step.collective, step.group, step.wire),)
+    def exchanges(self, instruction: PlainStep) -> tuple[Exchange, ...]:
+        """The collectives that one of its instructions starts."""
+        match instruction:
+            case Communicate() | Fetch():
+                return (instruction.exchange,)
             case Compute():
-                return self.declaration.branches[step.branch].exchanges
-            case Fetch():
-                return (step.exchange,)
+                return self.declaration.branches[instruction.branch].exchanges
             case Handover():
-                return tuple(Exchange(name, Collective.SEND, Group(1), wire) for name, wire in step.values)
+                return instruction.exchanges
         return ()
+
+    @property
+    def num_cuts(self) -> int:
+        """The pipeline cuts before the stage. There are several where a part has no layers."""
+        return len([instruction for instruction in self.steps if isinstance(instruction, Handover)])
 
 
 @dataclass(frozen=True)
@@ -164,32 +181,34 @@ class Plan:
     @cached_property
     def parts(self) -> tuple[int, ...]:
         """The pipeline part that computes each stage."""
-        stages = self.stages[Batch.WHOLE]
-        return tuple(accumulate(sum(isinstance(step, Handover) for step in stage.steps) for stage in stages))
+        return tuple(accumulate(stage.num_cuts for stage in self.stages[Batch.WHOLE]))
 
     @cached_property
     def layers(self) -> int:
-        """How many the model has. It is also the number of the head's."""
+        """How many layers the model has. The head counts as the layer with this number."""
         return self.stages[Batch.WHOLE][-1].declaration.layer
 
     def running(self, layers: tuple[int, int] | None) -> range:
         """The layers of a whole step, or of one run of a split prefill. The last run takes the head along."""
         first, stop = layers or (0, self.layers)
-        return range(first, stop + (stop >= self.layers))
+        if stop >= self.layers:
+            stop += 1
+        return range(first, stop)
 
     @property
     def grains(self) -> int:
         """The most grains that any one update adds into a row. It depends on the model alone."""
-        joining: Counter[int] = Counter()
+        grains_by_update: Counter[int] = Counter()
         for index, stage in enumerate(self.stages[Batch.WHOLE]):
             for branch in stage.declaration.branches:
-                joining[index + branch.joins_after] += branch.grains
-        return max(joining.values())
+                grains_by_update[index + branch.joins_after] += branch.grains
+        return max(grains_by_update.values())
 
     def steps_by_part(self, batch: Batch) -> Iterator[tuple[int, StagePlan, PlainStep]]:
-        """Each step with the pipeline part that runs it. A handover is listed under the part that sends."""
+        """Each instruction with the pipeline part that runs it. A handover is listed under the part that sends."""
         part = 0
         for stage in self.stages[batch]:
-            for step in stage.plain_steps():
-                yield part, stage, step
-                part += isinstance(step, Handover)
+            for instruction in stage.plain_steps():
+                yield part, stage, instruction
+                if isinstance(instruction, Handover):
+                    part += 1

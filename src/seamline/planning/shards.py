@@ -1,30 +1,45 @@
 """Shards are half-open ranges of whole units. They may be uneven or empty, so any rank count fits any model."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
 from math import gcd
 
-LARGEST_GRAIN, SMALLEST_GRAIN = 128, 16
+LARGEST_GRAIN = 128
+SMALLEST_GRAIN = 16
 LEAST_GRAINS = 4  # more would let more ranks share a narrow matrix, but exact mode pays for each
 
 Parts = int | tuple[int, ...]
 """How many equal shares there are, or the weight of each."""
 
 
+def parts_from_weights(weights: Sequence[int]) -> Parts:
+    """Equal weights become a count, so that they give the same shards as no weights at all."""
+    return tuple(weights) if len(set(weights)) > 1 else len(weights)
+
+
+def num_parts(parts: Parts) -> int:
+    return len(parts) if isinstance(parts, tuple) else parts
+
+
 def share(units: int, parts: Parts, index: int) -> range:
     """The `index`th of `parts` consecutive shares of `units`. Earlier shares take the remainder."""
     if isinstance(parts, tuple):
-        edges = [0, *accumulate(parts)]
-        return range(*(-(-units * edge // edges[-1]) for edge in edges[index : index + 2]))
-    each, extra = divmod(units, parts)
-    start = index * each + min(index, extra)
-    return range(start, start + each + (index < extra))
+        total_weight = sum(parts)
+        weight_before = sum(parts[:index])
+        start = ceil_div(units * weight_before, total_weight)
+        stop = ceil_div(units * (weight_before + parts[index]), total_weight)
+        return range(start, stop)
+    size, remainder = divmod(units, parts)
+    start = index * size + min(index, remainder)
+    if index < remainder:
+        size += 1
+    return range(start, start + size)
 
 
 @lru_cache
 def shares(units: int, parts: Parts) -> tuple[range, ...]:
-    """Every share of `units`. Each rank of a group asks for the same ones, so they are kept."""
-    return tuple(share(units, parts, index) for index in range(len(parts) if isinstance(parts, tuple) else parts))
+    """Every share of `units`. Each rank of a group asks for the same ones, so they are cached."""
+    return tuple(share(units, parts, index) for index in range(num_parts(parts)))
 
 
 def scaled(units: range, width: int, offset: int = 0) -> range:
@@ -41,13 +56,14 @@ def grain_of(columns: int) -> int:
 
 
 def grains_in(columns: int) -> int:
-    return -(-columns // grain_of(columns))
+    return ceil_div(columns, grain_of(columns))
 
 
 def column_share(columns: int, parts: Parts, index: int) -> range:
-    """A share of `columns` whose edges fall on grains."""
-    whole = scaled(share(grains_in(columns), parts, index), grain_of(columns))
-    return range(min(whole.start, columns), min(whole.stop, columns))
+    """A share of `columns` whose edges fall on grains. The last grain may be short."""
+    grains = share(grains_in(columns), parts, index)
+    padded = scaled(grains, grain_of(columns))
+    return range(min(padded.start, columns), min(padded.stop, columns))
 
 
 def quantization_block(grain: int) -> int:
@@ -55,5 +71,9 @@ def quantization_block(grain: int) -> int:
     return gcd(grain, 32)
 
 
-def divisors(n: int) -> list[int]:
-    return [d for d in range(1, n + 1) if n % d == 0]
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -70,42 +70,57 @@ def all_layouts(max_ranks: int) -> Iterator[Setup]:
     Each split comes with the flags that let it shape the plan: prefill CP, no DWDP, and all-to-all under EP.
     Then, at each --tp-size, every two values of the other flags meet on some split. The draws are seeded.
     """
-    for ranks in range(1, max_ranks + 1):
-        draw = Random(ranks).choice
-        grids = [(outer, inner) for outer in divisors(ranks) for inner in divisors(ranks // outer)]
-        splits: list[Flags] = [
-            {"tp_size": ranks, "attn_dp_size": dp, "attn_cp_size": cp, "moe_dp_size": moe_dp, "ep_size": ep}
-            for (dp, cp), (moe_dp, ep) in product(grids, grids)
-        ]
-        others = _pairwise(_other_flags(ranks, room=max_ranks // ranks))
-        layouts: list[Flags] = []
+    for tp_size in range(1, max_ranks + 1):
+        rng = Random(tp_size)
+        splits = _splits(tp_size)
+        other_flags = _pairwise(_other_choices(tp_size, max_copies=max_ranks // tp_size))
+        chosen: list[Flags] = []
         for split in splits:
-            backend = "alltoall" if split["ep_size"] > 1 else "none"
-            telling = {"enable_prefill_cp": True, "dwdp_size": 1, "moe_a2a_backend": backend}
-            layouts.append(draw(others) | telling | split)
-        layouts += [flags | draw(splits) for flags in others]
-        yield from dict.fromkeys(Setup.from_flags(**flags) for flags in layouts)
+            a2a_backend = "alltoall" if split["ep_size"] > 1 else "none"
+            enabling = {"enable_prefill_cp": True, "dwdp_size": 1, "moe_a2a_backend": a2a_backend}
+            chosen.append(rng.choice(other_flags) | enabling | split)
+        for flags in other_flags:
+            chosen.append(flags | rng.choice(splits))
+        yield from dict.fromkeys(Setup.from_flags(**flags) for flags in chosen)
 
 
-def _other_flags(ranks: int, room: int) -> list[list[Flags]]:
-    """The choices outside the split. Pipeline parts and replicas are one choice: they share `room` copies of it."""
-    sizes, switch = divisors(ranks), [False, True]
-    values: dict[str, list[Any]] = {
+def _splits(tp_size: int) -> list[Flags]:
+    """Every grid for attention, with every grid for the experts."""
+    grids = []
+    for outer in divisors(tp_size):
+        grids += [(outer, inner) for inner in divisors(tp_size // outer)]
+    return [
+        {"tp_size": tp_size, "attn_dp_size": dp, "attn_cp_size": cp, "moe_dp_size": moe_dp, "ep_size": ep}
+        for (dp, cp), (moe_dp, ep) in product(grids, grids)
+    ]
+
+
+def _other_choices(tp_size: int, max_copies: int) -> list[list[Flags]]:
+    """The choices outside the split, each as a list of options.
+
+    Pipeline parts and replicas are one choice, since together they may make at most `max_copies` of the split.
+    """
+    sizes = divisors(tp_size)
+    off_and_on = [False, True]
+    values_by_flag: dict[str, list[Any]] = {
         "moe_dense_tp_size": [None, *sizes],
         "shared_experts_tp_size": [None, *sizes],
         "dwdp_size": sizes,
         "gather_dtype": ["auto", "fp8", "fp4"],
         "moe_a2a_backend": ["none", "alltoall"],
         "cp_strategy": ["zigzag", "interleave"],
-        "enable_prefill_cp": switch,
-        "enable_layernorm_sp": switch,
-        "enable_attn_tp_input_scattered": switch,
-        "enable_two_batch_overlap": switch,
-        "disable_fusion": switch,
-        "exact": switch,
+        "enable_prefill_cp": off_and_on,
+        "enable_layernorm_sp": off_and_on,
+        "enable_attn_tp_input_scattered": off_and_on,
+        "enable_two_batch_overlap": off_and_on,
+        "disable_fusion": off_and_on,
+        "exact": off_and_on,
     }
-    copies = [{"pp_size": pp, "dp_size": dp} for pp, dp in product((1, 2, 3, 4), (1, 2)) if pp * dp <= room]
-    return [copies, *([{name: value} for value in options] for name, options in values.items())]
+    copies = [{"pp_size": pp, "dp_size": dp} for pp, dp in product((1, 2, 3, 4), (1, 2)) if pp * dp <= max_copies]
+    choices = [copies]
+    for name, values in values_by_flag.items():
+        choices.append([{name: value} for value in values])
+    return choices
 
 
 def _pairwise(choices: list[list[Flags]]) -> list[Flags]:
@@ -113,9 +128,17 @@ def _pairwise(choices: list[list[Flags]]) -> list[Flags]:
 
     Two such equations have a solution for any two right-hand sides, so any two options meet in some row.
     """
-    prime = next(n for n in count(max(len(choices), *map(len, choices))) if len(divisors(n)) == 2)
+    most_options = max(len(options) for options in choices)
+    prime = _next_prime(max(len(choices), most_options))
     rows = []
     for a, b in product(range(prime), repeat=2):
-        picks = [options[(a + k * b) % prime % len(options)] for k, options in enumerate(choices)]
-        rows.append({name: value for pick in picks for name, value in pick.items()})
+        row: Flags = {}
+        for k, options in enumerate(choices):
+            option = (a + k * b) % prime
+            row |= options[option % len(options)]
+        rows.append(row)
     return rows
+
+
+def _next_prime(least: int) -> int:
+    return next(number for number in count(least) if len(divisors(number)) == 2)

@@ -1,12 +1,14 @@
-"""Faults planted where the checker cannot see: in a block, its declaration or the stream. Each names its catcher."""
+"""Faults planted in a real block, its declaration or the stream. Each test names what catches its fault."""
 
 from dataclasses import replace
 
 import pytest
 
-from seamline.blocks import attention, context_parallel, norm
+from seamline.blocks import attention
 from seamline.blocks.attention import Attention
 from seamline.blocks.bias import Bias
+from seamline.blocks.context_parallel import KEYS
+from seamline.blocks.cross_rank_norm import SQUARES
 from seamline.blocks.heads import Heads
 from seamline.blocks.mamba import Mamba2
 from seamline.blocks.mla import LatentAttention
@@ -21,6 +23,7 @@ from seamline.executor.tracer import Tracer
 from seamline.planning.declarations import Wire
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import Add, Finalize, Reorder, Update
+from seamline.planning.shared_work import CacheWrite
 
 CP = {"tp_size": 4, "attn_cp_size": 2, "enable_prefill_cp": True}
 
@@ -47,14 +50,14 @@ def misdeclare(monkeypatch):
 
 @pytest.fixture
 def misrecord(monkeypatch):
-    """Have the stream record steps of one kind some other number of times, on the ranks of a layout of several."""
+    """Have the stream record instructions of one kind some other number of times, on any layout but one rank."""
 
     def misrecord(kind, times):
         record = ResidualStream._record
 
-        def faulty(self, step):
-            for _ in range(times if isinstance(step, kind) and self._tracer.layout.tp_size > 1 else 1):
-                record(self, step)
+        def faulty(self, instruction):
+            for _ in range(times if isinstance(instruction, kind) and self._tracer.layout.tp_size > 1 else 1):
+                record(self, instruction)
 
         monkeypatch.setattr(ResidualStream, "_record", faulty)
 
@@ -94,12 +97,11 @@ def test_compare_catches_a_permutation_that_is_not_undone(run, monkeypatch):
 def test_compare_catches_rows_left_in_home_order(run, monkeypatch):
     record = ResidualStream._record
 
-    def unordered(self, step):
-        return (
-            self._values.put(step.result, self._values.use(step.value))
-            if isinstance(step, Reorder)
-            else record(self, step)
-        )
+    def unordered(self, instruction):
+        if isinstance(instruction, Reorder):
+            self._values.put(instruction.result, self._values.use(instruction.value))
+        else:
+            record(self, instruction)
 
     monkeypatch.setattr(ResidualStream, "_record", unordered)
     assert run("falcon_h1", **CP) == "layers.0.self_attn"
@@ -117,9 +119,9 @@ def test_the_stream_catches_a_moe_that_hides_that_it_is_unfinalized(run, misdecl
         run("granite_moe", tp_size=2)
 
 
-def test_the_stream_catches_a_value_paid_twice(run, misrecord):
+def test_the_stream_catches_a_value_consumed_twice(run, misrecord):
     misrecord(Update, 2)
-    with pytest.raises(ProofError, match=r"embedding .* has already been paid"):
+    with pytest.raises(ProofError, match=r"embedding .* has already been consumed"):
         run("llama", tp_size=2)
 
 
@@ -154,29 +156,63 @@ def test_the_audit_catches_a_sum_that_never_runs(run, monkeypatch):
         run("llama", tp_size=2, audit=True)
 
 
-def test_the_audit_catches_an_exchange_that_a_block_does_not_declare(run, monkeypatch):
-    monkeypatch.setattr(attention, "key_exchanges", lambda *args: ())
-    with pytest.raises(ProofError, match=r"Audit: rank \d started the all-gather"):
-        run("llama", audit=True, **CP)
+def test_the_checker_catches_attention_that_does_not_gather_its_keys(run, monkeypatch):
+    monkeypatch.setattr(attention, "declare_cache_write", lambda *args: CacheWrite())
+    with pytest.raises(ProofError, match=r"layers\.0\.self_attn, rank 0 \(cp-prefill\).* to fill its cache it needs"):
+        run("llama", **CP)
+
+
+def test_the_tracer_catches_shared_work_that_a_block_does_not_declare(run, misdeclare):
+    misdeclare(Attention, lambda branch, _: replace(branch, shared_work=()))
+    with pytest.raises(ProofError, match="self_attn runs a CacheWrite that it does not declare"):
+        run("llama", **CP)
+
+
+def test_the_tracer_catches_a_block_that_skips_its_exchange(run, monkeypatch):
+    monkeypatch.setattr(Tracer, "all_gather", lambda *args: None)
+    with pytest.raises(ProofError, match="the exchanges that self_attn runs are not those that it declares"):
+        run("llama", **CP)
+
+
+def test_the_tracer_catches_a_block_that_runs_another_exchange_than_it_declares(run, monkeypatch):
+    all_reduce = Tracer.all_reduce
+
+    def over_two_ranks(tracer, exchange, x):
+        all_reduce(tracer, replace(exchange, group=Group(2)) if exchange.name == SQUARES else exchange, x)
+
+    monkeypatch.setattr(Tracer, "all_reduce", over_two_ranks)
+    with pytest.raises(ProofError, match="the exchanges that mamba runs are not those that it declares"):
+        run("falcon_h1", tp_size=4)
+
+
+def test_the_tracer_catches_rows_of_another_width_than_their_exchange_declares(run, monkeypatch):
+    monkeypatch.setattr(attention, "_cache_entry_widths", lambda *args: (2,))
+    with pytest.raises(ProofError, match=r"all-gather of new keys sends rows of .* declared with rows of 2 float32"):
+        run("llama", **CP)
 
 
 def test_the_audit_catches_a_norm_over_the_wrong_group(run, monkeypatch):
-    all_reduce = Tracer.all_reduce
-    narrowed = {norm.SQUARES: Group(2)}
-    monkeypatch.setattr(Tracer, "all_reduce", lambda s, name, g, x: all_reduce(s, name, narrowed.get(name, g), x))
+    route = Tracer._route
+
+    def over_two_ranks(tracer, exchange):
+        return route(tracer, replace(exchange, group=Group(2)) if exchange.name == SQUARES else exchange)
+
+    monkeypatch.setattr(Tracer, "_route", over_two_ranks)
     with pytest.raises(ProofError, match=r"over ranks \[\d, \d\] at .* the plan has .* over ranks \[0, 1, 2, 3\]"):
         run("falcon_h1", tp_size=4, audit=True)
 
 
 def test_the_transport_catches_a_rank_that_skips_an_exchange(run, monkeypatch):
-    all_gather = Tracer.all_gather
+    start = Tracer._start
 
-    def skipping(step, name, *args):
-        if (step.rank, name) != (0, context_parallel.KEYS):
-            all_gather(step, name, *args)
+    def skipping(tracer, exchange, route, x, transfer):
+        if (tracer.rank, exchange.name) == (0, KEYS):
+            object.__setattr__(transfer, "start", lambda: None)
+            object.__setattr__(transfer, "wait", lambda: None)
+        start(tracer, exchange, route, x, transfer)
 
-    monkeypatch.setattr(Tracer, "all_gather", skipping)
-    with pytest.raises(EngineError, match=context_parallel.KEYS):
+    monkeypatch.setattr(Tracer, "_start", skipping)
+    with pytest.raises(EngineError, match=KEYS):
         run("llama", **CP)
 
 
@@ -192,6 +228,7 @@ def test_the_checker_catches_sparse_indices_left_behind_at_a_pipeline_cut(run, m
         run("hunyuan_v4", pp_size=2)
 
 
-def test_compare_catches_a_copied_key_head_that_counts_twice_in_a_norm(run, monkeypatch):
+def test_the_checker_catches_a_copied_key_head_that_counts_twice_in_a_norm(run, monkeypatch):
     monkeypatch.setattr(Heads, "groups_begun_by", lambda self, heads: range(heads[0] // 3, heads[-1] // 3 + 1))
-    assert run("minimax_m2", tp_size=4) == "layers.0.self_attn"
+    with pytest.raises(ProofError, match=r"layers\.0\.self_attn, rank 0 .* a row gets head 0 twice"):
+        run("minimax_m2", tp_size=4)

@@ -12,6 +12,7 @@ from seamline.executor.descriptor import Segment
 from seamline.executor.homes import batch_of, find_homes
 from seamline.executor.tables import AllRows, SelectedRows
 from seamline.executor.tracer import Lane, Tracer
+from seamline.executor.traffic import TrafficLog
 from seamline.executor.workspace import Workspace
 from seamline.kernels.operands import Unfinalized
 from seamline.kernels.program import OneByOne
@@ -42,6 +43,7 @@ def reassembled(folder, block, x, layout, numerics=DEFAULT_NUMERICS):
     segments = [Segment(list(range(10, 10 + len(x))), 0, [0, 1], 0, [])]
     (homes,), batch = find_homes([segments], layout), batch_of(segments, layout)
     branch, backend = block.declare(layout, numerics, batch), ReferenceBackend()
+    plan = plan_of(folder, layout, numerics)
     ranks = range(layout.tp_size)
     memory, status_table = SharedRegion(Topology(len(ranks), (), 1 << 20)), StatusTable.create(len(ranks))
     programs, outputs = [], []
@@ -57,21 +59,21 @@ def reassembled(folder, block, x, layout, numerics=DEFAULT_NUMERICS):
         shard = block.load(layout, rank, loader)
         lane = Lane(0, AllRows(layout, rank, 32, 2), SelectedRows(rank, 1), Workspace(), None)
         transport = SharedMemoryTransport(memory, rank, status_table.rank_status(rank), Waiting.GIVE_UP)
-        step = Tracer(layout, numerics, rank, batch, lane, backend, transport, 1)
+        tracer = Tracer(plan, rank, batch, lane, backend, transport, TrafficLog(plan.stages[batch], "cpu"))
         span = branch.takes or branch.leaves.span
-        given = step.buffer(span, x.shape[1] if branch.takes else 0)
+        given = tracer.buffer(span, x.shape[1] if branch.takes else 0)
         given.data[: len(rows_of(rank, span))] = x[rows_of(rank, span), : given.width]
         if branch.needs:  # every row sees the first token alone
-            step.kept[branch.needs.name] = step.buffer(span, branch.needs.wire.width, "int32")
-            step.kept[branch.needs.name].data.fill_(-1)[:, 0] = 0
+            tracer.saved[branch.needs.name] = tracer.buffer(span, branch.needs.wire.width, "int32")
+            tracer.saved[branch.needs.name].data.fill_(-1)[:, 0] = 0
         if branch.prologue:  # it is row-local, so it may as well run on the rows that have moved
-            given = shard.prologue(given, span, step)
-        out = shard.run(given, step)
+            given = shard.prologue(given, span, tracer)
+        out = tracer.run_branch(branch, shard, given)
         if isinstance(out, Unfinalized):
-            parts, out = out, step.like(given, branch.wire.width)
-            step.kernels.finalize(parts, None, out)
+            parts, out = out, tracer.like(given, branch.wire.width)
+            tracer.kernels.finalize(parts, None, out)
         lane.all_rows.fill(homes)
-        programs.append(OneByOne(step.ops))
+        programs.append(OneByOne(tracer.ops))
         outputs.append(out)
     for _ in range(100):
         programs = [program for program in programs if not program.run()]
@@ -88,6 +90,11 @@ def reassembled(folder, block, x, layout, numerics=DEFAULT_NUMERICS):
 @functools.cache
 def decoder_in(folder):
     return describe(Config.read(folder))
+
+
+@functools.cache
+def plan_of(folder, layout, numerics):
+    return decoder_in(folder).plan(layout, numerics)
 
 
 def distinct_blocks(folder):

@@ -1,0 +1,29 @@
+"""`--dwdp-size`: each rank holds some whole experts, and gathers the rest for each layer. The plan starts the fetch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seamline.blocks.experts import Experts, LoadedExperts
+from seamline.executor.stage import FetchSource
+from seamline.executor.tracer import Tracer
+from seamline.loading.loader import Loader
+from seamline.planning.expert_shards import ExpertShard
+
+
+class FetchedExperts:
+    def __init__(self, experts: Experts, shards: Sequence[ExpertShard], rank: int, loader: Loader) -> None:
+        """`shards` are those of the group's members."""
+        own_shard = shards[rank % len(shards)]
+        # An expert's matrices lie side by side in one row of bytes, so a single all-gather fetches them all.
+        packed, (self._gate_up_proj, self._down_proj) = loader.side_by_side(*experts.linears(own_shard))
+        edges = [0] + [shard.experts.stop for shard in shards]
+        self.source = FetchSource(packed, loader.constant(edges, "int32"), experts=edges[-1])
+
+    def all_experts(self, tracer: Tracer) -> LoadedExperts:
+        """Those that the plan has fetched for the running branch."""
+        assert tracer.fetched is not None
+        widths = [self._gate_up_proj.data.shape[1], self._down_proj.data.shape[1]]
+        gate_up_data, down_data = tracer.fetched.split(widths, dim=1)
+        gate_up_proj = replace(self._gate_up_proj, data=gate_up_data)
+        down_proj = replace(self._down_proj, data=down_data)
+        return LoadedExperts(gate_up_proj, down_proj, range(self.source.experts))

@@ -1,0 +1,41 @@
+"""One layer's cached keys and values. With a sliding window, each request keeps only a ring of its latest."""
+
+from dataclasses import replace
+
+from seamline.errors import CheckpointError
+from seamline.executor.tracer import Tracer
+from seamline.kernels.operands import Context, Rows
+from seamline.loading.loader import Loader
+
+
+class KVCache:
+    def __init__(
+        self,
+        loader: Loader,
+        kv_heads: int,
+        key_width: int,
+        value_width: int,
+        window: int | None = None,
+        values_in_keys: bool = False,
+    ) -> None:
+        """With `values_in_keys`, a value is the start of its key, and is stored only once."""
+        if key_width % 2:
+            raise CheckpointError(f"By the config, a key is {key_width} wide. Seamline implements only even widths.")
+        self._window = window
+        self._ring_pages = loader.ring(window)
+        self.pages = loader.pages(kv_heads, key_width, value_width, values_in_keys, self._ring_pages)
+
+    def store(self, entries: Rows, tracer: Tracer) -> None:
+        """`entries` has all the DP group's rows: each head's key, and then each head's value."""
+        pages = self.pages
+        keys_width = pages.heads * pages.key_width
+        keys = entries.columns(0, keys_width).heads(pages.heads, pages.key_width)
+        values = None
+        if not pages.values_in_keys:
+            values = entries.columns(keys_width, entries.width).heads(pages.heads, pages.value_width)
+        tracer.kernels.store(keys, values, tracer.tables.slots(self._ring_pages), pages)
+
+    def context(self, span: int, tracer: Tracer, selected: Rows | None = None) -> Context:
+        """Which keys each row of the span sees. Sparse attention lists their positions in `selected`."""
+        context = tracer.tables.context(span, self._ring_pages)
+        return replace(context, window=self._window, selected=selected)

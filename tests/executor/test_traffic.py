@@ -1,0 +1,71 @@
+"""Each rank's count of the bytes that it sends, against the audit, which reads the rows as each exchange starts."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+import seamline
+from seamline.executor.runner import ModelRunner
+from seamline.executor.traffic import _DeviceTotal
+from tests.planning.families import CONFIGS, folder_with
+
+ALL_TO_ALL = {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "alltoall"}
+PREFILL_CP = {"attn_cp_size": 2, "enable_prefill_cp": True}
+CASES = {
+    "one rank": ("llama", {}),
+    "fused reduces": ("granite_moe", {"tp_size": 3}),
+    "dispatch in two lanes": ("granite_moe", ALL_TO_ALL | {"enable_two_batch_overlap": True, "exact": True}),
+    "dispatch in a split prefill": ("qwen3_moe", ALL_TO_ALL | {"split_prefill_layers": 1}),
+    "dispatch with padding": ("granite_moe", ALL_TO_ALL | {"pad_steps": True}),
+    "dispatch without replay": ("granite_moe", ALL_TO_ALL | {"disable_replay": True, "gather_dtype": "fp8"}),
+    "fetched weights": ("qwen2_moe", {"tp_size": 3, "dwdp_size": 3, "pp_size": 2}),
+    "keys and squares": ("falcon_h1", PREFILL_CP | {"tp_size": 4}),
+    "indices over a cut": ("hunyuan_v4", PREFILL_CP | {"tp_size": 2, "pp_size": 3}),
+}
+
+
+@pytest.fixture
+def runners(monkeypatch):
+    """Those of every engine that starts in this process."""
+    made, initialize = [], ModelRunner.__init__
+
+    def remember(runner, *arguments):
+        initialize(runner, *arguments)
+        made.append(runner)
+
+    monkeypatch.setattr(ModelRunner, "__init__", remember)
+    return made
+
+
+def audited_bytes(runner):
+    totals = Counter()
+    for lane in [*runner._recorder._lanes, *runner._recorder._split_prefill_lanes]:
+        for (collective, _), size in lane.audit.sent.items():
+            totals[collective.value] += size
+    return +totals
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_rank_counts_the_bytes_that_the_audit_sees(case, runners, tmp_path):
+    family, flags = CASES[case]
+    rng = random.Random(0)
+    prompts = [rng.choices(range(10, 250), k=length) for length in (23, 1, 9)]
+    sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 3}
+    common = {"load_format": "dummy", "transport": "local", "threads": 1, "audit": True, "max_total_tokens": 256}
+    with seamline.Engine(folder_with(CONFIGS[family], tmp_path), chunked_prefill_size=16, **common, **flags) as engine:
+        engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
+
+    assert len(runners) == flags.get("tp_size", 1) * flags.get("pp_size", 1)
+    for runner in runners:
+        counted = +Counter(runner.sent_bytes())
+        assert counted == audited_bytes(runner)
+        assert bool(counted) == (len(runners) > 1)
+
+
+def test_a_total_that_is_kept_on_a_device_reaches_the_host():
+    total = _DeviceTotal(torch.device("cpu"))
+    for amount in (3, 1 << 40):
+        total.add(torch.tensor(amount))
+    assert total.latest() == 3 + (1 << 40)
