@@ -29,6 +29,7 @@ class MeasuredImages:
     """A prompt whose images have been measured. The costly part, `encode`, is still to come."""
 
     tokens: list[int]  # with a placeholder for each row of features
+    num_placeholders: int
     feature_bytes: int
     encode: Callable[[], list[EncodedImage]]
 
@@ -82,7 +83,8 @@ class ImageInputs:
                 encoded_images.append(EncodedImage(start, grid, encoded.features, source.digest))
             return encoded_images
 
-        return MeasuredImages(tokens, sum(token_counts) * self._row_bytes, encode)
+        num_placeholders = sum(token_counts)
+        return MeasuredImages(tokens, num_placeholders, num_placeholders * self._row_bytes, encode)
 
     def _open_tower(self, deployment: Deployment) -> str | None:
         """Returns why the model takes no images, if so."""

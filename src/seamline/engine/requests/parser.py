@@ -119,10 +119,11 @@ class RequestParser:
         if not images:
             return None
         measured = self._image_inputs.measure(tokens, images)
-        if len(measured.tokens) > self.max_model_len:
+        length = len(measured.tokens)
+        if length > self.max_model_len:
             raise ContextLengthError.beyond(
                 self.max_model_len,
-                f"The prompt comes to {len(measured.tokens)} tokens with its images, "
+                f"The prompt comes to {length} tokens, of which its images take {measured.num_placeholders}, "
                 f"and only {self.max_model_len} fit. Send fewer or smaller images, lower --max-image-tokens, "
                 "or raise --context-length and --max-total-tokens.",
             )
