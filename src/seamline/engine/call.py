@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 from seamline.engine.records import FinishReason, Result
 from seamline.engine.requests.output_builder import OutputBuilder
@@ -10,13 +10,8 @@ from seamline.engine.requests.request import Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.engine_loop import EngineLoop
 
-
-class Update(NamedTuple):
-    """What the loop's thread tells the caller's, after a token or at a request's end."""
-
-    request_index: int  # within the call
-    completion_tokens: int
-    finish_reason: FinishReason | None
+# What the loop's thread tells the caller's after a token: a request's index, its tokens of output, and its end if any.
+Update = tuple[int, int, FinishReason | None]
 
 
 class Call:
@@ -70,4 +65,4 @@ class Call:
 
 
 def _notify(deliver: Callable[[Update], None], index: int, request: Request) -> None:
-    deliver(Update(index, request.completion_tokens, request.finish))
+    deliver((index, request.completion_tokens, request.finish))
