@@ -40,10 +40,11 @@ def expected(folder, tokens, **image):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_layer_matches_transformers_on_drawn_layouts(family, tiny):
+@pytest.mark.parametrize("seeds", [(0, 1), pytest.param((2, 3), marks=pytest.mark.sweep)], ids=str)
+def test_every_layer_matches_transformers_on_drawn_layouts(family, seeds, tiny):
     folder = tiny(family)
     prompts = [text[:length] for text, length in zip(texts_without_near_ties(folder), (1, 19, 37), strict=True)]
-    for seed in range(4):
+    for seed in seeds:
         rng = random.Random(f"{family} {seed}")
         flags = draw_layout(rng) | draw_batching(rng, 48) | {"transport": "local", "threads": 1, "audit": True}
         with seamline.Engine(folder, **flags) as engine:

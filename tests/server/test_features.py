@@ -177,6 +177,8 @@ def test_an_adapter_that_is_unknown_or_in_doubt_is_refused(server):
     for model in ("tiny:1:sqll", "sqll"):
         with pytest.raises(openai.NotFoundError, match="has tiny:1, sql, team/poet"):
             server.client.completions.create(model=model, prompt=TEXT)
+    fields = server.http.get("/openapi.json").json()["components"]["schemas"]["CompletionRequest"]["properties"]
+    assert "any other name gets a 404" in fields["model"]["description"]
     with pytest.raises(openai.BadRequestError, match="lora_path differs"):
         server.client.completions.create(model="sql", prompt=TEXT, extra_body={"lora_path": "team/poet"})
 

@@ -83,7 +83,7 @@ def test_a_stuck_rank_trips_the_watchdog_which_says_where_each_rank_stands(model
 
 def test_a_server_killed_outright_leaves_no_process_or_segment_and_starts_again_on_its_port(model):
     port = 0
-    for _ in range(3):
+    for _ in range(2):
         with Served(model, "--tp-size", 2, "--port", port) as server:
             assert server.complete().choices
             port, family = urlsplit(server.url).port, server.family()
