@@ -17,7 +17,8 @@ import numpy as np
 
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.plan_cost import PlanCost, cost_plan
-from seamline.advice.serving import Candidate, Limits, Workload
+from seamline.advice.serving import Candidate
+from seamline.advice.workload import SchedulerLimits, Workload
 from seamline.checkpoint.files import read_text
 from seamline.engine.preparation.advising import search_spec
 from seamline.planning.layout import Layout
@@ -44,7 +45,7 @@ MOST_TPOT_ERROR = 0.25
 class Run:
     model: str
     setting: tuple[str, ...]  # all that two runs must share for their layouts to be compared
-    cost_plan: PlanCost
+    plan_cost: PlanCost
     hardware: Hardware
     workload: Workload
     measured: tuple[float, float]  # milliseconds for each token, and to the first
@@ -52,7 +53,7 @@ class Run:
 
 def read_runs(folder):
     @functools.cache
-    def drawn(model, weights, tp_size, ep_size):
+    def plan_cost_of(model, weights, tp_size, ep_size):
         stored = "bfloat16" if weights == "bf16" else weights
         shard_sizes = search_spec(
             folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored
@@ -64,7 +65,7 @@ def read_runs(folder):
         Run(
             row["model"],
             tuple(row[key] for key in ("model", "hardware", "engine", "weights", *lengths)),
-            drawn(*(row[key] for key in ("model", "weights", "tp_size", "ep_size"))),
+            plan_cost_of(*(row[key] for key in ("model", "weights", "tp_size", "ep_size"))),
             hardware(row["hardware"]),
             Workload(*(int(row[key]) for key in lengths)),
             (float(row["tpot_ms"]), float(row["ttft_ms"])),
@@ -77,9 +78,11 @@ def predict(runs, constants):
     """[runs, 2], as `Run.measured`."""
     candidates, predicted = {}, []
     for run in runs:
-        key = id(run.cost_plan), run.hardware.name
+        key = id(run.plan_cost), run.hardware.name
         if key not in candidates:
-            candidates[key] = Candidate(run.cost_plan, replace(run.hardware, **constants), Limits(), other_engine=True)
+            candidates[key] = Candidate(
+                run.plan_cost, replace(run.hardware, **constants), SchedulerLimits(), other_engine=True
+            )
         estimate = candidates[key].estimate(run.workload)
         predicted.append((estimate.tpot_ms, estimate.ttft_ms))
     return np.array(predicted)
@@ -108,7 +111,7 @@ def picks(runs, predicted, same_ranks):
     """For each pair of runs that differ only in layout, whether the one with less time per token is predicted so."""
     alike = defaultdict(list)
     for run, (tpot, _) in zip(runs, predicted, strict=True):
-        alike[run.setting].append((run.cost_plan.layout, run.measured[0], tpot))
+        alike[run.setting].append((run.plan_cost.layout, run.measured[0], tpot))
     return [
         (ours[1] < theirs[1]) == (ours[2] < theirs[2])
         for group in alike.values()

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from seamline.advice.hardware import load_hardware
 from seamline.advice.plan_cost import cost_plan
-from seamline.advice.serving import Candidate, Limits
+from seamline.advice.serving import Candidate
 from seamline.advice.shard_sizes import ShardSizes
+from seamline.advice.workload import SchedulerLimits
 from seamline.checkpoint.config import Config, flattened
 from seamline.loading.precision import Precision
 from seamline.models.registry import describe
@@ -46,4 +47,4 @@ def plan_cost_of(config, **flags):
 
 
 def candidate_of(config, hardware=H100, limits=None, **flags):
-    return Candidate(plan_cost_of(config, **flags), hardware, limits or Limits())
+    return Candidate(plan_cost_of(config, **flags), hardware, limits or SchedulerLimits())

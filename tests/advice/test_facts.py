@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import seamline
-from seamline.advice.footprint import footprints
+from seamline.advice.footprint import MemoryModel
 from seamline.advice.plan_cost import cost_plan
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.kernels.cpu.kernels import CpuKernels
@@ -62,12 +62,12 @@ def test_otherwise_a_dispatch_is_near_its_expected_size(tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_ranks_footprint_is_what_a_survey_of_that_rank_finds(name):
+def test_each_ranks_footprint_is_what_loading_that_rank_counts(name):
     decoder, rng = decoder_of(name), random.Random(name)
     shard_sizes = ShardSizes(decoder, BFLOAT16)  # one for all draws, so that what it remembers is tested too
     for _ in range(4):
         plan = decoder.plan(Layout(**draw_layout(rng, 8)))
-        for rank, found in enumerate(footprints(cost_plan(shard_sizes, plan))):
+        for rank, found in enumerate(MemoryModel(cost_plan(shard_sizes, plan)).footprints):
             counter = CountingLoader(BFLOAT16, rows=1)
             for _ in decoder.load(plan, rank, counter):
                 pass

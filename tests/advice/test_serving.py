@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from seamline.advice.serving import Limits, Workload
-from seamline.advice.timing import Bound
+from seamline.advice.timing import Bottleneck
+from seamline.advice.workload import SchedulerLimits, Workload
 from tests.advice.models import H100, IDEAL, LLAMA_8B, candidate_of
 from tests.planning.families import CONFIGS, NAMES
 from tests.support.draws import draw_layout
@@ -43,7 +43,7 @@ def test_a_layout_is_dropped_only_if_the_weights_and_one_request_do_not_fit():
     assert candidate_of(LLAMA_8B, with_room_for(9_990)).capacity_for(workload) is None
 
 
-@pytest.mark.parametrize("limits", [Limits(max_running_requests=3), Limits(max_total_tokens=4000)])
+@pytest.mark.parametrize("limits", [SchedulerLimits(max_running_requests=3), SchedulerLimits(max_total_tokens=4000)])
 def test_the_users_limits_hold_for_each_dp_group(limits):
     estimate = candidate_of(LLAMA_8B, limits=limits, tp_size=2, attn_dp_size=2).estimate(Workload(1024, 256, 16))
     assert (estimate.capacity.running, estimate.queued) == (6, 10)
@@ -58,8 +58,8 @@ def test_replicas_share_the_clients():
 
 def test_a_pipeline_idles_with_one_request_and_fills_with_many():
     def bubbles(concurrency):
-        return dict(candidate_of(LLAMA_8B, IDEAL, pp_size=4).estimate(Workload(8, 512, concurrency)).shares)[
-            Bound.BUBBLES
+        return dict(candidate_of(LLAMA_8B, IDEAL, pp_size=4).estimate(Workload(8, 512, concurrency)).time_shares)[
+            Bottleneck.BUBBLES
         ]
 
     assert bubbles(1) == pytest.approx(0.75)
@@ -76,7 +76,7 @@ def test_more_clients_never_lower_the_throughput_by_much():
 def test_any_layout_and_workload_gives_positive_times_that_add_up(name):
     rng = random.Random(name)
     for _ in range(3):
-        limits = Limits(chunked_prefill_size=rng.choice([None, -1, 1, 64]))
+        limits = SchedulerLimits(chunked_prefill_size=rng.choice([None, -1, 1, 64]))
         candidate = candidate_of(
             CONFIGS[name], replace(H100, shared=rng.random() < 0.3, reserved_gb=0), limits, **draw_layout(rng, 24)
         )
@@ -89,4 +89,4 @@ def test_any_layout_and_workload_gives_positive_times_that_add_up(name):
             1e3 * workload.concurrency * workload.output_len
         )
         assert min(estimate.seconds.values()) >= 0
-        assert max(estimate.capacity.bytes_per_rank) <= H100.memory_gb * 1e9
+        assert max(estimate.capacity.peak_bytes) <= H100.memory_gb * 1e9

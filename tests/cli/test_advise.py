@@ -10,8 +10,9 @@ from seamline.checkpoint.config import load_config
 from seamline.cli.main import main
 from seamline.cli.options import add_engine_arguments, settings_from
 from seamline.engine.preparation.devices import check_device
+from seamline.engine.preparation.dtypes import with_dtypes
 from seamline.engine.preparation.hosts import check_hosts, ranks_on
-from seamline.engine.preparation.memory import memory_per_rank, size_caches, with_dtypes
+from seamline.engine.preparation.memory import memory_per_rank, size_caches
 from seamline.models.registry import describe
 from tests.advice.models import DEEPSEEK_V3, LLAMA_8B, SHALLOW_DEEPSEEK
 from tests.planning.families import CONFIGS, folder_with

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from seamline.cli.main import main
+from tests.advice.models import LLAMA_8B
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3, NAMES, decoder_of, folder_with
 
 MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"
@@ -103,3 +104,45 @@ def test_commands_that_read_only_the_config_say_what_they_leave_out(command, not
     flags = ["--speculative-algorithm=NEXTN", "--tp-size=1", "--lora-paths", "a=b"]
     assert main([command, folder_with(CONFIGS["llama"], tmp_path), *flags]) == 0
     assert note in capsys.readouterr().out
+
+
+def test_the_legend_explains_the_words_of_the_plan_in_the_text_and_on_the_page(plan, tmp_path):
+    def terms(config, flags):
+        text = plan(config, f"{flags} --html {tmp_path / 'page.html'}")
+        lines = text.split("\nLegend\n")[1].split("\n\n")[0].splitlines()
+        printed = [line.strip().split("  ")[0] for line in lines]
+        assert re.findall("<dt>(.*?)</dt>", (tmp_path / "page.html").read_text()) == printed
+        return set(printed)
+
+    plain = terms(CONFIGS["llama"], "")
+    assert plain >= {"home", "span", "addend", "grain", "owed", "whole"}
+    added = terms(CONFIGS["qwen3_moe"], "--tp-size 2 --attn-cp-size 2 --enable-prefill-cp") - plain
+    assert added >= {"finalize", "cp-prefill"}
+
+
+def test_buffers_grow_with_the_rows_of_a_step(plan):
+    def memory(rows):
+        return plan(FULL_SIZE_DEEPSEEK_V3, f"--chunked-prefill-size {rows} --json")["memory_per_rank"][0]
+
+    small, large = memory(64), memory(128)
+    assert (small["step_rows"], large["step_rows"]) == (64, 128)
+    assert large["buffer_bytes"] == pytest.approx(2 * small["buffer_bytes"], rel=0.001)
+    assert large["step_bytes_per_row"] == pytest.approx(large["buffer_bytes"] / 128, abs=1)
+
+
+def test_the_page_says_how_many_requests_queue(plan, tmp_path):
+    plan(LLAMA_8B, f"--input-len 30000 --concurrency 100 --html {tmp_path / 'page.html'}")
+    assert re.search(r"\d+ requests run in a replica, and \d+ queue", (tmp_path / "page.html").read_text())
+
+
+@pytest.mark.parametrize("command", ["plan", "check", "advise", "compare"])
+def test_help_begins_with_examples_that_parse_and_then_the_common_flags(command, capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert text.index("examples:") < text.index("common flags:") < text.index("\nlayout:")
+
+    monkeypatch.setattr(f"seamline.cli.{command}.run", lambda args: 0)
+    examples = re.findall(rf"(?m)^  seamline ({command} .*)", text)
+    assert examples
+    assert [main(example.split()) for example in examples] == [0] * len(examples)

@@ -1,20 +1,24 @@
-"""Settings as a command line."""
+"""Writes settings back as the flags of a command line."""
 
-from dataclasses import fields
 from typing import Any
 
-from seamline.flags import spelled
+from seamline.flags import flag_fields, spelled
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import Numerics
 
 
 def flags_of(settings: Any) -> list[str]:
-    """The shortest command line that gives the flags of a dataclass, such as a layout."""
+    """The flags of a dataclass, such as a layout, that differ from their defaults."""
     words = []
-    for entry in fields(settings):
-        if "doc" in entry.metadata and (value := getattr(settings, entry.name)) != entry.default:
-            values = () if value is True else value if isinstance(value, tuple) else (value,)
-            words += [spelled(entry.name), *map(str, values)]
+    for entry in flag_fields(settings):
+        value = getattr(settings, entry.name)
+        if value == entry.default:
+            continue
+        words.append(spelled(entry.name))
+        if isinstance(value, tuple):
+            words += map(str, value)
+        elif value is not True:
+            words.append(str(value))
     return words
 
 

@@ -3,13 +3,13 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from seamline.checkpoint.files import MOST_NESTING, brief, nests_beyond, read_text
 from seamline.errors import InputError
-from seamline.flags import one_of
+from seamline.values import BOOLEAN, TEXT, Choice, Integer, Number, Rule, invalid, one_of
 
 PROFILES = Path(__file__).with_name("profiles")
 CONSTANTS = Path(__file__).with_name("gpu_constants.toml")
@@ -17,106 +17,124 @@ FORMATS = ("bfloat16", "float16", "float32", "fp8", "fp4", "int8", "int4")
 SMALLEST, LARGEST = 1e-6, 1e9  # within these, no product of figures overflows
 MOST_ADVISED_RANKS = 1024  # beyond it a search would take minutes
 
-_MAY_BE_ZERO = ("reserved_gb", "common_gb", "imbalance", "burst")  # and the latencies
+_POSITIVE = Number(SMALLEST, LARGEST)
+_NON_NEGATIVE = Number(0, LARGEST)
+_EFFICIENCY = Number(SMALLEST, 1)
+_COUNT = Integer(1, int(LARGEST))
+_REMEDY = f"{PROFILES / 'h100.toml'} is a profile to start from."
+
+
+def _key(rule: Rule[Any]) -> Any:
+    """A field that is a key of a profile, whose value follows that rule."""
+    return field(metadata={"rule": rule})
 
 
 @dataclass(frozen=True)
 class Hardware:
     """Bandwidths are for one device, in one direction. A gigabyte is 10^9 bytes."""
 
-    name: str
-    memory_gb: float
-    memory_gb_per_s: float
-    tflops: Mapping[str, float]  # by the format of the weights. One that is missing runs as bfloat16 does
-    devices_per_host: int
-    link_gb_per_s: float  # within a host
-    network_gb_per_s: float  # between hosts
+    name: str = _key(TEXT)
+    memory_gb: float = _key(_POSITIVE)
+    memory_gb_per_s: float = _key(_POSITIVE)
+    tflops: Mapping[str, float] = _key(_POSITIVE)  # by the weights' format. One that is missing runs as bfloat16 does
+    devices_per_host: int = _key(Integer(1, MOST_ADVISED_RANKS))
+    link_gb_per_s: float = _key(_POSITIVE)  # within a host
+    network_gb_per_s: float = _key(_POSITIVE)  # between hosts
 
     # A profile may leave these to gpu_constants.toml, which says what each is.
-    device: str
-    capability: int
-    shared: bool
-    activation_bytes: int
-    prefill_rows: int
-    reserved_gb: float
-    common_gb: float
-    network_us: float
-    memory_efficiency: float
-    arithmetic_efficiency: float
-    link_efficiency: float
-    kernel_us: float
-    link_us: float
-    step_us: float
-    request_us: float
-    imbalance: float
-    burst: float
+    device: str = _key(TEXT)
+    capability: int = _key(_COUNT)
+    shared: bool = _key(BOOLEAN)
+    activation_bytes: int = _key(_COUNT)
+    prefill_rows: int = _key(_COUNT)
+    reserved_gb: float = _key(_NON_NEGATIVE)
+    common_gb: float = _key(_NON_NEGATIVE)
+    network_us: float = _key(_NON_NEGATIVE)
+    memory_efficiency: float = _key(_EFFICIENCY)
+    arithmetic_efficiency: float = _key(_EFFICIENCY)
+    link_efficiency: float = _key(_EFFICIENCY)
+    kernel_us: float = _key(_NON_NEGATIVE)
+    link_us: float = _key(_NON_NEGATIVE)
+    step_us: float = _key(_NON_NEGATIVE)
+    request_us: float = _key(_NON_NEGATIVE)
+    imbalance: float = _key(_NON_NEGATIVE)
+    burst: float = _key(Number(0, 1))
 
     def bytes_per_second(self, ranks: int) -> float:
-        """Of one rank's memory, when so many run."""
-        return self.memory_gb_per_s * 1e9 * self.memory_efficiency / (ranks if self.shared else 1)
+        """The memory bandwidth that one of so many ranks gets."""
+        return self.memory_gb_per_s * 1e9 * self.memory_efficiency / self.ranks_per_device(ranks)
 
-    def reserved_bytes(self, ranks: int) -> int:
+    def flops(self, format: str, ranks: int) -> float:
+        """The arithmetic that one of so many ranks gets, on weights of that format."""
+        base_format = format.partition("/")[0]  # fp8/128 is fp8
+        peak = self.tflops.get(base_format, self.tflops["bfloat16"])
+        return peak * 1e12 * self.arithmetic_efficiency / self.ranks_per_device(ranks)
+
+    def runtime_bytes(self, ranks: int) -> int:
         """What one of so many ranks needs beside weights, cache and buffers."""
         return round((self.reserved_gb + self.common_gb / ranks) * 1e9)
 
-    def flops(self, format: str, ranks: int) -> float:
-        peak = self.tflops.get(format.partition("/")[0], self.tflops["bfloat16"])
-        return peak * 1e12 * self.arithmetic_efficiency / (ranks if self.shared else 1)
+    def ranks_per_device(self, ranks: int) -> int:
+        return ranks if self.shared else 1
 
 
 def built_in() -> list[str]:
+    """The names of the profiles that come with Seamline."""
     return sorted(path.stem for path in PROFILES.glob("*.toml"))
 
 
 def load_hardware(name: str) -> Hardware:
     """A built-in profile by its name, or a user's by its path."""
     if name.lower() in built_in():
-        return _read(PROFILES / f"{name.lower()}.toml")
+        return _read_profile(PROFILES / f"{name.lower()}.toml")
     if not name.lower().endswith(".toml"):
-        raise InputError(f"--hardware cannot be {brief(name)}. Use {one_of([*built_in(), 'local', 'a .toml file'])}.")
-    return _read(Path(os.path.expanduser(name)))  # noqa: PTH111, since Path.expanduser raises for an unknown user
+        raise invalid("--hardware", name, one_of([*built_in(), "local", "a .toml file"]), show=brief)
+    path = os.path.expanduser(name)  # noqa: PTH111, since Path.expanduser raises for an unknown user
+    return _read_profile(Path(path))
 
 
-def _read(path: Path) -> Hardware:
-    remedy = f"{PROFILES / 'h100.toml'} is a profile to start from."
-    text = read_text(path)
-    try:
-        given = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from None
-    if nests_beyond(given, MOST_NESTING):
-        raise InputError(f"{path} nests more than {MOST_NESTING} levels deep. {remedy}")
-    values: dict[str, Any] = {"name": path.stem} | tomllib.loads(read_text(CONSTANTS)) | given
+def _read_profile(path: Path) -> Hardware:
+    given = _read_toml(path)
+    values = {"name": path.stem} | _read_toml(CONSTANTS) | given
     if values["shared"] is True and "device" not in given:
         values["device"] = "cpu"
-    kinds = {entry.name: entry.type for entry in fields(Hardware)}
-    for key in sorted(values.keys() - kinds):
-        raise InputError(f"{path} has the unknown key {brief(key)}. The keys are {', '.join(kinds)}.")
-    if isinstance(table := given.get("tflops"), dict) and (misplaced := sorted(table.keys() & kinds)):
-        raise InputError(f"In {path}, {misplaced[0]} stands within [tflops]. Move it above that line.")
-    for key, kind in kinds.items():
+
+    rules = {entry.name: entry.metadata["rule"] for entry in fields(Hardware)}
+    unknown_keys = sorted(values.keys() - rules.keys())
+    if unknown_keys:
+        raise InputError(f"{path} has the unknown key {brief(unknown_keys[0])}. The keys are {', '.join(rules)}.")
+    if isinstance(given.get("tflops"), dict):  # TOML puts every key below a table's header into the table
+        misplaced_keys = sorted(given["tflops"].keys() & rules.keys())
+        if misplaced_keys:
+            raise InputError(f"In {path}, {misplaced_keys[0]} stands within [tflops]. Move it above that line.")
+
+    checked = {}
+    for key, rule in rules.items():
         if key not in values:
-            raise InputError(f"{path} has no {key}. {remedy}")
-        if wanted := _unmet(key, kind, values[key]):
-            raise InputError(f"In {path}, {key} cannot be {brief(values[key])}. Use {wanted}.")
-    return Hardware(**values)
+            raise InputError(f"{path} has no {key}. {_REMEDY}")
+        if key == "tflops":
+            checked[key] = _checked_tflops(path, values[key], rule)
+        else:
+            checked[key] = rule.check(f"In {path}, {key}", values[key], show=brief)
+    return Hardware(**checked)
 
 
-def _unmet(key: str, kind: object, value: Any) -> str | None:
-    """What a value should be, unless it is."""
-    if kind in (str, bool):
-        return None if type(value) is kind else "text in quotes" if kind is str else "true or false"
-    if key == "tflops":
-        fine = isinstance(value, dict) and "bfloat16" in value and value.keys() <= set(FORMATS)
-        fine = fine and not any(_unmet(format, float, peak) for format, peak in value.items())
-        return None if fine else f"a table of positive numbers for bfloat16, and for any of {', '.join(FORMATS[1:])}"
-    least = 1 if kind is int else 0 if key.endswith("_us") or key in _MAY_BE_ZERO else SMALLEST
-    most = (
-        1
-        if key.endswith("_efficiency") or key == "burst"
-        else MOST_ADVISED_RANKS
-        if key == "devices_per_host"
-        else LARGEST
-    )
-    fine = type(value) in (int, kind) and least <= value <= most
-    return None if fine else f"a {'whole ' * (kind is int)}number from {least:g} to {most:g}"
+def _checked_tflops(path: Path, table: object, rule: Rule[float]) -> Any:
+    if not isinstance(table, dict) or "bfloat16" not in table:
+        raise invalid(f"In {path}, tflops", table, "a table with a number for bfloat16", show=brief)
+    checked = {}
+    for format, peak in table.items():
+        Choice(FORMATS).check(f"In {path}, a key of tflops", format, show=brief)
+        checked[format] = rule.check(f"In {path}, {format} of tflops", peak, show=brief)
+    return checked
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. {_REMEDY}") from None
+    if nests_beyond(table, MOST_NESTING):
+        raise InputError(f"{path} nests more than {MOST_NESTING} levels deep. {_REMEDY}")
+    return table

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from seamline.advice.hardware import LARGEST, Hardware
 from seamline.errors import EngineError
@@ -16,19 +17,13 @@ RANK_GB = 0.075  # a rank's recorded steps, and what it does not share of Python
 
 
 def measure_local(threads: int, cores: Sequence[int] | None, dtype: str, memory_bytes: int, rows: int) -> Hardware:
-    """The probe has a process of its own: this one is spared PyTorch, and that one's size tells what a rank needs."""
-    command = [sys.executable, "-P", "-m", "seamline.advice.probe", json.dumps([threads, cores, dtype])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise EngineError(f"Measuring this machine failed ({cause}). Give the layout, or a profile, yourself.")
-    measured = json.loads(done.stdout)
+    measured = _run_microbenchmarks(threads, cores, dtype)
     # With one core there is no link to time. Ranks then take turns, and an exchange is a copy.
-    links = {"link_gb_per_s": measured["memory_gb_per_s"], "link_us": 10 * measured["kernel_us"]}
+    measured.setdefault("link_gb_per_s", measured["memory_gb_per_s"])
+    measured.setdefault("link_us", 10 * measured["kernel_us"])
     return Hardware(
-        **links | measured,
-        name=f"this machine ({threads} thread{'s' * (threads > 1)})",
+        **measured,
+        name=f"this machine ({threads} {'thread' if threads == 1 else 'threads'})",
         memory_gb=memory_bytes / 1e9,
         devices_per_host=MOST_RANKS,
         network_gb_per_s=LARGEST,
@@ -47,3 +42,16 @@ def measure_local(threads: int, cores: Sequence[int] | None, dtype: str, memory_
         imbalance=1,
         burst=1,
     )
+
+
+def _run_microbenchmarks(threads: int, cores: Sequence[int] | None, dtype: str) -> dict[str, Any]:
+    """In a fresh process, whose size then tells what a rank needs for Python and PyTorch."""
+    command = [sys.executable, "-P", "-m", "seamline.advice.microbenchmarks", json.dumps([threads, cores, dtype])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    process = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if process.returncode:
+        last_line = process.stderr.strip().rpartition("\n")[2]
+        cause = last_line or f"exit status {process.returncode}"
+        raise EngineError(f"Measuring this machine failed ({cause}). Give the layout, or a profile, yourself.")
+    measured: dict[str, Any] = json.loads(process.stdout)
+    return measured

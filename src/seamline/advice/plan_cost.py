@@ -1,18 +1,18 @@
-"""A plan as the cost model reads it: each distinct stage once, with its ranks' shards and the rows that it moves."""
+"""A plan as the cost model reads it: each distinct stage once, with its ranks' shards and its exchanges."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 
-from seamline.advice.shard_sizes import Kind, Shards, ShardSizes
-from seamline.loading.counting import Stack
+from seamline.advice.shard_sizes import BranchShards, ShardSizes, StageKind
+from seamline.loading.counting import MatrixStack
 from seamline.planning.declarations import Collective, Declaration, Exchange
 from seamline.planning.layout import Batch, Layout
-from seamline.planning.numerics import Numerics
-from seamline.planning.plan import RESIDUAL, Compute, Fetch, Handover, Plan, Select, StagePlan
+from seamline.planning.plan import RESIDUAL, Compute, Fetch, Handover, Plan, Select
 
 
 @dataclass(frozen=True)
-class Move:
+class RowExchange:
     """An exchange into which each rank puts `copies` of each row of its block of `span` ranks."""
 
     exchange: Exchange
@@ -22,88 +22,123 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Fetching:
-    """An exchange into which each rank puts its experts, whatever the batch."""
+class WeightFetch:
+    """An exchange into which each rank puts its experts' weights, whatever the batch."""
 
     exchange: Exchange
-    shards: Shards
+    shards: BranchShards
 
 
 @dataclass(frozen=True)
 class StageCost:
-    """Stands for all stages of a plan that hold the same and run the same steps."""
+    """Stands for all stages of a plan that hold the same and do the same."""
 
     declaration: Declaration
-    kind: Kind
-    shards: tuple[Shards, ...]  # of each branch
-    moves: tuple[Move, ...]
-    fetches: tuple[Fetching, ...]
-    stages: list[int] = field(default_factory=list)  # their indices
+    kind: StageKind
+    shards: tuple[BranchShards, ...]  # of each branch
+    row_exchanges: tuple[RowExchange, ...]
+    fetches: tuple[WeightFetch, ...]
+    stages: list[int] = field(default_factory=list)  # their indices in the plan
 
 
 @dataclass(frozen=True)
 class PlanCost:
-    layout: Layout
-    numerics: Numerics
-    parts: tuple[int, ...]  # the pipeline part of each stage
+    shard_sizes: ShardSizes
+    plan: Plan
     stage_costs: dict[Batch, list[StageCost]]
+
+    @property
+    def layout(self) -> Layout:
+        return self.plan.layout
 
 
 def cost_plan(shard_sizes: ShardSizes, plan: Plan) -> PlanCost:
-    stage_costs = {batch: _stage_costs(shard_sizes, plan, batch) for batch in plan.stages}
-    return PlanCost(plan.layout, plan.numerics, plan.parts, stage_costs)
+    stage_costs = {batch: _distinct_stages(shard_sizes, plan, batch) for batch in plan.stages}
+    return PlanCost(shard_sizes, plan, stage_costs)
 
 
-def _stage_costs(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[StageCost]:
+def shard_keys(stage_costs: Iterable[StageCost], ranks: int) -> list[tuple[int, ...]]:
+    """For each rank of a pipeline part, a key that is equal where the shards of all these stages are."""
+    uneven = []
+    for stage_cost in stage_costs:
+        uneven += [shards for shards in stage_cost.shards if len(shards.distinct) > 1]
+    return [tuple(shards.index_of(rank) for shards in uneven) for rank in range(ranks)]
+
+
+def _distinct_stages(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[StageCost]:
     stages = plan.stages[batch]
-    seen: list[tuple[tuple[object, ...], StageCost]] = []
+    distinct: list[StageCost] = []
     for index, stage in enumerate(stages):
-        key = shard_sizes.kinds[index], stage.steps
-        stage_cost = next((stage_cost for other, stage_cost in reversed(seen) if other == key), None)
-        if not stage_cost:
-            seen.append((key, stage_cost := _stage_cost(shard_sizes, plan.layout, batch, stages, index)))
+        # The latest is the likeliest to match, and a comparison is cheaper than a hash.
+        for stage_cost in reversed(distinct):
+            if stage_cost.kind is shard_sizes.kinds[index] and stages[stage_cost.stages[0]].steps == stage.steps:
+                break
+        else:
+            stage_cost = _cost_stage(shard_sizes, plan, batch, index)
+            distinct.append(stage_cost)
         stage_cost.stages.append(index)
-    return [stage_cost for _, stage_cost in seen]
+    return distinct
 
 
-def _stage_cost(
-    shard_sizes: ShardSizes, layout: Layout, batch: Batch, stages: tuple[StagePlan, ...], index: int
-) -> StageCost:
-    stage, residual = stages[index], layout.residual_span(batch)
+def _cost_stage(shard_sizes: ShardSizes, plan: Plan, batch: Batch, index: int) -> StageCost:
+    stages = plan.stages[batch]
+    stage = stages[index]
+    residual_span = plan.layout.residual_span(batch)
 
-    def shards_of(at: int, number: int) -> Shards:
-        return shard_sizes.shards(layout, shard_sizes.kinds[at].first, number, stages[at].declaration.branches[number])
+    def shards_of(stage_index: int, branch_index: int) -> BranchShards:
+        branch = stages[stage_index].declaration.branches[branch_index]
+        return shard_sizes.shards(plan.layout, shard_sizes.kinds[stage_index].first, branch_index, branch)
 
-    moves, fetches, selected = [], [], False
-    for step in stage.plain_steps():
-        selected |= isinstance(step, Select)
-        for exchange in stage.exchanges(step):
-            if isinstance(step, Fetch):
-                fetches.append(Fetching(exchange, shards_of(index + step.ahead, step.branch)))
-            elif isinstance(step, Compute):
-                branch = stage.declaration.branches[step.branch]
-                copies = _copies(exchange, shards_of(index, step.branch))
-                moves.append(Move(exchange, branch.takes or branch.leaves.span, selected, copies))
-            elif isinstance(step, Handover):
-                earlier = (branch for each in stages[:index] for branch in each.declaration.branches)
-                spans = {RESIDUAL: residual} | {name: span for branch in earlier for name, span in branch.spans.items()}
-                moves.append(Move(exchange, spans[exchange.name], selected))
+    def span_of_value(name: str) -> int:
+        spans = {RESIDUAL: residual_span}
+        for earlier in stages[:index]:
+            for branch in earlier.declaration.branches:
+                spans |= branch.spans
+        return spans[name]
+
+    row_exchanges = []
+    fetches = []
+    selected = False
+    for instruction in stage.plain_steps():
+        if isinstance(instruction, Select):
+            selected = True
+        for exchange in stage.exchanges(instruction):
+            if isinstance(instruction, Fetch):
+                fetches.append(WeightFetch(exchange, shards_of(index + instruction.ahead, instruction.branch)))
+            elif isinstance(instruction, Compute):
+                branch = stage.declaration.branches[instruction.branch]
+                copies = _expected_copies(exchange, shards_of(index, instruction.branch))
+                row_exchanges.append(RowExchange(exchange, branch.takes or branch.leaves.span, selected, copies))
+            elif isinstance(instruction, Handover):
+                row_exchanges.append(RowExchange(exchange, span_of_value(exchange.name), selected))
             else:
-                homes = {Collective.ALL_GATHER: 1, Collective.REDUCE_SCATTER: exchange.group.size}
-                moves.append(Move(exchange, homes.get(exchange.collective, residual), selected))
-    shards = tuple(shards_of(index, number) for number in range(len(stage.declaration.branches)))
-    return StageCost(stage.declaration, shard_sizes.kinds[index], shards, tuple(moves), tuple(fetches))
+                row_exchanges.append(RowExchange(exchange, _input_span(exchange, residual_span), selected))
+
+    shards = tuple(shards_of(index, branch_index) for branch_index in range(len(stage.declaration.branches)))
+    return StageCost(stage.declaration, shard_sizes.kinds[index], shards, tuple(row_exchanges), tuple(fetches))
 
 
-def _copies(exchange: Exchange, shards: Shards) -> float:
+def _input_span(exchange: Exchange, residual_span: int) -> int:
+    """Of the rows that a rank puts into a collective between two stages."""
+    if exchange.collective is Collective.ALL_GATHER:
+        return 1
+    if exchange.collective is Collective.REDUCE_SCATTER:
+        return exchange.group.size
+    return residual_span
+
+
+def _expected_copies(exchange: Exchange, shards: BranchShards) -> float:
+    """To how many ranks a row goes. Only the experts' dispatch and combine have more than one."""
     if exchange.collective is not Collective.ALL_TO_ALL or not shards.of(0).experts:
         return 1
-    probs = [_chance_of_any(holding.experts[0]) for holding in shards.distinct]
-    return sum(probs[shards.pattern[member]] for member in exchange.group.of(0))
+    probs = [_chance_of_any(contents.experts[0]) for contents in shards.distinct]
+    return sum(probs[shards.index_of(member)] for member in exchange.group.of(0))
 
 
-def _chance_of_any(experts: Stack) -> float:
+def _chance_of_any(experts: MatrixStack) -> float:
     """That a row chooses at least one of these experts, if all are equally likely."""
     assert experts.choice
-    k, n = experts.choice
-    return 1 - prod(max(0, n - experts.members - drawn) / (n - drawn) for drawn in range(k))
+    top_k, total = experts.choice
+    others = total - experts.members
+    chance_of_none = prod(max(0, others - drawn) / (total - drawn) for drawn in range(top_k))
+    return 1 - chance_of_none

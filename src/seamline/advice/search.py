@@ -8,46 +8,51 @@ from typing import Any
 
 from seamline.advice.hardware import MOST_ADVISED_RANKS, Hardware
 from seamline.advice.plan_cost import cost_plan
-from seamline.advice.serving import Candidate, Estimate, Limits, Workload
+from seamline.advice.serving import Candidate, Estimate
 from seamline.advice.shard_sizes import ShardSizes
+from seamline.advice.workload import SchedulerLimits, Workload
 from seamline.errors import InputError, LayoutError
 from seamline.flags import spelled
 from seamline.planning.layout import LISTED, MOST_RANKS, Layout
 from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.shards import divisors
 
-Flags = dict[str, Any]
+LayoutFlags = dict[str, Any]  # some fields of a `Layout`
 
-MOST_PARTS = 8  # of a pipeline, unless --pp-size asks for more
-REFINED = 4
-CONCURRENCIES = (1, 8, 64, 512, 4096)
-LEAST_GAIN = 1.02  # a flag that gains less is within the model's error, and not worth typing
+MAX_PIPELINE_PARTS = 8  # unless --pp-size asks for more
+NUM_REFINED = 4  # so many of the best coarse layouts get their finer flags varied
+CONCURRENCIES = (1, 8, 64, 512, 4096)  # of the table of latency against throughput
+MIN_GAIN = 1.02  # a flag that gains less is within the model's error, and not worth typing
 
 
 @dataclass(frozen=True)
-class Question:
-    shard_sizes: ShardSizes
+class SearchProblem:
+    shard_sizes: ShardSizes  # of the model
     hardware: Hardware
     workload: Workload
-    limits: Limits
-    pins: Flags  # fields of `Layout` that the user has chosen
+    limits: SchedulerLimits
+    pinned: LayoutFlags  # those that the user has given
     numerics: Numerics = DEFAULT_NUMERICS
 
 
 class Search:
-    """With a fixed number of clients, the layout with the most throughput also ends each request soonest."""
+    """Ranks by throughput. With a fixed number of clients, the layout with the most also ends each request soonest."""
 
-    def __init__(self, question: Question) -> None:
-        self._question = question
+    def __init__(self, problem: SearchProblem) -> None:
+        self._problem = problem
+        self._decoder = problem.shard_sizes.decoder
         self._candidates: dict[Layout, Candidate] = {}
-        if not question.limits.most_requests(tokens := question.workload.cached_tokens):
+        tokens = problem.workload.cached_tokens
+        if not problem.limits.most_requests(tokens):
             raise InputError(f"--max-total-tokens cannot hold one request of this workload. Use at least {tokens}.")
 
     def ranked(self, rank_counts: Sequence[int]) -> list[Estimate]:
         """The layouts that fit on any of these numbers of ranks, best first."""
-        layouts = [layout for ranks in rank_counts for layout in self._coarse(ranks)]
+        layouts = []
+        for ranks in rank_counts:
+            layouts += self._coarse_layouts(ranks)
         if not layouts:
-            least = least_ranks(self._question.pins)
+            least = least_ranks(self._problem.pinned)
             raise LayoutError(
                 f"The layout flags need a multiple of {least} ranks, and --ranks is {rank_counts[-1]}. "
                 f"Use --ranks {least}, or leave a flag out."
@@ -55,13 +60,15 @@ class Search:
         coarse = self._best_first(layouts)
         if not coarse:
             raise InputError(self._why_nothing_fits(rank_counts[-1]))
-        refined = [self._refined(estimate).layout for estimate in coarse[:REFINED]]
-        rest = [estimate for estimate in coarse if estimate.layout not in refined]
-        return sorted([*self._best_first(dict.fromkeys(refined)), *rest], key=_merit, reverse=True)
+
+        refined = dict.fromkeys(self._refine(estimate).layout for estimate in coarse[:NUM_REFINED])
+        unrefined = [estimate for estimate in coarse if estimate.layout not in refined]
+        return sorted([*self._best_first(refined), *unrefined], key=_throughput, reverse=True)
 
     def trade_off(self, layouts: Sequence[Layout]) -> dict[int, Estimate]:
         """The best of `layouts` at each concurrency from 1 up, until more clients would only queue."""
-        workload, best = self._question.workload, {}
+        workload = self._problem.workload
+        best = {}
         for concurrency in sorted({workload.concurrency, *CONCURRENCIES}):
             best[concurrency] = self._best_first(layouts, replace(workload, concurrency=concurrency))[0]
             if best[concurrency].queued and concurrency >= workload.concurrency:
@@ -70,118 +77,163 @@ class Search:
 
     def candidate(self, layout: Layout) -> Candidate:
         if layout not in self._candidates:
-            asked = self._question
-            drawn = cost_plan(asked.shard_sizes, asked.shard_sizes.decoder.plan(layout, asked.numerics))
-            self._candidates[layout] = Candidate(drawn, asked.hardware, asked.limits)
+            problem = self._problem
+            plan_cost = cost_plan(problem.shard_sizes, self._decoder.plan(layout, problem.numerics))
+            self._candidates[layout] = Candidate(plan_cost, problem.hardware, problem.limits)
         return self._candidates[layout]
 
     def _best_first(self, layouts: Iterable[Layout], workload: Workload | None = None) -> list[Estimate]:
-        workload = workload or self._question.workload
-        estimates = (self.candidate(layout).estimate(workload) for layout in layouts if self._could_fit(layout))
-        return sorted(filter(None, estimates), key=_merit, reverse=True)
+        """The estimates of those that fit."""
+        workload = workload or self._problem.workload
+        estimates = []
+        for layout in filter(self._could_fit, layouts):
+            estimate = self.candidate(layout).estimate(workload)
+            if estimate:
+                estimates.append(estimate)
+        return sorted(estimates, key=_throughput, reverse=True)
 
     def _could_fit(self, layout: Layout) -> bool:
         """A replica holds each weight at least once, which rules many layouts out before they are planned."""
-        hardware = self._question.hardware
+        hardware = self._problem.hardware
         devices = 1 if hardware.shared else layout.ranks
-        return self._question.shard_sizes.weight_bytes * layout.dp_size <= devices * hardware.memory_gb * 1e9
+        return self._problem.shard_sizes.weight_bytes * layout.dp_size <= devices * hardware.memory_gb * 1e9
 
-    def _coarse(self, ranks: int) -> list[Layout]:
-        """Replicas, pipeline parts and attention DP in full, and three ways to hold the experts."""
-        pins, most_parts = self._question.pins, min(MOST_PARTS, self._question.shard_sizes.decoder.layers)
-        choices: list[Flags] = []
-        for replicas in divisors(ranks):
-            for parts in divisors(ranks // replicas):
-                size = ranks // replicas // parts
-                split = {"dp_size": replicas, "pp_size": parts, "tp_size": size}
-                if any(pins.get(name, value) != value for name, value in split.items()):
+    def _coarse_layouts(self, ranks: int) -> list[Layout]:
+        """Every split into replicas, pipeline parts and attention DP, each with three ways to hold the experts."""
+        pinned = self._problem.pinned
+        max_parts = min(MAX_PIPELINE_PARTS, self._decoder.layers)
+        choices = []
+        for dp_size in divisors(ranks):
+            for pp_size in divisors(ranks // dp_size):
+                tp_size = ranks // dp_size // pp_size
+                split = {"dp_size": dp_size, "pp_size": pp_size, "tp_size": tp_size}
+                if any(pinned.get(name, value) != value for name, value in split.items()):
                     continue
-                if parts <= most_parts or "pp_size" in pins:
-                    experts = {"ep_size": size // pins.get("moe_dp_size", 1)}
-                    ways: tuple[Flags, ...] = ({}, experts, experts | {"moe_a2a_backend": "alltoall"})
-                    choices += [split | {"attn_dp_size": groups} | way for groups in divisors(size) for way in ways]
-        return self._layouts(choices)
+                if pp_size > max_parts and "pp_size" not in pinned:
+                    continue
+                for attn_dp_size in divisors(tp_size):
+                    split_by_columns: LayoutFlags = split | {"attn_dp_size": attn_dp_size}
+                    gathering = split_by_columns | {"ep_size": tp_size // pinned.get("moe_dp_size", 1)}
+                    dispatching = gathering | {"moe_a2a_backend": "alltoall"}
+                    choices += [split_by_columns, gathering, dispatching]
+        return self._valid_layouts(choices)
 
-    def _refined(self, best: Estimate) -> Estimate:
-        """Try each finer choice in turn, and keep what gains, until none does. None may leave a pin without effect."""
-        idle_flags = self._question.shard_sizes.decoder.idle_flags
-        while True:
-            start = best
-            for options in _finer_choices(best.layout, self._question.hardware.devices_per_host):
-                varied, idle = self._layouts(vars(best.layout) | option for option in options), idle_flags(best.layout)
-                tried = self._best_first(layout for layout in varied if set(idle_flags(layout)) <= set(idle))
-                if tried and _merit(tried[0]) > LEAST_GAIN * _merit(best):
-                    best = tried[0]
-            if best is start:
-                return best
+    def _refine(self, best: Estimate) -> Estimate:
+        """Try each finer choice in turn, and keep what gains, until none does."""
+        improved = True
+        while improved:
+            improved = False
+            for options in _finer_choices(best.layout, self._problem.hardware.devices_per_host):
+                estimates = self._best_first(self._variations(best.layout, options))
+                if estimates and _throughput(estimates[0]) > MIN_GAIN * _throughput(best):
+                    best = estimates[0]
+                    improved = True
+        return best
 
-    def _layouts(self, choices: Iterable[Flags]) -> list[Layout]:
-        """Those that are valid under the pins, and set no flag in vain that the user has not."""
-        pins, decoder = self._question.pins, self._question.shard_sizes.decoder
-        pinned = tuple(f"{spelled(name)} " for name in pins)
-        layouts: dict[Layout, None] = {}
+    def _variations(self, layout: Layout, options: list[LayoutFlags]) -> list[Layout]:
+        """The layout with each of the options, unless that leaves a pinned flag without its effect."""
+        idle_already = set(self._decoder.idle_flags(layout))
+        varied = self._valid_layouts(vars(layout) | option for option in options)
+        return [each for each in varied if idle_already.issuperset(self._decoder.idle_flags(each))]
+
+    def _valid_layouts(self, choices: Iterable[LayoutFlags]) -> list[Layout]:
+        """Those that are valid with the pinned flags, and have no flag without effect but pinned ones."""
+        pinned = self._problem.pinned
+        layouts: dict[Layout, None] = {}  # an ordered set
         for choice in choices:
             with suppress(LayoutError):
-                layouts[Layout(**{**choice, **pins})] = None
-        return [layout for layout in layouts if all(note.startswith(pinned) for note in decoder.idle_flags(layout))]
+                layouts[Layout(**(choice | pinned))] = None
+
+        pinned_prefixes = tuple(f"{spelled(name)} " for name in pinned)
+        valid = []
+        for layout in layouts:
+            if all(note.startswith(pinned_prefixes) for note in self._decoder.idle_flags(layout)):
+                valid.append(layout)
+        return valid
 
     def _why_nothing_fits(self, ranks: int) -> str:
-        asked = self._question
-        hardware, workload = asked.hardware, asked.workload
+        hardware, workload, shard_sizes = self._problem.hardware, self._problem.workload, self._problem.shard_sizes
         tokens = workload.input_len + workload.output_len
-        needs = (
-            f"{asked.shard_sizes.weight_bytes / 1e9:,.1f} GB of weights and one request of {tokens:,} tokens "
-            f"({tokens * asked.shard_sizes.cache_bytes_per_token / 1e9:,.1f} GB of cache)"
+        opening = (
+            f"No layout fits {shard_sizes.weight_bytes / 1e9:,.1f} GB of weights and one request of {tokens:,} tokens "
+            f"({tokens * shard_sizes.cache_bytes_per_token / 1e9:,.1f} GB of cache)"
         )
-        smaller = "use --quantization, or a shorter --input-len"
+        remedy = "use --quantization, or a shorter --input-len"
         if hardware.shared:
-            return f"No layout fits {needs} in this machine's {hardware.memory_gb:,.1f} GB. Free some, {smaller}."
-        host = hardware.devices_per_host
-        counts = sorted({*range(1, host), *range(host, 16 * host, host), *(host << power for power in range(4, 13))})
+            return f"{opening} in this machine's {hardware.memory_gb:,.1f} GB. Free some, {remedy}."
+        enough = self._enough_ranks(ranks)
+        if enough:
+            return f"{opening} on {ranks} x {hardware.name}. {enough} ranks would: use --ranks {enough}."
+        return f"{opening} on {ranks} x {hardware.name}, nor on more. Pin fewer flags, {remedy}."
+
+    def _enough_ranks(self, too_few: int) -> int | None:
+        """The smallest usual number of ranks on which some layout fits: part of a host, or whole hosts."""
+        problem = self._problem
+        per_host = problem.hardware.devices_per_host
+        host_counts = [*range(1, 16), *(2**power for power in range(4, 13))]
+        rank_counts: list[int] = [*range(1, per_host), *(hosts * per_host for hosts in host_counts)]
         # Once the weights are a small part of each device, whatever is still too large does not divide.
-        most = min(MOST_ADVISED_RANKS, max(8 * host, 8 * asked.shard_sizes.weight_bytes / 1e9 / hardware.memory_gb))
-        for more in (count for count in counts if ranks < count <= most):
-            fitting = (layout for layout in self._coarse(more) if layout.dp_size == asked.pins.get("dp_size", 1))
-            if any(self._could_fit(layout) and self.candidate(layout).capacity_for(workload) for layout in fitting):
-                return f"No layout fits {needs} on {ranks} x {hardware.name}. {more} ranks would: use --ranks {more}."
-        return f"No layout fits {needs} on {ranks} x {hardware.name}, nor on more. Pin fewer flags, {smaller}."
+        devices_for_weights = problem.shard_sizes.weight_bytes / 1e9 / problem.hardware.memory_gb
+        most = min(MOST_ADVISED_RANKS, 8 * max(per_host, devices_for_weights))
+        for ranks in rank_counts:
+            if not too_few < ranks <= most:
+                continue
+            for layout in self._coarse_layouts(ranks):
+                if layout.dp_size != problem.pinned.get("dp_size", 1):  # further replicas make nothing fit
+                    continue
+                if self._could_fit(layout) and self.candidate(layout).capacity_for(problem.workload):
+                    return ranks
+        return None
 
 
-def _merit(estimate: Estimate) -> float:
+def with_listed_sizes(pinned: LayoutFlags) -> LayoutFlags:
+    """A flag with a number for each part or rank, such as --pp-layers, also pins how many there are."""
+    implied = {}
+    for list_name, size_name in LISTED.items():
+        numbers = pinned.get(list_name)
+        if isinstance(numbers, (list, tuple)) and numbers:
+            implied[size_name] = len(numbers)
+    return implied | pinned
+
+
+def least_ranks(pinned: LayoutFlags) -> int:
+    """The fewest ranks on which these layout flags can all hold. Any multiple will do too."""
+    for name, value in pinned.items():  # each alone first, so that a bad value is refused under its own name
+        if name in LISTED:
+            continue
+        must_divide_tp = type(value) is int and 0 < value <= MOST_RANKS and name not in ("pp_size", "dp_size")
+        Layout(**{"tp_size": value if must_divide_tp else 1, name: value})
+
+    def size(name: str) -> int:
+        return int(pinned.get(name) or 1)
+
+    tp_size = lcm(
+        size("attn_dp_size") * size("attn_cp_size"),
+        size("moe_dp_size") * size("ep_size"),
+        size("dwdp_size"),
+        size("moe_dense_tp_size"),
+        size("shared_experts_tp_size"),
+    )
+    return Layout(**{"tp_size": tp_size, **pinned}).ranks
+
+
+def _throughput(estimate: Estimate) -> float:
     return estimate.tokens_per_second
 
 
-def with_listed_sizes(pins: Flags) -> Flags:
-    """A number for each part or rank also says how many there are."""
-    lists = {size: pins[name] for name, size in LISTED.items() if isinstance(pins.get(name), (list, tuple))}
-    return {size: len(numbers) for size, numbers in lists.items() if numbers} | pins
-
-
-def least_ranks(pins: Flags) -> int:
-    """The fewest ranks on which these layout flags can all hold. Any multiple will do too."""
-    for name, value in pins.items():  # each alone first, so that a bad value is refused under its own name
-        if name in LISTED:
-            continue
-        divides = type(value) is int and 0 < value <= MOST_RANKS and name not in ("pp_size", "dp_size")
-        Layout(**{"tp_size": value if divides else 1, name: value})
-
-    def size(name: str) -> int:
-        return int(pins.get(name) or 1)
-
-    grids = size("attn_dp_size") * size("attn_cp_size"), size("moe_dp_size") * size("ep_size")
-    least = lcm(*grids, *map(size, ("dwdp_size", "moe_dense_tp_size", "shared_experts_tp_size")))
-    return Layout(**{"tp_size": least, **pins}).ranks
-
-
-def _finer_choices(layout: Layout, host: int) -> Iterator[list[Flags]]:
-    """None changes the answer, so --gather-dtype is not among them."""
+def _finer_choices(layout: Layout, devices_per_host: int) -> Iterator[list[LayoutFlags]]:
+    """Each list holds the options of one choice. None changes the answer, so --gather-dtype is not among them."""
     sizes = divisors(layout.tp_size)
-    resident: Flags = {"ep_size": 1, "moe_dp_size": 1, "moe_a2a_backend": "none", "dwdp_size": 1}
-    yield [{"moe_dense_tp_size": size} for size in (None, 1, layout.attention_tp, host) if size != layout.tp_size]
-    yield [{"ep_size": size} for size in sizes] + [resident]
+    no_expert_parallelism: LayoutFlags = {"ep_size": 1, "moe_dp_size": 1, "moe_a2a_backend": "none", "dwdp_size": 1}
+
+    dense_sizes = (None, 1, layout.attention_tp, devices_per_host)
+    yield [{"moe_dense_tp_size": size} for size in dense_sizes if size != layout.tp_size]
+    yield [*({"ep_size": size} for size in sizes), no_expert_parallelism]
     yield [{"moe_dp_size": size, "ep_size": max(1, layout.ep_size // size)} for size in sizes[:4]]
-    yield [{**resident, "dwdp_size": size} for size in sizes if size <= host][-1:]
+    largest_within_a_host = max(size for size in sizes if size <= devices_per_host)
+    yield [no_expert_parallelism | {"dwdp_size": largest_within_a_host}]
     yield [{"shared_experts_tp_size": size} for size in (None, 1)]
     yield [{"attn_cp_size": size, "enable_prefill_cp": size > 1} for size in divisors(layout.dp_group_ranks)[:4]]
     yield [{"enable_layernorm_sp": True}, {"enable_attn_tp_input_scattered": True}]
-    yield [{"enable_two_batch_overlap": True}] if layout.dispatches else []
+    if layout.dispatches:
+        yield [{"enable_two_batch_overlap": True}]

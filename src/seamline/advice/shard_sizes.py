@@ -1,145 +1,186 @@
-"""What each rank holds for each branch, on any layout. The blocks themselves say so, by loading into a survey."""
+"""What each rank holds of each branch, on any layout. The blocks themselves say so, by loading into a counter."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 from math import lcm
-from typing import Any, cast
+from typing import TypeVar, cast
 
 from seamline.blocks.decoder import Decoder
-from seamline.loading.counting import CountingLoader, Reading, Ring, Stack
+from seamline.loading.counting import CacheRead, CountingLoader, MatrixStack, Ring
 from seamline.loading.precision import Precision
 from seamline.planning.declarations import Branch
 from seamline.planning.layout import Batch, Layout
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class Holding:
+class ShardContents:
     """What one rank loads for one branch, or for a stage's own read and update."""
 
-    stacks: tuple[Stack, ...]
-    readings: tuple[Reading, ...]
+    stacks: tuple[MatrixStack, ...]
+    cache_reads: tuple[CacheRead, ...]
     rings: tuple[Ring, ...]  # each as long as its window
     vector_bytes: int
     cache_bytes_per_token: int
     recurrence_bytes: int
 
+    @classmethod
+    def counted_by(cls, counter: CountingLoader) -> "ShardContents":
+        return cls(
+            tuple(counter.stacks),
+            tuple(counter.readings),
+            tuple(counter.rings),
+            counter.vector_bytes,
+            counter.cache_bytes_per_token,
+            counter.recurrence_bytes,
+        )
+
     @property
-    def experts(self) -> tuple[Stack, ...]:
+    def experts(self) -> tuple[MatrixStack, ...]:
         return tuple(stack for stack in self.stacks if stack.choice)
+
+    def without(self, part: "ShardContents") -> "ShardContents":
+        return ShardContents(
+            _without(self.stacks, part.stacks),
+            _without(self.cache_reads, part.cache_reads),
+            _without(self.rings, part.rings),
+            self.vector_bytes - part.vector_bytes,
+            self.cache_bytes_per_token - part.cache_bytes_per_token,
+            self.recurrence_bytes - part.recurrence_bytes,
+        )
 
 
 @dataclass(frozen=True)
-class Shards:
-    """The holdings of all ranks of a pipeline part. Few differ, however many ranks there are."""
+class BranchShards:
+    """One branch's shards on all ranks of a pipeline part. Few differ, however many ranks there are."""
 
-    distinct: tuple[Holding, ...]
-    pattern: tuple[int, ...]  # rank r has distinct[pattern[r % len(pattern)]]
+    distinct: tuple[ShardContents, ...]
+    pattern: tuple[int, ...]  # indices into `distinct`, which repeat over the ranks
 
-    def of(self, rank: int) -> Holding:
-        return self.distinct[self.pattern[rank % len(self.pattern)]]
+    def index_of(self, rank: int) -> int:
+        return self.pattern[rank % len(self.pattern)]
+
+    def of(self, rank: int) -> ShardContents:
+        return self.distinct[self.index_of(rank)]
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    """Stages that declare the same and hold weights of the same shapes."""
+class StageKind:
+    """Stages that declare the same, and hold weights of the same shapes."""
 
-    first: int  # the index of one that stands for them all
-    rules: Holding  # what each holds beside its branches, on every rank
-    ties: tuple[tuple[int | None, ...], ...]  # for the rules, then each branch: equal for stacks that are held once
+    first: int  # the index of the stage that stands for them all
+    rules: ShardContents  # of its read and update, which every rank holds whole
+    # For the rules and then each branch, an id for each stack that is tied to another, and None for the others.
+    tie_ids: tuple[tuple[int | None, ...], ...]
 
 
 class ShardSizes:
-    """A search asks about hundreds of layouts. Like stages, and layouts that a block cannot tell apart, count once."""
+    """A search asks about hundreds of layouts, so answers are kept.
+
+    Stages of one kind are counted once. So are layouts that differ only in what a block never asks of them.
+    """
 
     def __init__(self, decoder: Decoder, precision: Precision) -> None:
-        self.decoder, self.precision = decoder, precision
-        self._known: defaultdict[tuple[int, int], dict[tuple[str, ...], dict[tuple[Any, ...], Shards]]]
+        self.decoder = decoder
+        self.precision = precision
+        # By stage and branch, then by the names of the layout's attributes that the block read, then by their values.
+        self._known: defaultdict[tuple[int, int], dict[tuple[str, ...], dict[tuple[object, ...], BranchShards]]]
         self._known = defaultdict(dict)
-        plan, counter = decoder.plan(Layout()), CountingLoader(precision, rows=1)
-        so_far = [_holding(counter), *(_holding(counter) for _ in decoder.load(plan, 0, counter))]
-        self.weight_bytes, self.cache_bytes_per_token = counter.weight_bytes, counter.cache_bytes_per_token
+
+        plan = decoder.plan(Layout())
+        counter = self.new_counter()
+        whole_stages = []
+        before = ShardContents.counted_by(counter)
+        for _ in decoder.load(plan, 0, counter):
+            after = ShardContents.counted_by(counter)
+            whole_stages.append(_added_since(before, after))
+            before = after
+        self.weight_bytes = counter.weight_bytes  # of the whole model, held once
+        self.cache_bytes_per_token = counter.cache_bytes_per_token
+
         uses = Counter(stack.source for stack in counter.stacks)
-        tie_of = {source: number for number, source in enumerate(uses) if uses[source] > 1}
+        tie_id_of = {source: number for number, source in enumerate(uses) if uses[source] > 1}
 
-        def ties_in(holding: Holding) -> tuple[int | None, ...]:
-            return tuple(tie_of.get(stack.source) for stack in holding.stacks)
+        def tie_ids(contents: ShardContents) -> tuple[int | None, ...]:
+            return tuple(tie_id_of.get(stack.source) for stack in contents.stacks)
 
-        self.kinds: list[Kind] = []  # of each stage
-        alike: dict[object, Kind] = {}
-        for index, stage in enumerate(plan.stages[Batch.WHOLE]):
-            whole = _added(so_far[index], so_far[index + 1])
-            if (key := (stage.declaration, whole, ties_in(whole))) not in alike:
-                branches = enumerate(stage.declaration.branches)
-                held = [self.shards(plan.layout, index, number, branch).of(0) for number, branch in branches]
-                rules = reduce(_without, held, whole)
-                alike[key] = Kind(index, rules, tuple(map(ties_in, (rules, *held))))
-            self.kinds.append(alike[key])
+        self.kinds: list[StageKind] = []  # of each stage
+        kind_of: dict[object, StageKind] = {}
+        for index, (stage, whole) in enumerate(zip(plan.stages[Batch.WHOLE], whole_stages, strict=True)):
+            key = (stage.declaration, whole, tie_ids(whole))
+            if key not in kind_of:
+                rules = whole
+                branch_tie_ids = []
+                for branch_index, branch in enumerate(stage.declaration.branches):
+                    contents = self.shards(plan.layout, index, branch_index, branch).of(0)
+                    rules = rules.without(contents)
+                    branch_tie_ids.append(tie_ids(contents))
+                kind_of[key] = StageKind(index, rules, (tie_ids(rules), *branch_tie_ids))
+            self.kinds.append(kind_of[key])
 
-    def shards(self, layout: Layout, stage: int, number: int, branch: Branch) -> Shards:
-        """Of the branch that has this `number` and declaration in a `stage` of the layout's plan."""
-        known, period = self._known[stage, number], _period(branch)
+    def new_counter(self) -> CountingLoader:
+        """With steps of one row, so that a ring is just as long as its window."""
+        return CountingLoader(self.precision, rows=1)
+
+    def shards(self, layout: Layout, stage_index: int, branch_index: int, branch: Branch) -> BranchShards:
+        """`branch` is that branch's declaration in the layout's plan."""
+        known = self._known[stage_index, branch_index]
+        period = _period(branch)
         for names, by_values in known.items():
-            if shards := by_values.get((period, *(getattr(layout, name) for name in names))):
-                return shards
+            key = (period, *(getattr(layout, name) for name in names))
+            if key in by_values:
+                return by_values[key]
 
-        watched, block = _Watched(layout), self.decoder.stages[stage][1].terms[number][0]
-        places: dict[Holding, int] = {}
+        _, stage = self.decoder.stages[stage_index]
+        block, _ = stage.terms[branch_index]
+        spy = _LayoutSpy(layout)
+        index_of: dict[ShardContents, int] = {}
         pattern = []
         for rank in range(period):
-            counter = CountingLoader(self.precision, rows=1)
-            block.load(cast(Layout, watched), rank, counter)
-            pattern.append(places.setdefault(_holding(counter), len(places)))
-        shards = Shards(tuple(places), tuple(pattern))
-        known.setdefault(tuple(watched.seen), {})[period, *watched.seen.values()] = shards
+            counter = self.new_counter()
+            block.load(cast(Layout, spy), rank, counter)
+            contents = ShardContents.counted_by(counter)
+            pattern.append(index_of.setdefault(contents, len(index_of)))
+        shards = BranchShards(tuple(index_of), tuple(pattern))
+        by_values = known.setdefault(tuple(spy.attributes_read), {})
+        by_values[period, *spy.attributes_read.values()] = shards
         return shards
 
 
-class _Watched:
-    """Stands in for a layout, and notes what is asked of it."""
+class _LayoutSpy:
+    """Stands in for a layout, and records which of its attributes are read."""
 
-    parts = Layout.parts  # so that what this asks is noted, and not the method
+    parts = Layout.parts  # so that what this method reads is recorded, and not the method itself
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self.seen: dict[str, object] = {}
+        self.attributes_read: dict[str, object] = {}
 
     def __getattr__(self, name: str) -> object:
-        return self.seen.setdefault(name, getattr(self._layout, name))
+        return self.attributes_read.setdefault(name, getattr(self._layout, name))
 
 
 def _period(branch: Branch) -> int:
-    """Ranks that neither add to one sum nor exchange are copies of one another."""
+    """After how many ranks the shards repeat. Ranks that neither add to one sum nor exchange are copies."""
     groups = [exchange.group for exchange in (*branch.exchanges, branch.fetch) if exchange]
     return lcm(branch.leaves.addends, *(group.size * group.stride for group in groups))
 
 
-def _holding(counter: CountingLoader) -> Holding:
-    sizes = counter.vector_bytes, counter.cache_bytes_per_token, counter.recurrence_bytes
-    return Holding(tuple(counter.stacks), tuple(counter.readings), tuple(counter.rings), *sizes)
-
-
-def _added(before: Holding, after: Holding) -> Holding:
-    return _difference(after, before, lambda items, earlier: items[len(earlier) :])
-
-
-def _without(whole: Holding, part: Holding) -> Holding:
-    def rest(items: tuple[Any, ...], removed: tuple[Any, ...]) -> tuple[Any, ...]:
-        left = list(items)
-        for item in removed:
-            left.remove(item)
-        return tuple(left)
-
-    return _difference(whole, part, rest)
-
-
-def _difference(a: Holding, b: Holding, less: Callable[[Any, Any], Any]) -> Holding:
-    return Holding(
-        less(a.stacks, b.stacks),
-        less(a.readings, b.readings),
-        less(a.rings, b.rings),
-        a.vector_bytes - b.vector_bytes,
-        a.cache_bytes_per_token - b.cache_bytes_per_token,
-        a.recurrence_bytes - b.recurrence_bytes,
+def _added_since(before: ShardContents, after: ShardContents) -> ShardContents:
+    """What one counter has counted between two moments."""
+    return ShardContents(
+        after.stacks[len(before.stacks) :],
+        after.cache_reads[len(before.cache_reads) :],
+        after.rings[len(before.rings) :],
+        after.vector_bytes - before.vector_bytes,
+        after.cache_bytes_per_token - before.cache_bytes_per_token,
+        after.recurrence_bytes - before.recurrence_bytes,
     )
+
+
+def _without(items: tuple[T, ...], removed: tuple[T, ...]) -> tuple[T, ...]:
+    remaining = list(items)
+    for item in removed:
+        remaining.remove(item)
+    return tuple(remaining)

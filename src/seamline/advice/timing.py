@@ -8,20 +8,21 @@ of a branch sets its time.
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
-from math import hypot, log, sqrt
+from math import hypot, inf, log, sqrt
 
+from seamline.advice.collectives import collective_seconds
 from seamline.advice.hardware import Hardware
-from seamline.advice.links import collective_seconds
-from seamline.advice.load import Load, RowCounts
-from seamline.advice.plan_cost import Move, PlanCost, StageCost
-from seamline.advice.shard_sizes import Holding
-from seamline.loading.counting import Reading, Stack
+from seamline.advice.plan_cost import PlanCost, RowExchange, StageCost
+from seamline.advice.shard_sizes import ShardContents
+from seamline.advice.step_load import StepLoad
+from seamline.loading.counting import CacheRead, MatrixStack
 from seamline.planning.declarations import Branch, Collective
+from seamline.planning.layout import Layout
 
 STATE_FLOPS_PER_BYTE = 1.5  # a recurrence decays, updates and reads each float32 of its state
 
 
-class Bound(StrEnum):
+class Bottleneck(StrEnum):
     WEIGHTS = "reading weights"
     CACHE = "reading the cache"
     ACTIVATIONS = "moving activations"
@@ -31,13 +32,13 @@ class Bound(StrEnum):
     BUBBLES = "pipeline bubbles"
 
 
-Seconds = defaultdict[tuple[str, Bound], float]
-"""By the branch or the collective that takes them, and by what holds it back."""
+Breakdown = defaultdict[tuple[str, Bottleneck], float]
+"""Seconds, by the branch or the collective that takes them, and by what holds it back."""
 
 
 @dataclass(frozen=True)
 class StepTime:
-    seconds: Seconds
+    seconds: Breakdown
     slowest_part: float  # a full pipeline finishes a step so often
 
     @property
@@ -45,64 +46,66 @@ class StepTime:
         return sum(self.seconds.values())
 
 
-def step_time(plan_cost: PlanCost, load: Load, hardware: Hardware) -> StepTime:
-    step, layout = _Step(plan_cost, load, hardware), plan_cost.layout
-    seconds: Seconds = defaultdict(float)
-    parts, fetching = [0.0] * layout.pp_size, [0.0] * layout.pp_size
+def step_time(plan_cost: PlanCost, load: StepLoad, hardware: Hardware) -> StepTime:
+    layout, parts = plan_cost.layout, plan_cost.plan.parts
+    timer = _StageTimer(layout, load, hardware)
+    seconds: Breakdown = defaultdict(float)
+    busy_per_part = [0.0] * layout.pp_size
+    fetching_per_part = [0.0] * layout.pp_size
     for stage_cost in plan_cost.stage_costs[load.batch(layout)]:
-        own = step.stage(stage_cost)
-        for key, value in own.items():
+        one_stage = timer.time_stage(stage_cost)
+        for key, value in one_stage.items():
             seconds[key] += value * len(stage_cost.stages)
-        total, fetch = sum(own.values()), step.fetches(stage_cost)
-        for part, count in Counter(map(plan_cost.parts.__getitem__, stage_cost.stages)).items():
-            parts[part] += count * total
-            fetching[part] += count * fetch
+        busy = sum(one_stage.values())
+        fetching = timer.time_fetches(stage_cost)
+        for part, count in Counter(parts[index] for index in stage_cost.stages).items():
+            busy_per_part[part] += count * busy
+            fetching_per_part[part] += count * fetching
 
-    # Weights are fetched while earlier layers run, unless the cores that would run them do the copying.
-    waits = [fetch if hardware.shared else max(0.0, fetch - busy) for fetch, busy in zip(fetching, parts, strict=True)]
-    if any(waits):
-        seconds["fetch", Bound.COLLECTIVES] += sum(waits)
-    host = (hardware.step_us + hardware.request_us * (load.decodes + load.prompts)) * 1e-6
-    seconds["host", Bound.OVERHEAD] += host
-    return StepTime(seconds, max(host, *map(sum, zip(parts, waits, strict=True))))
+    host_seconds = (hardware.step_us + hardware.request_us * (load.decodes + load.prompts)) * 1e-6
+    slowest_part = host_seconds
+    for busy, fetching in zip(busy_per_part, fetching_per_part, strict=True):
+        # Weights are fetched while earlier layers run, unless the cores that would run them do the copying.
+        waiting = fetching if hardware.shared else max(0.0, fetching - busy)
+        if waiting:
+            seconds["fetch", Bottleneck.COLLECTIVES] += waiting
+        slowest_part = max(slowest_part, busy + waiting)
+    seconds["host", Bottleneck.OVERHEAD] += host_seconds
+    return StepTime(seconds, slowest_part)
 
 
-class _Step:
-    def __init__(self, plan_cost: PlanCost, load: Load, hardware: Hardware) -> None:
-        self._layout = layout = plan_cost.layout
-        self._load, self._hardware = load, hardware
-        self._rows = RowCounts(layout, load, layout.lanes)
+class _StageTimer:
+    """Times the stages of one step. Each `_add` method adds a kernel's time to `seconds`, under `name`."""
+
+    def __init__(self, layout: Layout, load: StepLoad, hardware: Hardware) -> None:
+        self._layout = layout
+        self._load = load
+        self._hardware = hardware
         self._bandwidth = hardware.bytes_per_second(layout.ranks)
 
-    def stage(self, stage_cost: StageCost) -> Seconds:
+    def time_stage(self, stage_cost: StageCost) -> Breakdown:
         """Over all lanes."""
         stage, layout = stage_cost.declaration, self._layout
-        seconds: Seconds = defaultdict(float)
+        seconds: Breakdown = defaultdict(float)
         if stage.reads:
-            rows = self._rows.on(layout.residual_span(self._load.batch(layout)))
+            rows = self._rows_on(layout.residual_span(self._load.batch(layout)))
             # The residual is read and written, an output is read, and an input written.
-            moved = (
-                2 * rows * ((stage.residual or stage.reads).width + stage.reads.width) * self._hardware.activation_bytes
-            )
-            self._kernel(seconds, "residual", 0, moved, Bound.ACTIVATIONS)
+            residual = stage.residual or stage.reads
+            moved_bytes = 2 * rows * (residual.width + stage.reads.width) * self._hardware.activation_bytes
+            self._add_kernel(seconds, "residual", 0, moved_bytes, Bottleneck.ACTIVATIONS)
             for stack in stage_cost.kind.rules.stacks:
-                self._multiply(seconds, "residual", stack, rows)
+                self._add_dense(seconds, "residual", stack, rows)
         for branch, shards in zip(stage.branches, stage_cost.shards, strict=True):
-            rows = self._rows.on(branch.takes or branch.leaves.span, stage.selects)
-            each = (self._branch(branch, holding, rows, stage.selects) for holding in shards.distinct)
-            seconds.update(max(each, key=lambda shard: sum(shard.values())))
+            per_shard = [self._time_shard(branch, contents, stage.selects) for contents in shards.distinct]
+            slowest = max(per_shard, key=lambda breakdown: sum(breakdown.values()))
+            seconds.update(slowest)
 
-        exchanges = [(move.exchange.collective.value, self._move(move)) for move in stage_cost.moves]
-        exchanging, computing = sum(spent for _, spent in exchanges), sum(seconds.values())
-        overlaps = layout.lanes > 1 and exchanging and not self._hardware.shared
-        exposed = max(0.0, 1 - computing / exchanging) if overlaps else 1
-        for name, spent in exchanges:
-            seconds[name, Bound.COLLECTIVES] += exposed * spent
+        self._add_exchanges(seconds, stage_cost)
         for key in seconds:
             seconds[key] *= layout.lanes
         return seconds
 
-    def fetches(self, stage_cost: StageCost) -> float:
+    def time_fetches(self, stage_cost: StageCost) -> float:
         total = 0.0
         for fetch in stage_cost.fetches:
             exchange = fetch.exchange
@@ -110,76 +113,111 @@ class _Step:
             total += collective_seconds(exchange.collective, exchange.group, size, self._layout, self._hardware)
         return total * self._layout.lanes
 
-    def _branch(self, branch: Branch, holding: Holding, rows: float, selected: bool) -> Seconds:
-        seconds: Seconds = defaultdict(float)
+    def _time_shard(self, branch: Branch, contents: ShardContents, selected: bool) -> Breakdown:
+        seconds: Breakdown = defaultdict(float)
+        rows = self._rows_on(branch.takes or branch.leaves.span, selected)
         if branch.takes is None:  # it looks its rows up
-            self._kernel(seconds, branch.name, 0, rows * branch.wire.bytes, Bound.ACTIVATIONS)
+            self._add_kernel(seconds, branch.name, 0, rows * branch.wire.bytes, Bottleneck.ACTIVATIONS)
             return seconds
 
-        dispatch = next((each.group for each in branch.exchanges if each.collective is Collective.ALL_TO_ALL), None)
-        routed = self._rows.on(branch.takes * dispatch.size, selected) if dispatch else rows
-        fetched = branch.fetch.group.size if branch.fetch else 1
-        for stack in holding.stacks:
+        routed_rows = rows
+        for exchange in branch.exchanges:
+            if exchange.collective is Collective.ALL_TO_ALL:  # experts then meet the rows of the whole group
+                routed_rows = self._rows_on(branch.takes * exchange.group.size, selected)
+                break
+        fetching_ranks = branch.fetch.group.size if branch.fetch else 1
+        for stack in contents.stacks:
             if stack.choice:
-                self._apply_experts(seconds, branch.name, stack, stack.members * fetched, routed)
+                self._add_experts(seconds, branch.name, stack, stack.members * fetching_ranks, routed_rows)
             else:
-                self._multiply(seconds, branch.name, stack, rows)
+                self._add_dense(seconds, branch.name, stack, rows)
 
         load = self._load
-        share = rows / (load.decodes + load.prefill_rows)  # of its DP group's rows
-        for reading in holding.readings:
-            self._attend(seconds, branch.name, reading, share)
-        if state := holding.recurrence_bytes:
-            moved = 2 * state * share * (load.decodes + load.prompts)
-            self._kernel(seconds, branch.name, STATE_FLOPS_PER_BYTE * state * rows, moved, Bound.CACHE, "float32")
+        share_of_group = rows / (load.decodes + load.prefill_rows)
+        for cache_read in contents.cache_reads:
+            self._add_attention(seconds, branch.name, cache_read, share_of_group)
+        if contents.recurrence_bytes:
+            flops = STATE_FLOPS_PER_BYTE * contents.recurrence_bytes * rows
+            moved_bytes = 2 * contents.recurrence_bytes * share_of_group * (load.decodes + load.prompts)
+            self._add_kernel(seconds, branch.name, flops, moved_bytes, Bottleneck.CACHE, "float32")
         return seconds
 
-    def _multiply(self, seconds: Seconds, name: str, stack: Stack, rows: float) -> None:
-        self._matmul(seconds, name, stack, stack.members, rows * stack.members)
+    def _add_exchanges(self, seconds: Breakdown, stage_cost: StageCost) -> None:
+        """With two lanes, one computes while the other exchanges, so only the rest of the exchanges' time counts."""
+        times = [self._time_exchange(row_exchange) for row_exchange in stage_cost.row_exchanges]
+        exchanging = sum(times)
+        exposed_share = 1.0
+        if self._layout.lanes > 1 and exchanging and not self._hardware.shared:
+            exposed_share = max(0.0, 1 - sum(seconds.values()) / exchanging)
+        for row_exchange, time in zip(stage_cost.row_exchanges, times, strict=True):
+            seconds[row_exchange.exchange.collective.value, Bottleneck.COLLECTIVES] += exposed_share * time
 
-    def _apply_experts(self, seconds: Seconds, name: str, stack: Stack, held: int, rows: float) -> None:
+    def _time_exchange(self, row_exchange: RowExchange) -> float:
+        exchange, span = row_exchange.exchange, row_exchange.span
+        if exchange.collective is Collective.ALL_GATHER:  # its size is that of its result
+            span *= exchange.group.size
+        wire = exchange.wire
+        row_bytes = wire.width * self._hardware.activation_bytes if wire.dtype == "float32" else wire.bytes
+        size = self._rows_on(span, row_exchange.selected) * row_exchange.copies * row_bytes
+        return collective_seconds(exchange.collective, exchange.group, size, self._layout, self._hardware)
+
+    def _add_dense(self, seconds: Breakdown, name: str, stack: MatrixStack, rows: float) -> None:
+        """Every row meets every matrix of the stack."""
+        self._add_matmul(seconds, name, stack, stack.members, rows * stack.members)
+
+    def _add_experts(self, seconds: Breakdown, name: str, stack: MatrixStack, local_experts: int, rows: float) -> None:
         """Rows choose at random, and the step waits for the unluckiest of the ranks that hold different experts."""
         assert stack.choice
-        k, experts = stack.choice
-        if not (held := min(held, experts)):
+        top_k, experts = stack.choice
+        local_experts = min(local_experts, experts)
+        if not local_experts:
             return
         # The largest of n normal draws lies about sqrt(2 log n) deviations above their mean.
-        deviations = self._hardware.imbalance * sqrt(2 * log(experts / held))
-        chance, pairs = 1 - (1 - k / experts) ** rows, rows * k * held / experts
-        used = min(held, held * chance + deviations * sqrt(held * chance * (1 - chance)))
-        self._matmul(seconds, name, stack, used, min(rows * k, pairs + deviations * sqrt(pairs)))
-        seconds[name, Bound.OVERHEAD] += self._hardware.kernel_us * 1e-6  # routing and grouping, or the final sum
+        deviations = self._hardware.imbalance * sqrt(2 * log(experts / local_experts))
 
-    def _matmul(self, seconds: Seconds, name: str, stack: Stack, matrices: float, products: float) -> None:
+        chance_of_use = 1 - (1 - top_k / experts) ** rows
+        mean_used = local_experts * chance_of_use
+        used = min(local_experts, mean_used + deviations * sqrt(mean_used * (1 - chance_of_use)))
+        mean_products = rows * top_k * local_experts / experts
+        products = min(rows * top_k, mean_products + deviations * sqrt(mean_products))
+
+        self._add_matmul(seconds, name, stack, used, products)
+        seconds[name, Bottleneck.OVERHEAD] += self._hardware.kernel_us * 1e-6  # routing and grouping, or the final sum
+
+    def _add_matmul(self, seconds: Breakdown, name: str, stack: MatrixStack, matrices: float, products: float) -> None:
         """So many of a stack's matrices are read, for so many products of a row and a matrix."""
-        weights = stack.bytes * matrices / stack.members if stack.members else 0
-        activations = products * (stack.inputs + stack.outputs) * self._hardware.activation_bytes
-        bound = Bound.WEIGHTS if weights >= activations else Bound.ACTIVATIONS
+        weight_bytes = stack.bytes * matrices / stack.members if stack.members else 0
+        activation_bytes = products * (stack.inputs + stack.outputs) * self._hardware.activation_bytes
+        traffic = Bottleneck.WEIGHTS if weight_bytes >= activation_bytes else Bottleneck.ACTIVATIONS
         flops = 2 * products * stack.inputs * stack.outputs
-        self._kernel(seconds, name, flops, weights + activations, bound, stack.format)
+        self._add_kernel(seconds, name, flops, weight_bytes + activation_bytes, traffic, stack.format)
 
-    def _attend(self, seconds: Seconds, name: str, reading: Reading, share: float) -> None:
+    def _add_attention(self, seconds: Breakdown, name: str, cache_read: CacheRead, share: float) -> None:
         """A decode reads all its keys for one row. A prefill's rows share them, and see half the prompt on average."""
-        load, cache = self._load, reading.cache
-        reach, prompt = reading.reach or float("inf"), load.prompt_tokens
+        load, cache = self._load, cache_read.cache
+        reach = cache_read.reach or inf
         decode_keys = load.decodes * min(load.context, reach)
-        seen = min(prompt, reach)
-        prefill_keys = load.prefill_rows * seen * (1 - seen / (2 * prompt))
-        flops = 2 * reading.heads * (cache.key_width + cache.value_width) * (decode_keys + prefill_keys)
-        moved = (decode_keys + load.prefill_rows) * cache.bytes_per_token
-        self._kernel(seconds, name, share * flops, share * moved, Bound.CACHE, cache.format)
+        longest = min(load.prompt_tokens, reach)
+        prefill_keys = load.prefill_rows * longest * (1 - longest / (2 * load.prompt_tokens))
+        flops = 2 * cache_read.heads * (cache.key_width + cache.value_width) * (decode_keys + prefill_keys)
+        moved_bytes = (decode_keys + load.prefill_rows) * cache.bytes_per_token
+        self._add_kernel(seconds, name, share * flops, share * moved_bytes, Bottleneck.CACHE, cache.format)
 
-    def _kernel(
-        self, seconds: Seconds, name: str, flops: float, moved: float, bound: Bound, format: str = "bfloat16"
+    def _add_kernel(
+        self,
+        seconds: Breakdown,
+        name: str,
+        flops: float,
+        moved_bytes: float,
+        traffic: Bottleneck,
+        format: str = "bfloat16",
     ) -> None:
-        arithmetic, memory = flops / self._hardware.flops(format, self._layout.ranks), moved / self._bandwidth
-        seconds[name, Bound.ARITHMETIC if arithmetic > memory else bound] += hypot(arithmetic, memory)
-        seconds[name, Bound.OVERHEAD] += self._hardware.kernel_us * 1e-6
+        """`traffic` says what most of the moved bytes are."""
+        arithmetic_seconds = flops / self._hardware.flops(format, self._layout.ranks)
+        memory_seconds = moved_bytes / self._bandwidth
+        bottleneck = Bottleneck.ARITHMETIC if arithmetic_seconds > memory_seconds else traffic
+        seconds[name, bottleneck] += hypot(arithmetic_seconds, memory_seconds)
+        seconds[name, Bottleneck.OVERHEAD] += self._hardware.kernel_us * 1e-6
 
-    def _move(self, move: Move) -> float:
-        exchange = move.exchange
-        span = move.span * exchange.group.size if exchange.collective is Collective.ALL_GATHER else move.span
-        wire = exchange.wire
-        row = wire.width * self._hardware.activation_bytes if wire.dtype == "float32" else wire.bytes
-        size = self._rows.on(span, move.selected) * move.copies * row
-        return collective_seconds(exchange.collective, exchange.group, size, self._layout, self._hardware)
+    def _rows_on(self, span: int, selected: bool = False) -> float:
+        return self._load.rows_on(span, self._layout, selected)

@@ -7,8 +7,8 @@ its home is. A step then takes a few multiplications, however many ranks and lay
 from collections import Counter
 from dataclasses import dataclass, field
 
-from seamline.advice.plan_cost import Move, PlanCost, cost_plan
-from seamline.advice.shard_sizes import Holding, ShardSizes
+from seamline.advice.plan_cost import PlanCost, RowExchange, cost_plan
+from seamline.advice.shard_sizes import ShardContents, ShardSizes
 from seamline.blocks.decoder import Decoder
 from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.homes import batch_of
@@ -54,7 +54,7 @@ def _rates(cost_plan: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
     rates, layout = _Rates(), cost_plan.layout
     for stage_cost in cost_plan.stage_costs[batch]:
         count = len(stages.intersection(stage_cost.stages))
-        for move in stage_cost.moves:
+        for move in stage_cost.row_exchanges:
             sizes = rates.per_draw if move.selected else rates.per_row
             sizes[move.exchange.collective] += count * _bytes_per_row(move)
         for fetch in stage_cost.fetches:
@@ -63,7 +63,7 @@ def _rates(cost_plan: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
     return rates
 
 
-def _bytes_per_row(move: Move) -> int:
+def _bytes_per_row(move: RowExchange) -> int:
     """Over all the ranks that hold the row."""
     wire = move.exchange.wire
     widths = move.exchange.widths or (wire.width,)
@@ -71,7 +71,7 @@ def _bytes_per_row(move: Move) -> int:
     return round(move.copies * columns * ITEM_BYTES[wire.dtype])
 
 
-def _packed_bytes(holding: Holding) -> int:
+def _packed_bytes(holding: ShardContents) -> int:
     """Experts travel as the compiled kernels have packed them, padding included."""
     try:
         from seamline import _native

@@ -1,4 +1,4 @@
-"""Advice for people to read: as plain data, which is its JSON, and as text."""
+"""Advice as plain data and as text. The data is `advise --json`, so the names of its fields are public."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,18 +8,19 @@ from math import ceil
 from seamline.advice.budget import CACHE_SHARE
 from seamline.advice.command_line import flags_of, plan_flags
 from seamline.advice.hardware import Hardware
-from seamline.advice.serving import Estimate, Workload
+from seamline.advice.serving import Estimate
+from seamline.advice.workload import Workload
 from seamline.cli.wording import duration, plural, size
 from seamline.engine.preparation.advising import SearchSpec
 from seamline.engine.settings import Settings
 
-SHOWN = 5
-FIRST_HOST = "HOST0:29500"  # stands for an address that only the user knows
-LEAST_SHARE_SHOWN = 0.1
+NUM_SHOWN = 5  # of the best layouts
+PLACEHOLDER_ADDRESS = "HOST0:29500"  # stands for one that only the user knows
+MIN_SHARE_SHOWN = 0.1  # of a request's time, for a bottleneck to be named
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayoutAdvice:
     flags: list[str]
     launch: str | None  # None if the engine cannot run what was costed, and a note then says why
     ranks: int
@@ -30,8 +31,8 @@ class Choice:
     bytes_per_rank: int  # of the fullest, at its peak
     running: int  # requests in one replica
     queued: int
-    bound: str
-    time_shares: dict[str, float]  # the largest first
+    bound: str  # the main bottleneck
+    time_shares: dict[str, float]  # of each bottleneck, the largest first
 
 
 @dataclass(frozen=True)
@@ -41,76 +42,91 @@ class Advice:
     workload: Workload
     kv_bytes_per_token: int  # of the whole model, held once
     weight_bytes: int  # likewise
-    layouts: list[Choice]
-    trade_off: list[Choice]  # the best layout at each concurrency
+    layouts: list[LayoutAdvice]
+    trade_off: list[LayoutAdvice]  # the best layout at each concurrency
     notes: list[str]
 
 
 def advice_on(spec: SearchSpec, ranked: Sequence[Estimate], trade_off: Mapping[int, Estimate]) -> Advice:
-    question = spec.question
+    problem, best = spec.question, ranked[0]
+    notes = [*problem.shard_sizes.decoder.idle_flags(best.layout, problem.numerics), *spec.notes]
+    hosts = _num_hosts(spec, best)
+    if spec.runnable and hosts > 1:
+        notes.append(
+            f"Run the command on each of the {hosts} hosts, with the first one's address in --dist-init-addr, "
+            "a --node-rank of its own, and the same SEAMLINE_CLUSTER_KEY."
+        )
     return Advice(
-        spec.settings.model_path,
-        question.hardware,
-        question.workload,
-        question.shard_sizes.cache_bytes_per_token,
-        question.shard_sizes.weight_bytes,
-        [_choice(estimate, question.workload.concurrency, spec) for estimate in ranked],
-        [_choice(estimate, concurrency, spec) for concurrency, estimate in trade_off.items()],
-        [
-            *question.shard_sizes.decoder.idle_flags(ranked[0].layout, question.numerics),
-            *spec.notes,
-            *_host_notes(spec, ranked[0]),
-        ],
+        model=spec.settings.model_path,
+        hardware=problem.hardware,
+        workload=problem.workload,
+        kv_bytes_per_token=problem.shard_sizes.cache_bytes_per_token,
+        weight_bytes=problem.shard_sizes.weight_bytes,
+        layouts=[_layout_advice(spec, estimate, problem.workload.concurrency) for estimate in ranked],
+        trade_off=[_layout_advice(spec, estimate, concurrency) for concurrency, estimate in trade_off.items()],
+        notes=notes,
     )
 
 
-def _choice(estimate: Estimate, concurrency: int, spec: SearchSpec) -> Choice:
-    layout, capacity = estimate.layout, estimate.capacity
-    one_rank = [] if layout.tp_size > 1 else ["--tp-size", "1"]
-    flags = one_rank + plan_flags(layout, spec.question.numerics)
-    launch_flags = one_rank + flags_of(layout) + flags_of(spec.settings.locations)
-    launch_flags += flags_of(_as_costed(estimate, spec))
-    command = ["seamline", "serve", spec.settings.model_path, *launch_flags]
-    shares = {bound.value: share for bound, share in estimate.shares}
-    return Choice(
-        flags,
-        shlex.join(command) if spec.runnable else None,
-        layout.ranks,
-        concurrency,
-        estimate.ttft_ms,
-        estimate.tpot_ms,
-        estimate.tokens_per_second,
-        max(capacity.bytes_per_rank),
-        capacity.running,
-        estimate.queued,
-        "memory for the cache" if estimate.queued else next(iter(shares)),
-        shares,
+def _layout_advice(spec: SearchSpec, estimate: Estimate, concurrency: int) -> LayoutAdvice:
+    layout = estimate.layout
+    explicit_tp = ["--tp-size", "1"] if layout.tp_size == 1 else []  # so that no layout is left without a flag
+    command = ["seamline", "serve", spec.settings.model_path, *explicit_tp, *flags_of(layout)]
+    command += flags_of(spec.settings.locations)
+    command += flags_of(_settings_as_costed(spec, estimate))
+    time_shares = {bottleneck.value: share for bottleneck, share in estimate.time_shares}
+    return LayoutAdvice(
+        flags=explicit_tp + plan_flags(layout, spec.question.numerics),
+        launch=shlex.join(command) if spec.runnable else None,
+        ranks=layout.ranks,
+        concurrency=concurrency,
+        ttft_ms=estimate.ttft_ms,
+        tpot_ms=estimate.tpot_ms,
+        tokens_per_second=estimate.tokens_per_second,
+        bytes_per_rank=max(estimate.capacity.peak_bytes),
+        running=estimate.capacity.running,
+        queued=estimate.queued,
+        bound="memory for the cache" if estimate.queued else next(iter(time_shares)),
+        time_shares=time_shares,
     )
 
 
-def _as_costed(estimate: Estimate, spec: SearchSpec) -> Settings:
+def _settings_as_costed(spec: SearchSpec, estimate: Estimate) -> Settings:
     """The given flags, and all else that the estimate assumes."""
     given, capacity = spec.settings, estimate.capacity
-    running = max(given.max_running_requests, capacity.group_running)
-    assumed = replace(given, chunked_prefill_size=capacity.group_rows, max_running_requests=running, auto_layout=False)
-    if capacity.group_running > CACHE_SHARE * capacity.most_running and not given.max_total_tokens:
-        assumed = replace(assumed, max_total_tokens=capacity.group_running * spec.question.workload.cached_tokens)
-    if (hosts := _hosts(spec, estimate)) > 1:
-        assumed = replace(assumed, nnodes=hosts, dist_init_addr=given.dist_init_addr or FIRST_HOST)
-    return assumed
+    settings = replace(
+        given,
+        chunked_prefill_size=capacity.group_rows,
+        max_running_requests=max(given.max_running_requests, capacity.group_running),
+        auto_layout=False,
+    )
+    outgrows_default_cache = capacity.group_running > CACHE_SHARE * capacity.max_group_running
+    if outgrows_default_cache and not given.max_total_tokens:
+        settings = replace(settings, max_total_tokens=capacity.group_running * spec.question.workload.cached_tokens)
+    hosts = _num_hosts(spec, estimate)
+    if hosts > 1:
+        settings = replace(settings, nnodes=hosts, dist_init_addr=given.dist_init_addr or PLACEHOLDER_ADDRESS)
+    return settings
 
 
-def _hosts(spec: SearchSpec, estimate: Estimate) -> int:
+def _num_hosts(spec: SearchSpec, estimate: Estimate) -> int:
     return ceil(estimate.layout.ranks / spec.question.hardware.devices_per_host)
 
 
-def _host_notes(spec: SearchSpec, estimate: Estimate) -> list[str]:
-    if not spec.runnable or (hosts := _hosts(spec, estimate)) == 1:
-        return []
-    return [
-        f"Run the command on each of the {hosts} hosts, with the first one's address in --dist-init-addr, "
-        "a --node-rank of its own, and the same SEAMLINE_CLUSTER_KEY."
-    ]
+def as_text(advice: Advice) -> str:
+    lines = [f"{advice.model} on {advice.hardware.name}", headline(advice)]
+    for place, layout in enumerate(advice.layouts[:NUM_SHOWN], 1):
+        lines += [
+            "",
+            f"{place}. {layout.launch or shlex.join(layout.flags)}",
+            f"   {duration(layout.ttft_ms)} to the first token, {duration(layout.tpot_ms)} a token, "
+            f"{layout.tokens_per_second:,.0f} tokens/s, {size(layout.bytes_per_rank)} a rank",
+            f"   Bound by {describe_bottlenecks(layout)}",
+        ]
+    lines += ["", "Latency against throughput: the best layout at each concurrency", *_table(advice.trade_off)]
+    if advice.notes:
+        lines += ["", "Notes", *(f"  {note}" for note in advice.notes)]
+    return "\n".join(lines)
 
 
 def headline(advice: Advice) -> str:
@@ -122,30 +138,15 @@ def headline(advice: Advice) -> str:
     )
 
 
-def bounds(choice: Choice) -> str:
-    shares = (f"{name} {share:.0%}" for name, share in choice.time_shares.items() if share >= LEAST_SHARE_SHOWN)
-    queue = f"; {choice.running:,} requests run in a replica and {choice.queued:,} queue" if choice.queued else ""
-    return ", ".join(shares) + queue
+def describe_bottlenecks(layout: LayoutAdvice) -> str:
+    text = ", ".join(f"{name} {share:.0%}" for name, share in layout.time_shares.items() if share >= MIN_SHARE_SHOWN)
+    if layout.queued:
+        text += f"; {layout.running:,} requests run in a replica and {layout.queued:,} queue"
+    return text
 
 
-def as_text(advice: Advice) -> str:
-    lines = [f"{advice.model} on {advice.hardware.name}", headline(advice)]
-    for place, choice in enumerate(advice.layouts[:SHOWN], 1):
-        lines += [
-            "",
-            f"{place}. {choice.launch or shlex.join(choice.flags)}",
-            f"   {duration(choice.ttft_ms)} to the first token, {duration(choice.tpot_ms)} a token, "
-            f"{choice.tokens_per_second:,.0f} tokens/s, {size(choice.bytes_per_rank)} a rank",
-            f"   Bound by {bounds(choice)}",
-        ]
-    lines += ["", "Latency against throughput: the best layout at each concurrency", *_table(advice.trade_off)]
-    if advice.notes:
-        lines += ["", "Notes", *(f"  {note}" for note in advice.notes)]
-    return "\n".join(lines)
-
-
-def _table(choices: Sequence[Choice]) -> Iterator[str]:
+def _table(layouts: Sequence[LayoutAdvice]) -> Iterator[str]:
     yield f"{'requests':>10}{'first token':>13}{'a token':>10}{'tokens/s':>10}  layout"
-    for each in choices:
-        times = f"{duration(each.ttft_ms):>13}{duration(each.tpot_ms):>10}"
-        yield f"{each.concurrency:>10,}{times}{each.tokens_per_second:>10,.0f}  {' '.join(each.flags)}"
+    for layout in layouts:
+        times = f"{duration(layout.ttft_ms):>13}{duration(layout.tpot_ms):>10}"
+        yield f"{layout.concurrency:>10,}{times}{layout.tokens_per_second:>10,.0f}  {' '.join(layout.flags)}"

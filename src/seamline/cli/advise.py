@@ -7,31 +7,60 @@ from dataclasses import asdict
 from seamline.advice.hardware import MOST_ADVISED_RANKS
 from seamline.advice.search import Search
 from seamline.cli.advice_report import advice_on, as_text
-from seamline.cli.costing import STORED_ONLY, add_costing_arguments, search_spec_from, write_page
+from seamline.cli.costing import COSTED_ONLY_FORMATS, add_costing_arguments, search_spec_from, write_page
+from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments
 from seamline.cli.pages.advice import advice_page
-from seamline.engine.preparation.advising import on_its_device
-from seamline.errors import InputError
-from seamline.flags import one_of
+from seamline.engine.preparation.advising import with_device_of_hardware
+from seamline.values import Integer, one_of
+
+EXAMPLES = """
+# The best layouts on eight H200s, for 128 clients with long prompts
+seamline advise deepseek-ai/DeepSeek-V3 --hardware h200 --ranks 8 --input-len 4096 --concurrency 128
+
+# The best on this machine's CPU
+seamline advise HuggingFaceTB/SmolLM2-135M-Instruct --hardware local
+
+# A layout flag pins that choice, and leaves the others to the search
+seamline advise Qwen/Qwen3-235B-A22B --ranks 16 --ep-size 8 --html advice.html
+"""
+COMMON_FLAGS = (
+    "--hardware",
+    "--ranks",
+    "--input-len",
+    "--output-len",
+    "--concurrency",
+    "--quantization",
+    "--html",
+    "--json",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = "Default: what the layout flags ask for, or else one host; for local, any number that divides the cores."
-    parser.add_argument("--ranks", type=int, metavar="N", help=f"How many devices to use. {default}")
-    add_costing_arguments(parser, html="Also plot the candidates.")
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="How many devices to use. "
+        "Default: what the layout flags ask for, or else one host; for local, any number that divides the cores.",
+    )
+    add_costing_arguments(parser, "Also plot the candidates.")
     add_engine_arguments(parser)
     quantization = parser._option_string_actions["--quantization"]
-    quantization.choices = (*(quantization.choices or ()), *STORED_ONLY)
-    quantization.help = f"{quantization.help} With {one_of(STORED_ONLY)}, cost a checkpoint that is stored so."
+    quantization.choices = (*(quantization.choices or ()), *COSTED_ONLY_FORMATS)
+    quantization.help = f"{quantization.help} With {one_of(COSTED_ONLY_FORMATS)}, cost a checkpoint that is stored so."
+    list_first(parser, COMMON_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.ranks is not None and not 1 <= args.ranks <= MOST_ADVISED_RANKS:
-        raise InputError(f"--ranks cannot be {args.ranks}. Use a whole number from 1 to {MOST_ADVISED_RANKS}.")
-    spec = on_its_device(search_spec_from(args))
+    if args.ranks is not None:
+        Integer(1, MOST_ADVISED_RANKS).check("--ranks", args.ranks)
+    spec = with_device_of_hardware(search_spec_from(args))
     search = Search(spec.question)
     ranked = search.ranked([args.ranks] if args.ranks else spec.rank_counts)
-    advice = advice_on(spec, ranked, search.trade_off([estimate.layout for estimate in ranked]))
+    trade_off = search.trade_off([estimate.layout for estimate in ranked])
+    advice = advice_on(spec, ranked, trade_off)
     if args.html:
         write_page(args.html, advice_page(advice))
     print(json.dumps(asdict(advice)) if args.json else as_text(advice))

@@ -10,6 +10,7 @@ from rich.progress import track
 
 from seamline.advice.command_line import plan_flags
 from seamline.cli.costing import layout_from
+from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
 from seamline.engine.preparation.model_files import read_config
@@ -17,46 +18,63 @@ from seamline.errors import InputError
 from seamline.models.registry import describe
 from seamline.planning.layout import MOST_RANKS
 from seamline.planning.sweep import Setup, Tally, all_layouts, prove_all
+from seamline.values import Integer
 
 DEFAULT_MAX_RANKS = 16
-MOST_FAILURES_SHOWN = 10
+MAX_FAILURES_SHOWN = 10
+
+EXAMPLES = """
+# Prove one layout
+seamline check deepseek-ai/DeepSeek-V3 --tp-size 8 --attn-dp-size 2 --ep-size 8
+
+# Prove every layout of up to four ranks
+seamline check Qwen/Qwen3-30B-A3B --all-layouts --max-ranks 4
+"""
+COMMON_FLAGS = ("--tp-size", "--attn-dp-size", "--ep-size", "--pp-size", "--all-layouts", "--max-ranks", "--json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_arguments(parser)
-    hide_flags(parser, "--auto-layout")
-    sweep = parser.add_argument_group("sweep")
-    sweep.add_argument("--all-layouts", action="store_true", help="Prove every split, with the other flags pairwise.")
-    sweep.add_argument(
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
+    parser.add_argument("--all-layouts", action="store_true", help="Prove every split, with the other flags pairwise.")
+    parser.add_argument(
         "--max-ranks", type=int, metavar="N", help=f"How far --all-layouts goes. Default: {DEFAULT_MAX_RANKS}."
     )
+    add_engine_arguments(parser)
+    hide_flags(parser, "--auto-layout")
+    list_first(parser, COMMON_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    layouts = _layouts(args, Setup(layout_from(args), settings.numerics))
+    setups = _setups_to_prove(args, Setup(layout_from(args), settings.numerics))
     config = read_config(settings)
     decoder = describe(config)
-    notes = [*decoder.idle_flags(settings.layout, settings.numerics), *filter(None, [config.unloadable])]
+
+    notes = list(decoder.idle_flags(settings.layout, settings.numerics))
+    if config.unloadable:
+        notes.append(config.unloadable)
     if settings.speculative_algorithm not in (None, "NGRAM"):
         notes.append("The draft's plan is left out. The engine proves it when it starts.")
-    tally = prove_all(decoder.plan, layouts)
-    print(json.dumps(_as_json(tally, notes)) if args.json else "\n".join([*notes, *_as_text(tally)]))
+
+    tally = prove_all(decoder.plan, setups)
+    print(json.dumps(_as_json(tally, notes)) if args.json else _as_text(tally, notes))
     return 1 if tally.failures else 0
 
 
-def _layouts(args: argparse.Namespace, given: Setup) -> Iterable[Setup]:
+def _setups_to_prove(args: argparse.Namespace, given: Setup) -> Iterable[Setup]:
     if not args.all_layouts:
         if args.max_ranks is not None:
             raise InputError("--max-ranks bounds --all-layouts. Add that, or give one layout with --tp-size.")
         return [given]
-    if flags := plan_flags(*given):
-        raise InputError(f"--all-layouts sets every layout flag itself. Leave out {' '.join(flags)}, or --all-layouts.")
-    most = DEFAULT_MAX_RANKS if args.max_ranks is None else args.max_ranks
-    if not 1 <= most <= MOST_RANKS:
-        raise InputError(f"--max-ranks cannot be {most}. Use a whole number from 1 to {MOST_RANKS}.")
+
+    given_flags = " ".join(plan_flags(*given))
+    if given_flags:
+        raise InputError(f"--all-layouts sets every layout flag itself. Leave out {given_flags}, or --all-layouts.")
+    max_ranks = DEFAULT_MAX_RANKS
+    if args.max_ranks is not None:
+        max_ranks = Integer(1, MOST_RANKS).check("--max-ranks", args.max_ranks)
     console = Console(stderr=True)
-    return track(all_layouts(most), "Proving", console=console, transient=True, disable=not sys.stderr.isatty())
+    return track(all_layouts(max_ranks), "Proving", console=console, transient=True, disable=not sys.stderr.isatty())
 
 
 def _as_json(tally: Tally, notes: list[str]) -> dict[str, object]:
@@ -70,10 +88,13 @@ def _as_json(tally: Tally, notes: list[str]) -> dict[str, object]:
     }
 
 
-def _as_text(tally: Tally) -> list[str]:
-    shown, rest = tally.failures[:MOST_FAILURES_SHOWN], tally.failures[MOST_FAILURES_SHOWN:]
-    lines = [f"Failed on {' '.join(plan_flags(*setup)) or 'one rank'}\n  {error}" for setup, error in shown]
-    if rest:
-        lines.append(f"{len(rest):,} more failed; --json lists them all.")
+def _as_text(tally: Tally, notes: list[str]) -> str:
+    lines = list(notes)
+    for setup, error in tally.failures[:MAX_FAILURES_SHOWN]:
+        flags = " ".join(plan_flags(*setup))
+        lines += [f"Failed on {flags or 'one rank'}", f"  {error}"]
+    if len(tally.failures) > MAX_FAILURES_SHOWN:
+        lines.append(f"{len(tally.failures) - MAX_FAILURES_SHOWN:,} more failed; --json lists them all.")
     cases = plural(tally.cases, "mix", "mixes")
-    return [*lines, f"Proved {tally.proved:,} of {plural(tally.layouts, 'layout')}, for {cases} of batches."]
+    lines.append(f"Proved {tally.proved:,} of {plural(tally.layouts, 'layout')}, for {cases} of batches.")
+    return "\n".join(lines)

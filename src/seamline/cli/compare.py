@@ -3,17 +3,30 @@
 import argparse
 import json
 import logging
+import math
 import sys
 
+from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, flags_from, hide_flags, model_from
-from seamline.engine.comparison import compare
+from seamline.engine.comparison import Comparison, compare
 from seamline.engine.supervision.launch import settings_for
 from seamline.errors import InputError
+from seamline.values import Number
+
+logger = logging.getLogger("seamline")
+
+EXAMPLES = """
+# Do three ranks give the answer of one?
+seamline compare HuggingFaceTB/SmolLM2-135M-Instruct --tp-size 3 --dtype float32
+
+# Do they give the very same bits?
+seamline compare HuggingFaceTB/SmolLM2-135M-Instruct --tp-size 3 --exact
+"""
+COMMON_FLAGS = ("--tp-size", "--attn-dp-size", "--ep-size", "--pp-size", "--dtype", "--exact", "--tolerance", "--json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_arguments(parser)
-    hide_flags(parser, "--nnodes", "--node-rank", "--dist-init-addr", "--cluster-key")
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -21,34 +34,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="How far a row may differ, relative to its largest value. "
         "Default: 0 with --exact, 0.001 in float32, and 0.1 where anything is rounded to a narrower type.",
     )
+    add_engine_arguments(parser)
+    hide_flags(parser, "--nnodes", "--node-rank", "--dist-init-addr", "--cluster-key")
+    list_first(parser, COMMON_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_for(model_from(args), flags_from(args))
     if settings.nnodes > 1:
         raise InputError("`seamline compare` runs on one host, since one rank must hold the model. Leave out --nnodes.")
-    if args.tolerance is not None and not args.tolerance >= 0:
-        raise InputError(f"--tolerance cannot be {args.tolerance}. Use a number, at least 0.")
+    if args.tolerance is not None:
+        Number(0, math.inf).check("--tolerance", args.tolerance)
     if settings.speculative_algorithm:
-        logging.getLogger("seamline").warning("The draft is left out, since it changes no answer.")
+        logger.warning("The draft is left out, since it changes no answer.")
     result = compare(settings, args.tolerance, settings.random_seed or 0)
+    print(json.dumps(_as_json(result)) if args.json else _as_text(result))
+    return 1 if result.first_diverging_stage else 0
+
+
+def _as_json(result: Comparison) -> dict[str, object]:
+    return {
+        "max_logprob_difference": _finite(result.max_logprob_difference),
+        "first_diverging_stage": result.first_diverging_stage,
+        "tolerance": _finite(result.tolerance),
+        "stages": {name: _finite(difference) for name, difference in result.stage_differences},
+    }
+
+
+def _as_text(result: Comparison) -> str:
+    differences = dict(result.stage_differences)
     stage = result.first_diverging_stage
-    if args.json:
-        report = {
-            "max_logprob_difference": _finite(result.max_logprob_difference),
-            "first_diverging_stage": stage,
-            "tolerance": _finite(result.tolerance),
-            "stages": {name: _finite(difference) for name, difference in result.stage_differences},
-        }
-        print(json.dumps(report))
+    if stage:
+        verdict = f"The first stage to diverge is {stage}: by {differences[stage]:.2g}, beyond {result.tolerance:g}."
     else:
-        print(f"Logprobs differ from one rank's by at most {result.max_logprob_difference:.2g}.")
-        differences = dict(result.stage_differences)
-        if stage:
-            print(f"The first stage to diverge is {stage}: by {differences[stage]:.2g}, beyond {result.tolerance:g}.")
-        else:
-            print(f"No stage diverges: the most is {max(differences.values()):.2g}, within {result.tolerance:g}.")
-    return 1 if stage else 0
+        verdict = f"No stage diverges: the most is {max(differences.values()):.2g}, within {result.tolerance:g}."
+    return f"Logprobs differ from one rank's by at most {result.max_logprob_difference:.2g}.\n{verdict}"
 
 
 def _finite(number: float) -> float:

@@ -1,32 +1,33 @@
-"""What the planning commands share: the layout, the hardware and the workload to cost, and a page to write."""
+"""What `plan`, `check` and `advise` share: the layout, the hardware and the workload to cost, and a page to write."""
 
 import argparse
-from dataclasses import fields
 from pathlib import Path
 
 from seamline.advice.hardware import built_in
-from seamline.advice.serving import Workload
+from seamline.advice.workload import Workload
 from seamline.cli.options import add_fields, flags_from, model_from, settings_from
 from seamline.engine.preparation.advising import SearchSpec, search_spec
 from seamline.errors import InputError
-from seamline.flags import one_of
+from seamline.flags import flag_names
 from seamline.planning.layout import Layout
+from seamline.values import one_of
 
 DEFAULT_HARDWARE = "h100"
-STORED_ONLY = ("fp4",)  # `advise --quantization` costs a checkpoint in these, though the engine cannot make one
+COSTED_ONLY_FORMATS = ("fp4",)  # `advise --quantization` costs a checkpoint in these, though the engine cannot make one
 
 
-def add_costing_arguments(parser: argparse.ArgumentParser, html: str) -> None:
+def add_costing_arguments(parser: argparse.ArgumentParser, html_help: str) -> None:
     group = parser.add_argument_group("cost model")
     kinds = one_of([*built_in(), "local (which measures this machine)", "a .toml profile"])
     group.add_argument("--hardware", default=DEFAULT_HARDWARE, metavar="NAME", help=f"{kinds}. Default: %(default)s.")
     add_fields(group, Workload)
-    group.add_argument("--html", type=Path, metavar="FILE", help=html)
+    group.add_argument("--html", type=Path, metavar="FILE", help=html_help)
 
 
 def layout_from(args: argparse.Namespace) -> Layout:
     """The one layout that the flags spell out."""
-    if (settings := settings_from(args)).auto_layout:
+    settings = settings_from(args)
+    if settings.auto_layout:
         raise InputError(
             "--auto-layout is for commands that run the model. `seamline advise --hardware local` names it."
         )
@@ -34,16 +35,19 @@ def layout_from(args: argparse.Namespace) -> Layout:
 
 
 def search_spec_from(args: argparse.Namespace) -> SearchSpec:
-    lengths = {entry.name: getattr(args, entry.name) for entry in fields(Workload) if hasattr(args, entry.name)}
+    workload_flags = {name: getattr(args, name) for name in flag_names(Workload) if hasattr(args, name)}
     flags = flags_from(args)
-    stored = flags.pop("quantization") if flags.get("quantization") in STORED_ONLY else None
-    return search_spec(model_from(args), flags, args.hardware, lengths, stored)
+    stored_format = None
+    if flags.get("quantization") in COSTED_ONLY_FORMATS:
+        stored_format = flags.pop("quantization")
+    return search_spec(model_from(args), flags, args.hardware, workload_flags, stored_format)
 
 
 def write_page(path: Path, page: str) -> None:
     """Only a page is overwritten: `--html MODEL/config.json` is a slip."""
     try:
-        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+        has_content = path.is_file() and path.stat().st_size > 0
+        if has_content and path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--html would overwrite {path}, which is not a page. Give a name that ends in .html.")
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

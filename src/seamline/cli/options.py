@@ -1,15 +1,35 @@
 """The engine's flags on the command line, built from the fields that define them."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import Field
 from typing import Any
 
-from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings, engine_flags
+from seamline.engine.settings import FLAG_OWNERS, SYNONYMS, Settings, engine_flags
 from seamline.errors import InputError
-from seamline.flags import spelled
+from seamline.flags import flag_fields, flag_names, spelled
 from seamline.planning.layout import Layout
 
-_OTHER_CHOICES = {"moe_a2a_backend": ("deepep",)}  # SGLang's spellings, which Settings.from_flags resolves
+# The sections of --help, in order. Any further flag stands under "other". Each command moves its common ones up.
+FLAG_GROUPS = {
+    "layout": [*flag_names(Layout), "auto_layout"],
+    "model files": ["revision", "download_dir", "tokenizer_path", "load_format", "json_model_override_args"],
+    "precision": ["dtype", "quantization", "kv_cache_dtype", "gather_dtype", "exact"],
+    "devices": ["device", "threads", "kernels", "transport"],
+    "batching and cache": [
+        "context_length",
+        "max_total_tokens",
+        "max_running_requests",
+        "chunked_prefill_size",
+        "split_prefill_layers",
+        "disable_radix_cache",
+        "max_state_snapshots",
+    ],
+    "speculative decoding": ["speculative_algorithm", "speculative_draft_model_path", "speculative_num_steps"],
+    "adapters and images": ["lora_paths", "enable_lora", "max_image_pixels", "max_image_tokens"],
+    "several hosts": ["nnodes", "node_rank", "dist_init_addr", "cluster_key"],
+    "debugging": ["audit", "trace", "disable_replay", "pad_steps", "watchdog_timeout"],
+}
+_EXTRA_CHOICES = {"moe_a2a_backend": ("deepep",)}  # SGLang's spellings, which Settings.from_flags resolves
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) -> None:
@@ -18,13 +38,23 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) 
     parser.add_argument("--model-path", metavar="MODEL", help="The same as MODEL.")
     if json:
         parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_fields(parser.add_argument_group("layout"), Layout)
-    engine = parser.add_argument_group("engine")
-    add_fields(engine, Locations)
-    add_fields(engine, Settings)
-    add_fields(engine, Keys)
+
+    remaining = {entry.name: entry for owner in FLAG_OWNERS for entry in flag_fields(owner)}
+    for title, names in FLAG_GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            _add_flag(group, remaining.pop(name))
+    other = parser.add_argument_group("other")
+    for entry in remaining.values():
+        _add_flag(other, entry)
     for name, doc in SYNONYMS.items():
-        engine.add_argument(spelled(name), action="store_true", default=argparse.SUPPRESS, help=doc)
+        other.add_argument(spelled(name), action="store_true", default=argparse.SUPPRESS, help=doc)
+
+
+def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
+    """A flag for each field of a dataclass that `flag` made."""
+    for entry in flag_fields(owner):
+        _add_flag(group, entry)
 
 
 def hide_flags(parser: argparse.ArgumentParser, *flags: str) -> None:
@@ -34,7 +64,11 @@ def hide_flags(parser: argparse.ArgumentParser, *flags: str) -> None:
 
 
 def shown_in_help(parser: argparse.ArgumentParser) -> list[str]:
-    return [flag for action in parser._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
+    flags: list[str] = []
+    for action in parser._actions:
+        if action.help != argparse.SUPPRESS:
+            flags += action.option_strings
+    return flags
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -56,7 +90,7 @@ def flags_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def number_or_word(word: str) -> int | str:
-    """The type of a list of numbers. A word is left for `settle_lists`."""
+    """The type of an item in a list of numbers. A word is left for `settle_lists`."""
     try:
         return int(word)
     except ValueError:
@@ -64,34 +98,38 @@ def number_or_word(word: str) -> int | str:
 
 
 def settle_lists(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    """A flag that takes a list also swallows a MODEL that follows it. Take that back, and refuse other strays."""
+    """A flag that takes a list also swallows a MODEL that follows it. Take that back, and refuse other stray words."""
     for action in parser._actions:
-        if action.nargs != "+" or not (items := getattr(args, action.dest, None)):
+        items = getattr(args, action.dest, None)
+        if action.nargs != "+" or not items:
             continue
-        numbers, last = action.type is number_or_word, items[-1]
-        unnamed = args.model is None and args.model_path is None
-        if unnamed and len(items) > 1 and isinstance(last, str) and (numbers or "=" not in last):
+        takes_numbers = action.type is number_or_word
+        model_is_missing = args.model is None and args.model_path is None
+        last = items[-1]
+        last_could_be_model = isinstance(last, str) and (takes_numbers or "=" not in last)  # not NAME=PATH
+        if model_is_missing and len(items) > 1 and last_could_be_model:
             args.model = items.pop()
-        if numbers and (words := [item for item in items if isinstance(item, str)]):
-            parser.error(f"{words[0]!r} in {action.option_strings[0]} is no number. Put spaces between them")
+        for item in items:
+            if takes_numbers and isinstance(item, str):
+                parser.error(f"{item!r} in {action.option_strings[0]} is no number. Put spaces between them")
 
 
-def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
-    """A flag for each field that `flag` made. One that is not given is absent from the parsed arguments."""
-    for entry in fields(owner):
-        if "doc" not in entry.metadata:
-            continue
-        doc, kind, choices = (entry.metadata[key] for key in ("doc", "kind", "choices"))
-        form: dict[str, Any]
-        if kind is bool:
-            form = {"action": "store_true"}
-        elif choices:
-            form = {"choices": choices + _OTHER_CHOICES.get(entry.name, ())}
-        else:
-            form = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
-        if isinstance(entry.default, tuple):
-            # Numbers count by their places, so a second list replaces the first. Names add up.
-            form |= {"nargs": "+", "type": number_or_word} if kind is int else {"nargs": "+", "action": "extend"}
-        elif kind is not bool and entry.default is not None:
-            doc += f" Default: {entry.default}."
-        group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **form)
+def _add_flag(group: argparse._ArgumentGroup, entry: Field[Any]) -> None:
+    """If the flag is not given, it is absent from the parsed arguments."""
+    doc, kind, choices = entry.metadata["doc"], entry.metadata["kind"], entry.metadata["choices"]
+    options: dict[str, Any]
+    if kind is bool:
+        options = {"action": "store_true"}
+    elif choices:
+        options = {"choices": choices + _EXTRA_CHOICES.get(entry.name, ())}
+    else:
+        options = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
+
+    takes_list = isinstance(entry.default, tuple)
+    if takes_list and kind is int:  # numbers count by their places, so a second list replaces the first
+        options |= {"nargs": "+", "type": number_or_word}
+    elif takes_list:  # names add up
+        options |= {"nargs": "+", "action": "extend"}
+    elif kind is not bool and entry.default is not None:
+        doc += f" Default: {entry.default}."
+    group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **options)

@@ -7,28 +7,43 @@ from dataclasses import asdict
 from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate
 from seamline.cli.costing import add_costing_arguments, layout_from, search_spec_from, write_page
+from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, hide_flags
 from seamline.cli.pages.plan import plan_page
-from seamline.cli.plan_report import as_text, report_on
+from seamline.cli.plan_report import memory_reports, report_on
+from seamline.cli.plan_text import as_text
 from seamline.planning.checker import check
+
+EXAMPLES = """
+# What eight ranks compute, exchange and hold
+seamline plan deepseek-ai/DeepSeek-V3 --tp-size 8 --attn-dp-size 4 --ep-size 8
+
+# The same as a page, with predicted times
+seamline plan Qwen/Qwen3-32B --tp-size 4 --hardware h200 --html plan.html
+"""
+COMMON_FLAGS = ("--tp-size", "--attn-dp-size", "--ep-size", "--pp-size", "--dp-size", "--html", "--json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_examples(parser, "MODEL [flags]", EXAMPLES)
+    add_costing_arguments(parser, "Also draw the plan, with its memory and time for this hardware and workload.")
     add_engine_arguments(parser)
     hide_flags(parser, "--auto-layout")
-    add_costing_arguments(parser, html="Also draw the plan, with its memory and time for this hardware and workload.")
+    list_first(parser, COMMON_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
     layout = layout_from(args)
     spec = search_spec_from(args)
-    question = spec.question
-    decoder = question.shard_sizes.decoder
-    plan = decoder.plan(layout, question.numerics)
+    problem = spec.question
+    decoder = problem.shard_sizes.decoder
+    plan = decoder.plan(layout, problem.numerics)
     check(plan)
-    candidate = Candidate(cost_plan(question.shard_sizes, plan), question.hardware, question.limits)
-    report = report_on(plan, candidate.footprints, [*decoder.idle_flags(layout, question.numerics), *spec.notes])
+
+    candidate = Candidate(cost_plan(problem.shard_sizes, plan), problem.hardware, problem.limits)
+    notes = [*decoder.idle_flags(layout, problem.numerics), *spec.notes]
+    report = report_on(plan, memory_reports(candidate.capacity_model, problem.workload), notes)
     if args.html:
-        write_page(args.html, plan_page(spec.settings.model_path, report, candidate, question))
+        write_page(args.html, plan_page(spec.settings.model_path, report, candidate, problem))
     print(json.dumps(asdict(report)) if args.json else as_text(report))
     return 0

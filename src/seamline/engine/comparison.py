@@ -1,4 +1,4 @@
-"""Runs the same rows on a layout and on one rank, and finds the first stage after which their residuals differ."""
+"""`seamline compare`: runs the same tokens on a layout and on one rank, and finds the first stage that diverges."""
 
 import math
 import random
@@ -21,9 +21,9 @@ from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import SampleRequest
 from seamline.planning.layout import Batch, Layout
 
-PROMPT_TOKENS = (29, 1, 13, 6)  # ragged, so that slices are uneven and some are empty
+PROMPT_LENGTHS = (29, 1, 13, 6)  # ragged, so that slices are uneven and some are empty
 DECODED_TOKENS = 2
-PAGES_EACH = -(-(max(PROMPT_TOKENS) + DECODED_TOKENS) // PAGE_TOKENS)
+PAGES_PER_REQUEST = math.ceil((max(PROMPT_LENGTHS) + DECODED_TOKENS) / PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,15 @@ class Comparison:
 
     @property
     def first_diverging_stage(self) -> str | None:
-        return next((stage for stage, difference in self.stage_differences if not difference <= self.tolerance), None)
+        for stage, difference in self.stage_differences:
+            if not difference <= self.tolerance:
+                return stage
+        return None
 
 
 @dataclass(frozen=True)
-class _Trace:
-    """Of one segment."""
+class _SegmentOutput:
+    """What one request's tokens gave in one step."""
 
     logprobs: NDArray[np.float64]  # of the token after each
     residuals: list[NDArray[np.float32]]  # after each stage but the head: [tokens, ranks that hold them, width]
@@ -50,91 +53,126 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
 
     The two sides are loaded one after the other, so the model has to fit in memory only once.
     """
-    prompts = max(len(PROMPT_TOKENS), settings.layout.attn_dp_size, 1 + len(settings.lora_paths))
+    # Every DP group and every adapter gets a request.
+    num_requests = max(len(PROMPT_LENGTHS), settings.layout.attn_dp_size, 1 + len(settings.lora_paths))
+    request_tokens = PAGES_PER_REQUEST * PAGE_TOKENS
     settings = replace(
         settings,
         layout=replace(settings.layout, dp_size=1),
         speculative_algorithm=None,
         speculative_num_steps=None,
         speculative_draft_model_path=None,
-        max_running_requests=prompts,
-        max_total_tokens=prompts * PAGES_EACH * PAGE_TOKENS,
-        chunked_prefill_size=prompts * max(PROMPT_TOKENS),
+        max_running_requests=num_requests,
+        max_total_tokens=num_requests * request_tokens,
+        chunked_prefill_size=num_requests * max(PROMPT_LENGTHS),
     )
-    ours = prepare(settings)
-    theirs = prepare(replace(settings, layout=Layout(), transport="auto", trace=None, device=ours.job.settings.device))
-    if ours.job.sizes.context < PAGES_EACH * PAGE_TOKENS or ours.job.sizes.running < prompts:
-        raise InputError(f"A comparison needs room for {prompts} requests of {PAGES_EACH * PAGE_TOKENS} tokens.")
-    rng = random.Random(seed)
-    lengths = (PROMPT_TOKENS[index % len(PROMPT_TOKENS)] + DECODED_TOKENS + 1 for index in range(prompts))
-    texts = [[rng.randrange(ours.decoder.vocabulary) for _ in range(length)] for length in lengths]
+    sharded = prepare(settings)
+    resolved, sizes = sharded.job.settings, sharded.job.sizes
+    one_rank = prepare(replace(settings, layout=Layout(), transport="auto", trace=None, device=resolved.device))
+    if sizes.context < request_tokens or sizes.running < num_requests:
+        raise InputError(f"A comparison needs room for {num_requests} requests of {request_tokens} tokens.")
 
-    *stages, head = (stage.declaration.name for stage in ours.plan.stages[Batch.WHOLE])
-    expected, worst, gap = dict(_traces(theirs, texts)), np.zeros(len(stages) + 1), 0.0
-    for key, found in _traces(ours, texts):
-        wanted = expected.pop(key)
-        gaps = np.abs(found.logprobs - wanted.logprobs)
-        at_head = (gaps / np.maximum(1.0, -wanted.logprobs)).max()
-        worst = np.maximum(worst, [*map(_difference, found.residuals, wanted.residuals), at_head])
-        gap = np.maximum(gap, gaps.max())
-    differences = list(zip([*stages, head], map(_without_nan, worst), strict=True))
-    tolerance = _default_tolerance(ours.job.settings) if tolerance is None else tolerance
-    return Comparison(_without_nan(gap), differences, tolerance)
+    sequences = _random_sequences(num_requests, sharded.decoder.vocabulary, seed)
+    stage_names = [stage.declaration.name for stage in sharded.plan.stages[Batch.WHOLE]]
+    expected_outputs = dict(_run(one_rank, sequences))
+    worst_per_stage = np.zeros(len(stage_names))
+    worst_logprob = 0.0
+    for key, found in _run(sharded, sequences):
+        expected = expected_outputs.pop(key)
+        per_stage = list(map(_relative_difference, found.residuals, expected.residuals))
+        logprob_differences = np.abs(found.logprobs - expected.logprobs)
+        per_stage.append((logprob_differences / np.maximum(1.0, -expected.logprobs)).max())  # the head's
+        # Unlike Python's max, NumPy's keeps a NaN.
+        worst_per_stage = np.maximum(worst_per_stage, per_stage)
+        worst_logprob = np.maximum(worst_logprob, logprob_differences.max())
+
+    stage_differences = list(zip(stage_names, map(_nan_as_infinity, worst_per_stage), strict=True))
+    if tolerance is None:
+        tolerance = _default_tolerance(resolved)
+    return Comparison(_nan_as_infinity(worst_logprob), stage_differences, tolerance)
 
 
 def _default_tolerance(settings: Settings) -> float:
     """Sums in another order differ in their last bits, and each later rounding to a narrow type magnifies that."""
     if settings.exact:
         return 0.0
-    widths = {settings.dtype, settings.kv_cache_dtype}
-    rounds = widths != {"float32"} or settings.quantization or settings.gather_dtype != "auto"
-    return 0.1 if rounds else 1e-3
+    all_float32 = settings.dtype == settings.kv_cache_dtype == "float32"
+    if all_float32 and not settings.quantization and settings.gather_dtype == "auto":
+        return 1e-3
+    return 0.1
 
 
-def _traces(deployment: Deployment, texts: list[list[int]]) -> Iterator[tuple[tuple[int, int], _Trace]]:
-    """Each with its text and its first position."""
-    layout, taps = deployment.plan.layout, tuple(map(after_stage, range(len(deployment.plan.parts) - 1)))
+def _random_sequences(count: int, vocabulary: int, seed: int) -> list[list[int]]:
+    """Each is a prompt, the tokens that are decoded, and one more, which the last decode scores."""
+    rng = random.Random(seed)
+    sequences = []
+    for index in range(count):
+        length = PROMPT_LENGTHS[index % len(PROMPT_LENGTHS)] + DECODED_TOKENS + 1
+        sequences.append([rng.randrange(vocabulary) for _ in range(length)])
+    return sequences
+
+
+def _run(deployment: Deployment, sequences: list[list[int]]) -> Iterator[tuple[tuple[int, int], _SegmentOutput]]:
+    """Each segment's output, with the index of its sequence and its first position."""
+    layout = deployment.plan.layout
+    stages_before_head = len(deployment.plan.parts) - 1
+    taps = tuple(after_stage(index) for index in range(stages_before_head))
     with closing(start_workers(deployment.job)) as workers:
-        for descriptor in _steps(texts, deployment.job.settings, taps):
+        for descriptor in _schedule(sequences, deployment.job.settings, taps):
             workers.submit(0, descriptor)
-            answered = workers.collect()
-            assert answered
-            replies = iter(answered[1])
+            finished_step = workers.collect()
+            assert finished_step
+            replies = iter(finished_step[1])
             for segments in descriptor.groups:
-                holders = layout.residual_span(batch_of(segments, layout))
-                yield from (((each.state, each.start), _read_trace(each, holders, replies)) for each in segments)
+                copies = layout.residual_span(batch_of(segments, layout))
+                for segment in segments:
+                    yield (segment.state, segment.start), _read_output(segment, copies, replies)
 
 
-def _read_trace(segment: Segment, holders: int, replies: Iterator[Any]) -> _Trace:
+def _read_output(segment: Segment, copies: int, replies: Iterator[Any]) -> _SegmentOutput:
+    """Take one segment's replies: a sample for each token, then for each tap a row from each of `copies` ranks."""
     tokens = len(segment.tokens)
-    logprobs = [math.nan if drawn.logprob is None else drawn.logprob for drawn in islice(replies, tokens)]
-    copies = (b"".join(islice(replies, tokens * holders)) for _ in segment.taps)
-    return _Trace(np.array(logprobs), [np.frombuffer(rows, np.float32).reshape(tokens, holders, -1) for rows in copies])
+    logprobs = [math.nan if sample.logprob is None else sample.logprob for sample in islice(replies, tokens)]
+    residuals = []
+    for _ in segment.taps:
+        rows = b"".join(islice(replies, tokens * copies))
+        residuals.append(np.frombuffer(rows, np.float32).reshape(tokens, copies, -1))
+    return _SegmentOutput(np.array(logprobs), residuals)
 
 
-def _steps(texts: list[list[int]], settings: Settings, taps: tuple[int, ...]) -> Iterator[StepDescriptor]:
-    """Each text starts one step after the last, so that groups meet prefills, decodes and idleness in one step.
+def _schedule(sequences: list[list[int]], settings: Settings, taps: tuple[int, ...]) -> Iterator[StepDescriptor]:
+    """Each sequence starts one step after the last, so that groups meet prefills, decodes and idleness in one step.
 
-    The texts take the base model and the adapters in turn.
+    The sequences take the base model and the adapters in turn.
     """
-    groups, models = settings.layout.attn_dp_size, 1 + len(settings.lora_paths)
-    for step in range(len(texts) + DECODED_TOKENS):
-        descriptor = StepDescriptor([[] for _ in range(groups)])
-        for index, text in enumerate(texts):
-            if 0 <= step - index <= DECODED_TOKENS:
-                stop = len(text) - 1 - DECODED_TOKENS + step - index
-                start = 0 if step == index else stop - 1
-                draws = [SampleRequest(at, scored_token=text[at + 1], logprob=True) for at in range(start, stop)]
-                pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
-                segment = Segment(text[start:stop], start, pages, index, draws, adapter=index % models, taps=taps)
-                descriptor.groups[index % groups].append(segment)
+    num_groups = settings.layout.attn_dp_size
+    num_models = 1 + len(settings.lora_paths)
+    for step in range(len(sequences) + DECODED_TOKENS):
+        descriptor = StepDescriptor([[] for _ in range(num_groups)])
+        for index, tokens in enumerate(sequences):
+            decoded = step - index  # 0 in the step of its prefill
+            if not 0 <= decoded <= DECODED_TOKENS:
+                continue
+            prompt_length = len(tokens) - DECODED_TOKENS - 1
+            stop = prompt_length + decoded
+            start = stop - 1 if decoded else 0
+            samples = [
+                SampleRequest(position, scored_token=tokens[position + 1], logprob=True)
+                for position in range(start, stop)
+            ]
+            pages = list(range(index * PAGES_PER_REQUEST, (index + 1) * PAGES_PER_REQUEST))
+            segment = Segment(tokens[start:stop], start, pages, index, samples, adapter=index % num_models, taps=taps)
+            descriptor.groups[index % num_groups].append(segment)
         yield descriptor
 
 
-def _difference(found: NDArray[np.float32], wanted: NDArray[np.float32]) -> float:
+def _relative_difference(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """The largest of any row, relative to that row's largest expected value."""
     with np.errstate(all="ignore"):  # a fault may well leave infinities
-        return float((np.abs(found - wanted).max(-1) / (np.abs(wanted).max(-1) + 1e-30)).max())
+        difference_per_row = np.abs(found - expected).max(-1)
+        magnitude_per_row = np.abs(expected).max(-1) + 1e-30
+        return float((difference_per_row / magnitude_per_row).max())
 
 
-def _without_nan(difference: float) -> float:
+def _nan_as_infinity(difference: float) -> float:
     return math.inf if math.isnan(difference) else float(difference)

@@ -10,6 +10,7 @@ from seamline.flag_hints import refusal
 from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import Numerics
+from seamline.values import BOOLEAN
 
 logger = logging.getLogger("seamline")
 
@@ -60,6 +61,8 @@ class Locations:
 
 @dataclass(frozen=True)
 class Settings:
+    """All that the user asked of an engine. Some flags may be `auto` until `preparation` resolves them."""
+
     model_path: str
     layout: Layout = field(default_factory=Layout)
     keys: Keys = field(default_factory=Keys, repr=False, compare=False)
@@ -147,15 +150,15 @@ class Settings:
         check_flags(self)
         if self.chunked_prefill_size == 0:
             raise InputError("--chunked-prefill-size cannot be 0. Use a positive number, or -1 for no limit.")
-        adapter_paths(self)
-        self._check_draft()
+        adapter_paths(self)  # which refuses a malformed entry
+        self._check_draft_flags()
         if self.exact and self.kernels == "reference":
             raise InputError(
                 "--exact cannot run on --kernels reference, since PyTorch's matmul depends on the batch. "
                 "Leave out --kernels."
             )
 
-    def _check_draft(self) -> None:
+    def _check_draft_flags(self) -> None:
         algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
         if not algorithm and (path or self.speculative_num_steps):
             raise InputError("The other --speculative flags need --speculative-algorithm. Add it, or leave them out.")
@@ -177,61 +180,85 @@ class Settings:
     @property
     def in_process(self) -> bool:
         """Whether the ranks run in the caller's process."""
-        return self.transport == "local" or (self.transport == "auto" and self.layout.ranks == 1)
+        if self.transport == "auto":
+            return self.layout.ranks == 1
+        return self.transport == "local"
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the ranks compute on the CPU, which is what `auto` usually comes to."""
+        return self.device in ("auto", "cpu")
 
     @classmethod
     def from_flags(cls, model_path: str | os.PathLike[str], **flags: Any) -> "Settings":
-        """Sort keyword flags into the layout's and the engine's, after resolving SGLang's other spellings."""
+        """From the keywords of `Engine(...)`, in any of their spellings."""
         flags = resolve_synonyms(flags)
         if flags.pop("enable_dp_attention", False):
             logger.warning("--enable-dp-attention has no effect: --dp-size is 1.")
-        layout = {name: flags.pop(name) for name in flag_names(Layout) if name in flags}
-        keys = {name: flags.pop(name) for name in flag_names(Keys) if name in flags}
-        locations = {name: flags.pop(name) for name in flag_names(Locations) if name in flags}
-        for name in [name for name in flags if name in NEEDLESS]:
-            logger.warning("%s changes nothing, since %s.", name, NEEDLESS[name])
-            del flags[name]
-        for name in flags:
-            if name not in flag_names(cls):
-                raise InputError(refusal(name, list(map(spelled, engine_flags())), "Engine"))
+        for name in list(flags):
+            if name in NEEDLESS:
+                logger.warning("%s changes nothing, since %s.", name, NEEDLESS[name])
+                del flags[name]
+
+        layout_flags = take_flags(flags, Layout)
+        key_flags = take_flags(flags, Keys)
+        location_flags = take_flags(flags, Locations)
+        own_flags = take_flags(flags, cls)
+        if flags:
+            unknown = next(iter(flags))
+            raise InputError(refusal(unknown, [spelled(name) for name in engine_flags()], "Engine"))
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
-        return cls(os.fspath(model_path), Layout(**layout), Keys(**keys), Locations(**locations), **flags)
+        return cls(
+            os.fspath(model_path), Layout(**layout_flags), Keys(**key_flags), Locations(**location_flags), **own_flags
+        )
+
+
+FLAG_OWNERS = (Layout, Locations, Settings, Keys)  # the dataclasses whose fields are the engine's flags
 
 
 def engine_flags() -> list[str]:
     """The keywords of `Engine(...)`."""
-    return [*flag_names(Layout), *flag_names(Locations), *flag_names(Settings), *flag_names(Keys), *SYNONYMS]
+    names = []
+    for owner in FLAG_OWNERS:
+        names += flag_names(owner)
+    return [*names, *SYNONYMS]
+
+
+def take_flags(flags: dict[str, Any], owner: type[Any]) -> dict[str, Any]:
+    """Remove the flags of one dataclass from `flags`, and return them."""
+    return {name: flags.pop(name) for name in flag_names(owner) if name in flags}
 
 
 def adapter_paths(settings: Settings) -> dict[str, str]:
-    """By name, in order. A path without a name is its own."""
+    """Each adapter's path by its name, in order. A path without a name is its own name."""
     paths: dict[str, str] = {}
     for entry in settings.lora_paths:
-        name, _, path = entry.partition("=") if "=" in entry else (entry, "", entry)
-        if not (name and path) or name in paths:
+        name, path = entry.split("=", 1) if "=" in entry else (entry, entry)
+        if not name or not path or name in paths:
             raise InputError(f"--lora-paths cannot have {entry!r}. Write each as NAME=PATH, with a name of its own.")
         paths[name] = path
     return paths
 
 
 def resolve_synonyms(flags: dict[str, Any]) -> dict[str, Any]:
-    """With SGLang's other spellings replaced. `enable_dp_attention` stays if it has nothing to act on."""
+    """A copy with SGLang's other spellings replaced. `enable_dp_attention` stays if it has nothing to act on."""
     flags = dict(flags)
     for name in SYNONYMS:
-        if not isinstance(flags.get(name, False), bool):
-            raise InputError(f"{spelled(name)} cannot be {flags[name]!r}. Use true or false.")
+        BOOLEAN.check(spelled(name), flags.get(name, False))
     if flags.pop("enable_deterministic_inference", False):
         flags["exact"] = True
     if flags.get("moe_a2a_backend") == "deepep":
         flags["moe_a2a_backend"] = "alltoall"
-    if flags.get("enable_dp_attention") and (groups := flags.pop("dp_size", 1)) != 1:
-        if flags.get("attn_dp_size", 1) not in (1, groups):
-            raise InputError(
-                f"--dp-size {groups} --enable-dp-attention contradicts --attn-dp-size {flags['attn_dp_size']}. "
-                "Give one of them."
-            )
-        flags["attn_dp_size"] = groups
+    if flags.get("enable_dp_attention"):
+        dp_size = flags.pop("dp_size", 1)
+        if dp_size != 1:
+            if flags.get("attn_dp_size", 1) not in (1, dp_size):
+                raise InputError(
+                    f"--dp-size {dp_size} --enable-dp-attention contradicts --attn-dp-size {flags['attn_dp_size']}. "
+                    "Give one of them."
+                )
+            flags["attn_dp_size"] = dp_size
     if flags.get("attn_dp_size", 1) != 1:
         flags.pop("enable_dp_attention", None)
     return flags

@@ -1,1 +1,10 @@
-"""What a block may ask for, and the loaders that answer: by counting, by packing, or with adapters' terms."""
+"""How weights get from a checkpoint's files to the kernels.
+
+A block describes each projection as a `Linear`: which slices of which tensors its rank needs. It hands that to a
+`Loader` (loader.py), and gets back a `Matrix` for the kernels. There are three loaders:
+
+- `PackingLoader` (packing.py) reads those slices, and has the backend pack them in the format that `Precision`
+  (precision.py) chooses.
+- `LoraLoader` (lora.py) wraps it, and attaches each adapter's low-rank weights.
+- `CountingLoader` (counting.py) reads nothing, and only records shapes and sizes.
+"""

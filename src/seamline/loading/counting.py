@@ -1,26 +1,28 @@
-"""A loader that reads nothing: it notes which tensors a rank would read, what it would hold, and what a row meets."""
+"""A loader that reads and allocates nothing. It records what a rank would read, and how many bytes it would hold."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from seamline.checkpoint.section import MOST_SIZE
 from seamline.checkpoint.tensors import Piece
 from seamline.kernels.fp8 import fp8_block
-from seamline.kernels.operands import PAGE_TOKENS
+from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
 from seamline.loading.loader import Linear, Loader
 from seamline.loading.precision import Precision
+from seamline.loading.shape_tensor import ShapeTensor
 
-# The integer and 4-bit formats with their scales. Plain "fp8" is a scheme that is only costed, never loaded.
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "fp4": 4.5, "int4": 4.5}
+# The integer and 4-bit formats include their scales. Plain "fp8" is a scheme that is only costed, never loaded.
+BITS_PER_VALUE = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "fp4": 4.5, "int4": 4.5}
+FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Stack:
-    """One rank's matrices of one projection. Those of different layers compare equal."""
+class MatrixStack:
+    """The shape and format of one rank's matrices of one projection. Those of different layers compare equal."""
 
     members: int
     outputs: int
@@ -33,13 +35,21 @@ class Stack:
 
     @property
     def bytes(self) -> int:
-        if block := fp8_block(self.format):
-            return self.members * self.outputs * (self.inputs + 4 * -(-self.inputs // block))
-        return int(self.members * self.outputs * self.inputs * BITS[self.format] / 8)
+        return int(self.members * self.bytes_per_member)
+
+    @property
+    def bytes_per_member(self) -> float:
+        block = fp8_block(self.format)
+        if block:
+            scale_bytes = FLOAT32_BYTES * ceil(self.inputs / block)
+            return self.outputs * (self.inputs + scale_bytes)
+        return self.outputs * self.inputs * BITS_PER_VALUE[self.format] / 8
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheShape:
+    """Of one layer's KV cache on one rank."""
+
     key_width: int
     value_width: int
     format: str
@@ -48,23 +58,23 @@ class Cache:
 
 @dataclass(frozen=True)
 class Ring:
-    """A cache that keeps only each request's last tokens."""
+    """A cache that keeps only each request's last `tokens`."""
 
     tokens: int
     bytes_per_token: int
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Each row's query heads read at most `reach` tokens of a cache."""
+class CacheRead:
+    """One attention: `heads` queries of each row read at most `reach` tokens of a cache."""
 
-    cache: Cache
+    cache: CacheShape
     heads: int
     reach: int | None
 
 
 class CountingLoader(Loader):
-    """Its results stand for no tensors. Blocks only pass them on while they load, and a surveyed shard is never run."""
+    """It returns `ShapeTensor`s in place of tensors, so a shard that it loads can be traced but not run."""
 
     def __init__(
         self,
@@ -74,55 +84,76 @@ class CountingLoader(Loader):
         context: int = MOST_SIZE,
         keeps_rings: bool = True,
     ) -> None:
+        """With `names`, `shapes` also lists every matrix's tensors, which takes long where there are many experts."""
         super().__init__(rows, context, keeps_rings)
-        self._precision, self._names = precision, names
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.stacks: list[Stack] = []
-        self.readings: list[Reading] = []
+        self._precision = precision
+        self._lists_matrices = names
+        self._cache_shapes: dict[Pages, CacheShape] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the checkpoint's tensors, by name
+        self.stacks: list[MatrixStack] = []
+        self.readings: list[CacheRead] = []
+        self.rings: list[Ring] = []
         self.vector_bytes = 0
         self.cache_bytes_per_token = 0
-        self.rings: list[Ring] = []
-        self.recurrence_bytes = 0
+        self.recurrence_bytes = 0  # for each request
 
     @property
     def weight_bytes(self) -> int:
-        """Tied weights are held once."""
-        return self.vector_bytes + sum({stack.source: stack.bytes for stack in self.stacks}.values())
+        bytes_by_source = {stack.source: stack.bytes for stack in self.stacks}  # tied weights are held once
+        return self.vector_bytes + sum(bytes_by_source.values())
 
     @property
     def state_bytes_per_request(self) -> int:
-        return self.recurrence_bytes + sum(ring.tokens * ring.bytes_per_token for ring in self.rings)
+        ring_bytes = sum(ring.tokens * ring.bytes_per_token for ring in self.rings)
+        return self.recurrence_bytes + ring_bytes
 
-    def matrix(self, linear: Linear) -> Any:
-        grain, gated = linear.input_grain, bool(linear.activation and linear.activation.gated)
+    def matrix(self, linear: Linear) -> Matrix:
+        members, outputs, inputs = linear.shape
         format = self._precision.expected_format(linear)
-        self.stacks.append(Stack(*linear.shape, format, grain, gated, linear.choice, linear.source))
-        if self._names:
-            self.shapes |= {piece.name: piece.shape for member in linear.members for piece in linear.pieces(member)}
-        return self.vector(*linear.biases)
+        grain = linear.input_grain
+        stack = MatrixStack(members, outputs, inputs, format, grain, linear.gated, linear.choice, linear.source)
+        self.stacks.append(stack)
+        if self._lists_matrices:
+            for member in linear.members:
+                self._list(linear.pieces(member))
+        self.vector(*linear.biases)
+        data: Any = ShapeTensor((members, ceil(stack.bytes_per_member)), "uint8")
+        return Matrix(data, outputs, inputs, format, grain, activation=linear.activation)
 
-    def side_by_side(self, *linears: Linear) -> Any:
-        return None, [self.matrix(linear) for linear in linears]
+    def side_by_side(self, *linears: Linear) -> tuple[Any, list[Matrix]]:
+        matrices = [self.matrix(linear) for linear in linears]
+        bytes_per_member = sum(matrix.data.shape[1] for matrix in matrices)
+        return ShapeTensor((len(linears[0].members), bytes_per_member), "uint8"), matrices
 
     def vector(self, *pieces: Piece, then: Callable[[Any], Any] | None = None) -> Any:
-        self.vector_bytes += 4 * sum(piece.size for piece in pieces)
-        self.shapes |= {piece.name: piece.shape for piece in pieces}
+        size = sum(piece.size for piece in pieces)
+        self.vector_bytes += FLOAT32_BYTES * size
+        self._list(pieces)
+        return ShapeTensor((size,))
 
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Any:
-        return None
+        return ShapeTensor((len(values),), dtype)
 
-    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Any:
-        width = key_width if in_keys else key_width + value_width
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
         format = self._precision.cache
-        cache = Cache(key_width, value_width, format, int(heads * width * BITS[format] / 8))
+        width = key_width if in_keys else key_width + value_width
+        bytes_per_token = int(heads * width * BITS_PER_VALUE[format] / 8)
         if ring:
-            self.rings.append(Ring(ring * PAGE_TOKENS, cache.bytes_per_token))
+            self.rings.append(Ring(ring * PAGE_TOKENS, bytes_per_token))
         else:
-            self.cache_bytes_per_token += cache.bytes_per_token
-        return cache
+            self.cache_bytes_per_token += bytes_per_token
+        data: Any = ShapeTensor((0,), format)
+        pages = Pages(data, heads, key_width, value_width, in_keys)
+        self._cache_shapes[pages] = CacheShape(key_width, value_width, format, bytes_per_token)
+        return pages
 
-    def attends(self, cache: Any, heads: int, reach: int | None = None) -> None:
-        self.readings.append(Reading(cache, heads, reach))
+    def attends(self, cache: Pages, heads: int, reach: int | None = None) -> None:
+        self.readings.append(CacheRead(self._cache_shapes[cache], heads, reach))
 
     def state(self, *shape: int) -> Any:
-        self.recurrence_bytes += 4 * prod(shape)
+        self.recurrence_bytes += FLOAT32_BYTES * prod(shape)
+        return ShapeTensor((0, *shape))
+
+    def _list(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            self.shapes[piece.name] = piece.shape

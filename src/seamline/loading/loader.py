@@ -1,4 +1,7 @@
-"""How a block asks for its weights and caches. One `load` method thus serves both loading and counting."""
+"""The interface through which a block asks for its weights and caches.
+
+A block has one `load` method, which serves both real loading and counting, so the two cannot disagree.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from math import ceil
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.tensors import Piece
@@ -17,82 +21,117 @@ if TYPE_CHECKING:
 
 
 class Role(Enum):
-    """How much rounding a matrix can bear."""
+    """How much quantisation a matrix can bear."""
 
-    BULK = "bulk"
+    BULK = "bulk"  # any format
     SENSITIVE = "sensitive"  # the vocabulary, indexers, and gates whose errors compound: at least 8 bits
     DECISIVE = "decisive"  # a router, whose small errors change which experts run: always float32
 
 
 @dataclass(frozen=True)
 class Linear:
-    """A shard of a projection: `pieces` laid one under another, or one such matrix for each of `members`."""
+    """One rank's shard of a projection, described by where it lies in the checkpoint.
 
-    pieces: Callable[[int], Sequence[Piece]]
+    It is a stack of equal matrices, one for each of `members`: experts, heads, or just one. Each matrix is its
+    `pieces` laid one under another, as q_proj, k_proj and v_proj are.
+    """
+
+    pieces: Callable[[int], Sequence[Piece]]  # of the member with that number
     members: range = range(1)
     grain: int | None = None  # of inputs that are sharded; by default that of the whole input
     scales: Sequence[float] = ()  # one for each piece; the bias is added after it
     biases: Sequence[Piece] = ()
     bias_scales: Sequence[float] = ()
     activation: Activation | None = None
-    transposed: bool = False  # the checkpoint has inputs first
+    transposed: bool = False  # the checkpoint stores it as [inputs, outputs]
     role: Role = Role.BULK
-    choice: tuple[int, int] | None = None  # where a row meets only k of n members, as with experts
+    choice: tuple[int, int] | None = None  # (k, n), where a row meets only k of all ranks' n members, as with experts
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        extents = [piece.extent[-2:][:: -1 if self.transposed else 1] for piece in self.pieces(0)]
-        return len(self.members), sum(rows for rows, _ in extents), extents[0][1]
+        """[members, outputs, inputs]."""
+        pieces = self.pieces(0)
+        outputs = sum(self.outputs_of(piece) for piece in pieces)
+        inputs = pieces[0].extent[-2 if self.transposed else -1]
+        return len(self.members), outputs, inputs
+
+    def outputs_of(self, piece: Piece) -> int:
+        return piece.extent[-1 if self.transposed else -2]
 
     @property
     def source(self) -> tuple[Piece, ...]:
-        """Equal where weights are tied."""
-        return tuple(self.pieces(self.members.start if self.members else 0))
+        """The first member's pieces, which identify the weights. Tied weights have the same."""
+        first_member = self.members.start if self.members else 0
+        return tuple(self.pieces(first_member))
 
     @property
     def input_grain(self) -> int:
         return self.grain or grain_of(self.shape[2])
 
+    @property
+    def gated(self) -> bool:
+        """Whether its outputs are a gate's and then an up projection's."""
+        return self.activation is not None and self.activation.gated
+
 
 def rows_of(*pieces: Piece) -> Callable[[int], Sequence[Piece]]:
     """The `pieces` of a `Linear` that is a single matrix."""
-    return lambda _: pieces
+    return lambda _member: pieces
+
+
+def ring_pages(window: int, step_rows: int, context: int) -> int:
+    """The pages that one request needs for a sliding window. A step stores all its keys before any row attends."""
+    tokens = min(window - 1 + step_rows, context)
+    return ceil(tokens / PAGE_TOKENS)
 
 
 class Loader(ABC):
     def __init__(self, rows: int, context: int, keeps_rings: bool) -> None:
-        """A step of a DP group has at most `rows`, and a request `context` tokens.
+        """A step of a DP group has at most `rows` rows, and a request at most `context` tokens.
 
-        Without rings a window lies in pages, which prefixes share. A draft needs that: it runs behind the target, so
-        no snapshot has its state.
+        With `keeps_rings`, each request keeps a sliding window's keys in a ring buffer of its own. Otherwise they lie
+        in ordinary pages, which prefixes share. A draft needs that: it runs behind the target, so no snapshot has
+        its state.
         """
-        self.rows, self.context, self.keeps_rings = rows, context, keeps_rings
+        self.rows = rows
+        self.context = context
+        self.keeps_rings = keeps_rings
 
     def ring(self, window: int | None) -> int | None:
-        """The pages that a request needs for a window. A step stores all its keys before any row attends."""
-        return -(-min(window - 1 + self.rows, self.context) // PAGE_TOKENS) if window and self.keeps_rings else None
+        """The pages of each request's ring for a sliding window, or None if the cache is to use ordinary pages."""
+        if not window or not self.keeps_rings:
+            return None
+        return ring_pages(window, self.rows, self.context)
 
     @abstractmethod
-    def matrix(self, linear: Linear) -> Matrix: ...
+    def matrix(self, linear: Linear) -> Matrix:
+        """The weights of a projection, ready for a matmul."""
 
     @abstractmethod
     def side_by_side(self, *linears: Linear) -> tuple[Tensor, list[Matrix]]:
-        """Stacks with the same members, whose data are columns of one uint8 tensor [members, bytes], also returned."""
+        """Like `matrix`, for stacks with the same members that other ranks will fetch in one exchange.
+
+        Their data are columns of one uint8 tensor [members, bytes], which is returned first.
+        """
 
     @abstractmethod
     def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Float32: the pieces end to end along their first axis, passed through `then`."""
+        """Small weights in float32: the pieces end to end along their first axis, passed through `then`."""
 
     @abstractmethod
-    def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor: ...
+    def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
+        """Values that come from the config and not from the checkpoint, such as rope's frequencies."""
 
     @abstractmethod
     def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
-        """The DP group's pages, or a `ring` of so many for each request, which counts as its state."""
+        """One layer's KV cache: the DP group's pages, or a `ring` of so many for each request.
+
+        A ring counts as the request's state. With `in_keys`, a value is the start of its key.
+        """
 
     def attends(self, cache: Pages, heads: int, reach: int | None = None) -> None:  # noqa: B027
-        """States, for the cost model, that `heads` queries of each row read at most `reach` tokens of `cache`."""
+        """Tell the cost model that `heads` queries of each row read at most `reach` tokens of `cache`."""
 
     @abstractmethod
     def state(self, *shape: int) -> Tensor:
-        """Float32 [slots, *shape], for a recurrence."""
+        """Recurrent state, as float32 [slots, *shape]."""

@@ -1,4 +1,4 @@
-"""A loader whose matrices carry the low-rank terms of some adapters. Blocks cannot tell it from any other."""
+"""A loader that attaches LoRA adapters' weights to the matrices of another. Blocks cannot tell the difference."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,16 +17,22 @@ from seamline.planning.shards import grain_of
 class LoraLoader(Loader):
     def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, dtype: str) -> None:
         super().__init__(base.rows, base.context, base.keeps_rings)
-        self._base, self._adapters, self._backend, self._dtype = base, adapters, backend, dtype
+        self._base = base
+        self._adapters = adapters
+        self._backend = backend
+        self._dtype = dtype
 
     def matrix(self, linear: Linear) -> Matrix:
-        return self._adapted(self._base.matrix(linear), linear)
+        return self._with_adapters(self._base.matrix(linear), linear)
 
     def side_by_side(self, *linears: Linear) -> tuple[Tensor, list[Matrix]]:
-        """The stacks will be fetched from other ranks, but terms are small, so every rank holds all members'."""
         data, matrices = self._base.side_by_side(*linears)
-        whole = (replace(linear, members=range(linear.choice[1])) if linear.choice else linear for linear in linears)
-        return data, list(map(self._adapted, matrices, whole))
+        adapted = []
+        for matrix, linear in zip(matrices, linears, strict=True):
+            # The base weights will be fetched from other ranks. LoRA weights are small, so each rank holds them all.
+            members = range(linear.choice[1]) if linear.choice else linear.members
+            adapted.append(self._with_adapters(matrix, replace(linear, members=members)))
+        return data, adapted
 
     def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         return self._base.vector(*pieces, then=then)
@@ -40,29 +46,49 @@ class LoraLoader(Loader):
     def state(self, *shape: int) -> Tensor:
         return self._base.state(*shape)
 
-    def _adapted(self, matrix: Matrix, linear: Linear) -> Matrix:
-        terms = tuple(self._term(adapter, linear) for adapter in self._adapters)
-        return replace(matrix, terms=terms) if any(terms) else matrix
+    def _with_adapters(self, matrix: Matrix, linear: Linear) -> Matrix:
+        per_adapter = tuple(self._load_lora(adapter, linear) for adapter in self._adapters)
+        if not any(per_adapter):
+            return matrix
+        return replace(matrix, terms=per_adapter)
 
-    def _term(self, adapter: Adapter, linear: Linear) -> LoraWeights | None:
-        stack, outputs, inputs = linear.shape
-        places = [adapter.places(linear.pieces(member)) for member in linear.members]
-        rank = max((each.stop for of_member in places for each in of_member.values()), default=0)
-        if not rank:
+    def _load_lora(self, adapter: Adapter, linear: Linear) -> LoraWeights | None:
+        """None if the adapter leaves this projection alone.
+
+        A matrix may join several adapted modules, such as q, k and v. Each then has its own range of the LoRA rank.
+        """
+        rank_ranges = [adapter.places(linear.pieces(member)) for member in linear.members]
+        lora_rank = 0
+        for of_member in rank_ranges:
+            for rank_range in of_member.values():
+                lora_rank = max(lora_rank, rank_range.stop)
+        if lora_rank == 0:
             return None
-        lora_a, lora_b = torch.zeros(stack, rank, inputs), torch.zeros(stack, outputs, rank)
-        for slot, member in enumerate(linear.members):
-            first = 0
+
+        members, outputs, inputs = linear.shape
+        lora_a = torch.zeros(members, lora_rank, inputs)
+        lora_b = torch.zeros(members, outputs, lora_rank)
+        for index, member in enumerate(linear.members):
+            first_row = 0
             for piece in linear.pieces(member):
-                rows = slice(first, first := first + piece.extent[linear.transposed])
-                if factors := adapter.read(piece):
-                    both, own = (factors.lora_a, factors.lora_b), places[slot][factors.pair]
-                    lora_a[slot, own], lora_b[slot, rows, own] = (both[1].T, both[0].T) if linear.transposed else both
+                rows = slice(first_row, first_row + linear.outputs_of(piece))
+                first_row = rows.stop
+                factors = adapter.read(piece)
+                if not factors:
+                    continue
+                a, b = factors.lora_a, factors.lora_b
+                if linear.transposed:
+                    a, b = b.T, a.T
+                rank_range = rank_ranges[index][factors.pair]
+                lora_a[index, rank_range] = a
+                lora_b[index, rows, rank_range] = b
+
         format = "float32" if linear.role is Role.DECISIVE else self._dtype
         return LoraWeights(self._pack(lora_a, format, None), self._pack(lora_b, format, linear.activation))
 
     def _pack(self, weights: Tensor, format: str, activation: Activation | None) -> Matrix:
-        stack, outputs, inputs = weights.shape
-        grain, gated = grain_of(inputs), bool(activation and activation.gated)
-        data = self._backend.pack(weights, (stack, outputs, inputs), format, grain, gated)
+        members, outputs, inputs = weights.shape
+        grain = grain_of(inputs)
+        gated = activation is not None and activation.gated
+        data = self._backend.pack(weights, (members, outputs, inputs), format, grain, gated)
         return Matrix(data, outputs, inputs, format, grain, activation=activation)

@@ -1,4 +1,4 @@
-"""The loader that reads a rank's ranges from the checkpoint, and packs them for a backend."""
+"""The loader of a real rank: it reads the rank's slices of the checkpoint, and has the backend pack them."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -30,92 +30,119 @@ class PackingLoader(Loader):
         context: int,
         keeps_rings: bool = True,
     ) -> None:
+        """Each KV cache gets so many `pages`, and each recurrent state or ring so many slots as `states` says."""
         super().__init__(rows, context, keeps_rings)
-        self._tensors, self._backend, self._precision = tensors, backend, precision
-        self._pages, self._slots = pages, states
-        self._packed: dict[tuple[Piece, ...], Tensor] = {}  # tied weights are packed once
+        self._tensors = tensors
+        self._backend = backend
+        self._precision = precision
+        self._num_pages = pages
+        self._num_slots = states
+        self._packed: dict[tuple[Piece, ...], Tensor] = {}  # by source, so that tied weights are packed once
         self.states: list[Tensor] = []  # all that a request carries beside its pages; the first axis is its slot
 
     def matrix(self, linear: Linear) -> Matrix:
         if linear.source not in self._packed:
-            self._packed[linear.source] = self._pack(linear)
-        return self._describe(linear, self._packed[linear.source])
+            self._packed[linear.source] = self._read_and_pack(linear)
+        data = self._packed[linear.source]
+        _, outputs, inputs = linear.shape
+        scale = self._per_output(linear, linear.scales)
+        bias = self._load_bias(linear)
+        return Matrix(data, outputs, inputs, self._format(linear), linear.input_grain, scale, bias, linear.activation)
 
     def side_by_side(self, *linears: Linear) -> tuple[Tensor, list[Matrix]]:
-        sources = tuple(piece for linear in linears for piece in linear.source)
-        if sources not in self._packed:
-            stacks = [self._pack(linear) for linear in linears]
-            self._packed[sources] = torch.cat(stacks, 1)
-            columns = self._packed[sources].split([stack.shape[1] for stack in stacks], 1)
-            self._packed.update(zip((linear.source for linear in linears), columns, strict=True))
-        return self._packed[sources], [self.matrix(linear) for linear in linears]
+        joint_source = tuple(piece for linear in linears for piece in linear.source)
+        if joint_source not in self._packed:
+            stacks = [self._read_and_pack(linear) for linear in linears]
+            joint = torch.cat(stacks, dim=1)
+            self._packed[joint_source] = joint
+            views = joint.split([stack.shape[1] for stack in stacks], dim=1)
+            for linear, view in zip(linears, views, strict=True):
+                self._packed[linear.source] = view
+        return self._packed[joint_source], [self.matrix(linear) for linear in linears]
 
     def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         values = torch.cat([self._tensors.read(piece).float() for piece in pieces])
-        return (then(values).contiguous() if then else values).to(self._backend.device)
+        if then:
+            values = then(values).contiguous()
+        return values.to(self._backend.device)
 
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
         return torch.tensor(values, dtype=getattr(torch, dtype), device=self._backend.device)
 
     def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
-        count = self._slots * ring if ring else self._pages
+        count = self._num_slots * ring if ring else self._num_pages
         pages = self._backend.pages(count, heads, key_width, value_width, in_keys, self._precision.cache)
         if ring:
-            self.states.append(pages.data.unflatten(0, (self._slots, ring)))
+            self.states.append(pages.data.unflatten(0, (self._num_slots, ring)))
         return pages
 
     def state(self, *shape: int) -> Tensor:
-        self.states.append(torch.empty(self._slots, *shape, device=self._backend.device))
-        return self.states[-1]
+        state = torch.empty(self._num_slots, *shape, device=self._backend.device)
+        self.states.append(state)
+        return state
+
+    def _read_and_pack(self, linear: Linear) -> Tensor:
+        format = self._format(linear)
+        weight_rows = self._read_rows(linear, fp8_block(format))
+        return self._backend.pack(weight_rows, linear.shape, format, linear.input_grain, linear.gated)
+
+    def _read_rows(self, linear: Linear, block: int | None) -> Iterator[Tensor | Fp8Rows]:
+        """The stack's rows in order, a few at a time. With a `block`, as FP8 with a scale for so many inputs."""
+        tiles = self._fp8_tiles(linear, 0)
+        for member in linear.members:
+            if self._fp8_tiles(linear, member) != tiles:
+                raise CheckpointError(
+                    f"{linear.pieces(member)[0].name} is not quantised as {linear.pieces(0)[0].name} is. "
+                    "Use a checkpoint that treats all experts of a layer alike."
+                )
+            for piece in linear.pieces(member):
+                for chunk in _row_chunks(piece, linear.transposed):
+                    if block and any(tiles):
+                        yield self._tensors.read_fp8(chunk, block, linear.transposed)
+                    elif block:
+                        yield Fp8Rows.rounded(self._read_floats(chunk, linear.transposed), block)
+                    else:
+                        yield self._read_floats(chunk, linear.transposed)
+
+    def _read_floats(self, piece: Piece, transposed: bool) -> Tensor:
+        """[outputs, inputs]."""
+        values = self._tensors.read(piece).reshape(piece.extent[-2:])
+        return values.T if transposed else values
 
     def _format(self, linear: Linear) -> str:
         if isinstance(self._tensors, DummyTensors):
             return self._precision.expected_format(linear)
         return self._precision.format_from(self._tensors, linear)
 
-    def _tiles(self, linear: Linear, member: int) -> list[Tile | None]:
-        """Random weights are as the config leads one to expect."""
-        if isinstance(self._tensors, DummyTensors):
+    def _fp8_tiles(self, linear: Linear, member: int) -> list[Tile | None]:
+        """For each piece, the tile that shares a scale, or None if it is not stored as FP8."""
+        if isinstance(self._tensors, DummyTensors):  # random weights are as the config leads one to expect
             return self._precision.expected_tiles(linear)
         return [self._tensors.tile(piece.name) for piece in linear.pieces(member)]
 
-    def _pack(self, linear: Linear) -> Tensor:
-        format, gated = self._format(linear), bool(linear.activation and linear.activation.gated)
-        return self._backend.pack(
-            self._rows(linear, fp8_block(format)), linear.shape, format, linear.input_grain, gated
-        )
-
-    def _rows(self, linear: Linear, block: int | None) -> Iterator[Tensor | Fp8Rows]:
-        tiles = self._tiles(linear, 0)
-        for member in linear.members:
-            if self._tiles(linear, member) != tiles:
-                raise CheckpointError(
-                    f"{linear.pieces(member)[0].name} is not quantised as {linear.pieces(0)[0].name} is. "
-                    "Use a checkpoint that treats all experts of a layer alike."
-                )
-            for piece in linear.pieces(member):
-                axis = len(piece.shape) - (1 if linear.transposed else 2)
-                rows = piece.ranges[axis]
-                at_once = max(1, ELEMENTS_PER_READ * len(rows) // max(1, piece.size))
-                for start in range(0, len(rows), at_once):
-                    part = piece.along(axis, rows[start : start + at_once])
-                    if block and any(tiles):
-                        yield self._tensors.read_fp8(part, block, linear.transposed)
-                    else:
-                        values = self._tensors.read(part).reshape(part.extent[-2:])
-                        values = values.T if linear.transposed else values
-                        yield Fp8Rows.rounded(values, block) if block else values
-
-    def _describe(self, linear: Linear, data: Tensor) -> Matrix:
-        _, outputs, inputs = linear.shape
-        scale = self._per_output(linear, linear.scales)
-        bias = self.vector(*linear.biases) if linear.biases else None
-        if bias is not None and (factors := self._per_output(linear, linear.bias_scales)) is not None:
+    def _load_bias(self, linear: Linear) -> Tensor | None:
+        if not linear.biases:
+            return None
+        bias = self.vector(*linear.biases)
+        factors = self._per_output(linear, linear.bias_scales)
+        if factors is not None:
             bias *= factors
-        return Matrix(data, outputs, inputs, self._format(linear), linear.input_grain, scale, bias, linear.activation)
+        return bias
 
     def _per_output(self, linear: Linear, factors: Sequence[float]) -> Tensor | None:
+        """One factor for each piece becomes one for each output. None if all are 1."""
         if all(factor == 1 for factor in factors):
             return None
-        pieces = zip(factors, linear.pieces(0), strict=True)
-        return self.constant([factor for factor, piece in pieces for _ in range(piece.extent[-2])])
+        repeated = []
+        for factor, piece in zip(factors, linear.pieces(0), strict=True):
+            repeated += [factor] * piece.extent[-2]
+        return self.constant(repeated)
+
+
+def _row_chunks(piece: Piece, transposed: bool) -> Iterator[Piece]:
+    """The piece, cut along its outputs into chunks of about ELEMENTS_PER_READ."""
+    output_axis = len(piece.shape) - (1 if transposed else 2)
+    rows = piece.ranges[output_axis]
+    rows_per_chunk = max(1, ELEMENTS_PER_READ * len(rows) // max(1, piece.size))
+    for start in range(0, len(rows), rows_per_chunk):
+        yield piece.along(output_axis, rows[start : start + rows_per_chunk])

@@ -9,7 +9,8 @@ import pytest
 import seamline
 from seamline.cli.options import add_engine_arguments, settings_from, settle_lists
 from seamline.engine.preparation.deployment import prepare
-from seamline.engine.preparation.memory import precision_of, rank_memory
+from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.preparation.memory import rank_memory
 from seamline.engine.settings import SYNONYMS, Settings, engine_flags
 from seamline.flags import shown_flags, spelled
 from seamline.loading.counting import CountingLoader
@@ -111,9 +112,9 @@ def shape_of(folder, flags):
     """All that is settled before the ranks start, without the flags themselves. And the notes."""
     deployed = prepare(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
     job, plan, layout = deployed.job, deployed.plan, deployed.plan.layout
-    surveys = [CountingLoader(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
-    memory = [rank_memory(survey, deployed.decoder, plan, rank) for rank, survey in enumerate(surveys)]
-    matrices = [survey.stacks for survey in surveys]
+    counters = [CountingLoader(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
+    memory = [rank_memory(counter, deployed.decoder, plan, rank) for rank, counter in enumerate(counters)]
+    matrices = [counter.stacks for counter in counters]
     dealing = layout.cp_strategy if len(layout.batches) > 1 else None  # this and the lanes act as a step is made
     reuses = not job.settings.disable_radix_cache  # and this as a request comes
     return (plan.stages, memory, matrices, job.sizes, layout.ranks, dealing, layout.lanes, reuses), deployed.notes

@@ -1,62 +1,61 @@
 """The page of advice: every candidate on one plot, the trade between latency and throughput on another."""
 
 from collections.abc import Iterable
+from itertools import product
 from math import floor, log10
 
-from seamline.cli.advice_report import SHOWN, Advice, bounds, headline
+from seamline.cli.advice_report import NUM_SHOWN, Advice, describe_bottlenecks, headline
 from seamline.cli.pages import render
 
 MARGIN = 1.15  # of an axis beyond its values, as a factor
-MOST_TICKS = 8
+MAX_TICKS = 8
+TICK_MANTISSAS = ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), (1, 2, 3, 5), (1, 3), (1,))  # the finest first
+X_PIXELS, Y_PIXELS = (70, 510), (310, 15)  # where each axis begins and ends in the plot's view box
 
 
-class Axis:
-    """A logarithmic axis that holds `values`, between two pixels."""
+class LogAxis:
+    """A logarithmic axis that holds `values`, from its `first` pixel to its `last`."""
 
     def __init__(self, title: str, values: Iterable[float], first: int, last: int) -> None:
+        self.title = title
+        self.first = first
+        self.last = last
         ordered = sorted(values)
-        self.title, self.first, self.last = title, first, last
-        self._low, self._high = ordered[0] / MARGIN, ordered[-1] * MARGIN
+        self._low = ordered[0] / MARGIN
+        self._high = ordered[-1] * MARGIN
 
     def __call__(self, value: float) -> float:
-        return round(
-            self.first + (self.last - self.first) * log10(value / self._low) / log10(self._high / self._low), 1
-        )
+        """The pixel of a value."""
+        fraction = log10(value / self._low) / log10(self._high / self._low)
+        return round(self.first + (self.last - self.first) * fraction, 1)
 
     @property
     def ticks(self) -> list[float]:
         """The finest round numbers that are not too many."""
         powers = range(floor(log10(self._low)), floor(log10(self._high)) + 1)
-        for digits in ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), (1, 2, 3, 5), (1, 3), (1,)):
-            ticks = [
-                tick for power in powers for digit in digits if self._low <= (tick := digit * 10**power) <= self._high
-            ]
-            if len(ticks) <= MOST_TICKS:
+        for mantissas in TICK_MANTISSAS:
+            round_numbers = [mantissa * 10**power for power, mantissa in product(powers, mantissas)]
+            ticks = [number for number in round_numbers if self._low <= number <= self._high]
+            if len(ticks) <= MAX_TICKS:
                 break
         return ticks
 
 
 def advice_page(advice: Advice) -> str:
-    def axes(across: str, xs: Iterable[float], up: str, ys: Iterable[float]) -> tuple[Axis, Axis]:
-        return Axis(across, xs, 70, 510), Axis(up, ys, 310, 15)
-
-    per_token = "time per token, ms"
+    candidate_axes = (
+        LogAxis("time per token, ms", [layout.tpot_ms for layout in advice.layouts], *X_PIXELS),
+        LogAxis("time to first token, ms", [layout.ttft_ms for layout in advice.layouts], *Y_PIXELS),
+    )
+    trade_off_axes = (
+        LogAxis("time per token, ms", [layout.tpot_ms for layout in advice.trade_off], *X_PIXELS),
+        LogAxis("tokens/s, all requests", [layout.tokens_per_second for layout in advice.trade_off], *Y_PIXELS),
+    )
     return render(
         "advice.html",
         advice=advice,
         headline=headline(advice),
-        shown=SHOWN,
-        bounds=bounds,
-        candidates=axes(
-            per_token,
-            (each.tpot_ms for each in advice.layouts),
-            "time to first token, ms",
-            (each.ttft_ms for each in advice.layouts),
-        ),
-        trade_off=axes(
-            per_token,
-            (each.tpot_ms for each in advice.trade_off),
-            "tokens/s, all requests",
-            (each.tokens_per_second for each in advice.trade_off),
-        ),
+        shown=NUM_SHOWN,
+        describe_bottlenecks=describe_bottlenecks,
+        candidate_axes=candidate_axes,
+        trade_off_axes=trade_off_axes,
     )

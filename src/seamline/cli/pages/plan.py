@@ -1,24 +1,25 @@
-"""The page of one plan: its ranks, its steps with the rows and sums that they move, its memory and its time."""
+"""The page of one plan: its ranks, the rows and sums that each layer moves, its memory and its time."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from seamline.advice.search import Question
+from seamline.advice.search import SearchProblem
 from seamline.advice.serving import Candidate
-from seamline.advice.timing import Bound, StepTime
+from seamline.advice.timing import Bottleneck, StepTime
 from seamline.cli.pages import render
-from seamline.cli.plan_report import Line, Report, summary
+from seamline.cli.plan_report import Line, Report
+from seamline.cli.plan_text import all_lines, legend, summary
 from seamline.cli.wording import runs
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
 
-MOST_RANKS_DRAWN = 16  # beside each step
-MOST_RANKS_IN_GRID = 256
+MAX_RANKS_DRAWN = 16  # beside each line of the plan
+MAX_RANKS_IN_GRID = 256
 
 
 @dataclass(frozen=True)
-class Bar:
+class StackedBar:
     label: str
     parts: dict[str, float]
 
@@ -27,33 +28,32 @@ class Bar:
         return sum(self.parts.values())
 
 
-def plan_page(model: str, report: Report, candidate: Candidate, question: Question) -> str:
-    layout, hardware, workload = candidate.layout, question.hardware, question.workload
-    drawn = min(layout.tp_size, MOST_RANKS_DRAWN)
-    lines = [line for folded in report.batches.values() for alike in folded for s in alike.stages for line in s.steps]
-    estimate = candidate.estimate(workload)
+def plan_page(model: str, report: Report, candidate: Candidate, problem: SearchProblem) -> str:
+    layout, hardware, workload = candidate.layout, problem.hardware, problem.workload
+    ranks_drawn = min(layout.tp_size, MAX_RANKS_DRAWN)
     return render(
         "plan.html",
         model=model,
         report=report,
         summary=summary(report),
+        legend=legend(report),
         layout=layout,
         hardware=hardware,
         workload=workload,
-        estimate=estimate,
-        grid=_grid(layout, hardware.devices_per_host),
-        drawn=drawn,
-        placements=dict.fromkeys(line.leaves for line in lines if line.leaves),
-        links=lambda line: _links(line, layout.tp_size, drawn),
-        memory=_memory(candidate, question),
-        capacity=hardware.memory_gb * 1e9 / (layout.ranks if hardware.shared else 1),
-        times={name: _time(step) for name, step in candidate.sample_steps(workload).items()},
-        bounds=[bound.value for bound in Bound],
+        estimate=candidate.estimate(workload),
+        grid=_rank_grid(layout, hardware.devices_per_host),
+        drawn=ranks_drawn,
+        placements=dict.fromkeys(line.leaves for line in all_lines(report) if line.leaves),
+        drawn_groups=lambda line: _drawn_groups(line, layout.tp_size, ranks_drawn),
+        memory=_memory_bars(candidate, problem),
+        available_bytes=hardware.memory_gb * 1e9 / hardware.ranks_per_device(layout.ranks),
+        times={name: _time_bars(step) for name, step in candidate.sample_steps(workload).items()},
+        bottlenecks=[bottleneck.value for bottleneck in Bottleneck],
     )
 
 
-def _grid(layout: Layout, devices_per_host: int) -> dict[str, list[int]]:
-    """Each rank's place along each axis that has more than one."""
+def _rank_grid(layout: Layout, devices_per_host: int) -> dict[str, list[int]]:
+    """Each rank's index along each axis that has more than one."""
     axes = {
         "host": Group(layout.ranks, devices_per_host),
         "replica": Group(layout.dp_size, layout.replica_ranks),
@@ -66,39 +66,54 @@ def _grid(layout: Layout, devices_per_host: int) -> dict[str, list[int]]:
         "FFN TP": Group(layout.moe_tp),
         "DWDP": Group(layout.dwdp_size),
     }
-    ranks = range(min(layout.ranks, MOST_RANKS_IN_GRID))
-    places = {name: [group.index(rank) for rank in ranks] for name, group in axes.items()}
-    return {"rank": list(ranks)} | {name: indices for name, indices in places.items() if any(indices)}
+    ranks = range(min(layout.ranks, MAX_RANKS_IN_GRID))
+    grid = {"rank": list(ranks)}
+    for name, group in axes.items():
+        indices = [group.index(rank) for rank in ranks]
+        if any(indices):
+            grid[name] = indices
+    return grid
 
 
-def _links(line: Line, width: int, drawn: int) -> list[tuple[list[int], bool]]:
-    """The drawn members of each of a collective's groups, within their part, and whether the group goes on."""
-    groups = (sorted({rank % width for rank in group}) for group in line.groups)
-    return [([rank for rank in group if rank < drawn], group[-1] >= drawn) for group in groups if group[0] < drawn]
+def _drawn_groups(line: Line, part_ranks: int, ranks_drawn: int) -> list[tuple[list[int], bool]]:
+    """The drawn members of each of a collective's groups, within their part, and whether the group has more."""
+    groups = []
+    for group in line.groups:
+        members = sorted({rank % part_ranks for rank in group})
+        drawn_members = [rank for rank in members if rank < ranks_drawn]
+        if drawn_members:
+            groups.append((drawn_members, len(drawn_members) < len(members)))
+    return groups
 
 
-def _memory(candidate: Candidate, question: Question) -> list[Bar]:
+def _memory_bars(candidate: Candidate, problem: SearchProblem) -> list[StackedBar]:
     """Neighbours that hold the same share a bar. A layout that does not fit is shown with one request."""
-    capacity = candidate.capacity_for(question.workload)
-    running, rows, buffers = (
-        (capacity.group_running, capacity.group_rows, capacity.buffer_bytes) if capacity else (1, 1, 0)
-    )
+    footprints = candidate.capacity_model.memory.footprints
+    capacity = candidate.capacity_for(problem.workload)
+    if capacity:
+        running, rows, buffer_bytes = capacity.group_running, capacity.group_rows, capacity.buffer_bytes
+    else:
+        running, rows, buffer_bytes = 1, 1, [0] * len(footprints)
+
     bars = []
-    for held, pairs in groupby(enumerate(candidate.footprints), lambda pair: pair[1]):
-        parts = {
-            "weights": held.weight_bytes,
-            "cache and state": running * held.request_bytes(question.workload.cached_tokens, rows),
+    equal_neighbours = groupby(range(len(footprints)), lambda rank: (footprints[rank], buffer_bytes[rank]))
+    for (footprint, buffers), neighbours in equal_neighbours:
+        ranks = list(neighbours)
+        parts: dict[str, float] = {
+            "weights": footprint.weight_bytes,
+            "cache and state": running * footprint.request_bytes(problem.workload.cached_tokens, rows),
             "buffers": buffers,
-            "runtime": question.hardware.reserved_bytes(candidate.layout.ranks),
+            "runtime": problem.hardware.runtime_bytes(candidate.layout.ranks),
         }
-        ranks = [rank for rank, _ in pairs]
-        bars.append(Bar(f"rank{'s' * (len(ranks) > 1)} {runs(ranks, ', ')}", dict(parts)))
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        bars.append(StackedBar(f"{noun} {runs(ranks, ', ')}", parts))
     return bars
 
 
-def _time(step: StepTime) -> list[Bar]:
+def _time_bars(step: StepTime) -> list[StackedBar]:
     """In milliseconds, the longest first."""
     by_name: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    for (name, bound), seconds in step.seconds.items():
-        by_name[name][bound.value] = 1e3 * seconds
-    return sorted((Bar(name, parts) for name, parts in by_name.items()), key=lambda bar: -bar.total)
+    for (name, bottleneck), seconds in step.seconds.items():
+        by_name[name][bottleneck.value] = 1e3 * seconds
+    bars = [StackedBar(name, parts) for name, parts in by_name.items()]
+    return sorted(bars, key=lambda bar: -bar.total)

@@ -1,1 +1,4 @@
-"""From the flags to a job for the ranks: the model, its plan, devices and cache sizes. It loads no weight."""
+"""From the flags to a `Deployment`: the model, its proved plan, the devices and the caches' sizes. No weight is loaded.
+
+`deployment.prepare` is the way in, and calls the rest.
+"""

@@ -1,4 +1,4 @@
-"""From the engine's flags to a question for the cost model."""
+"""Turns the engine's flags into a problem for the layout search. `plan`, `advise` and `--auto-layout` start here."""
 
 import os
 from dataclasses import dataclass, fields, replace
@@ -6,20 +6,18 @@ from typing import Any
 
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.local import measure_local
-from seamline.advice.search import Question, least_ranks, with_listed_sizes
-from seamline.advice.serving import Limits, Workload
+from seamline.advice.search import LayoutFlags, SearchProblem, least_ranks, with_listed_sizes
 from seamline.advice.shard_sizes import ShardSizes
-from seamline.advice.stored import as_stored
+from seamline.advice.stored_precision import as_stored
+from seamline.advice.workload import SchedulerLimits, Workload
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
-from seamline.engine.preparation.draft_and_adapter_memory import left_out
-from seamline.engine.preparation.memory import precision_of
+from seamline.engine.preparation.dtypes import precision_of
 from seamline.engine.preparation.model_files import read_config
-from seamline.engine.settings import Settings, resolve_synonyms
+from seamline.engine.settings import Settings, resolve_synonyms, take_flags
 from seamline.errors import InputError
-from seamline.flags import flag_names
 from seamline.models.registry import describe
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
@@ -29,7 +27,7 @@ from seamline.planning.shards import divisors
 class SearchSpec:
     settings: Settings  # with the default layout
     config: Config
-    question: Question
+    question: SearchProblem
     rank_counts: list[int]  # what to try if the user names none
     notes: list[str]
     runnable: bool  # whether the engine can run what is costed
@@ -38,42 +36,48 @@ class SearchSpec:
 def search_spec(
     model: str | os.PathLike[str],
     flags: dict[str, Any],
-    hardware: str,
-    lengths: dict[str, int],
-    stored: str | None = None,
+    hardware_name: str,
+    workload_flags: dict[str, int],
+    stored_format: str | None = None,
 ) -> SearchSpec:
-    """`flags` and the workload's `lengths` hold only what was given. The layout flags among them are pinned.
+    """`flags` and `workload_flags` hold only what the user gave. The layout flags among them are pinned.
 
-    With `stored`, it is about a checkpoint of this model that was quantised to that format.
+    With `stored_format`, what is costed is a checkpoint of this model that was quantised to that format.
     """
+    # All that needs no model is checked first, since the config may have to be downloaded.
     flags = resolve_synonyms(flags)
-    pins = with_listed_sizes({name: flags.pop(name) for name in flag_names(Layout) if name in flags})
-    settings, least, workload = Settings.from_flags(model, **flags), least_ranks(pins), Workload(**lengths)
-    profile = None if hardware == "local" else load_hardware(hardware)
+    pinned = with_listed_sizes(take_flags(flags, Layout))
+    settings = Settings.from_flags(model, **flags)
+    min_ranks = least_ranks(pinned)
+    workload = Workload(**workload_flags)
+    profile = None if hardware_name == "local" else load_hardware(hardware_name)
+
     config = read_config(settings)
     decoder = describe(config)
+    is_quantised = stored_format or config.quantization
+    if profile and is_quantised and settings.dtype == "auto" and config.dtype == "float32":
+        # A quantised config often names no dtype, which elsewhere means float32.
+        settings = replace(settings, dtype="bfloat16")
+    precision, notes = as_stored(precision_of(settings, config), config, stored_format)
 
-    # A quantised config often names no dtype, which elsewhere means float32.
-    half = profile and (stored or config.quantization) and settings.dtype == "auto" and config.dtype == "float32"
-    settings = replace(settings, dtype="bfloat16") if half else settings
-    precision, notes = as_stored(precision_of(settings, config), config, stored)
     context = settings.context_length or decoder.context_length
-    shortened = {"input_len": max(1, context // 2), "output_len": max(1, context // 4)}
-    defaults = {name: min(most, getattr(workload, name)) for name, most in shortened.items()}
-    workload = replace(workload, **defaults | lengths)
+    if "input_len" not in workload_flags:
+        workload = replace(workload, input_len=min(workload.input_len, max(1, context // 2)))
+    if "output_len" not in workload_flags:
+        workload = replace(workload, output_len=min(workload.output_len, max(1, context // 4)))
     if workload.input_len + workload.output_len > context:
         notes.append(f"A request of this workload is longer than the model's context of {context:,} tokens.")
 
-    usual = [profile.devices_per_host] if profile else divisors(settings.threads or Machine.detect().usable)
-    counts = [count for count in usual if count % least == 0 and "tp_size" not in pins] or [least]
-    limits = Limits(**{entry.name: flags.get(entry.name) for entry in fields(Limits)})
-    profile = profile or _this_machine(settings, precision.dtype)
-    question = Question(ShardSizes(decoder, precision), profile, workload, limits, pins, settings.numerics)
-    obstacles = _obstacles(settings, config, profile, stored)
-    return SearchSpec(settings, config, question, counts, [*obstacles, *notes, *left_out(settings)], not obstacles)
+    rank_counts = _usual_rank_counts(settings, profile, pinned, min_ranks)
+    hardware = profile or _measure_this_machine(settings, precision.dtype)
+    limits = SchedulerLimits(**{entry.name: flags.get(entry.name) for entry in fields(SchedulerLimits)})
+    problem = SearchProblem(ShardSizes(decoder, precision), hardware, workload, limits, pinned, settings.numerics)
+    obstacles = _why_not_runnable(settings, config, hardware, stored_format)
+    notes = [*obstacles, *notes, *_notes_on_what_is_left_out(settings)]
+    return SearchSpec(settings, config, problem, rank_counts, notes, runnable=not obstacles)
 
 
-def on_its_device(spec: SearchSpec) -> SearchSpec:
+def with_device_of_hardware(spec: SearchSpec) -> SearchSpec:
     """The same, with the `--device` of its hardware. Refuses flags that cannot run there."""
     settings, hardware = spec.settings, spec.question.hardware
     if settings.device not in ("auto", hardware.device):
@@ -85,25 +89,45 @@ def on_its_device(spec: SearchSpec) -> SearchSpec:
         check_device(settings, hardware.device)
     except InputError as error:
         raise InputError(f"{error} For this machine's CPU, give --hardware local.") from None
-    device = settings.device if hardware.device == "cpu" else hardware.device
-    return replace(spec, settings=replace(settings, device=device))
+    if hardware.device == "cpu":
+        return spec
+    return replace(spec, settings=replace(settings, device=hardware.device))
 
 
-def _obstacles(settings: Settings, config: Config, hardware: Hardware, stored: str | None) -> list[str]:
-    """Why the engine could not run what is costed."""
-    obstacles = []
-    if config.unloadable and settings.load_format != "dummy":
-        obstacles.append(config.unloadable)
-    if stored:
-        obstacles.append(f"Seamline cannot load or make {stored} weights, so it has no command to run these layouts.")
+def _usual_rank_counts(settings: Settings, profile: Hardware | None, pinned: LayoutFlags, min_ranks: int) -> list[int]:
+    """One host of a profile's devices, or on this machine any number that divides its threads."""
+    if "tp_size" in pinned:
+        return [min_ranks]
+    counts = [profile.devices_per_host] if profile else divisors(settings.threads or Machine.detect().usable)
+    return [count for count in counts if count % min_ranks == 0] or [min_ranks]
+
+
+def _measure_this_machine(settings: Settings, dtype: str) -> Hardware:
+    (affinity,) = Machine.detect().affinities(1, settings.threads)
+    return measure_local(affinity.threads, affinity.cores, dtype, available_bytes(), Settings.chunked_prefill_size)
+
+
+def _why_not_runnable(settings: Settings, config: Config, hardware: Hardware, stored_format: str | None) -> list[str]:
+    reasons = []
+    if config.unloadable and settings.reads_weights:
+        reasons.append(config.unloadable)
+    if stored_format:
+        reasons.append(
+            f"Seamline cannot load or make {stored_format} weights, so it has no command to run these layouts."
+        )
     if hardware.device == "cuda" and hardware.capability < TRITON_CAPABILITY:
-        obstacles.append(
+        reasons.append(
             f"Seamline's GPU kernels need sm_{TRITON_CAPABILITY}, and this card is sm_{hardware.capability}, "
             "so it has no command to run these layouts."
         )
-    return obstacles
+    return reasons
 
 
-def _this_machine(settings: Settings, dtype: str) -> Hardware:
-    (affinity,) = Machine.detect().affinities(1, settings.threads)
-    return measure_local(affinity.threads, affinity.cores, dtype, available_bytes(), Settings.chunked_prefill_size)
+def _notes_on_what_is_left_out(settings: Settings) -> list[str]:
+    """Only the model's config is read, so nothing is known of a draft or of adapters."""
+    left_out = []
+    if settings.speculative_algorithm:
+        left_out.append("the draft")
+    if settings.lora_paths:
+        left_out.append("the adapters")
+    return [f"These figures leave out {' and '.join(left_out)}."] if left_out else []

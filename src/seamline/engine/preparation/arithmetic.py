@@ -1,4 +1,4 @@
-"""How the ranks multiply, where that depends on the hardware.
+"""Chooses the arithmetic of the matmuls, such as bfloat16 dot instructions, where that depends on the hardware.
 
 All ranks of an engine use one arithmetic. Otherwise the bits would depend on which host holds a shard, and ranks that
 repeat each other's work could disagree, even on which experts a row goes to.
@@ -19,25 +19,33 @@ FLOAT32_FMA = "float32-fma"  # widens the weights instead. Every CPU can, and al
 def arithmetics_of(settings: Settings, capability: int) -> list[str]:
     """Those that one device can do under resolved settings, the fastest first. `capability` is an NVIDIA card's."""
     if settings.kernels == "cpu":
-        return [BFLOAT16_DOT, FLOAT32_FMA] if settings.dtype == "bfloat16" and _has_bfloat16_dots() else [FLOAT32_FMA]
+        if settings.dtype == "bfloat16" and _has_bfloat16_dots():
+            return [BFLOAT16_DOT, FLOAT32_FMA]
+        return [FLOAT32_FMA]
     if settings.exact and capability:  # each generation of tensor cores adds a tile's products in its own way
         return [f"{settings.kernels}-sm{capability}"]
     return [settings.kernels]
 
 
-def shared_arithmetics(offers: Mapping[str, Sequence[str]]) -> list[str]:
-    """Those that all can do, the fastest first. Each key names a host or a device."""
-    first, *others = offers.values()
-    shared = [name for name in first if all(name in other for other in others)]
+def shared_arithmetics(supported: Mapping[str, Sequence[str]]) -> list[str]:
+    """Those that all can do, the fastest first. `supported` has those of each host or device, by its name."""
+    first, *others = supported.values()
+    shared = list(first)
+    for other in others:
+        shared = [arithmetic for arithmetic in shared if arithmetic in other]
+
+    fastest = {name: arithmetics[0] for name, arithmetics in supported.items()}
     if not shared:
-        each = "; ".join(f"{names[0]} on {who}" for who, names in offers.items())
+        listing = "; ".join(f"{arithmetic} on {name}" for name, arithmetic in fastest.items())
         raise InputError(
-            f"--exact needs one arithmetic on all ranks, and they have {each}. "
+            f"--exact needs one arithmetic on all ranks, and they have {listing}. "
             "Use GPUs of one generation, or leave out --exact."
         )
-    if any(names[0] != shared[0] for names in offers.values()):
-        slower = " and ".join(who for who, names in offers.items() if names[0] == shared[0])
-        logger.warning("All ranks compute in %s, which is the fastest arithmetic on %s.", shared[0], slower)
+    slowest = [name for name, arithmetic in fastest.items() if arithmetic == shared[0]]
+    if len(slowest) < len(supported):
+        logger.warning(
+            "All ranks compute in %s, which is the fastest arithmetic on %s.", shared[0], " and ".join(slowest)
+        )
     return shared
 
 

@@ -25,12 +25,15 @@ def _describe(kind: str, index: int) -> dict[str, Any]:
     """The fields of a `devices.Device`."""
     module = torch.get_device_module(kind)
     module.empty_cache()  # of an engine that this process has run before
-    facts = {"index": index, "free_bytes": module.mem_get_info(index)[0] if hasattr(module, "mem_get_info") else None}
+    properties: dict[str, Any] = {"index": index, "free_bytes": None}
+    if hasattr(module, "mem_get_info"):
+        properties["free_bytes"], _total_bytes = module.mem_get_info(index)
     if kind == "cuda":
         card = module.get_device_properties(index)
-        shared = getattr(card, "shared_memory_per_block_optin", 0)  # ROCm's builds may lack it
-        facts |= {"name": card.name, "capability": 10 * card.major + card.minor, "shared_bytes": shared}
-    return facts
+        properties["name"] = card.name
+        properties["capability"] = 10 * card.major + card.minor
+        properties["shared_bytes"] = getattr(card, "shared_memory_per_block_optin", 0)  # ROCm's builds may lack it
+    return properties
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Settles `--device` and `--kernels`, and finds the memory that this host's ranks have."""
+"""Resolves `--device auto` and `--kernels auto`, and finds the devices and the memory that this host's ranks have."""
 
 import json
 import logging
@@ -20,6 +20,16 @@ logger = logging.getLogger("seamline")
 NVIDIA_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 TRITON_CAPABILITY, TRITON_SHARED_BYTES = 90, 160 << 10  # what the kernels' instructions and largest tiles need
 
+_SUPPORTED_DEVICES = {  # of the flags that do not run everywhere
+    "--kernels cpu": ["cpu"],
+    "--kernels triton": ["cuda", "cpu"],
+    "--transport shm": ["cpu"],
+    "--transport gloo": ["cpu"],
+    "--transport nccl": ["cuda"],
+    "--quantization int8": ["cpu"],
+    "--quantization int4": ["cpu"],
+}
+
 
 @dataclass(frozen=True)
 class Device:
@@ -27,7 +37,7 @@ class Device:
     index: int | None = None  # among its kind
     name: str = ""
     capability: int = 0  # of an NVIDIA card, as in sm_90
-    shared_bytes: int = 0  # the most that one of its programs can have
+    shared_bytes: int = 0  # the most shared memory that one thread block can have
 
 
 @dataclass(frozen=True)
@@ -41,33 +51,29 @@ class DeviceChoice:
 def choose_devices(settings: Settings) -> DeviceChoice:
     device = _implied_device(settings) if settings.device == "auto" else settings.device
     has_triton = find_spec("triton") is not None
-    kernels = _kernels(device, settings, has_triton)
+    kernels = _resolve_kernels(device, settings, has_triton)
     _check_flags(device, kernels, settings)
-    found = [Device(None)] if device == "cpu" else _find_devices(device, settings)
+    devices = [Device(free_bytes=None)] if device == "cpu" else _find_devices(device, settings)
     if kernels == "triton" and not has_triton:
         raise InputError("--kernels triton needs Triton. Install it with `pip install triton`.")
     if kernels == "triton" and device == "cuda":
-        _check_cards(found)
+        _check_cards_for_triton(devices)
     if device != "cpu" and kernels == "reference" and settings.exact:
         raise InputError(f"--exact on {device} needs the Triton kernels: `pip install triton`, on cuda.")
+
     settings = replace(settings, device=device, kernels=kernels, pad_steps=settings.pad_steps or device != "cpu")
-    return DeviceChoice(
-        settings,
-        [available_bytes() if each.free_bytes is None else each.free_bytes for each in found],
-        found[0].index if settings.in_process else None,
-        shared_arithmetics({f"{device} {each.index}": arithmetics_of(settings, each.capability) for each in found}),
-    )
+    free_bytes = []
+    arithmetics = {}
+    for found in devices:
+        free_bytes.append(available_bytes() if found.free_bytes is None else found.free_bytes)
+        arithmetics[f"{device} {found.index}"] = arithmetics_of(settings, found.capability)
+    device_index = devices[0].index if settings.in_process else None
+    return DeviceChoice(settings, free_bytes, device_index, shared_arithmetics(arithmetics))
 
 
 def check_device(settings: Settings, device: str) -> None:
     """Refuse the flags that cannot run on a kind of device, which need not be in this machine."""
-    _check_flags(device, _kernels(device, settings, has_triton=True), settings)
-
-
-def _kernels(device: str, settings: Settings, has_triton: bool) -> str:
-    if settings.kernels != "auto":
-        return settings.kernels
-    return "cpu" if device == "cpu" else "triton" if device == "cuda" and has_triton else "reference"
+    _check_flags(device, _resolve_kernels(device, settings, has_triton=True), settings)
 
 
 def _implied_device(settings: Settings) -> str:
@@ -79,7 +85,17 @@ def _implied_device(settings: Settings) -> str:
     return "cpu"
 
 
-def _check_cards(cards: list[Device]) -> None:
+def _resolve_kernels(device: str, settings: Settings, has_triton: bool) -> str:
+    if settings.kernels != "auto":
+        return settings.kernels
+    if device == "cpu":
+        return "cpu"
+    if device == "cuda" and has_triton:
+        return "triton"
+    return "reference"
+
+
+def _check_cards_for_triton(cards: list[Device]) -> None:
     for card in cards:
         if card.capability < TRITON_CAPABILITY or card.shared_bytes < TRITON_SHARED_BYTES:
             raise InputError(
@@ -95,23 +111,22 @@ def _check_flags(device: str, kernels: str, settings: Settings) -> None:
             f"--device cannot be {device!r}. Name only its kind, such as cuda. "
             "Ranks take the devices in order, and CUDA_VISIBLE_DEVICES chooses among GPUs."
         )
-    needs = {
-        "--kernels cpu": (kernels == "cpu", ["cpu"]),
-        "--kernels triton": (kernels == "triton", ["cuda", "cpu"]),
-        f"--transport {settings.transport}": (settings.transport in ("shm", "gloo"), ["cpu"]),
-        "--transport nccl": (settings.transport == "nccl", ["cuda"]),
-        f"--quantization {settings.quantization}": (settings.quantization in ("int8", "int4"), ["cpu"]),
-    }
-    for flag, (given, devices) in needs.items():
-        if given and device not in devices:
-            raise InputError(f"{flag} does not run on {device}. Leave it out, or use --device {devices[0]}.")
+    for flag in (
+        f"--kernels {kernels}",
+        f"--transport {settings.transport}",
+        f"--quantization {settings.quantization}",
+    ):
+        supported = _SUPPORTED_DEVICES.get(flag)
+        if supported and device not in supported:
+            raise InputError(f"{flag} does not run on {device}. Leave it out, or use --device {supported[0]}.")
     if settings.pad_steps and settings.transport == "shm":
         raise InputError("--pad-steps does not run over --transport shm. Use gloo or local.")
 
 
 def _find_devices(device: str, settings: Settings) -> list[Device]:
-    wanted = 1 if settings.in_process else len(ranks_on(settings))
-    found = _probe(device, wanted, settings.in_process)
+    """One for each of this host's ranks, or one for all of them if they run in this process."""
+    needed = 1 if settings.in_process else len(ranks_on(settings))
+    found = _probe(device, needed, settings.in_process)
     if found is None:
         raise InputError(
             f"PyTorch knows no device {device!r}. Use auto, cpu, cuda, xpu or mps, "
@@ -122,30 +137,30 @@ def _find_devices(device: str, settings: Settings) -> list[Device]:
             f"PyTorch finds no {device} device here. Check the driver and that this build of PyTorch has {device}, "
             "or use --device cpu."
         )
-    if len(found) < wanted:
+    if len(found) < needed:
         raise InputError(
-            f"{wanted} ranks need a {device} device each, and this host has {len(found)}. "
+            f"{needed} ranks need a {device} device each, and this host has {len(found)}. "
             "Use fewer ranks, or --transport local to run them all on one."
         )
     return found
 
 
 def _probe(device: str, most: int, in_process: bool) -> list[Device] | None:
-    """Asking a device takes some of its memory for good, so a process that runs no rank has another ask."""
+    """Asking a device takes some of its memory for good, so a process that runs no rank leaves it to a subprocess."""
     if in_process:
         from seamline.engine.preparation.device_probe import probe
 
         found = probe(device, None)
     else:
-        found = json.loads(_probe_apart(device, most))
-    return None if found is None else [Device(**facts) for facts in found]
+        found = json.loads(_probe_in_subprocess(device, most))
+    return None if found is None else [Device(**properties) for properties in found]
 
 
-def _probe_apart(device: str, most: int) -> str:
+def _probe_in_subprocess(device: str, most: int) -> str:
     command = [sys.executable, "-P", str(Path(__file__).with_name("device_probe.py")), device, str(most)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    probe = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
-    if probe.returncode:
-        cause = probe.stderr.strip().rpartition("\n")[2]
+    process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
+    if process.returncode:
+        cause = process.stderr.strip().rpartition("\n")[2]
         raise InputError(f"PyTorch cannot open the {device} devices: {cause} Mend that, or use --device cpu.")
-    return probe.stdout.splitlines()[-1]
+    return process.stdout.splitlines()[-1]

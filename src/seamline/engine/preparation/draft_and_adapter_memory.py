@@ -1,38 +1,82 @@
-"""What runs beside the model, a draft and adapters, and the memory that they add to each rank's."""
+"""The memory that a draft and adapters add to each rank's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 
 from seamline.advice.budget import RankMemory
+from seamline.advice.buffers import BufferConfig, trace_buffer_bytes
+from seamline.advice.plan_cost import cost_plan
+from seamline.advice.shard_sizes import ShardSizes
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.config import Config
-from seamline.engine.preparation.adapters import adapter_bytes
-from seamline.engine.preparation.draft_model import PlannedDraft, draft_memory
-from seamline.engine.preparation.memory import memory_per_rank, precision_of
+from seamline.engine.preparation.draft_model import PlannedDraft
+from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.preparation.memory import buffer_config, memory_per_rank, precision_to_count, rank_memory
 from seamline.engine.settings import Settings
-
-
-def rolls_back(settings: Settings, decoder: Decoder, draft: PlannedDraft | None) -> bool:
-    """Whether each request needs a second slot of state, in which a recurrence tries a draft."""
-    return bool(settings.speculative_algorithm) and (decoder.scans or bool(draft and draft.draft.decoder.scans))
+from seamline.loading.counting import BITS_PER_VALUE, CountingLoader
 
 
 def memory_with_companions(
-    settings: Settings, config: Config, decoder: Decoder, draft: PlannedDraft | None, adapters: Sequence[Adapter]
+    settings: Settings,
+    config: Config,
+    decoder: Decoder,
+    draft: PlannedDraft | None,
+    adapters: Sequence[Adapter],
+    *,
+    count_buffers: bool = True,
 ) -> list[RankMemory]:
-    """For the ranks of one replica."""
-    plan, precision, total = decoder.plan(settings.layout, settings.numerics), precision_of(settings, config), []
-    slots = 1 + rolls_back(settings, decoder, draft)
-    for rank, memory in enumerate(memory_per_rank(settings, config, decoder)):
-        memory += RankMemory(adapter_bytes(adapters, decoder, plan, rank, precision), 0, 0)
-        if draft:
-            memory += draft_memory(settings, draft, rank)
-        total.append(replace(memory, state_bytes_per_request=slots * memory.state_bytes_per_request))
-    return total
+    """Of the model, its draft and its adapters together, for the ranks of one replica."""
+    memory = memory_per_rank(settings, config, decoder, count_buffers=count_buffers)
+    if adapters:
+        for rank, size in enumerate(_adapter_bytes(settings, config, decoder, adapters)):
+            memory[rank] += RankMemory(size, 0, 0)
+    if draft:
+        buffers = buffer_config(settings, decoder) if count_buffers else None
+        for rank, added in enumerate(_draft_memory(settings, draft, buffers)):
+            memory[rank] += added
+    if needs_spare_slots(settings, decoder, draft):
+        memory = [replace(rank, state_bytes_per_request=2 * rank.state_bytes_per_request) for rank in memory]
+    return memory
 
 
-def left_out(settings: Settings) -> list[str]:
-    """A note for a command that reads only the model's config, and so knows nothing of its companions."""
-    named = ["the draft"] * bool(settings.speculative_algorithm) + ["the adapters"] * bool(settings.lora_paths)
-    return [f"These figures leave out {' and '.join(named)}."] if named else []
+def needs_spare_slots(settings: Settings, decoder: Decoder, draft: PlannedDraft | None) -> bool:
+    """Whether each request needs a second slot of state, in which a recurrence tries a draft."""
+    if not settings.speculative_algorithm:
+        return False
+    return decoder.scans or (draft is not None and draft.draft.decoder.scans)
+
+
+def _draft_memory(settings: Settings, planned: PlannedDraft, buffers: BufferConfig | None) -> list[RankMemory]:
+    """What it borrows from the model is not counted again. Its windows lie in pages, and not in rings."""
+    decoder, plan = planned.draft.decoder, planned.plan
+    precision = precision_to_count(settings, planned.config, decoder)
+    memory = []
+    for rank in range(plan.layout.replica_ranks):
+        own = CountingLoader(precision, keeps_rings=False)
+        memory.append(rank_memory(own, decoder, plan, rank, lender=CountingLoader(precision)))
+    if buffers:
+        plan_cost = cost_plan(ShardSizes(decoder, precision), plan)
+        for rank, size in enumerate(trace_buffer_bytes(plan_cost, buffers)):
+            memory[rank] = replace(memory[rank], step_bytes_per_row=ceil(size / buffers.rows))
+    return memory
+
+
+def _adapter_bytes(settings: Settings, config: Config, decoder: Decoder, adapters: Sequence[Adapter]) -> list[int]:
+    """What the LoRA weights take on each rank, if all experts of a stack are adapted like its first."""
+    plan = decoder.plan(settings.layout, settings.numerics)
+    precision = precision_of(settings, config)
+    bytes_per_rank = []
+    for rank in range(plan.layout.replica_ranks):
+        counter = CountingLoader(precision)
+        rank_memory(counter, decoder, plan, rank)
+        values = 0
+        for stack in counter.stacks:
+            lora_rank = sum(pair.rank for adapter in adapters for pair in adapter.places(stack.source))
+            members = stack.members
+            if stack.choice and plan.layout.dwdp_size > 1:  # it holds those of the experts that it fetches too
+                _, members = stack.choice
+            values += members * lora_rank * (stack.inputs + stack.outputs)
+        bytes_per_rank.append(int(values * BITS_PER_VALUE[precision.dtype] / 8))
+    return bytes_per_rank

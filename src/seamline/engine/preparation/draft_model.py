@@ -1,22 +1,21 @@
-"""The draft model that the flags ask for: finding it, checking its files, and counting its memory."""
+"""The draft model of speculative decoding: which one the flags ask for, its plan, and the check of its files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seamline.advice.budget import RankMemory
 from seamline.blocks.decoder import Decoder, Draft
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.tensors import Tensors
-from seamline.engine.preparation.memory import precision_to_count, rank_memory, tensor_shapes
+from seamline.engine.preparation.weight_check import needed_tensors
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
-from seamline.loading.counting import CountingLoader
+from seamline.loading.counting import FLOAT32_BYTES
 from seamline.models.drafts import EAGLE3_SPELLING, eagle3
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 
-MOST_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
+MAX_VOCABULARY_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
 
 
 @dataclass(frozen=True)
@@ -28,77 +27,83 @@ class PlannedDraft:
 
 @dataclass(frozen=True)
 class DraftModel:
-    """What a scheduler knows of a draft model."""
+    """What a scheduler knows of a draft model. A tap is a point at which a model's hidden states are copied out."""
 
     target_vocabulary: int
-    scans: bool = False
+    scans: bool = False  # whether it is recurrent
     taps: tuple[int, ...] = ()  # of the target. If any, the row at a position has these, and the next position's token
     own_tap: int = 0  # which stands in for them after the first drafted token
     input_embed_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
-    target_ids: Sequence[int] | None = None  # of a reduced vocabulary
+    target_ids: Sequence[int] | None = None  # for a reduced vocabulary, the target's id of each of the draft's
 
 
 def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> PlannedDraft | None:
-    """It runs on the target's ranks and layout."""
+    """None without a draft model. `folder` is the draft's, unless it lies in the target's checkpoint."""
+    if settings.speculative_algorithm in (None, "NGRAM"):
+        return None
     if folder:
         config = Config.read(folder, remedy=f"Correct the config of the draft {folder}.")
-        if settings.load_format != "dummy" and config.unloadable:
+        if settings.reads_weights and config.unloadable:
             raise CheckpointError(f"In the draft {folder}: {config.unloadable}")
-    match settings.speculative_algorithm:
-        case "NEXTN" if target.next_n:
-            draft = target.next_n()
-        case "NEXTN":
-            raise CheckpointError(f"{config.architecture} has no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
-        case "EAGLE3":
-            names = Tensors.open(folder, EAGLE3_SPELLING).names if folder and settings.load_format != "dummy" else ()
-            draft = eagle3(config, target, own_embedding="model.embed_tokens.weight" in names)
-        case "STANDALONE":
-            draft = Draft(describe(config))
-            if abs(draft.decoder.vocabulary - target.vocabulary) > MOST_PADDING:
-                raise CheckpointError(
-                    f"The draft has {draft.decoder.vocabulary} tokens and the model {target.vocabulary}. "
-                    "Use a draft with the model's tokenizer."
-                )
-        case _:
-            return None
-    return PlannedDraft(config, draft, draft.decoder.plan(replace(settings.layout, pp_layers=()), settings.numerics))
-
-
-def draft_memory(settings: Settings, planned: PlannedDraft, rank: int) -> RankMemory:
-    own, lender = _surveys(settings, planned)
-    return rank_memory(own, planned.draft.decoder, planned.plan, rank, lender)
+    draft = _describe_draft(settings, config, target, folder)
+    # It runs on the target's ranks and layout, but has another number of layers to deal to the pipeline parts.
+    layout = replace(settings.layout, pp_layers=())
+    return PlannedDraft(config, draft, draft.decoder.plan(layout, settings.numerics))
 
 
 def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: Decoder) -> DraftModel:
-    """Check its files, and say what the scheduler needs to know."""
-    draft, ids = planned.draft, None
-    if settings.load_format != "dummy":
+    """Check the draft's files, and say what the scheduler needs to know."""
+    draft = planned.draft
+    target_ids = None
+    if settings.reads_weights:
         tensors = Tensors.open(folder, draft.decoder.name_map, planned.config)
-        own, lender = _surveys(settings, planned)
-        needed = tensor_shapes(own, draft.decoder, lender)
-        in_layer = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
-        if settings.speculative_algorithm == "NEXTN" and in_layer.isdisjoint(tensors.names):
+        needed = needed_tensors(draft.decoder)
+        layer_tensors = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
+        if settings.speculative_algorithm == "NEXTN" and layer_tensors.isdisjoint(tensors.names):
             raise CheckpointError(f"{folder} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
         # A tensor too many may only lower the acceptance, and the target has checked those in its own folder.
         tensors.verify(needed, lambda name: True)
         if settings.speculative_algorithm == "EAGLE3":
-            ids = _target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
-    return DraftModel(target.vocabulary, draft.decoder.scans, draft.taps, draft.own_tap, 4 * draft.given, ids)
+            target_ids = _read_target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
+    return DraftModel(
+        target_vocabulary=target.vocabulary,
+        scans=draft.decoder.scans,
+        taps=draft.taps,
+        own_tap=draft.own_tap,
+        input_embed_bytes=FLOAT32_BYTES * draft.given,
+        target_ids=target_ids,
+    )
 
 
-def _target_ids(tensors: Tensors, reduced: int, vocabulary: int) -> list[int] | None:
-    """`d2t` holds how far each of the draft's ids lies below the target's."""
-    if reduced == vocabulary and "d2t" not in tensors.names:
+def _describe_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> Draft:
+    if settings.speculative_algorithm == "NEXTN":
+        if not target.next_n:
+            raise CheckpointError(f"{config.architecture} has no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
+        return target.next_n()
+
+    if settings.speculative_algorithm == "EAGLE3":
+        own_embedding = False
+        if folder and settings.reads_weights:
+            own_embedding = "model.embed_tokens.weight" in Tensors.open(folder, EAGLE3_SPELLING).names
+        return eagle3(config, target, own_embedding=own_embedding)
+
+    standalone = describe(config)
+    if abs(standalone.vocabulary - target.vocabulary) > MAX_VOCABULARY_PADDING:
+        raise CheckpointError(
+            f"The draft has {standalone.vocabulary} tokens and the model {target.vocabulary}. "
+            "Use a draft with the model's tokenizer."
+        )
+    return Draft(standalone)
+
+
+def _read_target_ids(tensors: Tensors, draft_vocabulary: int, target_vocabulary: int) -> list[int] | None:
+    """EAGLE-3's tensor `d2t` holds how far each of the draft's ids lies below the target's."""
+    if draft_vocabulary == target_vocabulary and "d2t" not in tensors.names:
         return None
     ids = [token + offset for token, offset in enumerate(tensors.integers("d2t"))]
-    if len(ids) != reduced or not all(0 <= token < vocabulary for token in ids):
+    if len(ids) != draft_vocabulary or not all(0 <= token < target_vocabulary for token in ids):
         raise CheckpointError(
-            f"The draft's d2t does not take its {reduced} tokens to the model's {vocabulary}. Use a draft made for it."
+            f"The draft's d2t does not take its {draft_vocabulary} tokens to the model's {target_vocabulary}. "
+            "Use a draft made for it."
         )
     return ids
-
-
-def _surveys(settings: Settings, planned: PlannedDraft) -> tuple[CountingLoader, CountingLoader]:
-    """One for the draft's own weights. What it borrows from the model goes to another, and is not counted."""
-    precision = precision_to_count(settings, planned.config, planned.draft.decoder)
-    return CountingLoader(precision, names=True, keeps_rings=False), CountingLoader(precision)

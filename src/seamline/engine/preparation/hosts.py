@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -25,6 +26,7 @@ def host_of(settings: Settings, rank: int) -> int:
 
 
 def check_hosts(settings: Settings) -> None:
+    """Refuse flags that cannot work on `--nnodes` hosts."""
     hosts, ranks = settings.nnodes, settings.layout.ranks
     if settings.node_rank >= hosts:
         raise InputError(
@@ -32,16 +34,15 @@ def check_hosts(settings: Settings) -> None:
             "Give --nnodes the number of hosts."
         )
     if hosts == 1:
-        for flag, given in {
-            "--dist-init-addr": settings.dist_init_addr,
-            "--cluster-key": settings.keys.cluster_key,
-        }.items():
-            if given:
-                logger.warning("%s has no effect: --nnodes is 1, so this host runs alone.", flag)
+        if settings.dist_init_addr:
+            logger.warning("--dist-init-addr has no effect: --nnodes is 1, so this host runs alone.")
+        if settings.keys.cluster_key:
+            logger.warning("--cluster-key has no effect: --nnodes is 1, so this host runs alone.")
         return
     if ranks < hosts:
+        noun = "rank" if ranks == 1 else "ranks"
         raise InputError(
-            f"{hosts} hosts cannot share {ranks} rank{'s' * (ranks > 1)}. Raise --tp-size, --pp-size or --dp-size, "
+            f"{hosts} hosts cannot share {ranks} {noun}. Raise --tp-size, --pp-size or --dp-size, "
             "or give --nnodes 1 to run on this host alone."
         )
     if settings.transport in ("local", "shm"):
@@ -55,6 +56,8 @@ def check_hosts(settings: Settings) -> None:
 
 @dataclass(frozen=True)
 class Address:
+    """Where host 0 waits for the others."""
+
     name: str
     port: int
     scheme: str = "tcp"
@@ -65,12 +68,11 @@ class Address:
         remedy = "Give host 0's address and a free port, such as 10.0.0.1:29500 or [fd00::1]:29500."
         if text is None:
             raise InputError(f"Several hosts need --dist-init-addr. {remedy}")
-        try:
-            parts = urlsplit(text.strip() if "://" in text else f"tcp://{text.strip()}")
+        url = text.strip() if "://" in text else f"tcp://{text.strip()}"
+        with suppress(ValueError):  # a malformed host or port
+            parts = urlsplit(url)
             if parts.hostname and parts.port and parts.scheme in ("tcp", TORCHRUN) and not parts.path:
                 return cls(parts.hostname, parts.port, parts.scheme)
-        except ValueError:
-            pass
         raise InputError(f"--dist-init-addr cannot be {text!r}. {remedy}")
 
     def is_loopback(self) -> bool:

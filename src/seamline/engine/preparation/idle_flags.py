@@ -1,4 +1,4 @@
-"""An engine flag with nothing to act on is no error, but the user is told. `blocks.idle_flags` has the layout's."""
+"""Notes on engine flags that were set and have no effect. They are no error. `blocks.idle_flags` has the layout's."""
 
 import difflib
 import json
@@ -16,29 +16,36 @@ from seamline.flags import spelled
 
 def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
     """One sentence for each flag of the layout or the engine that was set and changes nothing."""
-    reasons: dict[str, str] = {}
-    for idle, reason, *names in _conditions(settings, decoder):
-        for name in names:
-            if idle and getattr(settings, name) != getattr(Settings, name):
-                reasons.setdefault(name, reason)
-    own = [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
+    notes = list(decoder.idle_flags(settings.layout, settings.numerics))
+    for name, reason in _reasons_for_no_effect(settings, decoder).items():
+        if getattr(settings, name) != getattr(Settings, name):  # the class has the default
+            notes.append(f"{spelled(name)} has no effect: {reason}.")
     if settings.locations.revision and Path(settings.model_path).expanduser().exists():
-        own.append("--revision has no effect: the model is a folder on this machine.")
-    return [*decoder.idle_flags(settings.layout, settings.numerics), *own, *_mistyped_overrides(settings, config)]
+        notes.append("--revision has no effect: the model is a folder on this machine.")
+    notes += _mistyped_overrides(settings, config)
+    return notes
 
 
-def _conditions(settings: Settings, decoder: Decoder) -> Iterator[tuple[bool, str, *tuple[str, ...]]]:
-    yield not decoder.features, "the model takes no images", "max_image_pixels", "max_image_tokens"
-    yield not decoder.recurrent, "the model has no recurrent state", "max_state_snapshots"
-    yield settings.disable_radix_cache, "no prefix is cached", "max_state_snapshots"
-    unsplit = (settings.split_prefill_layers or 0) >= decoder.layers
-    yield unsplit, f"the model has only {decoder.layers} layers", "split_prefill_layers"
+def _reasons_for_no_effect(settings: Settings, decoder: Decoder) -> dict[str, str]:
+    """By the name of each flag that would have none, whether or not it is set."""
+    reasons = {}
+    if not decoder.features:
+        reasons["max_image_pixels"] = reasons["max_image_tokens"] = "the model takes no images"
+    if not decoder.recurrent:
+        reasons["max_state_snapshots"] = "the model has no recurrent state"
+    elif settings.disable_radix_cache:
+        reasons["max_state_snapshots"] = "no prefix is cached"
+    if (settings.split_prefill_layers or 0) >= decoder.layers:
+        reasons["split_prefill_layers"] = f"the model has only {decoder.layers} layers"
+    return reasons
 
 
 def _mistyped_overrides(settings: Settings, config: Config) -> Iterator[str]:
     """Only a key that is nearly a known one counts, since some are read later. One of those is eos_token_id."""
-    stored = flattened(read_json(config.folder / CONFIG)) if config.folder else {}
-    known = {*stored, *config.asked_keys, "eos_token_id"}
+    stored_keys = flattened(read_json(config.folder / CONFIG)) if config.folder else {}
+    known_keys = {*stored_keys, *config.asked_keys, "eos_token_id"}
     for key in json.loads(settings.json_model_override_args):
-        if key not in known and (close := difflib.get_close_matches(key, known, 1, cutoff=0.9)):
-            yield f"{key} in {OVERRIDES} has no effect: the model has no such key. Did you mean {close[0]}?"
+        if key in known_keys:
+            continue
+        for similar in difflib.get_close_matches(key, known_keys, 1, cutoff=0.9):
+            yield f"{key} in {OVERRIDES} has no effect: the model has no such key. Did you mean {similar}?"

@@ -1,10 +1,11 @@
-"""One rank: its shards, its caches, and the runners that replay its steps."""
+"""One rank: it loads its shards of the model and of any draft, and runs the steps that it is sent."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
+from seamline.advice.buffers import BufferConfig
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
@@ -13,7 +14,8 @@ from seamline.engine.preparation.adapters import reopen_adapters
 from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.draft_model import plan_draft
-from seamline.engine.preparation.memory import precision_of
+from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.settings import Settings
 from seamline.executor.audit import Audit
 from seamline.executor.buckets import fullest_bucket
 from seamline.executor.descriptor import StepDescriptor
@@ -33,12 +35,108 @@ from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 from seamline.transport.interface import Transport
 
-LOGIT_BYTES = 32 << 20  # the head runs on as many rows at once as keep their logits within this
-PADDED_LOGIT_BYTES = 256 << 20  # on a device, where each run of the head costs a launch and a read
+
+class Rank:
+    def __init__(
+        self,
+        rank_config: RankConfig,
+        rank: int,
+        backend: Backend,
+        transport: Transport,
+        progress: Callable[[float], None] | None,
+    ) -> None:
+        """Load the weights. `rank` counts within the replica, and `progress` gets the share that is loaded."""
+        self._rank_config = rank_config
+        self._rank = rank
+        self._backend = backend
+        self._transport = transport
+        with rank_config.stamps.checked():
+            self._runners = self._load_models(progress)
+
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
+        """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
+        return self._runners[descriptor.draft](descriptor)
+
+    def _load_models(self, progress: Callable[[float], None] | None) -> list[RunStep]:
+        """The target's runner, and then any draft's."""
+        rank_config, rank = self._rank_config, self._rank
+        settings = rank_config.settings
+        folder = Path(rank_config.folder)
+        draft_folder = Path(rank_config.draft_folder) if rank_config.draft_folder else None
+        config = Config.read(folder, settings.json_model_override_args)
+        decoder = describe(config)
+        plan = decoder.plan(settings.layout, settings.numerics)
+        draft = plan_draft(settings, config, decoder, draft_folder)
+
+        loader = self._open_loader(folder, config, decoder, keeps_rings=True)
+        adapters = reopen_adapters(rank_config.adapter_folders, decoder)
+        lora_loader = LoraLoader(loader, adapters, self._backend, settings.dtype)
+        rank_config.stamps.check()  # now too, so that a change is not found only after minutes of loading
+        num_stages = plan.parts.count(rank // settings.layout.tp_size)
+        stages = {}
+        for index, stage in decoder.load(plan, rank, lora_loader):
+            stages[index] = stage
+            if progress:
+                progress(len(stages) / num_stages)
+        runners = [self._make_runner(decoder, plan, stages, loader.states)]
+
+        if draft:
+            draft_decoder = draft.draft.decoder
+            draft_loader = self._open_loader(draft_folder or folder, draft.config, draft_decoder, keeps_rings=False)
+            # What the draft borrows, such as the embedding, comes from the target's loader, which has it packed.
+            draft_stages = dict(draft_decoder.load(draft.plan, rank, draft_loader, loader))
+            runners.append(self._make_runner(draft_decoder, draft.plan, draft_stages, draft_loader.states))
+        return runners
+
+    def _open_loader(self, folder: Path, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
+        settings, sizes = self._rank_config.settings, self._rank_config.sizes
+        tensors: Tensors | DummyTensors
+        if settings.reads_weights:
+            tensors = Tensors.open(folder, decoder.name_map, config)
+        else:
+            tensors = DummyTensors(config.dtype)
+        slots_per_request = 2 if self._rank_config.spare_slots else 1
+        return PackingLoader(
+            tensors,
+            self._backend,
+            precision_of(settings, config),
+            pages=sizes.pages,
+            states=sizes.running * slots_per_request + sizes.snapshots,
+            rows=sizes.rows,
+            context=sizes.context,
+            keeps_rings=keeps_rings,
+        )
+
+    def _make_runner(
+        self, decoder: Decoder, plan: Plan, stages: Mapping[int, LoadedStage], states: Sequence[torch.Tensor]
+    ) -> RunStep:
+        settings, sizes = self._rank_config.settings, self._rank_config.sizes
+        layout, rank, backend, transport = plan.layout, self._rank, self._backend, self._transport
+        rank_in_part = rank % layout.tp_size
+        head_rows = BufferConfig(sizes.rows, settings.pad_steps).head_rows(layout, decoder.vocabulary)
+
+        def new_lane(number: int) -> Lane:
+            all_rows = AllRows(layout, rank_in_part, sizes.rows, sizes.listed_pages)
+            selected_rows = SelectedRows(rank_in_part, head_rows)
+            workspace = Workspace(backend.device, settings.pad_steps)
+            audit = Audit(plan, rank) if settings.audit else None
+            return Lane(number, all_rows, selected_rows, workspace, audit)
+
+        timeline = Timeline(Path(settings.trace), rank) if settings.trace else None
+        if timeline:
+            stages = timeline.around_stages(plan, stages)
+            transport = timeline.around_transport(transport)
+        replay = not settings.disable_replay
+        fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
+        capture_graph = cuda_graphs.Graphs().program if _uses_cuda_graphs(settings) else None
+        recorder = Recorder(plan, rank, stages, backend, transport, new_lane, replay, fullest, capture_graph)
+        run_step = ModelRunner(recorder, states).step
+        return timeline.around_steps(run_step) if timeline else run_step
 
 
-def open_backend(job: RankConfig, threads: int, cores: Sequence[int] | None) -> Backend:
-    settings = job.settings
+def open_backend(rank_config: RankConfig, threads: int, cores: Sequence[int] | None) -> Backend:
+    """The backend of `--kernels`. Each is imported only if it is chosen, since Triton or the C++ may be absent."""
+    settings = rank_config.settings
     if settings.kernels == "reference":
         return ReferenceBackend(settings.device)
     if settings.kernels == "triton":
@@ -47,98 +145,11 @@ def open_backend(job: RankConfig, threads: int, cores: Sequence[int] | None) -> 
         return TritonBackend(settings.device, settings.dtype, settings.exact)
     from seamline.kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(threads, cores, "bfloat16" if job.arithmetic == BFLOAT16_DOT else "float32")
+    return CpuBackend(threads, cores, "bfloat16" if rank_config.arithmetic == BFLOAT16_DOT else "float32")
 
 
-def _replays_graphs(job: RankConfig) -> bool:
+def _uses_cuda_graphs(settings: Settings) -> bool:
     """A graph leaves out what ops do on the host: auditing, timing, and taking turns with other ranks."""
-    settings = job.settings
     takes_turns = settings.in_process and settings.layout.replica_ranks > 1
-    watched = settings.disable_replay or settings.audit or settings.trace
-    return cuda_graphs.can_capture(settings.device) and not (takes_turns or watched)
-
-
-class Rank:
-    def __init__(
-        self,
-        job: RankConfig,
-        rank: int,
-        backend: Backend,
-        transport: Transport,
-        progress: Callable[[float], None] | None,
-    ) -> None:
-        """`rank` counts within the replica."""
-        with job.stamps.checked():
-            self._load(job, rank, backend, transport, progress)
-
-    def _load(
-        self,
-        job: RankConfig,
-        rank: int,
-        backend: Backend,
-        transport: Transport,
-        progress: Callable[[float], None] | None,
-    ) -> None:
-        settings, sizes = job.settings, job.sizes
-        config = Config.read(Path(job.folder), settings.json_model_override_args)
-        decoder = describe(config)
-        plan = decoder.plan(settings.layout, settings.numerics)
-        draft = plan_draft(settings, config, decoder, Path(job.draft_folder) if job.draft_folder else None)
-        slots = sizes.running * (1 + job.spare_slots) + sizes.snapshots
-
-        def open_loader(folder: str, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
-            dummy = settings.load_format == "dummy"
-            tensors = DummyTensors(config.dtype) if dummy else Tensors.open(Path(folder), decoder.name_map, config)
-            room = sizes.pages, slots, sizes.rows, sizes.context
-            return PackingLoader(tensors, backend, precision_of(settings, config), *room, keeps_rings)
-
-        loader, loaded = open_loader(job.folder, config, decoder, keeps_rings=True), {}
-        adapting = LoraLoader(loader, reopen_adapters(job.adapter_folders, decoder), backend, settings.dtype)
-        job.stamps.check()  # now too, so that a change is not found only after minutes of loading
-        for index, stage in decoder.load(plan, rank, adapting):
-            loaded[index] = stage
-            if progress:
-                progress(len(loaded) / plan.parts.count(rank // settings.layout.tp_size))
-        self._models = [_runner_of(job, rank, decoder, plan, loaded, loader.states, backend, transport)]
-
-        if draft:
-            decoder, lender = draft.draft.decoder, loader
-            loader = open_loader(job.draft_folder or job.folder, draft.config, decoder, keeps_rings=False)
-            loaded = dict(decoder.load(draft.plan, rank, loader, lender))
-            self._models.append(_runner_of(job, rank, decoder, draft.plan, loaded, loader.states, backend, transport))
-
-    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
-        """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
-        return self._models[descriptor.draft](descriptor)
-
-
-def _runner_of(
-    job: RankConfig,
-    rank: int,
-    decoder: Decoder,
-    plan: Plan,
-    loaded: Mapping[int, LoadedStage],
-    states: Sequence[torch.Tensor],
-    backend: Backend,
-    transport: Transport,
-) -> RunStep:
-    """For the target or its draft, as one rank holds it."""
-    settings, sizes, layout = job.settings, job.sizes, plan.layout
-    within = rank % layout.tp_size
-    logit_bytes = PADDED_LOGIT_BYTES if settings.pad_steps else LOGIT_BYTES
-    chunk_rows = max(1, min(sizes.rows * layout.attn_dp_size, logit_bytes // (4 * decoder.vocabulary)))
-
-    def new_lane(number: int) -> Lane:
-        rows = AllRows(layout, within, sizes.rows, sizes.listed_pages)
-        audit = Audit(plan, rank) if settings.audit else None
-        workspace = Workspace(backend.device, settings.pad_steps)
-        return Lane(number, rows, SelectedRows(within, chunk_rows), workspace, audit)
-
-    timeline = Timeline(Path(settings.trace), rank) if settings.trace else None
-    if timeline:
-        loaded, transport = timeline.around_stages(plan, loaded), timeline.around_transport(transport)
-    graph = cuda_graphs.Graphs().program if _replays_graphs(job) else None
-    fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
-    recorder = Recorder(plan, rank, loaded, backend, transport, new_lane, not settings.disable_replay, fullest, graph)
-    run = ModelRunner(recorder, states).step
-    return timeline.around_steps(run) if timeline else run
+    needs_host = takes_turns or settings.disable_replay or settings.audit or settings.trace
+    return cuda_graphs.can_capture(settings.device) and not needs_host

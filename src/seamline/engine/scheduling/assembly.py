@@ -4,7 +4,7 @@ from seamline.advice.traffic import Traffic
 from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import Snapshots
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.preparation.memory import precision_of
+from seamline.engine.preparation.dtypes import precision_of
 from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
 from seamline.engine.scheduling.engine_loop import EngineLoop, Meter
@@ -25,24 +25,34 @@ def _meter(deployment: Deployment) -> Meter:
     return lambda descriptor: traffic[descriptor.draft].of(descriptor)
 
 
-def _drafting(deployment: Deployment) -> DraftConfig | None:
+def _scheduler(deployment: Deployment) -> Scheduler:
+    settings, sizes = deployment.job.settings, deployment.job.sizes
+    groups = [_dp_group(deployment) for _ in range(settings.layout.attn_dp_size)]
+    layer_ranges = _split_prefill_ranges(deployment.decoder.layers, settings.split_prefill_layers)
+    return Scheduler(groups, StepLimits(sizes.rows, settings.layout.pp_size, layer_ranges))
+
+
+def _dp_group(deployment: Deployment) -> DPGroup:
+    """The slots of state are numbered: those of running requests, then the snapshots, then any spare ones."""
+    settings, sizes = deployment.job.settings, deployment.job.sizes
+    snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
+    # A recurrent model can go on from a cached prefix only with a snapshot of its state there.
+    can_reuse = sizes.snapshots > 0 or not deployment.decoder.recurrent
+    pool = PagePool(sizes.pages, reuse_prefixes=can_reuse and not settings.disable_radix_cache, snapshots=snapshots)
+    return DPGroup(pool, sizes.running, exact=settings.exact, drafting=_draft_config(deployment))
+
+
+def _draft_config(deployment: Deployment) -> DraftConfig | None:
     settings, sizes, model = deployment.job.settings, deployment.job.sizes, deployment.draft_model
     if not settings.speculative_algorithm:
         return None
-    steps = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
-    return DraftConfig(steps, sizes.rows, model, deployment.decoder.scans, sizes.running + sizes.snapshots)
+    draft_tokens = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
+    first_spare_slot = sizes.running + sizes.snapshots
+    return DraftConfig(draft_tokens, sizes.rows, model, deployment.decoder.scans, first_spare_slot)
 
 
-def _scheduler(deployment: Deployment) -> Scheduler:
-    settings, sizes, layers = deployment.job.settings, deployment.job.sizes, deployment.decoder.layers
-    reuse = not settings.disable_radix_cache and (sizes.snapshots > 0 or not deployment.decoder.recurrent)
-
-    def group() -> DPGroup:
-        snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
-        pool = PagePool(sizes.pages, reuse_prefixes=reuse, snapshots=snapshots)
-        return DPGroup(pool, sizes.running, exact=settings.exact, drafting=_drafting(deployment))
-
-    groups = [group() for _ in range(settings.layout.attn_dp_size)]
-    stride = settings.split_prefill_layers
-    runs = [(first, min(first + stride, layers)) for first in range(0, layers, stride)] if stride else []
-    return Scheduler(groups, StepLimits(sizes.rows, settings.layout.pp_size, runs))
+def _split_prefill_ranges(layers: int, layers_per_range: int | None) -> list[tuple[int, int]]:
+    """The half-open ranges of layers between which a prefill pauses. Empty without --split-prefill-layers."""
+    if not layers_per_range:
+        return []
+    return [(first, min(first + layers_per_range, layers)) for first in range(0, layers, layers_per_range)]

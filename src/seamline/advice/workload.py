@@ -1,0 +1,43 @@
+"""What a layout is costed for: the clients' requests, and the user's limits on the scheduler."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from seamline.flags import check_flags, flag
+from seamline.kernels.operands import PAGE_TOKENS
+
+MAX_WORKLOAD_SIZE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`concurrency` clients each send a new request as soon as their last has ended."""
+
+    input_len: int = flag(1024, "Tokens of each prompt.", most=MAX_WORKLOAD_SIZE)
+    output_len: int = flag(256, "Tokens of each completion.", most=MAX_WORKLOAD_SIZE)
+    concurrency: int = flag(16, "Requests that are open at any time, over all replicas.", most=MAX_WORKLOAD_SIZE)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+    @property
+    def cached_tokens(self) -> int:
+        """What a finished request takes of the cache, in whole pages."""
+        return ceil((self.input_len + self.output_len) / PAGE_TOKENS) * PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    """The engine's flags that bound each DP group. None stands for one that the user has not given."""
+
+    chunked_prefill_size: int | None = None
+    max_running_requests: int | None = None
+    max_total_tokens: int | None = None
+    split_prefill_layers: int | None = None
+
+    def most_requests(self, tokens: int) -> int:
+        """How many can run at once, if each fills whole pages with so many tokens."""
+        running = self.max_running_requests or MAX_WORKLOAD_SIZE
+        if not self.max_total_tokens:
+            return running
+        return min(running, (self.max_total_tokens + PAGE_TOKENS - 1) // tokens)  # the engine rounds up to a page

@@ -1,0 +1,104 @@
+"""A plan as `seamline plan` prints it, with a legend of its words."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from seamline.cli.plan_report import Line, MemoryReport, Report
+from seamline.cli.wording import plural, runs, size
+
+MAX_GROUPS_SHOWN = 4
+
+LEGEND = {
+    "rank": "One worker, on a GPU or a share of the CPU. The ranks of a group exchange with each other.",
+    "DP, CP, TP, EP": "Data, context, tensor and expert parallelism.",
+    "stage": "Part of a layer, such as attention. It reads its input from the residual, and updates it.",
+    "row": "One token's activations.",
+    "home": "The one rank that a row belongs to. At home, each rank has only its own rows.",
+    "span": "On span N, each aligned block of N ranks has the rows of all its N homes.",
+    "addend": "One rank's part of a sum. A value in N addends is complete once N ranks have added theirs.",
+    "grain": "The smallest piece of a sum that is never split over ranks: a head, or a few columns.",
+    "owed": "A stage's output is owed until it has been added to the residual, which happens exactly once.",
+}
+OCCASIONAL_LEGEND = {  # each is shown only for a plan that has the word
+    "keep": "Drop the rows that are no longer needed. Nothing is sent.",
+    "finalize": "Add up the outputs of the experts that each row chose.",
+    "make": "Work on each row alone before it is sent, so that less has to travel.",
+    "joins": "An output that joins late is added together with that of a later stage.",
+    "order": "Home order sorts rows by their homes, and token order by their positions.",
+}
+BATCH_LEGEND = {
+    "whole": "A batch whose rows are not dealt over CP ranks: any decode, and any prefill without prefill CP.",
+    "cp-prefill": "A prefill whose rows are dealt over the CP ranks.",
+}
+
+
+def as_text(report: Report) -> str:
+    lines = [summary(report), "The plan is proved. Lines marked | may run as one fused kernel."]
+    for batch, folded in report.batches.items():
+        lines += ["", f"For a {batch} batch"]
+        for equal_layers in folded:
+            for stage in equal_layers.stages:
+                lines.append(f"  {equal_layers.name_of(stage)}")
+                lines += map(_line_text, stage.steps)
+
+    lines += ["", "Memory", *_memory_text(report.memory_per_rank)]
+    meanings = legend(report)
+    width = max(map(len, meanings))
+    lines += ["", "Legend", *(f"  {term:<{width}}  {meaning}" for term, meaning in meanings.items())]
+    if report.notes:
+        lines += ["", "Notes", *(f"  {note}" for note in report.notes)]
+    return "\n".join(lines)
+
+
+def summary(report: Report) -> str:
+    grid = report.grid
+    return (
+        f"{plural(grid['ranks'], 'rank')}: {plural(grid['replicas'], 'replica')} of "
+        f"{plural(grid['pipeline_parts'], 'pipeline part')}. "
+        f"Attention DP {grid['attention_dp']} x CP {grid['attention_cp']} x TP {grid['attention_tp']}. "
+        f"MoE DP {grid['moe_dp']} x EP {grid['ep']} x TP {grid['moe_tp']}."
+    )
+
+
+def legend(report: Report) -> dict[str, str]:
+    """The meaning of each of this plan's terms."""
+    words = set()
+    for line in all_lines(report):
+        words.update(re.findall(r"\w+", line.does))
+    occasional = {term: meaning for term, meaning in OCCASIONAL_LEGEND.items() if term in words}
+    batches = {batch: BATCH_LEGEND[batch] for batch in report.batches}
+    return LEGEND | occasional | batches
+
+
+def all_lines(report: Report) -> Iterator[Line]:
+    for folded in report.batches.values():
+        for equal_layers in folded:
+            for stage in equal_layers.stages:
+                yield from stage.steps
+
+
+def _line_text(line: Line) -> str:
+    margin = "  | " if line.fused else "    "
+    if not line.collective:
+        return margin + line.does
+    groups = [f"[{runs(group, ' ')}]" for group in line.groups]
+    if len(groups) > MAX_GROUPS_SHOWN:
+        groups[2:-1] = ["..."]
+    traffic = "" if line.bytes_per_token is None else f", {line.bytes_per_token:,} bytes a token"
+    return f"{margin}{line.does} over {' '.join(groups)}{traffic}: {line.reason}"
+
+
+def _memory_text(memory: Sequence[MemoryReport]) -> Iterator[str]:
+    """Ranks that would read the same share a line."""
+    ranks_with: dict[str, list[int]] = {}
+    for rank, report in enumerate(memory):
+        parts = [f"{size(report.weight_bytes)} of weights", f"{size(report.cache_bytes_per_token)} of cache a token"]
+        for ring in report.windows:
+            parts.append(f"{size(ring.bytes_per_token)} for each of the last {ring.tokens:,}")
+        if report.state_bytes_per_request:
+            parts.append(f"{size(report.state_bytes_per_request)} of state a request")
+        parts.append(f"{size(report.buffer_bytes)} of buffers for steps of {plural(report.step_rows, 'row')}")
+        ranks_with.setdefault(", ".join(parts), []).append(rank)
+    for text, ranks in ranks_with.items():
+        who = "each of ranks" if len(ranks) > 1 else "rank"
+        yield f"  {who} {runs(ranks, ', ')}: {text}"

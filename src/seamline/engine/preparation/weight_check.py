@@ -1,0 +1,45 @@
+"""Checks, from the files' headers alone, that a checkpoint holds the tensors that its model needs and no others."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from seamline.blocks.decoder import Decoder
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.tensors import Tensors
+from seamline.loading.counting import CountingLoader
+from seamline.loading.precision import Precision
+from seamline.planning.layout import Layout
+
+Shapes = dict[str, tuple[int, ...]]
+
+_ANY_PRECISION = Precision("float32", "float32", "float32", None)  # shapes do not depend on it
+_DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+
+
+def check_weights(folder: Path, config: Config, decoder: Decoder) -> None:
+    tensors = Tensors.open(folder, decoder.name_map, config)
+    tensors.verify(needed_tensors(decoder), _may_be_unused(config, decoder))
+
+
+def needed_tensors(decoder: Decoder) -> Shapes:
+    """The shape of each tensor that the decoder reads, by name. What a draft borrows from its target is left out."""
+    own = CountingLoader(_ANY_PRECISION, names=True)
+    borrowed = CountingLoader(_ANY_PRECISION)
+    for _ in decoder.load(decoder.plan(Layout()), 0, own, borrowed):
+        pass
+    return own.shapes
+
+
+def _may_be_unused(config: Config, decoder: Decoder) -> Callable[[str], bool]:
+    """What a checkpoint may hold unused: draft layers, layers that an override cut off, and a tied head's copy."""
+    draft_layers = max(config.size(key, default=0, least=0) for key in _DRAFT_LAYER_KEYS)
+    unused_layers = range(decoder.layers, max(decoder.layers, config.stored_layers) + draft_layers)
+
+    def may_be_unused(name: str) -> bool:
+        in_layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+        if in_layer:
+            return int(in_layer[1]) in unused_layers
+        return decoder.tied and name == "lm_head.weight"
+
+    return may_be_unused
