@@ -4,11 +4,10 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 
 import seamline
 from seamline.executor.runner import ModelRunner
-from seamline.executor.traffic import _DeviceTotal
+from seamline.executor.traffic import _RoutedSends
 from tests.planning.families import CONFIGS, folder_with
 
 ALL_TO_ALL = {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "alltoall"}
@@ -47,9 +46,7 @@ def audited_bytes(runner):
     return +totals
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_rank_counts_the_bytes_that_the_audit_sees(case, runners, tmp_path):
-    family, flags = CASES[case]
+def assert_counts_match_the_audit(family, flags, runners, tmp_path):
     rng = random.Random(0)
     prompts = [rng.choices(range(10, 250), k=length) for length in (23, 1, 9)]
     sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 3}
@@ -64,8 +61,18 @@ def test_each_rank_counts_the_bytes_that_the_audit_sees(case, runners, tmp_path)
         assert bool(counted) == (len(runners) > 1)
 
 
-def test_a_total_that_is_kept_on_a_device_reaches_the_host():
-    total = _DeviceTotal(torch.device("cpu"))
-    for amount in (3, 1 << 40):
-        total.add(torch.tensor(amount))
-    assert total.latest() == 3 + (1 << 40)
+@pytest.mark.parametrize("case", CASES)
+def test_each_rank_counts_the_bytes_that_the_audit_sees(case, runners, tmp_path):
+    assert_counts_match_the_audit(*CASES[case], runners, tmp_path)
+
+
+def test_a_dispatch_counts_the_same_when_it_is_summed_in_tensors_as_on_a_gpu(runners, tmp_path, monkeypatch):
+    initialize = _RoutedSends.__init__
+
+    def without_numpy(sends, *arguments):
+        initialize(sends, *arguments)
+        sends._arrays = None
+
+    monkeypatch.setattr(_RoutedSends, "__init__", without_numpy)
+    assert_counts_match_the_audit(*CASES["dispatch with padding"], runners, tmp_path)
+    assert all(runner._traffic._routed_on_device for runner in runners)

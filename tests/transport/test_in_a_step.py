@@ -64,7 +64,7 @@ def watch(monkeypatch):
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("rows", [3, 100])
 @pytest.mark.parametrize("family", ["llama", "granite_moe"])
-def test_fusions_are_taken_and_give_the_bits_of_the_plain_steps(watch, tiny, family, rows, exact):
+def test_fusions_are_taken_and_give_the_bits_of_the_plain_instructions(watch, tiny, family, rows, exact):
     fused = watch.step(tiny(family), rows, tp_size=3, exact=exact)
     # The last FFN is settled before the head selects its rows, so no norm follows that reduce.
     finalizing = watch.layers - 1 if family == "granite_moe" else 0
@@ -76,7 +76,7 @@ def test_fusions_are_taken_and_give_the_bits_of_the_plain_steps(watch, tiny, fam
 
 
 @pytest.mark.parametrize("family", ["llama", "granite_moe"])
-def test_the_plain_steps_complete_a_batch_that_a_fusion_declines(watch, tiny, family, monkeypatch):
+def test_the_plain_instructions_complete_a_batch_that_a_fusion_declines(watch, tiny, family, monkeypatch):
     fused = watch.step(tiny(family), 20, tp_size=2)
     monkeypatch.delattr(shared_memory.SharedMemoryTransport, "reduce_add_norm")  # now it declines, as Gloo does
     assert watch.step(tiny(family), 20, tp_size=2) == fused

@@ -31,7 +31,7 @@ def backend(threads):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("finalizes", ["no", "alone", "plus"])
 @pytest.mark.parametrize(("ranks", "rows"), [(2, 0), (3, 1), (2, 69), (5, 4), (5, 70)])
-def test_a_fusion_has_the_bits_of_the_plain_steps(kind, ranks, rows, finalizes, dtype):
+def test_a_fusion_has_the_bits_of_the_plain_instructions(kind, ranks, rows, finalizes, dtype):
     world, width, k = World(kind, ranks), 523, 3
 
     def trace(rank, transport, fused):

@@ -28,7 +28,7 @@ class World:
         self.everyone = tuple(range(ranks))
         self.topology = Topology(ranks, (self.everyone, *groups), message_bytes)
         self.status_table = StatusTable.create(ranks)
-        self.meeting = ProcessGroups(self.topology) if kind == "gloo" else SharedRegion(self.topology)
+        self.shared = ProcessGroups(self.topology) if kind == "gloo" else SharedRegion(self.topology)
 
     @classmethod
     def with_pairs(cls, kind, ranks, message_bytes=1 << 20):
@@ -39,11 +39,14 @@ class World:
 
     def connect(self, rank):
         if self.kind == "gloo":
-            return DistributedTransport(self.meeting, rank, self.status_table.rank_status(rank))
-        return SharedMemoryTransport(self.meeting, rank, self.status_table.rank_status(rank), WAITING[self.kind])
+            return DistributedTransport(self.shared, rank, self.status_table.rank_status(rank))
+        return SharedMemoryTransport(self.shared, rank, self.status_table.rank_status(rank), WAITING[self.kind])
 
     def run(self, script):
-        self._in_turns(script) if self.kind == "local" else self._on_threads(script)
+        if self.kind == "local":
+            self._in_turns(script)
+        else:
+            self._on_threads(script)
 
     def _in_turns(self, script):
         def turns(ops):

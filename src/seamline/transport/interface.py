@@ -17,7 +17,7 @@ from seamline.kernels.program import Op
 if TYPE_CHECKING:
     from torch import Tensor
 
-LANES = 8
+LANES = 8  # exchanges that a rank may have in flight: one and a weight fetch, for each half of two kinds of step
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Other ops may run between the two halves. The buffers are the transport's until `wait` returns."""
+    """An exchange as two ops. Other ops may run between them. The buffers are the transport's until `wait` returns."""
 
     start: Op
     wait: Op
@@ -85,7 +85,8 @@ class Transport(ABC):
         """From the first of two ranks, which does not wait for the second to reach its `receive`."""
 
     @abstractmethod
-    def receive(self, route: Route, out: Rows) -> Transfer: ...
+    def receive(self, route: Route, out: Rows) -> Transfer:
+        """On the second of two ranks. The count of `out` says how many rows come."""
 
     def reduce_add_norm(self, route: Route, x: Rows | Unfinalized, plus: Rows | None, then: AddNorm) -> Transfer | None:
         """`finalize` if need be, `all_reduce` and `add_norm` in one pass, with the same bits; or None to decline.

@@ -26,40 +26,42 @@ class SealedStore(Store):
 
     def __init__(self, inner: Store, secret: bytes) -> None:
         super().__init__()
-        self._inner, self._secret = inner, secret
+        self._inner = inner
+        self._secret = secret
         self._cipher = ChaCha20Poly1305(_derive(secret, "store values"))
         _stores.append(self)
 
     def set(self, key: str, value: str | bytes) -> None:
-        nonce, plain = os.urandom(_NONCE_BYTES), value.encode() if isinstance(value, str) else value
+        nonce = os.urandom(_NONCE_BYTES)
+        plain = value.encode() if isinstance(value, str) else value
         sealed: Any = nonce + self._cipher.encrypt(nonce, plain, key.encode())  # the stubs allow only text
-        self._inner.set(self._name(key), sealed)
+        self._inner.set(self._hashed(key), sealed)
 
     def get(self, key: str) -> bytes:
-        sealed = self._inner.get(self._name(key))
+        sealed = self._inner.get(self._hashed(key))
         try:
             return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], key.encode())
         except (InvalidTag, ValueError):
             raise EngineError("A process without the cluster's key has written to the ranks' store.") from None
 
     def wait(self, keys: list[str], *timeout: timedelta) -> None:
-        self._inner.wait(list(map(self._name, keys)), *timeout)
+        self._inner.wait([self._hashed(key) for key in keys], *timeout)
 
     def check(self, keys: list[str]) -> bool:
-        return self._inner.check(list(map(self._name, keys)))
+        return self._inner.check([self._hashed(key) for key in keys])
 
     def add(self, key: str, amount: int) -> int:
         """The store does the sum, so a counter is not encrypted. Backends count only arrivals with them."""
-        return self._inner.add(self._name(key), amount)
+        return self._inner.add(self._hashed(key), amount)
 
     def delete_key(self, key: str) -> bool:
-        return self._inner.delete_key(self._name(key))
+        return self._inner.delete_key(self._hashed(key))
 
     def clone(self) -> "SealedStore":
         """NCCL takes a connection of its own for its monitor."""
         return SealedStore(self._inner.clone(), self._secret)  # type: ignore[attr-defined]
 
-    def _name(self, key: str) -> str:
+    def _hashed(self, key: str) -> str:
         return _derive(self._secret, f"store name {key}").hex()
 
 
@@ -77,10 +79,10 @@ def prove_membership(group: Any, name: str, secret: bytes) -> None:
         joined = b"".join(_derive(secret, f"group {name}: {sender} to {receiver}") for sender, receiver in pairs)
         return torch.frombuffer(bytearray(joined), dtype=torch.uint8)
 
-    own, members = group.rank(), range(group.size())
-    expected = proofs([(member, own) for member in members])
+    own_rank, members = group.rank(), range(group.size())
+    expected = proofs([(member, own_rank) for member in members])
     arrived = torch.empty_like(expected)
-    group.alltoall_base(arrived, proofs([(own, member) for member in members]), [], []).wait()
+    group.alltoall_base(arrived, proofs([(own_rank, member) for member in members]), [], []).wait()
     if not torch.equal(arrived, expected):
         raise EngineError("A process without the cluster's key has taken a rank's place in a Gloo group.")
 

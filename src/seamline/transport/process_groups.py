@@ -12,10 +12,10 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo,
 
 from seamline.transport.interface import Network, Topology
 
-PATIENCE = timedelta(days=365)  # it is for the engine's watchdog to say when a step is stuck
-STORE_PATIENCE = timedelta(days=20)  # the store counts milliseconds in 32 bits
+TIMEOUT = timedelta(days=365)  # it is for the engine's watchdog to say when a step is stuck
+STORE_TIMEOUT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 
-Group = Any  # a c10d Backend, whose methods torch's stubs leave out
+ProcessGroup = Any  # a c10d Backend, whose methods torch's stubs leave out
 
 
 class ProcessGroups:
@@ -27,37 +27,39 @@ class ProcessGroups:
     def __init__(self, topology: Topology, network: Network | None = None, replica: int = 0) -> None:
         self.topology = topology
         self.address = network.address if network else "127.0.0.1"
-        self._place = network or FileIO(os.memfd_create("seamline-rendezvous"))
+        self._store_location = network or FileIO(os.memfd_create("seamline-rendezvous"))
         self._replica = replica
 
     def store(self) -> Store:
-        if isinstance(place := self._place, FileIO):
-            return FileStore(f"/proc/self/fd/{place.fileno()}", -1)
+        location = self._store_location
+        if isinstance(location, FileIO):
+            return FileStore(f"/proc/self/fd/{location.fileno()}", -1)
         from seamline.transport.membership import SealedStore  # one host does without the cryptography package
 
-        shared = TCPStore(place.store_address, place.store_port, timeout=STORE_PATIENCE)
-        return PrefixStore(f"replica {self._replica}/", SealedStore(shared, place.secret))
+        shared = TCPStore(location.store_address, location.store_port, timeout=STORE_TIMEOUT)
+        return PrefixStore(f"replica {self._replica}/", SealedStore(shared, location.secret))
 
-    def vouch(self, group: Group, ranks: tuple[int, ...]) -> Group:
-        """A new Gloo group, once its members have shown that they belong to this engine."""
-        if isinstance(self._place, Network):
+    def check_members(self, group: ProcessGroup, ranks: tuple[int, ...]) -> None:
+        """Between hosts, the members of a new Gloo group must show that they belong to this engine."""
+        if isinstance(self._store_location, Network):
             from seamline.transport.membership import prove_membership
 
-            prove_membership(group, f"{self._replica}/{_name(ranks)}", self._place.secret)
-        return group
+            prove_membership(group, f"{self._replica}/{_group_name(ranks)}", self._store_location.secret)
 
-    def groups(self, rank: int) -> dict[tuple[int, ...], Group]:
+    def groups(self, rank: int) -> dict[tuple[int, ...], ProcessGroup]:
         """Join each group that `rank` belongs to. All ranks go through them in one order, so none waits for ever."""
         store = self.store()
         options: Any = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
-            options._devices = [starter.submit(ProcessGroupGloo.create_device, hostname=self.address).result()]
-        options._timeout = PATIENCE
+        options._timeout = TIMEOUT
+        # Gloo's socket thread inherits the scheduling policy of the thread that creates the device.
+        with ThreadPoolExecutor(1, initializer=_never_preempt) as creator:
+            options._devices = [creator.submit(ProcessGroupGloo.create_device, hostname=self.address).result()]
         groups = {}
         for ranks in sorted(set(self.topology.groups)):
             if rank in ranks:
-                group = ProcessGroupGloo(PrefixStore(f"{_name(ranks)}/", store), ranks.index(rank), len(ranks), options)
-                groups[ranks] = self.vouch(group, ranks)
+                group_store = PrefixStore(f"{_group_name(ranks)}/", store)
+                groups[ranks] = ProcessGroupGloo(group_store, ranks.index(rank), len(ranks), options)
+                self.check_members(groups[ranks], ranks)
         return groups
 
 
@@ -72,12 +74,12 @@ def serve_store(network: Network) -> Store:
     )
 
 
-def _name(ranks: tuple[int, ...]) -> str:
+def _group_name(ranks: tuple[int, ...]) -> str:
     """Hosts list different groups, so a group cannot go by its place in the list."""
     return hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
 
 
 def _never_preempt() -> None:
-    """For Gloo's socket thread to inherit. It spins on a lock, so it must not push the lock's holder off the core."""
+    """Gloo's socket thread spins on a lock, so it must not push the lock's holder off the core."""
     with suppress(OSError):  # this is only for speed
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,6 +1,6 @@
 """Exchanges through memory that all ranks of a replica map, be they processes or turns of one thread.
 
-The ops are native, so a recorded step replays them with no Python between. csrc/exchange_mailbox.h has the protocol.
+The ops are native, so a recorded step replays them with no Python between. csrc/exchange/mailbox.h has the protocol.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ class SharedRegion:
 
 
 class SharedMemoryTransport(Transport):
-    def __init__(self, segment: SharedRegion, rank: int, rank_status: RankStatus, waiting: Waiting) -> None:
-        self._mailbox = Mailbox.open(*segment.shape, memoryview(segment.memory), rank, rank_status.memory, waiting)
+    def __init__(self, region: SharedRegion, rank: int, rank_status: RankStatus, waiting: Waiting) -> None:
+        self._mailbox = Mailbox.open(*region.shape, memoryview(region.memory), rank, rank_status.memory, waiting)
 
     @property
     def moves(self) -> int:
@@ -74,7 +74,9 @@ class SharedMemoryTransport(Transport):
     def reduce_add_norm(self, route: Route, x: Rows | Unfinalized, plus: Rows | None, then: AddNorm) -> Transfer | None:
         if isinstance(x, Unfinalized):
             return Transfer(*self._mailbox.finalize_all_reduce(route, x, plus, then))
-        return Transfer(*self._mailbox.all_reduce(route, x, then)) if plus is None else None
+        if plus is not None:
+            return None
+        return Transfer(*self._mailbox.all_reduce(route, x, then))
 
     def close(self) -> None:
         """There is nothing to flush or unlink. The mapping goes with the last op that points into it."""

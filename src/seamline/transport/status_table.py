@@ -1,15 +1,15 @@
-"""Each rank posts the exchange at which it stands, where its supervisor can read it even if the rank is stuck."""
+"""Each rank writes which exchange it is at to shared memory, so its supervisor can tell even if it is stuck."""
 
 import mmap
 import os
 from io import FileIO
 
-STATUS_BYTES = 256  # a state byte, then a label that ends in a zero. csrc/exchange_mailbox.cpp writes the same
+STATUS_BYTES = 256  # a state byte, then a label that ends in a zero. csrc/exchange/mailbox.cpp writes the same
 FRESH, WAITING, PAST, UNKNOWN = range(4)
 
 
 class RankStatus:
-    """One rank's place on the board."""
+    """One rank's entry in the table."""
 
     def __init__(self, memory: memoryview) -> None:
         self.memory = memory
@@ -22,9 +22,13 @@ class RankStatus:
         self.memory[0] = PAST
 
     def __str__(self) -> str:
-        state, label = self.memory[0], bytes(self.memory[1:]).partition(b"\0")[0].decode(errors="replace")
-        if state in (FRESH, UNKNOWN):
-            return "before its first exchange" if state == FRESH else "on a host that does not answer"
+        state = self.memory[0]
+        if state == FRESH:
+            return "before its first exchange"
+        if state == UNKNOWN:
+            return "on a host that does not answer"
+        encoded_label, _, _ = bytes(self.memory[1:]).partition(b"\0")
+        label = encoded_label.decode(errors="replace")
         return f"waiting at {label}" if state == WAITING else f"last seen at {label}"
 
 
@@ -36,7 +40,7 @@ class StatusTable:
 
     @classmethod
     def create(cls, ranks: int) -> "StatusTable":
-        """A board for this process and those that it forks."""
+        """A table for this process and those that it forks."""
         with FileIO(os.memfd_create("seamline-board")) as file:
             return cls(file.fileno(), ranks)
 
@@ -44,8 +48,9 @@ class StatusTable:
         return RankStatus(self.part(range(rank, rank + 1)))
 
     def part(self, ranks: range) -> memoryview:
+        """The entries of those ranks, as one host sends them to another."""
         return self._memory[ranks.start * STATUS_BYTES : ranks.stop * STATUS_BYTES]
 
     def forget(self, ranks: range) -> None:
-        """For the ranks of another host, until it sends its part."""
+        """Mark the ranks of another host as unknown, until it sends their entries."""
         self.part(ranks)[::STATUS_BYTES] = bytes([UNKNOWN] * len(ranks))
