@@ -29,7 +29,7 @@ UNNEEDED = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, headers = self.server, {}
+        hub = self.server
         hub.requests.append(self.path)
         hub.on_request(self.path)
         # The hub's `files` are those of its `commit`, to which main points. `older` has those of other commits.
@@ -37,9 +37,11 @@ class Hub(BaseHTTPRequestHandler):
         for branch, commit in hub.branches.items():
             path = path.replace(f"/{branch}", f"/{commit}")
         commit = next((commit for commit in hub.older if commit in path), hub.commit)
-        files, headers["X-Repo-Commit"] = hub.older.get(commit, hub.files), commit
+        files = hub.older.get(commit, hub.files)
+        headers = {"X-Repo-Commit": commit}
         if hub.refusal:
-            status, body, headers["X-Error-Code"] = hub.refusal[0], b"{}", hub.refusal[1]
+            status, headers["X-Error-Code"] = hub.refusal
+            body = b"{}"
         elif re.fullmatch(rf"/api/models/{MODEL}(/revision/\w+)?", self.path):
             status, body = 200, json.dumps({"id": MODEL, "sha": commit}).encode()
         elif self.path.startswith(f"/api/models/{MODEL}/tree/"):
@@ -67,8 +69,12 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests, server.refusal = NEEDED | UNNEEDED, [], None
-        server.commit, server.older, server.on_request = "c" * 40, {}, lambda path: None
+        server.commit = "c" * 40
+        server.files = NEEDED | UNNEEDED
+        server.older = {}
+        server.requests = []
+        server.refusal = None  # a status and an error code, with which every request is then answered
+        server.on_request = lambda path: None
         server.branches = {}  # other than main, each with its commit
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -60,7 +60,8 @@ class Change:
 
     def __str__(self):
         alias = f" as {self.alias}" if self.alias else ""
-        return f"{self.form} {'.'.join(self.path)}{alias}{' overridden' * self.overrides}: {json.dumps(self.value)}"
+        overridden = " overridden" if self.overrides else ""
+        return f"{self.form} {'.'.join(self.path)}{alias}{overridden}: {json.dumps(self.value)}"
 
     def is_named_in(self, message, aliases):
         return any(key in message for key in aliases.names(*self.path) if key != "text_config")
@@ -87,18 +88,21 @@ def changes_of(name):
                 continue
             others = _other_values(path[-1], value, text_class)
             yield from (Change(form, path, each) for each in (LEFT_OUT, None, *others) if each != value)
-            for alias in (alias for key, alias in aliases if key == path[-1] and len(path) == 1 + _nests(config)):
+            is_decoders_key = path[:-1] == _text_path(config)
+            own_aliases = [alias for key, alias in aliases if key == path[-1] and is_decoders_key]
+            for alias in own_aliases:
                 yield Change(form, path, value, alias)
                 yield from (Change(form, path, other, alias, overrides=True) for other in others[:1])
-    text = ("text_config",) * _nests(forms["published"])
+    text = _text_path(forms["published"])
     for key, value in UNLISTED.items():
         # Beside a rope_scaling transformers forgets the base in rope_parameters, and Seamline keeps it.
         if (*text, key) not in published and not (key == "rope_scaling" and (*text, "rope_parameters") in published):
             yield Change("published", (*text, key), value)
 
 
-def _nests(config):
-    return "text_config" in config
+def _text_path(config):
+    """Where the decoder's keys lie."""
+    return ("text_config",) if "text_config" in config else ()
 
 
 def _entries(config, path=()):

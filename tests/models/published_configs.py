@@ -41,17 +41,19 @@ def parameters(folder):
 
 
 def main(root):
-    folders, failed = sorted(path.parent for path in Path(root).glob("*/config.json")), False
+    folders = sorted(path.parent for path in Path(root).glob("*/config.json"))
+    any_failed = False
     for folder in folders:
         with contextlib.redirect_stdout(io.StringIO()):
             statuses = [seamline([command, str(folder), *LAYOUT.split()]) for command in ("plan", "check")]
-        billions, published = parameters(folder) / 1e9, PUBLISHED.get(folder.name)
-        wrong = any(statuses) or (published and abs(billions / published - 1) > TOLERANCE)
-        print(
-            f"{folder.name}: {billions:.2f} billion parameters, published {published}", "FAILED" if wrong else "proved"
-        )
-        failed |= bool(wrong)
-    return int(failed or not folders)
+        billions = parameters(folder) / 1e9
+        published = PUBLISHED.get(folder.name)
+        wrong_size = published is not None and abs(billions / published - 1) > TOLERANCE
+        failed = any(statuses) or wrong_size
+        verdict = "FAILED" if failed else "proved"
+        print(f"{folder.name}: {billions:.2f} billion parameters, published {published} {verdict}")
+        any_failed = any_failed or failed
+    return 1 if any_failed or not folders else 0
 
 
 if __name__ == "__main__":

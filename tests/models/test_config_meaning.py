@@ -52,7 +52,7 @@ CONTRADICTED = {
 
 
 class Judge:
-    """Of changes to one family's config. A change that leaves every shape alone meets the same weights."""
+    """Holds changes of one family's config to transformers. One that keeps every shape meets the same weights."""
 
     def __init__(self, name, root):
         self.name, self.root = name, root
@@ -63,7 +63,8 @@ class Judge:
 
     def verdict(self, change):
         config = forms_of(self.name)[change.form]
-        stored, overrides = (config, change.applied_to({})) if change.overrides else (change.applied_to(config), {})
+        stored = config if change.overrides else change.applied_to(config)
+        overrides = change.applied_to({}) if change.overrides else {}
         try:
             describe(Config(flattened(stored), changes=flattened(overrides)))
         except CheckpointError as error:
@@ -88,7 +89,7 @@ class Judge:
             return "followed where transformers ignores it"
         if change.form == "published" and change.path[-1] in CONTRADICTED.get(self.name, ()):
             return "contradicted by a key that transformers ignores"
-        return f"FAULT: {fault}{', and transformers ignores it' * ignored}"
+        return f"FAULT: {fault}, and transformers ignores it" if ignored else f"FAULT: {fault}"
 
     def _reference(self, config):
         """A folder of weights for that config, and what transformers makes of them."""
@@ -125,7 +126,7 @@ def test_a_model_runs_as_save_pretrained_writes_it(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "minimax_m3"])
-def test_so_does_the_text_decoder_of_a_vision_model(name, tmp_path):
+def test_the_text_decoder_of_a_vision_model_runs_as_save_pretrained_writes_it(name, tmp_path):
     whole = random_model(name, forms_of(name)["saved"])
     model = AutoModelForCausalLM.from_config(whole.config.text_config, **EAGER).eval()
     model.model, model.lm_head = whole.model.language_model, whole.lm_head
@@ -157,7 +158,7 @@ def test_a_key_that_is_changed_or_left_out_is_followed_or_refused_by_name(name, 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", READ_BY_TRANSFORMERS)
-def test_so_is_every_key_of_every_family(name, tmp_path, record_property):
+def test_every_key_of_every_family_is_followed_or_refused_by_name(name, tmp_path, record_property):
     verdicts = judged(name, changes_of(name), tmp_path)
     assert verdicts["equal"] > verdicts.total() / 4
     record_property("counts", verdicts)

@@ -23,12 +23,10 @@ def draws_of(folder, text, **layout):
 def test_its_draft_layer_has_experts_of_its_own(tiny, tmp_path):
     qwen = with_next_n(tiny("qwen3_5_moe"))
     config = json.loads((qwen / "config.json").read_text())
-    inner = config["text_config"]
-    inner |= {f"mtp_{key}": inner[key] for key in ("num_experts", "num_experts_per_tok")}
-    inner["num_blocks"], config["architectures"] = (
-        inner["num_hidden_layers"],
-        ["InternS2MobiusForConditionalGeneration"],
-    )
+    text_config = config["text_config"]
+    text_config |= {f"mtp_{key}": text_config[key] for key in ("num_experts", "num_experts_per_tok")}
+    text_config["num_blocks"] = text_config["num_hidden_layers"]
+    config["architectures"] = ["InternS2MobiusForConditionalGeneration"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     routed = re.compile(r"(?<=language_model\.)layers\.(\d+)\.mlp\.(?=gate\.|experts\.)")
     tensors = load_file(qwen / "model.safetensors")

@@ -53,5 +53,5 @@ def test_a_nan_in_a_sparse_indexer_fails_the_request(family, flags, tiny, tmp_pa
 @pytest.mark.sweep
 @pytest.mark.parametrize("flags", [{}, {"kernels": "reference"}, *PRECISIONS], ids=str)
 @pytest.mark.parametrize("family", [name for name in RUNNABLE if not name.endswith("_mtp")])
-def test_so_does_one_in_any_other_weight(family, flags, tiny, tmp_path):
+def test_a_nan_in_any_other_weight_fails_the_request(family, flags, tiny, tmp_path):
     assert survivors(tiny(family), tmp_path, **flags) == []

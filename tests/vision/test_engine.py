@@ -78,10 +78,10 @@ def test_the_tiny_checkpoints_image_case(tiny, name):
         for j, layout in enumerate(LAYOUTS)
     ],
 )
-def test_images_match_transformers_on_awkward_layouts(seeing, name, layout, record_property):
+def test_images_match_transformers_on_awkward_layouts(vision_model, name, layout, record_property):
     cramped = CRAMPED.items() <= layout.items()
-    with start(seeing(name), **layout) as engine:
-        error = worst_error(seeing(name), complete(engine, tokens=28 if cramped else 5))
+    with start(vision_model(name), **layout) as engine:
+        error = worst_error(vision_model(name), complete(engine, tokens=28 if cramped else 5))
         assert bool(engine.stats().preemptions) == cramped
     record_property("error", error)
     assert error < TOLERANCE
@@ -95,24 +95,24 @@ def test_images_match_transformers_on_awkward_layouts(seeing, name, layout, reco
         pytest.param("qwen3_5_moe", {"tp_size": 2, "transport": "shm"}, marks=pytest.mark.sweep),
     ],
 )
-def test_exact_mode_gives_equal_bits(seeing, name, last):
-    with start(seeing(name), exact=True, dtype="bfloat16", threads=1) as engine:
+def test_exact_mode_gives_equal_bits(vision_model, name, last):
+    with start(vision_model(name), exact=True, dtype="bfloat16", threads=1) as engine:
         alone = [complete(engine, [one])[0] for one in BATCH]
     for layout in (*LAYOUTS[:4], last):
-        with start(seeing(name), exact=True, dtype="bfloat16", **layout) as engine:
+        with start(vision_model(name), exact=True, dtype="bfloat16", **layout) as engine:
             assert complete(engine) == alone, layout
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-def test_the_prefix_cache_tells_images_apart_and_reuses_the_same(seeing, name):
+def test_the_prefix_cache_tells_images_apart_and_reuses_the_same(vision_model, name):
     prompt = [*A, *B, *C, *SLOT, *A, *B, *C]  # the image starts in the second page, and ends in the third
-    with start(seeing(name), chunked_prefill_size=16) as engine:
+    with start(vision_model(name), chunked_prefill_size=16) as engine:
 
         def cached(image, ids=prompt):
             sampling = GREEDY | {"max_new_tokens": 1}
             result = engine.generate(None, sampling, ids, image_data=saved(image), return_logprob=True)
             logprob = result["meta_info"]["output_token_logprobs"][0][0]
-            assert image_error(seeing(name), prompt, [image], result["output_ids"], [logprob]) < TOLERANCE
+            assert image_error(vision_model(name), prompt, [image], result["output_ids"], [logprob]) < TOLERANCE
             return result["meta_info"]["cached_tokens"]
 
         assert cached(WIDE) == 0
@@ -120,15 +120,15 @@ def test_the_prefix_cache_tells_images_apart_and_reuses_the_same(seeing, name):
         assert cached(WIDE) == cached(WIDE, expanded(prompt, [WIDE])) == cached(OTHER) == 48
 
 
-def test_what_is_wrong_with_a_prompt_is_refused_before_the_tower_runs(seeing, monkeypatch):
-    with start(seeing(), context_length=40, max_image_pixels=2000) as engine:
+def test_what_is_wrong_with_a_prompt_is_refused_before_the_tower_runs(vision_model, monkeypatch):
+    with start(vision_model(), context_length=40, max_image_pixels=2000) as engine:
         with monkeypatch.context() as patch:
             patch.delattr(Tower, "features")
             for ids, images, cause in [
                 (A, [WIDE], "0 image placeholders .* for 1 images"),
                 (SLOT * 3, [WIDE, TALL], "3 image placeholders .* for 2 images.* all 27"),
                 ([*[IMAGE] * 14, *A, IMAGE], [WIDE], "15 placeholders in a row"),
-                (SLOT * 3, [WIDE] * 3, "51 tokens with its images, and only 40 fit"),
+                (SLOT * 3, [WIDE] * 3, "51 tokens, of which its images take 45, and only 40 fit"),
                 (SLOT * 2, [WIDE, noise(50, 50)], "Image 1: .*--max-image-pixels"),
             ]:
                 with pytest.raises(seamline.InputError, match=cause):
@@ -137,11 +137,11 @@ def test_what_is_wrong_with_a_prompt_is_refused_before_the_tower_runs(seeing, mo
         patches["pixel_values"][3, 5] = torch.nan
         with pytest.raises(seamline.InputError, match="not finite"):
             complete(engine, [(SLOT, [patches])], 1)
-        assert worst_error(seeing(), complete(engine, BATCH[:1], 2), BATCH[:1]) < TOLERANCE
+        assert worst_error(vision_model(), complete(engine, BATCH[:1], 2), BATCH[:1]) < TOLERANCE
 
 
-def test_an_image_is_scaled_down_to_max_image_tokens_and_dummy_weights_see_it(seeing, tmp_path):
-    shutil.copy(seeing() / "config.json", tmp_path)
+def test_an_image_is_scaled_down_to_max_image_tokens_and_dummy_weights_see_it(vision_model, tmp_path):
+    shutil.copy(vision_model() / "config.json", tmp_path)
     with start(tmp_path, load_format="dummy", max_image_tokens=6) as engine:
         one, other = engine.generate(
             None,
@@ -159,9 +159,9 @@ def test_other_towers_are_not_run(tiny):
         complete(engine, BATCH[:1])
 
 
-def test_a_damaged_or_absent_tower_refuses_only_images(seeing, tmp_path, caplog):
-    shutil.copy(seeing() / "config.json", tmp_path)
-    tensors = load_file(seeing() / "model.safetensors")
+def test_a_damaged_or_absent_tower_refuses_only_images(vision_model, tmp_path, caplog):
+    shutil.copy(vision_model() / "config.json", tmp_path)
+    tensors = load_file(vision_model() / "model.safetensors")
 
     def save_without(part):
         save_file({name: each for name, each in tensors.items() if part not in name}, tmp_path / "model.safetensors")
@@ -169,32 +169,32 @@ def test_a_damaged_or_absent_tower_refuses_only_images(seeing, tmp_path, caplog)
     for part, cause in (("merger.norm", r"lacks visual\.merger\.norm"), ("visual", "saved without its vision tower")):
         save_without(part)
         with start(tmp_path) as engine:
-            assert worst_error(seeing(), complete(engine, BATCH[2:3], 2), BATCH[2:3]) < TOLERANCE
+            assert worst_error(vision_model(), complete(engine, BATCH[2:3], 2), BATCH[2:3]) < TOLERANCE
             with pytest.raises(seamline.InputError, match=cause):
                 complete(engine, BATCH[:1])
     assert "lacks visual.merger.norm" in caplog.text
 
 
-def test_the_front_process_imports_pytorch_only_for_the_first_image(seeing):
+def test_the_front_process_imports_pytorch_only_for_the_first_image(vision_model):
     code = (
         "import sys, seamline.engine.requests.image_inputs as s, seamline.engine.preparation.deployment as d;"
         "import seamline.engine.settings as t;"
         "assert s.ImageInputs(d.prepare(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", code, seeing()], check=True)
+    subprocess.run([sys.executable, "-c", code, vision_model()], check=True)
 
 
-def test_the_example_runs(seeing, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["images.py", str(seeing())])
+def test_the_example_runs(vision_model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["images.py", str(vision_model())])
     example.main()
     first, second = re.findall(r"\((\d+) of \d+ tokens cached", capsys.readouterr().out)
     assert (int(first), int(second)) == (0, 240)
 
 
-def test_no_image_is_encoded_for_a_call_that_will_be_refused(seeing, monkeypatch):
+def test_no_image_is_encoded_for_a_call_that_will_be_refused(vision_model, monkeypatch):
     monkeypatch.setattr(Encoder, "encode", lambda *_: pytest.fail("the tower ran"))
-    with start(seeing()) as engine:
+    with start(vision_model()) as engine:
         with pytest.raises(seamline.InputError, match=r"Prompt 1: .*cannot fit"):
             engine.generate(None, [{}, {"max_new_tokens": 10**6}], [SLOT] * 2, image_data=[WIDE, TALL])
         monkeypatch.setattr(parser, "MOST_FEATURE_BYTES", 1 << 12)
@@ -202,7 +202,7 @@ def test_no_image_is_encoded_for_a_call_that_will_be_refused(seeing, monkeypatch
             engine.generate(None, {}, [SLOT] * 2, image_data=[WIDE, TALL])
 
 
-def test_a_caller_that_leaves_stops_the_tower(seeing, monkeypatch):
+def test_a_caller_that_leaves_stops_the_tower(vision_model, monkeypatch):
     begun, left, finished, encode = threading.Event(), threading.Event(), [], Encoder.encode
 
     def slowly(*arguments):
@@ -219,15 +219,15 @@ def test_a_caller_that_leaves_stops_the_tower(seeing, monkeypatch):
         left.set()
 
     monkeypatch.setattr(Encoder, "encode", slowly)
-    with start(seeing()) as engine:
+    with start(vision_model()) as engine:
         asyncio.run(leave(engine))  # which waits for its threads
         assert not finished
-        assert worst_error(seeing(), complete(engine, BATCH[:1], 2), BATCH[:1]) < TOLERANCE
+        assert worst_error(vision_model(), complete(engine, BATCH[:1], 2), BATCH[:1]) < TOLERANCE
 
 
 @pytest.mark.parametrize("algorithm", ["NEXTN", "EAGLE3"])
-def test_a_draft_that_hidden_states_feed_changes_no_bit_of_an_answer_about_images(seeing, algorithm):
-    folder, flags = drafted(seeing("qwen3_5"), algorithm)
-    with start(seeing("qwen3_5"), exact=True) as plain, start(folder, exact=True, pp_size=2, **flags) as drafting:
+def test_a_draft_that_hidden_states_feed_changes_no_bit_of_an_answer_about_images(vision_model, algorithm):
+    folder, flags = drafted(vision_model("qwen3_5"), algorithm)
+    with start(vision_model("qwen3_5"), exact=True) as plain, start(folder, exact=True, pp_size=2, **flags) as drafting:
         assert complete(drafting) == complete(plain)
         assert drafting.stats().drafted_tokens

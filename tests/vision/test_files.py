@@ -28,13 +28,13 @@ PATCHES = dict(processed([IMAGE]))
 
 
 @pytest.fixture
-def spec(seeing):
-    return VisionConfig.of(Config.read(seeing()))
+def spec(vision_model):
+    return VisionConfig.of(Config.read(vision_model()))
 
 
 @pytest.fixture
-def sources(seeing, spec):
-    return Sources(spec, Processor(seeing(), spec, None), most_pixels=100_000)
+def sources(vision_model, spec):
+    return Sources(spec, Processor(vision_model(), spec, None), most_pixels=100_000)
 
 
 def assert_reads_as(source, expected):
@@ -147,9 +147,9 @@ def test_damaged_files_give_patches_or_an_input_error(sources):
     assert 0 < refused < 200
 
 
-def test_sizes_are_rounded_as_in_transformers_and_held_to_a_limit(seeing, spec):
-    rng, processor = random.Random(0), Processor(seeing(), spec, None)
-    limited = {most: Processor(seeing(), spec, most) for most in (1, 5, 64)}
+def test_sizes_are_rounded_as_in_transformers_and_held_to_a_limit(vision_model, spec):
+    rng, processor = random.Random(0), Processor(vision_model(), spec, None)
+    limited = {most: Processor(vision_model(), spec, most) for most in (1, 5, 64)}
     for _ in range(2000):
         width, height = (rng.randint(3, rng.choice([30, 600])) for _ in range(2))
         assert tuple(8 * side for side in processor.grid(width, height)) == smart_resize(height, width, 8, 256, 16384)
@@ -168,7 +168,7 @@ def test_sizes_are_rounded_as_in_transformers_and_held_to_a_limit(seeing, spec):
         ("processor_config.json", PROCESSOR | {"do_normalize": False, "rescale_factor": 0.01}, "utf-8"),
     ],
 )
-def test_the_processors_settings_in_every_spelling(tmp_path, spec, name, values, encoding):
+def test_the_processors_settings_in_every_form(tmp_path, spec, name, values, encoding):
     nested = {"image_processor": values} if name == "processor_config.json" else values
     (plain := tmp_path / "plain").mkdir()
     for folder, own in ((tmp_path, encoding), (plain, "utf-8")):
