@@ -34,17 +34,19 @@ START = {  # round guesses, so that a fit owes nothing to the model that it leav
     "imbalance": 0.5,
     "burst": 0.5,
 }
-MOST = np.log([np.inf if name.endswith("_us") else 1 for name in START])
+MAX_LOGS = np.log([np.inf if name.endswith("_us") else 1 for name in START])
 TTFT_WEIGHT = 0.2  # a first token depends on how the client and the scheduler form bursts, which the runs do not say
 ITERATIONS = 5
-PULL = 0.03  # towards START, which decides what the runs cannot tell apart, such as two latencies of each layer
-MOST_TPOT_ERROR = 0.25
+REGULARIZATION = (
+    0.03  # towards START, which decides what the runs cannot tell apart, such as two latencies of each layer
+)
+MAX_TPOT_ERROR = 0.25
 
 
 @dataclass(frozen=True)
 class Run:
     model: str
-    setting: tuple[str, ...]  # all that two runs must share for their layouts to be compared
+    setting: tuple[object, ...]  # all that two runs must share for their layouts to be compared
     plan_cost: PlanCost
     hardware: Hardware
     workload: Workload
@@ -54,24 +56,25 @@ class Run:
 def read_runs(folder):
     @functools.cache
     def plan_cost_of(model, weights, tp_size, ep_size):
-        stored = "bfloat16" if weights == "bf16" else weights
-        shard_sizes = search_spec(
-            folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored
-        ).question.shard_sizes
-        return cost_plan(shard_sizes, shard_sizes.decoder.plan(Layout(tp_size=int(tp_size), ep_size=int(ep_size))))
+        stored_format = "bfloat16" if weights == "bf16" else weights
+        spec = search_spec(folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored_format)
+        shard_sizes = spec.question.shard_sizes
+        return cost_plan(shard_sizes, shard_sizes.decoder.plan(Layout(tp_size=tp_size, ep_size=ep_size)))
 
-    lengths, hardware = ("input_len", "output_len", "concurrency"), functools.cache(load_hardware)
-    return [
-        Run(
-            row["model"],
-            tuple(row[key] for key in ("model", "hardware", "engine", "weights", *lengths)),
-            plan_cost_of(*(row[key] for key in ("model", "weights", "tp_size", "ep_size"))),
-            hardware(row["hardware"]),
-            Workload(*(int(row[key]) for key in lengths)),
-            (float(row["tpot_ms"]), float(row["ttft_ms"])),
+    hardware_named = functools.cache(load_hardware)
+    runs = []
+    for row in csv.DictReader(io.StringIO(read_text(folder / "gpu_runs.csv"))):
+        workload = Workload(int(row["input_len"]), int(row["output_len"]), int(row["concurrency"]))
+        run = Run(
+            model=row["model"],
+            setting=(row["model"], row["hardware"], row["engine"], row["weights"], workload),
+            plan_cost=plan_cost_of(row["model"], row["weights"], int(row["tp_size"]), int(row["ep_size"])),
+            hardware=hardware_named(row["hardware"]),
+            workload=workload,
+            measured=(float(row["tpot_ms"]), float(row["ttft_ms"])),
         )
-        for row in csv.DictReader(io.StringIO(read_text(folder / "gpu_runs.csv")))
-    ]
+        runs.append(run)
+    return runs
 
 
 def predict(runs, constants):
@@ -80,9 +83,8 @@ def predict(runs, constants):
     for run in runs:
         key = id(run.plan_cost), run.hardware.name
         if key not in candidates:
-            candidates[key] = Candidate(
-                run.plan_cost, replace(run.hardware, **constants), SchedulerLimits(), other_engine=True
-            )
+            hardware = replace(run.hardware, **constants)
+            candidates[key] = Candidate(run.plan_cost, hardware, SchedulerLimits(), other_engine=True)
         estimate = candidates[key].estimate(run.workload)
         predicted.append((estimate.tpot_ms, estimate.ttft_ms))
     return np.array(predicted)
@@ -102,33 +104,40 @@ def fit(runs):
         error = errors(logs)
         slopes = np.stack([(errors(logs + nudge * unit) - error) / nudge for unit in np.eye(len(logs))], axis=1)
         weighted = slopes.T * weights / np.maximum(np.abs(error), 0.05)
-        step = np.linalg.solve(weighted @ slopes + PULL * np.eye(len(logs)), PULL * (start - logs) - weighted @ error)
-        logs = np.minimum(logs + step.clip(-0.7, 0.7), MOST)
+        update = np.linalg.solve(
+            weighted @ slopes + REGULARIZATION * np.eye(len(logs)), REGULARIZATION * (start - logs) - weighted @ error
+        )
+        logs = np.minimum(logs + update.clip(-0.7, 0.7), MAX_LOGS)
     return {name: float(f"{value:.2g}") for name, value in zip(START, np.exp(logs), strict=True)}
 
 
-def picks(runs, predicted, same_ranks):
+def right_picks(runs, predicted, same_ranks):
     """For each pair of runs that differ only in layout, whether the one with less time per token is predicted so."""
-    alike = defaultdict(list)
-    for run, (tpot, _) in zip(runs, predicted, strict=True):
-        alike[run.setting].append((run.plan_cost.layout, run.measured[0], tpot))
-    return [
-        (ours[1] < theirs[1]) == (ours[2] < theirs[2])
-        for group in alike.values()
-        for ours, theirs in combinations(group, 2)
-        if ours[0] != theirs[0] and (ours[0].ranks == theirs[0].ranks or not same_ranks)
-    ]
+    by_setting = defaultdict(list)
+    for run, (predicted_tpot, _) in zip(runs, predicted, strict=True):
+        by_setting[run.setting].append((run, predicted_tpot))
+    picks = []
+    for comparable in by_setting.values():
+        for (first, first_tpot), (second, second_tpot) in combinations(comparable, 2):
+            first_layout, second_layout = first.plan_cost.layout, second.plan_cost.layout
+            if first_layout == second_layout or (same_ranks and first_layout.ranks != second_layout.ranks):
+                continue
+            first_is_faster = first.measured[0] < second.measured[0]
+            picks.append(first_is_faster == (first_tpot < second_tpot))
+    return picks
 
 
 def report(name, runs, constants):
     """Print a row of the table, and return the mean error in time per token."""
     predicted = predict(runs, constants)
     errors = np.abs(predicted / [run.measured for run in runs] - 1)
-    pairs = (picks(runs, predicted, same_ranks) for same_ranks in (False, True))
-    tpot, ttft = errors.mean(axis=0)
-    cells = [name, len(runs), f"{tpot:.1%}", f"{ttft:.0%}", f"{np.median(errors[:, 1]):.0%}"]
-    print("|", " | ".join(map(str, cells + [f"{sum(right)} of {len(right)}" for right in pairs])), "|", flush=True)
-    return tpot
+    tpot_error, ttft_error = errors.mean(axis=0)
+    cells = [name, str(len(runs)), f"{tpot_error:.1%}", f"{ttft_error:.0%}", f"{np.median(errors[:, 1]):.0%}"]
+    for same_ranks in (False, True):
+        picks = right_picks(runs, predicted, same_ranks)
+        cells.append(f"{sum(picks)} of {len(picks)}")
+    print("|", " | ".join(cells), "|", flush=True)
+    return tpot_error
 
 
 def main():
@@ -142,7 +151,7 @@ def main():
         worst = max(worst, report(model, [run for run in runs if run.model == model], constants))
     report("None: the constants as they are shipped", runs, {})
     print("\nFitted to all runs, for gpu_constants.toml:", *(f"{k} = {v}" for k, v in fit(runs).items()), sep="\n")
-    return int(worst > MOST_TPOT_ERROR)
+    return int(worst > MAX_TPOT_ERROR)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from seamline.cli.peak_memory import PeakMemory
 from tests.support.families import GRANITE, SMOLLM2
 
 PROMPT, NEW_TOKENS, ROUNDS = list(range(100, 228)), 64, 3
-MOST_TIME_ERROR, MOST_MEMORY_ERROR = 0.2, 0.1
+MAX_TIME_ERROR, MAX_MEMORY_ERROR = 0.2, 0.1
 
 
 def predict(model, ranks):
@@ -37,14 +37,21 @@ def time_request(engine):
 
 
 def compare(model, ranks):
+    """Each of `predict`'s figures, beside its measured value."""
     memory = PeakMemory()
     with memory.watching():
         engine = seamline.Engine(model, tp_size=ranks, disable_radix_cache=True)
         time_request(engine)
     with engine:
-        rounds = [(*predict(model, ranks), *time_request(engine), memory.bytes / 1e6) for _ in range(ROUNDS)]
-    medians = list(map(median, zip(*rounds, strict=True)))
-    return list(zip(medians[:3], medians[3:], strict=True))
+        predicted, measured = [], []
+        for _ in range(ROUNDS):
+            predicted.append(predict(model, ranks))
+            measured.append((*time_request(engine), memory.bytes / 1e6))
+    return list(zip(medians_of(predicted), medians_of(measured), strict=True))
+
+
+def medians_of(rounds):
+    return [median(figures) for figures in zip(*rounds, strict=True)]
 
 
 def main():
@@ -56,10 +63,12 @@ def main():
         for ranks in (1, 2):
             with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:  # so that no earlier engine's memory counts
                 pairs = fresh.submit(compare, model, ranks).result()
-            cells = (f"{ours:,.1f} / {true:,.1f} ({ours / true - 1:+.0%})" for ours, true in pairs)
+            cells = (
+                f"{predicted:,.1f} / {measured:,.1f} ({predicted / measured - 1:+.0%})" for predicted, measured in pairs
+            )
             print(f"| {model} | {ranks} | {' | '.join(cells)} |", flush=True)
-            tpot_error, _, memory_error = (abs(ours / true - 1) for ours, true in pairs)
-            missed |= tpot_error > MOST_TIME_ERROR or memory_error > MOST_MEMORY_ERROR
+            tpot_error, _, memory_error = (abs(predicted / measured - 1) for predicted, measured in pairs)
+            missed |= tpot_error > MAX_TIME_ERROR or memory_error > MAX_MEMORY_ERROR
     return int(missed)
 
 

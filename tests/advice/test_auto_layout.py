@@ -32,17 +32,24 @@ def test_this_machine_is_measured_and_generate_runs_on_the_choice(model, capsys,
     assert "--auto-layout chose" in caplog.text
 
 
-@pytest.mark.parametrize("pins", [{"tp_size": 4}, {"ep_size": 3}, {"dp_size": 2, "enable_dp_attention": True}])
-def test_the_engine_takes_the_first_choice_of_advise_under_its_pins(model, steady_machine, capsys, pins):
-    words = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in pins.items()]
-    assert main(["advise", model, "--hardware", "local", "--threads", "2", "--json", *words]) == 0
+@pytest.mark.parametrize(
+    ("words", "pinned", "expected"),
+    [
+        ("--tp-size 4", {"tp_size": 4}, {"tp_size": 4}),
+        ("--ep-size 3", {"ep_size": 3}, {"ep_size": 3}),
+        ("--dp-size 2 --enable-dp-attention", {"dp_size": 2, "enable_dp_attention": True}, {"attn_dp_size": 2}),
+    ],
+)
+def test_the_engine_takes_the_first_choice_of_advise_with_the_flags_that_are_pinned(
+    model, steady_machine, capsys, words, pinned, expected
+):
+    assert main(["advise", model, "--hardware", "local", "--threads", "2", "--json", *words.split()]) == 0
     first = json.loads(capsys.readouterr().out)["layouts"][0]
-    with seamline.Engine(model, auto_layout=True, load_format="dummy", transport="local", threads=2, **pins) as engine:
+    flags = {"auto_layout": True, "load_format": "dummy", "transport": "local", "threads": 2}
+    with seamline.Engine(model, **flags, **pinned) as engine:
         layout = engine.deployment.plan.layout
     assert flags_of(layout) == first["flags"]
-    assert {"tp_size": layout.tp_size, "ep_size": layout.ep_size, "dp_size": layout.attn_dp_size}.items() >= {
-        pin for pin in pins.items() if pin[1] is not True
-    }
+    assert {name: getattr(layout, name) for name in expected} == expected
 
 
 def test_compare_sets_the_choice_beside_one_rank(model, steady_machine, capsys, caplog):

@@ -71,7 +71,7 @@ def page_of(command, model, flags, folder):
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def inspected(tmp_path_factory):
     """What one start of the browser finds in every page, and the model's folder."""
     folder = tmp_path_factory.mktemp("pages")
     (folder / MARKUP).mkdir()
@@ -91,21 +91,23 @@ def seen(tmp_path_factory):
     return dict(zip(shown, inspect(shown.values(), folder), strict=True)), model
 
 
-def test_no_page_fetches_anything_or_outgrows_a_phone(seen):
-    assert {key: (page["fetched"], page["overflow"]) for key, page in seen[0].items()} == dict.fromkeys(seen[0], (0, 0))
+def test_no_page_fetches_anything_or_outgrows_a_phone(inspected):
+    assert {key: (page["fetched"], page["overflow"]) for key, page in inspected[0].items()} == dict.fromkeys(
+        inspected[0], (0, 0)
+    )
 
 
 @pytest.mark.parametrize("name", ["plan", "advice"])
-def test_names_stay_text(seen, name):
-    pages, model = seen
+def test_names_stay_text(inspected, name):
+    pages, model = inspected
     page = pages[name, 1100]
     assert page["foreign"] == 0
     assert page["title"].startswith(model)
     assert page["text"].count(MARKUP[1:]) >= 3  # in the folder's name, the profile's, and the config
 
 
-def test_the_grid_gives_each_ranks_groups(seen):
-    assert seen[0]["plan", 1100]["grid"] == {
+def test_the_grid_gives_each_ranks_groups(inspected):
+    assert inspected[0]["plan", 1100]["grid"] == {
         "rank": [0, 1, 2, 3, 4, 5, 6, 7],
         "attention DP": [0, 0, 0, 0, 1, 1, 1, 1],
         "attention TP": [0, 1, 2, 3, 0, 1, 2, 3],
@@ -114,10 +116,10 @@ def test_the_grid_gives_each_ranks_groups(seen):
     }
 
 
-def test_a_layers_rows_and_sums_are_drawn_as_they_move(seen):
-    steps = seen[0]["plan", 1100]["steps"]
+def test_a_layers_rows_and_sums_are_drawn_as_they_move(inspected):
+    steps = inspected[0]["plan", 1100]["steps"]
     assert all(visible for *_, visible in steps)
-    assert [(does, groups, bands // 8, bool(owing)) for does, groups, bands, owing, _ in steps] == [
+    assert [(does, groups, bands // 8, bool(owed)) for does, groups, bands, owed, _ in steps] == [
         ("reduce-scatter", 1, 1, False),
         ("all-gather", 2, 4, False),
         ("read", 0, 4, False),
@@ -132,15 +134,15 @@ def test_a_layers_rows_and_sums_are_drawn_as_they_move(seen):
 
 
 @pytest.mark.parametrize(("name", "fits"), [("plan", True), ("too large", False)])
-def test_memory_bars_pass_the_line_only_if_the_layout_does_not_fit(seen, name, fits):
-    page = seen[0][name, 1100]
+def test_memory_bars_pass_the_line_only_if_the_layout_does_not_fit(inspected, name, fits):
+    page = inspected[0][name, 1100]
     assert {bar[-2]["x"] + bar[-2]["width"] < bar[-1]["x"] for bar in page["memory"]} == {fits}
     assert ("do not fit" in page["text"]) != fits
     assert max(part["width"] for part in page["time"]) > 100
 
 
-def test_every_candidate_is_plotted_in_order_and_the_best_have_launch_lines(seen, capsys):
-    pages, model = seen
+def test_every_candidate_is_plotted_in_order_and_the_best_have_launch_lines(inspected, capsys):
+    pages, model = inspected
     assert main(["advise", model, "--ranks", "4", "--load-format", "dummy", "--json"]) == 0
     layouts, page = json.loads(capsys.readouterr().out)["layouts"], pages["launches", 1100]
     assert page["launches"] == [choice["launch"] for choice in layouts[:5]]

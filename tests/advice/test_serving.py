@@ -28,10 +28,10 @@ def test_a_lone_request_takes_one_prefill_and_then_plain_decodes():
 
 def test_where_memory_is_short_fewer_requests_run_and_the_rest_queue():
     workload = Workload(9000, 1000, 64)
-    roomy = candidate_of(LLAMA_8B, with_room_for(1e6)).estimate(workload)
+    ample = candidate_of(LLAMA_8B, with_room_for(1e6)).estimate(workload)
     tight = candidate_of(LLAMA_8B, with_room_for(95_000)).estimate(workload)
     eight = candidate_of(LLAMA_8B).estimate(replace(workload, concurrency=8))
-    assert (roomy.queued, tight.capacity.running, tight.queued) == (0, 8, 56)
+    assert (ample.queued, tight.capacity.running, tight.queued) == (0, 8, 56)
     assert (tight.tpot_ms, tight.tokens_per_second) == pytest.approx((eight.tpot_ms, eight.tokens_per_second))
     assert tight.ttft_ms == pytest.approx(eight.ttft_ms + 7 * (eight.ttft_ms + 999 * eight.tpot_ms))
 

@@ -1,12 +1,11 @@
 """docs/flags.md is written from the flags' one definition: `make flags` runs this file."""
 
 import re
-from dataclasses import fields
 from pathlib import Path
 
 from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings
 from seamline.flag_hints import FOREIGN_FLAGS
-from seamline.flags import spelled
+from seamline.flags import flag_fields, spelled
 from seamline.planning.layout import Layout
 from seamline.server.options import Options
 
@@ -23,9 +22,14 @@ An engine that starts warns of each flag that has nothing to act on, such as `--
 
 
 def row(entry):
-    doc, kind, choices = (entry.metadata[key] for key in ("doc", "kind", "choices"))
-    value = "\\|".join(choices) or {bool: "", str: "TEXT"}.get(kind, "N")
-    usage = f"{spelled(entry.name)} {value}{' ...' * isinstance(entry.default, tuple)}".strip()
+    doc, kind, choices = entry.metadata["doc"], entry.metadata["kind"], entry.metadata["choices"]
+    usage = spelled(entry.name)
+    if choices:
+        usage += " " + "\\|".join(choices)
+    elif kind is not bool:
+        usage += " TEXT" if kind is str else " N"
+    if isinstance(entry.default, tuple):
+        usage += " ..."
     default = "" if kind is bool or entry.default in (None, ()) else f"`{entry.default}`"
     return f"| `{usage}` | {default} | {doc} |"
 
@@ -36,12 +40,13 @@ def as_code(text):
 
 def page():
     lines = [OPENING]
-    for title, owner in (("Layout", Layout), ("Engine", Settings), ("Server", Options)):
+    sections = {"Layout": [Layout], "Engine": [Locations, Settings, Keys], "Server": [Options]}
+    for title, owners in sections.items():
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [row(entry) for entry in fields(Locations) if owner is Settings]
-        lines += [row(entry) for entry in fields(owner) if "doc" in entry.metadata]
-        lines += [row(entry) for entry in fields(Keys) if owner is Settings]
-        lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items() if owner is Settings]
+        for owner in owners:
+            lines += map(row, flag_fields(owner))
+        if title == "Engine":
+            lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items()]
         lines.append("")
     for engine, table in FOREIGN_FLAGS.items():
         remedies = {names: advice for names, advice in table.items() if isinstance(advice, str)}
