@@ -42,10 +42,14 @@ CASES: dict[str, Case] = {}
 
 
 def case(*variants: dict, rowwise: bool = True):
+    """Add the function to CASES, once for each dict of keyword arguments. Every test of the kernels then runs it."""
+
     def register(call):
         for variant in variants or ({},):
-            name = "-".join([call.__name__, *(str(value).removeprefix("torch.") for value in variant.values())])
-            CASES[name] = Case(partial(call, **variant), TOLERANCES.get(variant.get("format"), 2e-5), rowwise)
+            labels = [str(value).removeprefix("torch.") for value in variant.values()]
+            name = "-".join([call.__name__, *labels])
+            tolerance = TOLERANCES.get(variant.get("format"), 2e-5)
+            CASES[name] = Case(partial(call, **variant), tolerance, rowwise)
 
     return register
 
@@ -56,7 +60,8 @@ def each(name: str, *values) -> list[dict]:
 
 @case(*each("dtype", F32, F64, torch.int32))
 def take(rig, dtype):
-    source, out = Rows((9 * rig.normal(11, 2, 5)).to(dtype), torch.tensor(11).int()), rig.output(2, 5, dtype=dtype)
+    source = Rows((9 * rig.normal(11, 2, 5)).to(dtype), torch.tensor(11).int())
+    out = rig.output(2, 5, dtype=dtype)
     rig.kernels.take(source, out, index=rig.integers(11).data)
     return [out]
 
@@ -80,7 +85,8 @@ def fill(rig, dtype):
 
 @case({"dtype": F32, "into": F32}, {"dtype": F64, "into": F32}, {"dtype": F64, "into": F64}, rowwise=False)
 def add_with_repeats(rig, dtype, into):
-    x, sums = rig.input(37, dtype=dtype), Rows(rig.normal(5, 37).to(into), torch.tensor(5).int())
+    x = rig.input(37, dtype=dtype)
+    sums = Rows(rig.normal(5, 37).to(into), torch.tensor(5).int())
     rig.kernels.add(x, sums, 0.5, index=rig.integers(5).data)
     return [sums]
 
@@ -256,7 +262,8 @@ def cached(rig, dtype, heads, keys, values, in_keys=False):
     cache = rig.backend.pages(2 * pages + 1, heads, keys, values, in_keys, dtype)
     cache.data.fill_(torch.nan)
     listed = rig.shuffled(2 * pages + 1)[:-1]
-    slots = (listed.view(2, pages, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1)[:, :tokens].flatten().int()
+    slots_by_page = listed.view(2, pages, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)
+    slots = slots_by_page.flatten(1)[:, :tokens].flatten().int()
     stored = [Rows(rig.normal(2 * tokens, heads, width), torch.tensor(2 * tokens).int()) for width in (keys, values)]
     rig.kernels.store(stored[0], None if in_keys else stored[1], slots, cache)
     first_page = rig.each_row(lambda rows: (torch.arange(rows) // 20 % 2 * pages).int())
@@ -281,11 +288,11 @@ def experts(rig, format, dtype):
     """This rank holds experts 2 to 6 of 9."""
     up = rig.matrix(rig.weights(5, 2 * 40, 70), format, activation=Activation())
     down = rig.matrix(rig.weights(5, 70, 40), format)
-    parts, total = (
-        Unfinalized(rig.output(3, 70, dtype=dtype), rig.integers(9, 3), range(2, 7)),
-        rig.output(70, dtype=dtype),
-    )
-    rig.kernels.experts(rig.input(70), rig.each_row(lambda rows: rig.normal(rows, 3).sigmoid()), up, down, parts)
+    parts = Unfinalized(rig.output(3, 70, dtype=dtype), rig.integers(9, 3), range(2, 7))
+    total = rig.output(70, dtype=dtype)
+    x = rig.input(70)
+    weights = rig.each_row(lambda rows: rig.normal(rows, 3).sigmoid())
+    rig.kernels.experts(x, weights, up, down, parts)
     rig.kernels.finalize(parts, None, total)
     rig.kernels.finalize(parts, total, total)
     return [parts.parts, total]
@@ -309,20 +316,16 @@ def with_adapters(rig, x):
 @case(*each("format", "float32", "bfloat16", "int8"))
 def adapted_heads(rig, format):
     vectors = {"scale": rig.normal(86).tanh(), "bias": rig.normal(86)}
-    matrix, out = (
-        rig.matrix(rig.weights(2, 86, 51), format, activation=Activation("sigmoid"), **vectors),
-        rig.output(2, 43),
-    )
+    matrix = rig.matrix(rig.weights(2, 86, 51), format, activation=Activation("sigmoid"), **vectors)
+    out = rig.output(2, 43)
     rig.kernels.matmul(with_adapters(rig, rig.input(2, 51)), adapted(rig, matrix), out)
     return [out]
 
 
 @case({"format": "float32", "grain": 15}, {"format": "bfloat16", "grain": 24}, {"format": "int8", "grain": 64})
 def adapted_exact_sum(rig, format, grain):
-    matrix, out = (
-        rig.matrix(rig.weights(1, 45, 200), format, grain, scale=rig.normal(45).tanh()),
-        rig.output(45, dtype=F64),
-    )
+    matrix = rig.matrix(rig.weights(1, 45, 200), format, grain, scale=rig.normal(45).tanh())
+    out = rig.output(45, dtype=F64)
     rig.kernels.matmul(with_adapters(rig, rig.input(200)), adapted(rig, matrix), out)
     return [out]
 
@@ -364,7 +367,8 @@ def quantize(rig, minifloat):
 def recurrence(rig: Rig) -> Recurrence:
     """Runs of seven rows, of which every other starts a sequence and the rest go on from a stored state."""
     positions = rig.each_row(lambda rows: (torch.arange(rows) % 14).int())
-    return Recurrence(positions.data, rig.each_row(lambda rows: (torch.arange(rows) // 7 % 3).int()).data)
+    slots = rig.each_row(lambda rows: (torch.arange(rows) // 7 % 3).int())
+    return Recurrence(positions.data, slots.data)
 
 
 @case(rowwise=False)
@@ -393,8 +397,11 @@ def delta_scan(rig, gates, floor):
 
 @case({"parts": 1}, {"parts": 2}, {"parts": 3})
 def connect_and_blend(rig, parts):
-    width, streams = (3, 6, 15)[parts - 1], rig.input(3, 37)
-    reading, writing, read = rig.output(3), rig.output(3, 4) if parts > 1 else None, rig.output(1, 37)
+    width = {1: 3, 2: 6, 3: 15}[parts]
+    streams = rig.input(3, 37)
+    reading = rig.output(3)
+    writing = rig.output(3, 4) if parts > 1 else None
+    read = rig.output(1, 37)
     rule = Connections(rig.normal(parts), rig.normal(width), 1e-3, 2.0, 1e-2, iterations=3)
     rig.kernels.connect(rig.input(width), rule, reading, writing)
     rig.kernels.softmax(reading)

@@ -37,7 +37,8 @@ class Rig:
 
     def __init__(self, backend: Backend, drawn: int, picked: Sequence[int] | None = None) -> None:
         self.backend = backend
-        self._drawn, self._picked = drawn, list(range(drawn) if picked is None else picked)
+        self._drawn = drawn
+        self._picked = list(range(drawn) if picked is None else picked)
         self._count = torch.tensor(len(self._picked), dtype=torch.int32, device=backend.device)
         self._generator = torch.Generator().manual_seed(0)
         self._ops = []
