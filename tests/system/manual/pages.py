@@ -8,7 +8,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[3]
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 COMMAND = re.compile(r"(seamline|make|python|pip|curl|torchrun|\.venv/bin/\w+) ")
 CODE = re.compile(r"""('[^']*'|"[^"]*"|[^#])*""")  # up to a # that is not in quotes
 
