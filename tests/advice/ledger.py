@@ -1,12 +1,15 @@
 """Holds the bytes that the cost model predicts against those that the audit counts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from seamline.advice import plan_cost
 from seamline.blocks.moe import COMBINE, DISPATCH
+from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.supervision.local_workers import LocalWorkers
 from seamline.executor.audit import Audit
+from tests.advice.predicted_traffic import Traffic
 
 
 @contextmanager
@@ -15,20 +18,42 @@ def ledger(routed=False):
 
     Routing decides the size of a dispatch and its combine, so they are left out of both unless `routed` is set.
     """
-    audits, make, chance = [], Audit.__init__, plan_cost._chance_of_any
+    audits = []
+    submitted = defaultdict(list)  # each engine's steps, by its workers
+    initialize_audit = Audit.__init__
+    submit = LocalWorkers.submit
 
-    def keep(audit, *arguments):
-        make(audit, *arguments)
+    def remember_audit(audit, *arguments):
+        initialize_audit(audit, *arguments)
         audits.append(audit)
 
+    def remember_step(workers, replica, descriptor):
+        submitted[workers].append(descriptor)
+        submit(workers, replica, descriptor)
+
     def both(engine):
-        predicted, audited = +Counter(engine.stats().collective_bytes), Counter()
-        for (collective, label), size in sum((audit.sent for audit in audits), Counter()).items():
-            audited[collective.value] += size * (routed or not label.endswith((DISPATCH, COMBINE)))
+        predicted = _predicted_bytes(engine.deployment, submitted[engine._loop._workers])
+        audited = Counter()
+        for audit in audits:
+            for (collective, label), size in audit.sent.items():
+                if routed or not label.endswith((DISPATCH, COMBINE)):
+                    audited[collective.value] += size
         return predicted, +audited
 
     with (
-        patch.object(Audit, "__init__", keep),
-        patch.object(plan_cost, "_chance_of_any", chance if routed else lambda _: 0),
+        patch.object(Audit, "__init__", remember_audit),
+        patch.object(LocalWorkers, "submit", remember_step),
+        patch.object(plan_cost, "_chance_of_any", plan_cost._chance_of_any if routed else lambda _: 0),
     ):
         yield both
+
+
+def _predicted_bytes(deployment, descriptors):
+    settings = deployment.job.settings
+    models = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
+    if draft := deployment.draft:
+        models.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))
+    totals = Counter()
+    for descriptor in descriptors:
+        totals += models[descriptor.draft].of(descriptor)
+    return {collective.value: size for collective, size in totals.items()}

@@ -53,12 +53,14 @@ def assert_counts_match_the_audit(family, flags, runners, tmp_path):
     common = {"load_format": "dummy", "transport": "local", "threads": 1, "audit": True, "max_total_tokens": 256}
     with seamline.Engine(folder_with(CONFIGS[family], tmp_path), chunked_prefill_size=16, **common, **flags) as engine:
         engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
+        reported = engine.stats().collective_bytes
 
     assert len(runners) == flags.get("tp_size", 1) * flags.get("pp_size", 1)
     for runner in runners:
-        counted = +Counter(runner.sent_bytes())
+        counted = +Counter(runner._traffic.totals())
         assert counted == audited_bytes(runner)
         assert bool(counted) == (len(runners) > 1)
+    assert reported == sum(map(audited_bytes, runners), Counter())
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,3 +78,15 @@ def test_a_dispatch_counts_the_same_when_it_is_summed_in_tensors_as_on_a_gpu(run
     monkeypatch.setattr(_RoutedSends, "__init__", without_numpy)
     assert_counts_match_the_audit(*CASES["dispatch with padding"], runners, tmp_path)
     assert all(runner._traffic._routed_on_device for runner in runners)
+
+
+def test_ranks_in_processes_report_the_same_bytes_as_ranks_in_this_one(tmp_path):
+    folder = folder_with(CONFIGS["granite_moe"], tmp_path)
+    flags = {"load_format": "dummy", "threads": 1, "tp_size": 2, "ep_size": 2, "moe_a2a_backend": "alltoall"}
+    reported = {}
+    for transport in ("local", "shm"):
+        with seamline.Engine(folder, transport=transport, **flags) as engine:
+            engine.generate(input_ids=list(range(10, 30)), sampling_params={"temperature": 0, "max_new_tokens": 3})
+            reported[transport] = engine.stats().collective_bytes
+    assert reported["shm"] == reported["local"]
+    assert reported["shm"]["all-to-all"] > 0

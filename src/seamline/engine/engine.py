@@ -26,8 +26,8 @@ from seamline.engine.requests.image_inputs import ImageInputs
 from seamline.engine.requests.parser import DEFAULT_POLICY, RequestParser
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.tokenizer import Tokenizer
-from seamline.engine.scheduling.assembly import loop_for
-from seamline.engine.scheduling.engine_loop import Stats
+from seamline.engine.scheduling.engine_loop import EngineLoop, Stats
+from seamline.engine.scheduling.scheduler_factory import make_schedulers
 from seamline.engine.settings import adapter_paths
 from seamline.engine.supervision.launch import deploy, on_host_0, settings_for, start_workers
 from seamline.errors import InputError
@@ -73,7 +73,7 @@ class Engine:
             logger.warning("%s", note)
         with on_host_0(deployment.job, host_group):
             self.deployment = deployment
-            self._loop = loop_for(deployment)
+            self._loop = EngineLoop(make_schedulers(deployment))
             self.tokenizer = Tokenizer(deployment.tokenizer_folder)
             self._image_inputs = ImageInputs(deployment, self._loop.check)
             self.parser = RequestParser(deployment, self.tokenizer, self._image_inputs, self._loop.check)

@@ -27,7 +27,7 @@ class _PendingSamples(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, recorder: Recorder, states: Sequence[torch.Tensor]) -> None:
+    def __init__(self, recorder: Recorder, states: Sequence[torch.Tensor], traffic: TrafficCounter) -> None:
         """`states` are all that requests carry beside their pages. The first axis of each is the slot."""
         self._recorder = recorder
         self._plan = recorder.plan
@@ -35,14 +35,7 @@ class ModelRunner:
         self._rank_in_part = recorder.rank % self._plan.layout.tp_size
         self._dp_group = self._rank_in_part // self._plan.layout.dp_group_ranks
         self._states = [_bytes_by_slot(state) for state in states if state.numel()]
-        self._traffic = TrafficCounter()
-
-    def sent_bytes(self) -> dict[str, int]:
-        """The bytes of live rows that this rank has handed to the transport so far, by the collective's name.
-
-        It never waits for a device, so there an expert dispatch counts once the device has got past it.
-        """
-        return self._traffic.totals()
+        self._traffic = traffic
 
     def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
         """Yields while an op waits for a rank of this process. Returns this rank's replies."""

@@ -97,10 +97,10 @@ class _RoutedSends:
 
 
 class TrafficCounter:
-    """One model's running totals on one rank."""
+    """One rank's running totals, of its model and of any draft."""
 
     def __init__(self) -> None:
-        self._totals = {collective.value: 0 for collective in Collective}
+        self._totals = Counter[str]()
         self._routed_on_device: _DeviceTotal | None = None
 
     def add(self, traffic: ProgramTraffic, home_edges: Sequence[int]) -> None:
@@ -119,7 +119,7 @@ class TrafficCounter:
                 self._routed_on_device.add(routed_bytes)
 
     def totals(self) -> dict[str, int]:
-        """Bytes by the name of the collective. It never waits for a device."""
+        """Bytes by the name of the collective. It never waits for a device, so there a dispatch may count late."""
         totals = dict(self._totals)
         if self._routed_on_device:
             totals[Collective.ALL_TO_ALL.value] += self._routed_on_device.latest()

@@ -119,7 +119,7 @@ def channel(rng, folder):
     message, kind = rng.choice(
         [
             (StepDescriptor([[segment], []], (0, 1)), StepDescriptor),
-            (StepOutput([(0, SampleResult(1, -0.5, [(-0.5, 1)])), (1, b"abcd")]), Report),
+            (StepOutput([(0, SampleResult(1, -0.5, [(-0.5, 1)])), (1, b"abcd")], {"all-reduce": 4096}), Report),
             (Failed("ValueError", "é", "trace"), Report),
             (HostHello(1, 2, {"version": "1"}), HostHello | RankHello),
         ]

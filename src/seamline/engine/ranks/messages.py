@@ -24,9 +24,10 @@ class Ready(msgspec.Struct, array_like=True, tag=1):
 
 
 class StepOutput(msgspec.Struct, array_like=True, tag=2):
-    """From a rank, for each step: the replies whose home it is."""
+    """From a rank, for each step."""
 
-    replies: list[tuple[int, Reply]]  # each with its index among the step's replies
+    replies: list[tuple[int, Reply]]  # those whose home is this rank, each with its index among the step's replies
+    sent_bytes: dict[str, int]  # all that the rank has handed to the transport since the start, by collective
 
 
 class Failed(msgspec.Struct, array_like=True, tag=3):

@@ -15,16 +15,18 @@ from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.ranks.messages import StepOutput
 from seamline.engine.settings import Settings
 from seamline.executor.audit import Audit
 from seamline.executor.buckets import fullest_bucket
 from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.recorder import Recorder
-from seamline.executor.runner import Answers, ModelRunner, RunStep
+from seamline.executor.runner import ModelRunner, RunStep
 from seamline.executor.stage import LoadedStage
 from seamline.executor.tables import AllRows, SelectedRows
 from seamline.executor.timeline import Timeline
 from seamline.executor.tracer import Lane
+from seamline.executor.traffic import TrafficCounter
 from seamline.executor.workspace import Workspace
 from seamline.kernels import cuda_graphs
 from seamline.kernels.backend import Backend
@@ -50,12 +52,14 @@ class Rank:
         self._rank = rank
         self._backend = backend
         self._transport = transport
+        self._traffic = TrafficCounter()
         with rank_config.stamps.checked():
-            self._runners = self._load_models(progress)
+            self._run_steps = self._load_models(progress)
 
-    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
-        """Yields while it waits for a rank of this process. Returns the replies whose home it is, with their places."""
-        return self._runners[descriptor.draft](descriptor)
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, StepOutput]:
+        """Yields while it waits for a rank of this process."""
+        replies = yield from self._run_steps[descriptor.draft](descriptor)
+        return StepOutput(replies, self._traffic.totals())
 
     def _load_models(self, progress: Callable[[float], None] | None) -> list[RunStep]:
         """The target's runner, and then any draft's."""
@@ -130,7 +134,7 @@ class Rank:
         fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
         capture_graph = cuda_graphs.Graphs().program if _uses_cuda_graphs(settings) else None
         recorder = Recorder(plan, rank, stages, backend, transport, new_lane, replay, fullest, capture_graph)
-        run_step = ModelRunner(recorder, states).step
+        run_step = ModelRunner(recorder, states, self._traffic).step
         return timeline.around_steps(run_step) if timeline else run_step
 
 

@@ -12,7 +12,6 @@ from seamline.engine.ranks.messages import LoadProgress, Ready, StepOutput, repo
 from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.engine.ranks.transport_setup import TransportFactory
 from seamline.executor.descriptor import StepDescriptor
-from seamline.executor.runner import Answers
 from seamline.transport.interface import Network
 from seamline.transport.process_groups import serve_store
 from seamline.transport.status_table import RankStatus
@@ -50,17 +49,17 @@ def run_rank(
 
         decoder = msgspec.msgpack.Decoder(StepDescriptor)
         for body in channel.frames():
-            replies = _run_step(rank, decoder.decode(body))
-            channel.send(frame(StepOutput(replies)))
+            output = _run_step(rank, decoder.decode(body))
+            channel.send(frame(output))
     except Exception as error:
         report_failure(channel, error)
 
 
-def _run_step(rank: Rank, descriptor: StepDescriptor) -> Answers:
+def _run_step(rank: Rank, descriptor: StepDescriptor) -> StepOutput:
     """`Rank.step` is a generator, so that ranks can share a thread. Alone in its process, it runs straight through."""
     try:
         next(rank.step(descriptor))
     except StopIteration as end:
-        replies: Answers = end.value
-        return replies
+        output: StepOutput = end.value
+        return output
     raise AssertionError("a step yields only to ranks of its own process")

@@ -10,4 +10,5 @@ A request passes through the files in this order:
     output_processor  appends the sampled tokens, and queues it for its next step or frees its pages
 
 `request_status` lists the states on that way. `drafters` and `draft_length` serve speculative decoding.
+`scheduler_factory` builds all of these for a deployment.
 """

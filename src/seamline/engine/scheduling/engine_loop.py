@@ -3,7 +3,6 @@
 import os
 import queue
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -15,11 +14,9 @@ from seamline.engine.scheduling.routing import route
 from seamline.engine.scheduling.scheduler import Scheduler
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
-from seamline.executor.descriptor import Reply, StepDescriptor
-from seamline.planning.declarations import Collective
+from seamline.executor.descriptor import Reply
 
 T = TypeVar("T")
-Meter = Callable[[StepDescriptor], Counter[Collective]]  # the bytes that a step hands to the transport
 
 IDLE_POLL_SECONDS = 0.5  # how often an idle loop looks for dead ranks
 GRAMMAR_POLL_SECONDS = 0.001  # how often it looks again while all its requests wait for their grammars' masks
@@ -54,13 +51,11 @@ class EngineLoop:
     fails the open requests if the engine stops while the loop is stuck in one.
     """
 
-    def __init__(self, schedulers: Sequence[Scheduler], traffic: Meter | None) -> None:
-        """One scheduler for each replica. `traffic` is None if a replica is one rank, which exchanges nothing."""
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        """One scheduler for each replica."""
         self._schedulers = schedulers
         self._groups = [group for scheduler in schedulers for group in scheduler.groups]
-        self._traffic = traffic
         self._num_steps = 0
-        self._collective_bytes: Counter[Collective] = Counter()
 
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -187,8 +182,6 @@ class EngineLoop:
         while descriptor := scheduler.next_step():
             self._workers.submit(replica, descriptor)
             self._num_steps += 1
-            if self._traffic:
-                self._collective_bytes.update(self._traffic(descriptor))
 
     def _collect(self, timeout: float) -> tuple[int, list[Reply]] | None:
         self._collecting = True
@@ -223,7 +216,7 @@ class EngineLoop:
             running=sum(len(group.running) for group in groups),
             preemptions=sum(group.num_preemptions for group in groups),
             steps=self._num_steps,
-            collective_bytes={collective.value: count for collective, count in self._collective_bytes.items()},
+            collective_bytes=self._workers.collective_bytes(),
             pages=sum(pool.num_pages for pool in pools),
             leased_pages=sum(pool.num_pages - pool.num_available for pool in pools),
             cached_pages=sum(pool.num_evictable for pool in pools),

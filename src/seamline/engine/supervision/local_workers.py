@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from seamline.engine.preparation.cores import Machine
+from seamline.engine.ranks.messages import StepOutput
 from seamline.engine.ranks.rank import Rank, open_backend
-from seamline.engine.supervision.step_tracker import RankReplies, StepTracker
+from seamline.engine.supervision.step_tracker import StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.executor.descriptor import Reply, StepDescriptor
@@ -40,7 +41,7 @@ class _LocalRank:
     global_rank: int
     rank: Rank
     transfers: _TransferCounter
-    steps: deque[Generator[None, None, RankReplies]] = field(default_factory=deque)  # the first may have begun
+    steps: deque[Generator[None, None, StepOutput]] = field(default_factory=deque)  # the first may have begun
 
 
 @dataclass(slots=True)
@@ -109,6 +110,9 @@ class LocalWorkers(Workers):
             raise EngineError(self._steps.describe_timeout(step.replica, self._status_table, self._watchdog_timeout))
         step.seconds += seconds
 
+    def collective_bytes(self) -> dict[str, int]:
+        return self._steps.collective_bytes()
+
     def check(self) -> None:
         if self._stop_message:
             raise EngineError(self._stop_message)
@@ -144,7 +148,7 @@ class LocalWorkers(Workers):
                 next(local.steps[0])
             except StopIteration as end:
                 local.steps.popleft()
-                self._steps.add_replies(local.global_rank, end.value)
+                self._steps.add_output(local.global_rank, end.value)
                 made_progress = True
             except EngineError:
                 raise

@@ -80,6 +80,9 @@ class ProcessWorkers(Workers):
                 if not self._serve_sockets(min(deadline, watchdog_deadline) - now):
                     read_until = now
 
+    def collective_bytes(self) -> dict[str, int]:
+        return self._steps.collective_bytes()
+
     def check(self) -> None:
         with self._sockets_lock:
             self._raise_if_stopped()
@@ -120,8 +123,8 @@ class ProcessWorkers(Workers):
 
     def _handle(self, connection: Connection, message: Report) -> None:
         match message, connection.rank:
-            case StepOutput(replies), int(rank):
-                self._steps.add_replies(rank, replies)
+            case StepOutput() as output, int(rank):
+                self._steps.add_output(rank, output)
             case LoadProgress(fraction), int(rank):
                 self._load_monitor.record_progress(rank, fraction)
             case Ready(), int(rank):

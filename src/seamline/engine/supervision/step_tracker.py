@@ -1,17 +1,15 @@
 """Tracks the steps in flight: which ranks have finished each, with which replies, and for how long it has run."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+from seamline.engine.ranks.messages import StepOutput
 from seamline.executor.descriptor import Reply
 from seamline.planning.layout import Layout
 from seamline.transport.status_table import StatusTable
-
-RankReplies = list[tuple[int, Reply]]
-"""The replies whose home is one rank, each with its index among the step's replies."""
 
 
 class BusyReplica(NamedTuple):
@@ -24,7 +22,7 @@ class _PendingStep:
     number: int  # within its replica, from 0
     started_at: float  # when it was submitted, or when the step before it ended if that is later
     num_unfinished_ranks: int
-    replies: RankReplies = field(default_factory=list)
+    replies: list[tuple[int, Reply]] = field(default_factory=list)  # each with its index, in the order of arrival
 
 
 class StepTracker:
@@ -35,6 +33,7 @@ class StepTracker:
         self._in_flight: list[deque[_PendingStep]] = [deque() for _ in range(layout.dp_size)]
         self._num_submitted = [0] * layout.dp_size  # for each replica
         self._num_finished = [0] * layout.ranks  # for each rank
+        self._sent_bytes: dict[int, dict[str, int]] = {}  # each rank's latest totals
 
     def ranks_of(self, replica: int) -> range:
         first = replica * self._ranks_per_replica
@@ -45,13 +44,21 @@ class StepTracker:
         self._in_flight[replica].append(step)
         self._num_submitted[replica] += 1
 
-    def add_replies(self, rank: int, replies: RankReplies) -> None:
+    def add_output(self, rank: int, output: StepOutput) -> None:
         """A rank has finished its next step. In a pipeline that need not be its replica's oldest."""
         steps = self._in_flight[rank // self._ranks_per_replica]
         step = steps[self._num_finished[rank] - steps[0].number]
-        step.replies += replies
+        step.replies += output.replies
         step.num_unfinished_ranks -= 1
         self._num_finished[rank] += 1
+        self._sent_bytes[rank] = output.sent_bytes
+
+    def collective_bytes(self) -> dict[str, int]:
+        """What all ranks have sent so far, by collective. One that has carried nothing is left out."""
+        totals: Counter[str] = Counter()
+        for sent_bytes in self._sent_bytes.values():
+            totals += Counter(sent_bytes)
+        return dict(totals)
 
     def pop_finished(self, replica: int) -> list[Reply] | None:
         """The replies of a replica's oldest step, in order, if all its ranks have finished it."""

@@ -24,6 +24,10 @@ class Workers(ABC):
         return None
 
     @abstractmethod
+    def collective_bytes(self) -> dict[str, int]:
+        """The bytes that the ranks have handed to the transport so far, by collective, as they counted them."""
+
+    @abstractmethod
     def check(self) -> None:
         """Raise EngineError now if a rank has died. For an engine with no step in flight."""
 

@@ -7,6 +7,7 @@ its home is. A step then takes a few multiplications, however many ranks and lay
 from collections import Counter
 from dataclasses import dataclass, field
 
+from seamline import _native
 from seamline.advice.plan_cost import PlanCost, RowExchange, cost_plan
 from seamline.advice.shard_sizes import ShardContents, ShardSizes
 from seamline.blocks.decoder import Decoder
@@ -73,10 +74,6 @@ def _bytes_per_row(move: RowExchange) -> int:
 
 def _packed_bytes(holding: ShardContents) -> int:
     """Experts travel as the compiled kernels have packed them, padding included."""
-    try:
-        from seamline import _native
-    except ImportError:  # an engine on a GPU can do without them, and its weights have no padding
-        return sum(stack.bytes for stack in holding.experts)
     return sum(
         stack.members * _native.Packing(stack.format, stack.outputs, stack.inputs, stack.grain, stack.gated).bytes
         for stack in holding.experts

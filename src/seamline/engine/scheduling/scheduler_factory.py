@@ -1,28 +1,16 @@
-"""Puts together the loop that a deployment needs: a scheduler for each replica, and a meter of their traffic."""
+"""Builds the schedulers of a deployment, with their DP groups and page pools."""
 
-from seamline.advice.traffic import Traffic
 from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import Snapshots
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.preparation.dtypes import precision_of
 from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
-from seamline.engine.scheduling.engine_loop import EngineLoop, Meter
 from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 
 
-def loop_for(deployment: Deployment) -> EngineLoop:
-    layout = deployment.plan.layout
-    schedulers = [_scheduler(deployment) for _ in range(layout.dp_size)]
-    return EngineLoop(schedulers, _meter(deployment) if layout.replica_ranks > 1 else None)
-
-
-def _meter(deployment: Deployment) -> Meter:
-    settings, draft = deployment.job.settings, deployment.draft
-    traffic = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
-    if draft:
-        traffic.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))
-    return lambda descriptor: traffic[descriptor.draft].of(descriptor)
+def make_schedulers(deployment: Deployment) -> list[Scheduler]:
+    """One for each replica."""
+    return [_scheduler(deployment) for _ in range(deployment.plan.layout.dp_size)]
 
 
 def _scheduler(deployment: Deployment) -> Scheduler:
