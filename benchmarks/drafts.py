@@ -35,7 +35,7 @@ def workloads(engine: Engine) -> dict[str, tuple[list[int], dict[str, Any]]]:
 
 def seconds_a_token(engine: Engine, prompt: list[int], sampling: dict[str, Any]) -> tuple[float, float, Acceptance]:
     """Of the whole request, and of its decode alone."""
-    [request] = engine.parser.requests(None, sampling | {"max_new_tokens": NEW_TOKENS}, prompt)
+    [request] = engine.prepare(None, sampling | {"max_new_tokens": NEW_TOKENS}, prompt)
     start = time.monotonic()
     list(engine.run([request]))
     whole, decode = (request.finished_at - since for since in (start, request.first_token_at))

@@ -66,7 +66,7 @@ def measure(kind: str, ceilings: Callable[[], dict[str, float]]) -> str:
         engine = seamline.Engine(folder, disable_radix_cache=True, max_total_tokens=1024, max_running_requests=1)
     with engine:
         deployment, sampling = engine.deployment, {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-        [memory] = memory_per_rank(deployment.job.settings, deployment.config, deployment.decoder)
+        [memory] = memory_per_rank(deployment.rank_config.settings, deployment.config, deployment.decoder)
         prefills, decodes, theirs, bandwidths = [], [], [], []
         for _ in range(1 + ROUNDS):
             start = time.perf_counter()

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from seamline.errors import InputError
 from seamline.values import BOOLEAN, TEXT, Choice, Integer, Number, Rule, short_repr
-from seamline.values import one_of as one_of
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ def shown_flags(owner: Any) -> dict[str, Any]:
     return {entry.name: getattr(owner, entry.name) for entry in flag_fields(owner) if entry.repr}
 
 
-def spelled(name: str) -> str:
+def flag_name(name: str) -> str:
     """`tp_size` as the command line spells it."""
     return "--" + name.replace("_", "-")
 
@@ -81,7 +80,7 @@ def _checked(entry: Field[Any], value: object, error: type[InputError]) -> objec
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     show = short_repr if entry.repr else _type_only
-    return entry.metadata["rule"].check(spelled(entry.name), value, error=error, show=show)
+    return entry.metadata["rule"].check(flag_name(entry.name), value, error=error, show=show)
 
 
 def _as_list(value: object) -> list[object]:

@@ -49,7 +49,7 @@ def ledger(routed=False):
 
 
 def _predicted_bytes(deployment, descriptors):
-    settings = deployment.job.settings
+    settings = deployment.rank_config.settings
     models = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
     if draft := deployment.draft:
         models.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))

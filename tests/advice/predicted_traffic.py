@@ -37,7 +37,10 @@ class Traffic:
         total = self._rates_of(Batch.WHOLE, descriptor.layers).per_step.copy()
         for segments in filter(None, descriptor.groups):
             rates = self._rates_of(batch_of(segments, self._plan_cost.layout), descriptor.layers)
-            rows, draws = sum(len(each.tokens) for each in segments), sum(len(each.draws) for each in segments)
+            rows, draws = (
+                sum(len(each.tokens) for each in segments),
+                sum(len(each.sample_requests) for each in segments),
+            )
             for count, sizes in ((rows, rates.per_row), (draws, rates.per_draw)):
                 for collective, size in sizes.items():
                     total[collective] += count * size

@@ -60,7 +60,7 @@ def test_tracing_changes_no_answer_and_the_file_is_whole_while_the_engine_runs(m
 
 
 def test_a_timeline_stops_growing_at_its_limit(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_BYTES", 1000)
+    monkeypatch.setattr(timeline, "MAX_BYTES", 1000)
     with seamline.Engine(model, load_format="dummy", trace=str(tmp_path / "trace.json")) as engine:
         engine.generate(input_ids=[10, 11], sampling_params=SAMPLING)
     assert [len(slices) for key, slices in tracks_in(tmp_path / "trace.json").items() if key[2] == "steps"] == [1]

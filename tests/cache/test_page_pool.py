@@ -4,7 +4,7 @@ import pytest
 
 from seamline.cache.page_pool import PagePool, pages_for
 from seamline.cache.prefix_tree import PrefixTree
-from seamline.cache.snapshots import Snapshots
+from seamline.cache.snapshots import SnapshotPool
 from seamline.kernels.operands import PAGE_TOKENS
 
 
@@ -85,7 +85,7 @@ def test_a_flush_forgets_even_the_prefixes_of_running_requests():
 
 
 def test_a_recurrent_prefix_lasts_only_as_long_as_both_its_snapshot_and_its_pages():
-    pool = PagePool(8, reuse_prefixes=True, snapshots=Snapshots(range(2)))
+    pool = PagePool(8, reuse_prefixes=True, snapshots=SnapshotPool(range(2)))
     texts = [text_of(page, page) for page in range(3)]
     for tokens in texts:
         cache(pool, tokens)

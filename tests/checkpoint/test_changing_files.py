@@ -107,10 +107,10 @@ def test_ranks_in_processes_of_their_own_refuse_a_shard_that_changed(model):
 
 
 def test_hosts_never_compare_other_weights_than_their_ranks_will_load(model):
-    job = prepare(Settings.from_flags(model, max_total_tokens=64)).job
+    rank_config = prepare(Settings.from_flags(model, max_total_tokens=64)).rank_config
     replaced(model / SINGLE)
     with refused_as_changed(model / SINGLE):
-        model_facts(job)
+        model_facts(rank_config)
 
 
 def test_the_first_image_meets_the_tower_that_the_engine_started_with_or_an_error(tiny, tmp_path):

@@ -55,7 +55,7 @@ def test_a_bad_file_is_named_with_its_cause(path, data, cause):
 
 def test_files_at_the_limits_are_read_and_one_byte_more_is_not(path, monkeypatch):
     path.write_text(text := '{"a": ' + "[" * 31 + "]" * 31 + "}")
-    monkeypatch.setattr(files, "MOST_BYTES", len(text))
+    monkeypatch.setattr(files, "MAX_BYTES", len(text))
     assert read_json(path) == json.loads(text)
     path.write_text(text + " ")
     with pytest.raises(CheckpointError, match="over the limit"):

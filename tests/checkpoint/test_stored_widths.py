@@ -21,9 +21,9 @@ from tests.system.interface.scores import scores
 def widths(folder, **flags):
     """The cache's type, and the bytes of weights by the engine's count and by the cost model's."""
     deployment = prepare(Settings.from_flags(folder, max_total_tokens=64, **flags))
-    (memory,) = memory_per_rank(deployment.job.settings, deployment.config, deployment.decoder)
+    (memory,) = memory_per_rank(deployment.rank_config.settings, deployment.config, deployment.decoder)
     costed = search_spec(folder, flags, "h100", {}).question.shard_sizes
-    assert costed.precision.cache == deployment.job.settings.kv_cache_dtype
+    assert costed.precision.cache == deployment.rank_config.settings.kv_cache_dtype
     assert costed.weight_bytes == memory.weight_bytes
     return costed.precision.cache, memory.weight_bytes
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from seamline.engine.settings import SYNONYMS, Keys, Locations, Settings
 from seamline.flag_hints import FOREIGN_FLAGS
-from seamline.flags import flag_fields, spelled
+from seamline.flags import flag_fields, flag_name
 from seamline.planning.layout import Layout
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 
 PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
 OPENING = """# Flags
@@ -23,7 +23,7 @@ An engine that starts warns of each flag that has nothing to act on, such as `--
 
 def row(entry):
     doc, kind, choices = entry.metadata["doc"], entry.metadata["kind"], entry.metadata["choices"]
-    usage = spelled(entry.name)
+    usage = flag_name(entry.name)
     if choices:
         usage += " " + "\\|".join(choices)
     elif kind is not bool:
@@ -40,13 +40,13 @@ def as_code(text):
 
 def page():
     lines = [OPENING]
-    sections = {"Layout": [Layout], "Engine": [Locations, Settings, Keys], "Server": [Options]}
+    sections = {"Layout": [Layout], "Engine": [Locations, Settings, Keys], "Server": [ServerOptions]}
     for title, owners in sections.items():
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for owner in owners:
             lines += map(row, flag_fields(owner))
         if title == "Engine":
-            lines += [f"| `{spelled(name)}` |  | {doc} |" for name, doc in SYNONYMS.items()]
+            lines += [f"| `{flag_name(name)}` |  | {doc} |" for name, doc in SYNONYMS.items()]
         lines.append("")
     for engine, table in FOREIGN_FLAGS.items():
         remedies = {names: advice for names, advice in table.items() if isinstance(advice, str)}

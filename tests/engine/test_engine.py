@@ -42,7 +42,7 @@ def assert_idle(engine):
     steps = engine.stats().steps
     while (stats := engine.stats()).running or stats.waiting:
         assert stats.steps < steps + 5
-    assert stats.leased_pages == 0
+    assert stats.used_pages == 0
 
 
 def test_one_prompt_gives_a_result_and_a_list_gives_a_list_in_order(engine):

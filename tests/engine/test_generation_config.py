@@ -103,5 +103,5 @@ def test_bans_follow_the_tokens_before_them_as_in_transformers():
         )
         request = Request(tokens[:prompt], SamplingParams.parse({key: value}, 3), 20)
         request.tokens += tokens[prompt:accepted]
-        bias = request.next_draw(tokens[accepted:]).bias
+        bias = request.next_sample_request(tokens[accepted:]).bias
         assert [bias.get(token, 0) for token in range(3)] == step(torch.tensor([tokens]), torch.zeros(1, 3))[0].tolist()

@@ -79,7 +79,7 @@ def test_preemption_eviction_and_reused_slots_leave_no_stale_state(snapshots, ti
 def test_a_prefill_that_is_cancelled_midway_and_sent_again_gives_a_fresh_engines_result(tiny, fresh):
     with start(tiny, chunked_prefill_size=17, max_running_requests=2) as engine:
         # The short request's tokens count the steps, and the long prompt needs seven of them.
-        requests = engine.parser.requests(None, GREEDY | {"max_new_tokens": 3}, [OTHER[:1], TEXT])
+        requests = engine.prepare(None, GREEDY | {"max_new_tokens": 3}, [OTHER[:1], TEXT])
         requests[0].listener = lambda request: engine._loop.abort(requests[1:])
         engine._loop.submit(requests)
         while engine.stats().running or not requests[1].finish:

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from seamline.cache.page_pool import PagePool
-from seamline.cache.snapshots import Snapshots
+from seamline.cache.snapshots import SnapshotPool
 from seamline.engine.requests.request import Logprobs, Request
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.scheduling.dp_group import DPGroup
@@ -43,11 +43,11 @@ class FakeRanks:
 
     def run(self, segments, layers):
         assert sum(len(segment.tokens) for segment in segments) <= self._max_rows
-        assert len({segment.state for segment in segments}) == len(segments)
+        assert len({segment.state_slot for segment in segments}) == len(segments)
         if layers in (None, LAYER_RUNS[0]):
             for segment in segments:
                 if segment.restore is not None:
-                    self._states[segment.state] = self._states[segment.restore]
+                    self._states[segment.state_slot] = self._states[segment.restore]
         if layers not in (None, LAYER_RUNS[-1]):
             return []
 
@@ -56,7 +56,7 @@ class FakeRanks:
             replies += self._run_segment(segment)
         for segment in segments:
             if segment.save is not None:
-                self._states[segment.save] = self._states[segment.state]
+                self._states[segment.save] = self._states[segment.state_slot]
         return replies
 
     def _run_segment(self, segment):
@@ -67,15 +67,15 @@ class FakeRanks:
         for position in range(segment.start):
             assert self._kv_cache[location(position)] == past[: position + 1]
         if self._recurrent and past:
-            assert self._states[segment.state] == past
+            assert self._states[segment.state_slot] == past
 
         text = (*past, *segment.tokens)
-        self._states[segment.state] = text
+        self._states[segment.state_slot] = text
         for position in range(segment.start, segment.start + len(segment.tokens)):
             self._kv_cache[location(position)] = text[: position + 1]
 
         replies = []
-        for sample in segment.draws:
+        for sample in segment.sample_requests:
             seen = text[: sample.position + 1]
             token = successor(seen) if sample.scored_token is None else sample.scored_token
             replies.append(SampleResult(NOT_FINITE if POISON in seen else token, -float(sample.position)))
@@ -91,7 +91,7 @@ class Replica:
         recurrent = snapshots is not None
 
         def make_group():
-            snapshot_slots = Snapshots(range(slots, slots + snapshots)) if recurrent else None
+            snapshot_slots = SnapshotPool(range(slots, slots + snapshots)) if recurrent else None
             return DPGroup(PagePool(pages, reuse_prefixes=reuse, snapshots=snapshot_slots), slots, exact=False)
 
         self.groups = [make_group() for _ in range(groups)]

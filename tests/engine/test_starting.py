@@ -60,7 +60,7 @@ def test_a_copy_of_the_model_as_its_draft_doubles_what_each_rank_needs(tmp_path)
     model = folder_with(CONFIGS["llama"], tmp_path)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model, "load_format": "dummy"}
     deployed = prepare(Settings.from_flags(model, tp_size=2, pp_size=2, **flags))
-    about = deployed.job.settings, deployed.config, deployed.decoder
+    about = deployed.rank_config.settings, deployed.config, deployed.decoder
     doubled = [RankMemory(*(2 * size for size in astuple(rank))) for rank in memory_per_rank(*about)]
     assert all(rank.step_bytes_per_row for rank in doubled)
     assert memory_with_companions(*about, deployed.draft, []) == doubled

@@ -68,7 +68,7 @@ def start(tiny):
     with ExitStack() as stack:
 
         def start(progress=None, **flags):
-            rank_config = prepare(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).job
+            rank_config = prepare(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).rank_config
             return stack.enter_context(closing(start_workers(rank_config, progress)))
 
         yield start
@@ -248,7 +248,7 @@ def test_the_death_of_the_fork_server_is_reported_and_ends_them(start):
 
 def test_a_checkpoint_that_a_rank_cannot_read_is_the_users_error(tiny, tmp_path, capfd):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
-    rank_config = prepare(Settings.from_flags(folder, tp_size=2)).job
+    rank_config = prepare(Settings.from_flags(folder, tp_size=2)).rank_config
     for file in folder.glob("*.safetensors"):
         os.truncate(file, file.stat().st_size - 100)
     capfd.readouterr()

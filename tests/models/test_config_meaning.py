@@ -25,7 +25,7 @@ from tests.models.reference_models import (
 )
 from tests.support.oracle import TOLERANCE, assert_matches_expected
 
-MOST_PARAMETERS = 3_000_000
+MAX_PARAMETERS = 3_000_000
 
 # Keys that the models' own code or SGLang reads, and that Seamline follows even where transformers ignores them.
 _FOLLOWED = """
@@ -94,7 +94,7 @@ class Judge:
     def _reference(self, config):
         """A folder of weights for that config, and what transformers makes of them."""
         model = empty_model(self.name, config)
-        if model.num_parameters() > MOST_PARAMETERS:
+        if model.num_parameters() > MAX_PARAMETERS:
             return None, None
         if _shapes(model) == _shapes(self.model):
             model.load_state_dict(self.model.state_dict())

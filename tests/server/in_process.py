@@ -4,7 +4,7 @@ from starlette.testclient import TestClient
 
 import seamline
 from seamline.server.app import create_app
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 from seamline.server.service import Service
 
 
@@ -15,4 +15,4 @@ def engine_of(model, **flags):
 
 
 def client_of(engine, **options):
-    return TestClient(create_app(Service(engine, Options(**options)), {}), base_url="http://localhost")
+    return TestClient(create_app(Service(engine, ServerOptions(**options)), {}), base_url="http://localhost")

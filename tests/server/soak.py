@@ -143,7 +143,7 @@ def soak(server, seconds, crowd, period):
     checks = {
         "memory grew": memory[-1] > memory[1] * (1 + MAX_GROWTH),
         "sockets stayed open": spare_files > crowd,  # each client may keep one
-        "cache pages stayed out": (stats["leased_pages"], stats["cached_pages"], filled) != (0, 0, CACHE_TOKENS),
+        "cache pages stayed out": (stats["used_pages"], stats["cached_pages"], filled) != (0, 0, CACHE_TOKENS),
         "a reply had a status of 5xx": any("http_responses_total" in name and name[-3] == "5" for name in metrics),
         "the server logged a traceback": "Traceback" in server.log,
     }

@@ -3,7 +3,7 @@
 import pytest
 
 from seamline.errors import InputError
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 from tests.server.in_process import client_of
 
 BODY = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
@@ -101,4 +101,4 @@ def test_a_page_whose_domain_points_at_loopback_is_no_less_foreign(server):
 )
 def test_a_site_that_could_never_match_is_refused_at_the_start(flag, value):
     with pytest.raises(InputError, match=f"--{flag.replace('_', '-')} cannot be"):
-        Options(**{flag: [value]})
+        ServerOptions(**{flag: [value]})

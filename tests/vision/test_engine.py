@@ -197,7 +197,7 @@ def test_no_image_is_encoded_for_a_call_that_will_be_refused(vision_model, monke
     with start(vision_model()) as engine:
         with pytest.raises(seamline.InputError, match=r"Prompt 1: .*cannot fit"):
             engine.generate(None, [{}, {"max_new_tokens": 10**6}], [SLOT] * 2, image_data=[WIDE, TALL])
-        monkeypatch.setattr(parser, "MOST_FEATURE_BYTES", 1 << 12)
+        monkeypatch.setattr(parser, "MAX_FEATURE_BYTES", 1 << 12)
         with pytest.raises(seamline.InputError, match="Send fewer at once"):
             engine.generate(None, {}, [SLOT] * 2, image_data=[WIDE, TALL])
 

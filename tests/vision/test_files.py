@@ -34,7 +34,7 @@ def spec(vision_model):
 
 @pytest.fixture
 def sources(vision_model, spec):
-    return Sources(spec, Processor(vision_model(), spec, None), most_pixels=100_000)
+    return Sources(spec, Processor(vision_model(), spec, None), max_image_pixels=100_000)
 
 
 def assert_reads_as(source, expected):

@@ -67,7 +67,7 @@ class Budget:
         room = min(int(self.free_bytes * share), self.free_bytes - cache_bytes)
         return 1 + room // max(self.state_bytes_per_request, 1)
 
-    def most_requests(self, tokens: int) -> int:
+    def max_requests(self, tokens: int) -> int:
         """Of so many tokens each, if `--max-total-tokens` gave their cache all that it can have."""
         request_bytes = tokens * self.cache_bytes_per_token + self.state_bytes_per_request
         by_memory = (self.free_bytes + self.state_bytes_per_request) // max(request_bytes, 1)

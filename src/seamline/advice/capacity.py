@@ -66,18 +66,18 @@ class CapacityModel:
         """The requests in the busiest DP group, if memory were no limit."""
         replica_requests = ceil(workload.concurrency / self._layout.dp_size)
         group_requests = ceil(replica_requests / self._layout.attn_dp_size)
-        return min(group_requests, self._limits.most_requests(workload.cached_tokens))
+        return min(group_requests, self._limits.max_requests(workload.cached_tokens))
 
     def _fit_with_rows(self, workload: Workload, rows: int) -> Capacity | None:
         layout, footprints = self._layout, self.memory.footprints
         tokens = workload.cached_tokens
-        if not self._most_running([0] * len(footprints), tokens, rows):
+        if not self._max_running([0] * len(footprints), tokens, rows):
             return None  # it cannot fit with its buffers either, so they need not be traced
 
         wanted = self._wanted_running(workload)
         # A device allocates the buffers of the fullest step. A host pays only for the rows that are used.
         buffer_bytes = self.buffer_bytes(min(rows, wanted * workload.input_len) if self._on_host else rows)
-        max_running = self._most_running(buffer_bytes, tokens, rows)
+        max_running = self._max_running(buffer_bytes, tokens, rows)
         running = min(wanted, max_running)
         if not running:
             return None
@@ -90,14 +90,14 @@ class CapacityModel:
         replica_running = min(ceil(workload.concurrency / layout.dp_size), running * layout.attn_dp_size)
         return Capacity(replica_running, running, max_running, rows, buffer_bytes, peak_bytes)
 
-    def _most_running(self, buffer_bytes: list[int], tokens: int, rows: int) -> int:
+    def _max_running(self, buffer_bytes: list[int], tokens: int, rows: int) -> int:
         """The requests of one DP group that the fullest device has room for."""
         ranks = list(zip(self.memory.footprints, buffer_bytes, strict=True))
         if self._hardware.shared:
-            return self._most_on_device(ranks * self._layout.dp_size, tokens, rows)
-        return min(self._most_on_device([rank], tokens, rows) for rank in set(ranks))
+            return self._max_on_device(ranks * self._layout.dp_size, tokens, rows)
+        return min(self._max_on_device([rank], tokens, rows) for rank in set(ranks))
 
-    def _most_on_device(self, ranks: Sequence[tuple[Footprint, int]], tokens: int, rows: int) -> int:
+    def _max_on_device(self, ranks: Sequence[tuple[Footprint, int]], tokens: int, rows: int) -> int:
         """`ranks` share the device. Each is a footprint with the bytes of its buffers."""
         hardware = self._hardware
         runtime_bytes = hardware.runtime_bytes(self._layout.ranks)
@@ -115,4 +115,4 @@ class CapacityModel:
         usable_share = 1 if self._on_host else 1 - DRIVER_SHARE
         available_bytes = round(hardware.memory_gb * 1e9 * usable_share)
         budget = Budget.of(reserved, available_bytes, rows=rows, processes=len(ranks), on_host=self._on_host)
-        return min(fitting, budget.most_requests(tokens))
+        return min(fitting, budget.max_requests(tokens))

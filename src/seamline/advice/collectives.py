@@ -43,7 +43,7 @@ def _hosts_spanned(group: Group, ranks: int, devices_per_host: int) -> int:
     host_of_rank = []
     for host, host_ranks in enumerate(shares(ranks, ceil(ranks / devices_per_host))):
         host_of_rank += [host] * len(host_ranks)
-    most_hosts = 0
+    max_hosts = 0
     for members in {group.of(rank) for rank in range(ranks)}:
-        most_hosts = max(most_hosts, len({host_of_rank[member] for member in members}))
-    return most_hosts
+        max_hosts = max(max_hosts, len({host_of_rank[member] for member in members}))
+    return max_hosts

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seamline.flags import flag_fields, spelled
+from seamline.flags import flag_fields, flag_name
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import Numerics
 
@@ -14,7 +14,7 @@ def flags_of(settings: Any) -> list[str]:
         value = getattr(settings, entry.name)
         if value == entry.default:
             continue
-        words.append(spelled(entry.name))
+        words.append(flag_name(entry.name))
         if isinstance(value, tuple):
             words += map(str, value)
         elif value is not True:

@@ -7,7 +7,7 @@ from math import ceil
 from seamline.advice.budget import RankMemory
 from seamline.advice.buffers import BufferConfig, trace_buffer_bytes
 from seamline.advice.plan_cost import PlanCost, StageCost, shard_keys
-from seamline.checkpoint.section import MOST_SIZE
+from seamline.checkpoint.section import MAX_SIZE
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.loading.counting import Ring
 from seamline.loading.loader import ring_pages
@@ -28,7 +28,7 @@ class Footprint:
         window_bytes = sum(min(tokens, ring.tokens + step_rows) * ring.bytes_per_token for ring in self.windows)
         return tokens * self.cache_bytes_per_token + self.recurrence_bytes + window_bytes
 
-    def reserved(self, step_rows: int, buffer_bytes: int, context: int = MOST_SIZE) -> RankMemory:
+    def reserved(self, step_rows: int, buffer_bytes: int, context: int = MAX_SIZE) -> RankMemory:
         """What the engine sets aside. It holds each window's ring whole, however short the request."""
         state_bytes = self.recurrence_bytes
         for ring in self.windows:

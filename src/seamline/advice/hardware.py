@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.files import MOST_NESTING, brief, nests_beyond, read_text
+from seamline.checkpoint.files import MAX_NESTING, brief, nests_beyond, read_text
 from seamline.errors import InputError
 from seamline.values import BOOLEAN, TEXT, Choice, Integer, Number, Rule, invalid, one_of
 
@@ -15,7 +15,7 @@ PROFILES = Path(__file__).with_name("profiles")
 CONSTANTS = Path(__file__).with_name("gpu_constants.toml")
 FORMATS = ("bfloat16", "float16", "float32", "fp8", "fp4", "int8", "int4")
 SMALLEST, LARGEST = 1e-6, 1e9  # within these, no product of figures overflows
-MOST_ADVISED_RANKS = 1024  # beyond it a search would take minutes
+MAX_ADVISED_RANKS = 1024  # beyond it a search would take minutes
 
 _POSITIVE = Number(SMALLEST, LARGEST)
 _NON_NEGATIVE = Number(0, LARGEST)
@@ -37,7 +37,7 @@ class Hardware:
     memory_gb: float = _key(_POSITIVE)
     memory_gb_per_s: float = _key(_POSITIVE)
     tflops: Mapping[str, float] = _key(_POSITIVE)  # by the weights' format. One that is missing runs as bfloat16 does
-    devices_per_host: int = _key(Integer(1, MOST_ADVISED_RANKS))
+    devices_per_host: int = _key(Integer(1, MAX_ADVISED_RANKS))
     link_gb_per_s: float = _key(_POSITIVE)  # within a host
     network_gb_per_s: float = _key(_POSITIVE)  # between hosts
 
@@ -135,6 +135,6 @@ def _read_toml(path: Path) -> dict[str, Any]:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. {_REMEDY}") from None
-    if nests_beyond(table, MOST_NESTING):
-        raise InputError(f"{path} nests more than {MOST_NESTING} levels deep. {_REMEDY}")
+    if nests_beyond(table, MAX_NESTING):
+        raise InputError(f"{path} nests more than {MAX_NESTING} levels deep. {_REMEDY}")
     return table

@@ -9,7 +9,7 @@ from typing import Any
 
 from seamline.advice.hardware import LARGEST, Hardware
 from seamline.errors import EngineError
-from seamline.planning.layout import MOST_RANKS
+from seamline.planning.layout import MAX_RANKS
 
 # What only a running engine shows. `make measure-costs` holds the resulting predictions against one.
 STEP_US, REQUEST_US = 300.0, 20.0  # the scheduler, the row tables and the sampler
@@ -25,7 +25,7 @@ def measure_local(threads: int, cores: Sequence[int] | None, dtype: str, memory_
         **measured,
         name=f"this machine ({threads} {'thread' if threads == 1 else 'threads'})",
         memory_gb=memory_bytes / 1e9,
-        devices_per_host=MOST_RANKS,
+        devices_per_host=MAX_RANKS,
         network_gb_per_s=LARGEST,
         network_us=0,
         device="cpu",

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
 
-from seamline.advice.hardware import MOST_ADVISED_RANKS, Hardware
+from seamline.advice.hardware import MAX_ADVISED_RANKS, Hardware
 from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate, Estimate
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.workload import SchedulerLimits, Workload
 from seamline.errors import InputError, LayoutError
-from seamline.flags import spelled
-from seamline.planning.layout import LISTED, MOST_RANKS, Layout
+from seamline.flags import flag_name
+from seamline.planning.layout import LISTED, MAX_RANKS, Layout
 from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.shards import divisors
 
@@ -43,7 +43,7 @@ class Search:
         self._decoder = problem.shard_sizes.decoder
         self._candidates: dict[Layout, Candidate] = {}
         tokens = problem.workload.cached_tokens
-        if not problem.limits.most_requests(tokens):
+        if not problem.limits.max_requests(tokens):
             raise InputError(f"--max-total-tokens cannot hold one request of this workload. Use at least {tokens}.")
 
     def ranked(self, rank_counts: Sequence[int]) -> list[Estimate]:
@@ -144,7 +144,7 @@ class Search:
             with suppress(LayoutError):
                 layouts[Layout(**(choice | pinned))] = None
 
-        pinned_prefixes = tuple(f"{spelled(name)} " for name in pinned)
+        pinned_prefixes = tuple(f"{flag_name(name)} " for name in pinned)
         valid = []
         for layout in layouts:
             if all(note.startswith(pinned_prefixes) for note in self._decoder.idle_flags(layout)):
@@ -174,7 +174,7 @@ class Search:
         rank_counts: list[int] = [*range(1, per_host), *(hosts * per_host for hosts in host_counts)]
         # Once the weights are a small part of each device, whatever is still too large does not divide.
         devices_for_weights = problem.shard_sizes.weight_bytes / 1e9 / problem.hardware.memory_gb
-        most = min(MOST_ADVISED_RANKS, 8 * max(per_host, devices_for_weights))
+        most = min(MAX_ADVISED_RANKS, 8 * max(per_host, devices_for_weights))
         for ranks in rank_counts:
             if not too_few < ranks <= most:
                 continue
@@ -201,7 +201,7 @@ def least_ranks(pinned: LayoutFlags) -> int:
     for name, value in pinned.items():  # each alone first, so that a bad value is refused under its own name
         if name in LISTED:
             continue
-        must_divide_tp = type(value) is int and 0 < value <= MOST_RANKS and name not in ("pp_size", "dp_size")
+        must_divide_tp = type(value) is int and 0 < value <= MAX_RANKS and name not in ("pp_size", "dp_size")
         Layout(**{"tp_size": value if must_divide_tp else 1, name: value})
 
     def size(name: str) -> int:

@@ -35,7 +35,7 @@ class SchedulerLimits:
     max_total_tokens: int | None = None
     split_prefill_layers: int | None = None
 
-    def most_requests(self, tokens: int) -> int:
+    def max_requests(self, tokens: int) -> int:
         """How many can run at once, if each fills whole pages with so many tokens."""
         running = self.max_running_requests or MAX_WORKLOAD_SIZE
         if not self.max_total_tokens:

@@ -99,8 +99,8 @@ class Attention(Block):
         o_weight = (self.at / "o_proj").weight(self.hidden, num_heads * head_dim).along(1, scaled(q_heads, head_dim))
         o_proj = loader.matrix(Linear(rows_of(o_weight), grain=head_dim, scales=[self.output_scale]))
         cache = KVCache(loader, len(kv_heads), head_dim, head_dim, self.window)
-        most_keys = self.indexer.selection.most if self.indexer else self.window
-        loader.attends(cache.pages, len(q_heads), most_keys)
+        max_keys = self.indexer.selection.most if self.indexer else self.window
+        loader.attends(cache.pages, len(q_heads), max_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
             span = layout.attention_span(tracer.batch)

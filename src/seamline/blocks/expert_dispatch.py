@@ -17,12 +17,12 @@ def dispatch_and_combine(inputs: ExpertInputs, experts: LoadedExperts, declared:
 
     # List the rows for each member in turn. A row goes to at most k members, and to none twice.
     experts_by_member = [declared.shard_of(member).experts for member in group.of(tracer.rank)]
-    most_sent = len(inputs.x.data) * min(dispatch.top_k, group.size)
-    source_rows = tracer.integers(most_sent)
+    max_sent = len(inputs.x.data) * min(dispatch.top_k, group.size)
+    source_rows = tracer.integers(max_sent)
     sent_edges, sent_count = tracer.routed_edges(group.size)
     kernels.dispatch(inputs.ids, experts_by_member, source_rows, sent_edges)
 
-    sent = tracer.buffer_with_count(most_sent, sent_count, dispatch.send.wire.width)
+    sent = tracer.buffer_with_count(max_sent, sent_count, dispatch.send.wire.width)
     x_field, ids_field, weights_field, adapter_field = sent.split(*dispatch.fields)
     kernels.take(inputs.x, x_field, index=source_rows)
     kernels.take(inputs.ids, ids_field.as_integers(), index=source_rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from seamline.blocks.block import Block
 from seamline.blocks.mlp import MLP, SharedExpert
 from seamline.blocks.moe import MoE
-from seamline.flags import spelled
+from seamline.flags import flag_name
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.numerics import Numerics
 
@@ -29,7 +29,7 @@ def idle_flags(blocks: Sequence[Block], layout: Layout, numerics: Numerics) -> l
         for name in rule.flags:
             if given[name] != _DEFAULTS[name]:
                 reasons.setdefault(name, rule.reason)
-    return [f"{spelled(name)} has no effect: {reason}." for name, reason in reasons.items()]
+    return [f"{flag_name(name)} has no effect: {reason}." for name, reason in reasons.items()]
 
 
 def _rules(blocks: Sequence[Block], layout: Layout) -> list[_Rule]:

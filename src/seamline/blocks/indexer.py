@@ -15,7 +15,7 @@ from seamline.planning.declarations import Passed, Wire
 from seamline.planning.shards import scaled
 
 INDICES = "sparse indices"
-MOST_SELECTED = 1 << 16
+MAX_SELECTED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Indexer:
     rope: Rope
 
     def __post_init__(self) -> None:
-        if self.selection.units * self.selection.block > MOST_SELECTED:
-            raise CheckpointError(f"The config's sparse attention chooses over {MOST_SELECTED} tokens. Correct it.")
+        if self.selection.units * self.selection.block > MAX_SELECTED:
+            raise CheckpointError(f"The config's sparse attention chooses over {MAX_SELECTED} tokens. Correct it.")
         if self.rope.width > self.width or self.width % 2:
             raise CheckpointError(
                 f"The config's index heads are {self.width} wide, but must be even and hold a rope of "
@@ -52,14 +52,14 @@ class Indexer:
     def _load_search(self, num_heads: int, loader: Loader) -> _Search:
         cache = KVCache(loader, 1, self.width, self.width, values_in_keys=True)
         loader.attends(cache.pages, num_heads)
-        most_selected = self.selection.most
+        max_selected = self.selection.most
 
         def search(queries: Rows, head_weights: Rows | None, new_keys: Rows, span: int, tracer: Tracer) -> Rows:
             num_lists = 1 if head_weights else num_heads
-            out = tracer.like(queries, num_lists * most_selected, "int32")
+            out = tracer.like(queries, num_lists * max_selected, "int32")
             cache.store(new_keys, tracer)
             context = cache.context(span, tracer)
-            lists = out.heads(num_lists, most_selected)
+            lists = out.heads(num_lists, max_selected)
             tracer.kernels.select(queries, head_weights, cache.pages, context, self.selection, lists)
             return out
 

@@ -163,8 +163,8 @@ class LatentAttention(Block):
         gate = self.gate.load(self.hidden, dims.count, heads, dims.value, loader) if self.gate else None
         sinks = loader.vector((at / "sinks").itself(dims.count).along(0, heads)) if self.sinks else None
         cache = KVCache(loader, 1, dims.key, dims.latent, self.window, values_in_keys=True)
-        most_keys = self.indexer.selection.most if self.indexer else self.window
-        loader.attends(cache.pages, num_heads, most_keys)
+        max_keys = self.indexer.selection.most if self.indexer else self.window
+        loader.attends(cache.pages, num_heads, max_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
             kernels, span = tracer.kernels, layout.attention_span(tracer.batch)

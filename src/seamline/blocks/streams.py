@@ -11,8 +11,8 @@ from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Connections, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 
-MOST_STREAMS = 16
-MOST_ITERATIONS = 1000
+MAX_STREAMS = 16
+MAX_ITERATIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Hyper(Update):
     iterations: int = 0  # of Sinkhorn's; with none, streams do not flow into one another
 
     def __post_init__(self) -> None:
-        if self.streams > MOST_STREAMS or self.iterations > MOST_ITERATIONS:
+        if self.streams > MAX_STREAMS or self.iterations > MAX_ITERATIONS:
             raise CheckpointError(
-                f"Seamline implements hc_mult up to {MOST_STREAMS}, and hc_sinkhorn_iters up to {MOST_ITERATIONS}."
+                f"Seamline implements hc_mult up to {MAX_STREAMS}, and hc_sinkhorn_iters up to {MAX_ITERATIONS}."
             )
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seamline.cache.prefix_tree import Node, PrefixTree
-from seamline.cache.snapshots import Snapshots
+from seamline.cache.snapshots import SnapshotPool
 from seamline.kernels.operands import PAGE_TOKENS
 
 SNAPSHOT_SPACING = 4  # each snapshot in a prompt is this many times as far from the prompt's end as the next one
@@ -42,7 +42,7 @@ class PagePool:
     reused only as far as its last snapshot.
     """
 
-    def __init__(self, pages: int, *, reuse_prefixes: bool, snapshots: Snapshots | None = None) -> None:
+    def __init__(self, pages: int, *, reuse_prefixes: bool, snapshots: SnapshotPool | None = None) -> None:
         self.num_pages = pages
         self.reuses_prefixes = reuse_prefixes
         self.snapshots = snapshots

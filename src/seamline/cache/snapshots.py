@@ -8,7 +8,7 @@ from collections import OrderedDict
 from seamline.cache.prefix_tree import Node
 
 
-class Snapshots:
+class SnapshotPool:
     """Each slot is free, allocated to a request, or cached under the prefix tree's node at which its prefix ends.
 
     A cached slot needs no reference count. Ranks run steps in order, and a step restores before it saves. So the next

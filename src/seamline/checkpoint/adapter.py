@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from seamline.checkpoint.header import FLOAT_BYTES, Stored, read_header
+from seamline.checkpoint.header import FLOAT_BYTES, StoredTensor, read_header
 from seamline.checkpoint.tensors import Piece, Tensors
-from seamline.checkpoint.weight_names import MOST_STACKED, View, WeightNameMap
+from seamline.checkpoint.weight_names import MAX_STACKED, View, WeightNameMap
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -109,9 +109,9 @@ class Adapter:
 
     def _match_either_way(self, name_map: WeightNameMap, shapes: Shapes) -> dict[str, _AdaptedWeight]:
         """Where PEFT's version leaves open which way round a stack's factors are, their shapes must tell."""
-        named_pairs = list(islice(self._pairs(), MOST_STACKED + 1))
-        if len(named_pairs) > MOST_STACKED:
-            raise CheckpointError(f"It adapts more than {MOST_STACKED:,} matrices. {_WRONG_BASE}")
+        named_pairs = list(islice(self._pairs(), MAX_STACKED + 1))
+        if len(named_pairs) > MAX_STACKED:
+            raise CheckpointError(f"It adapts more than {MAX_STACKED:,} matrices. {_WRONG_BASE}")
         pairs = dict(named_pairs)
         candidates = [pairs]
         if self.config.may_swap_factors and any(pair.num_experts > 1 for pair in pairs.values()):
@@ -155,7 +155,7 @@ class Adapter:
             weights[name] = _AdaptedWeight(pair, view.row_ranges)
         return weights
 
-    def _as_weight(self, pair: LoraPair) -> Stored:
+    def _as_weight(self, pair: LoraPair) -> StoredTensor:
         """A stand-in with the shape of the pair's product. It is never read."""
         a, b = self._stored[pair.a_name], self._stored[pair.b_name]
         shape = (a.shape[1], b.shape[0]) if pair.swapped else (b.shape[0], a.shape[1])
@@ -200,7 +200,7 @@ class Adapter:
         return module + ".base_layer" * depth, None
 
 
-def _factors_by_module(tensors: Mapping[str, Stored]) -> dict[tuple[str, int], tuple[str, str]]:
+def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[tuple[str, int], tuple[str, str]]:
     """The names of A and B, for each module and depth of wrapping."""
     if not tensors:
         raise CheckpointError(f"Its {ADAPTER_WEIGHTS} holds no tensors. Save or download it again.")

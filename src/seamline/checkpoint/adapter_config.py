@@ -14,10 +14,10 @@ from seamline.values import BOOLEAN, MAX_INTEGER, Integer, Number, Rule
 
 T = TypeVar("T")
 
-MOST_RANK = 4096
+MAX_RANK = 4096
 MERGE = "Merge it into the model with PEFT's merge_and_unload, and serve that."
 
-_RANK = Integer(1, MOST_RANK, allow_float=True)
+_RANK = Integer(1, MAX_RANK, allow_float=True)
 _ALPHA = Number(-MAX_INTEGER, MAX_INTEGER)
 
 _IMPLEMENTED_KEYS = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from seamline.checkpoint.header import E8M0_DTYPES, FP8, Stored
+from seamline.checkpoint.header import E8M0_DTYPES, FP8, StoredTensor
 from seamline.checkpoint.weight_names import View
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def stored_row_ranges(view: View, rows: range) -> Iterator[range]:
         rows_before += len(row_range)
 
 
-def _read_stored_box(stored: Stored, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
+def _read_stored_box(stored: StoredTensor, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
     import torch
 
     dtype = _torch_dtype(stored)
@@ -62,7 +62,9 @@ def _read_stored_box(stored: Stored, shape: tuple[int, ...], ranges: tuple[range
     return box_bytes.view(dtype).view(extent)
 
 
-def _read_bytes(stored: Stored, shape: tuple[int, ...], ranges: tuple[range, ...], out: NDArray[np.uint8]) -> None:
+def _read_bytes(
+    stored: StoredTensor, shape: tuple[int, ...], ranges: tuple[range, ...], out: NDArray[np.uint8]
+) -> None:
     """Whole rows are read even where few columns are kept, since a disk is fastest when it is read in order."""
     rows = ranges[0]
     row_bytes = math.prod(shape[1:])
@@ -85,7 +87,7 @@ def _extent(ranges: tuple[range, ...]) -> tuple[int, ...]:
     return tuple(len(part) for part in ranges)
 
 
-def _torch_dtype(stored: Stored) -> torch.dtype:
+def _torch_dtype(stored: StoredTensor) -> torch.dtype:
     import torch
 
     dtype: torch.dtype = getattr(torch, _TORCH_DTYPE_NAMES.get(stored.dtype, stored.dtype))

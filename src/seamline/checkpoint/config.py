@@ -12,11 +12,11 @@ from seamline.checkpoint.config_keys import NEUTRAL_VALUES, NO_FAMILY_ALIASES, V
 from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
-from seamline.checkpoint.header import Stored
+from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.locate import locate
 from seamline.checkpoint.scales import pair_with_scales
-from seamline.checkpoint.section import LAYER_KEYS, MOST_SIZE, OVERRIDES, REMEDY, Section, with_changes
+from seamline.checkpoint.section import LAYER_KEYS, MAX_SIZE, OVERRIDES, REMEDY, Section, with_changes
 from seamline.checkpoint.weight_names import View, WeightNameMap
 from seamline.errors import CheckpointError
 
@@ -152,7 +152,7 @@ class Config(Section):
         if is_overridden or not extends_context:
             return max_positions
         scaled_positions = rope.size(rope_settings.ORIGINAL_POSITIONS) * rope.number("factor", default=1.0)
-        return int(max(max_positions, min(scaled_positions, MOST_SIZE)))
+        return int(max(max_positions, min(scaled_positions, MAX_SIZE)))
 
     # The weights.
 
@@ -183,7 +183,7 @@ class Config(Section):
         return views
 
     @cached_property
-    def _stored_tensors(self) -> dict[str, Stored]:
+    def _stored_tensors(self) -> dict[str, StoredTensor]:
         with suppress(CheckpointError):
             return stored_in(self.folder) if self.folder else {}
         return {}

@@ -9,13 +9,13 @@ from functools import lru_cache
 
 from xxhash import xxh3_128
 
-from seamline.checkpoint.header import Stored
+from seamline.checkpoint.header import StoredTensor
 
 READ_BYTES = 1 << 20  # small enough to be hashed while it is still in the CPU's cache
 READERS = 8
 
 
-def digest_of_weights(tensors: Mapping[str, Stored]) -> str:
+def digest_of_weights(tensors: Mapping[str, StoredTensor]) -> str:
     pool = ThreadPoolExecutor(READERS, "seamline-digest")
     try:
         in_file_order = sorted(tensors, key=lambda name: (tensors[name].path, tensors[name].offset_bytes))
@@ -27,14 +27,14 @@ def digest_of_weights(tensors: Mapping[str, Stored]) -> str:
 
 
 @lru_cache(maxsize=4)
-def are_equal(one: Stored, other: Stored) -> bool:
+def are_equal(one: StoredTensor, other: StoredTensor) -> bool:
     """Whether two tensors have the same type, shape and bytes."""
     if one.dtype != other.dtype or one.shape != other.shape:
         return False
     return _digest_of_tensor(one) == _digest_of_tensor(other)
 
 
-def _digest_of_tensor(tensor: Stored) -> bytes:
+def _digest_of_tensor(tensor: StoredTensor) -> bytes:
     digest = xxh3_128()
     buffer = memoryview(bytearray(min(tensor.size_bytes, READ_BYTES)))
     for start in range(0, tensor.size_bytes, READ_BYTES):

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 from seamline.errors import CheckpointError
 
-MOST_BYTES = 128 << 20  # The index of a trillion-parameter MoE takes about 20 MiB.
-MOST_NESTING = 32
+MAX_BYTES = 128 << 20  # The index of a trillion-parameter MoE takes about 20 MiB.
+MAX_NESTING = 32
 
 _LFS_POINTER = b"version https://git-lfs"
 # The second range is how Python holds bytes that are not UTF-8.
@@ -33,11 +33,11 @@ def opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_text(path: Path) -> str:
-    """A file of at most `MOST_BYTES` in UTF-8, UTF-16 or UTF-32, without its BOM and with every line end as LF."""
+    """A file of at most `MAX_BYTES` in UTF-8, UTF-16 or UTF-32, without its BOM and with every line end as LF."""
     with opened(path) as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise CheckpointError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB. Check that it is the right file.")
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise CheckpointError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Check that it is the right file.")
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding=json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
@@ -51,12 +51,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str, remedy: str) -> dict[str, Any]:
-    """The JSON object in `text`, nested at most `MOST_NESTING` deep. Infinity and NaN are numbers."""
+    """The JSON object in `text`, nested at most `MAX_NESTING` deep. Infinity and NaN are numbers."""
     if not text.strip():
         raise CheckpointError(f"{source} is not valid JSON: it is empty. {remedy}")
     try:
         values = json.loads(text, object_hook=_untag_float)
-        too_deep = nests_beyond(values, MOST_NESTING)
+        too_deep = nests_beyond(values, MAX_NESTING)
     except RecursionError:
         too_deep = True
     except ValueError as error:
@@ -64,7 +64,7 @@ def parse_json(text: str, source: str, remedy: str) -> dict[str, Any]:
             f"{source} is not valid JSON: {error}. JSON allows no comments, and no comma after a last entry. {remedy}"
         ) from None
     if too_deep:
-        raise CheckpointError(f"{source} nests more than {MOST_NESTING} levels deep. {remedy}")
+        raise CheckpointError(f"{source} nests more than {MAX_NESTING} levels deep. {remedy}")
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} must hold a JSON object in braces, not {brief(values)}. {remedy}")
     return values

@@ -16,9 +16,9 @@ from seamline.checkpoint.weight_file import WeightFile
 from seamline.errors import CheckpointError
 from seamline.values import Integer
 
-MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
-MOST_NAME_CHARACTERS = 1024  # Patterns that run over a name take the square of its length.
-MOST_AXES = 8
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_NAME_CHARACTERS = 1024  # Patterns that run over a name take the square of its length.
+MAX_AXES = 8
 
 FP8 = "F8_E4M3"
 E8M0_DTYPES = ("F8_E8M0", "U8")  # scales that are powers of two
@@ -33,7 +33,7 @@ _REMEDY = "Delete it and download it again."
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor in a file. Its `dtype` is a key of `FLOAT_BYTES`, or else the file's own name for another type."""
 
     file: WeightFile
@@ -47,7 +47,7 @@ class Stored:
         return self.file.path
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a file, checked to fill it exactly, with no gap and no overlap."""
     if not os.path.isfile(path):  # noqa: PTH113, since Path.is_file raises for a name that is too long
         raise CheckpointError(f"The weight file {path} is missing. Download it again.")
@@ -55,7 +55,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         stamp = Stamp.of(os.fstat(file.fileno()))
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         data_start = _LENGTH_BYTES + header_bytes
-        if header_bytes > MOST_HEADER_BYTES or data_start > stamp.size_bytes:
+        if header_bytes > MAX_HEADER_BYTES or data_start > stamp.size_bytes:
             raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_REMEDY}")
         text = file.read(header_bytes).decode(errors="replace")
 
@@ -64,7 +64,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     weight_file = WeightFile(path, stamp)
     tensors = {}
     for name, entry in entries.items():
-        if len(name) > MOST_NAME_CHARACTERS:
+        if len(name) > MAX_NAME_CHARACTERS:
             raise CheckpointError(f"{path} is damaged: {brief(name)} is too long for a tensor's name. {_REMEDY}")
         tensor = _parse_entry(entry, weight_file, data_start)
         if tensor is None:
@@ -74,14 +74,14 @@ def read_header(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _parse_entry(entry: Any, file: WeightFile, data_start: int) -> Stored | None:
+def _parse_entry(entry: Any, file: WeightFile, data_start: int) -> StoredTensor | None:
     """None if the entry is malformed, or its shape and its bytes disagree."""
     match entry:
         case {"dtype": str(file_dtype), "shape": [*shape], "data_offsets": [begin, end]}:
             pass
         case _:
             return None
-    if len(shape) > MOST_AXES or not all(map(_COUNT.accepts, (*shape, begin, end))) or begin > end:
+    if len(shape) > MAX_AXES or not all(map(_COUNT.accepts, (*shape, begin, end))) or begin > end:
         return None
     if file_dtype in FLOAT_BYTES:  # no name of the format's, and it would pass for one of ours
         return None
@@ -89,10 +89,10 @@ def _parse_entry(entry: Any, file: WeightFile, data_start: int) -> Stored | None
     size_bytes = end - begin
     if dtype in _ITEM_BYTES and size_bytes != math.prod(shape) * _ITEM_BYTES[dtype]:
         return None
-    return Stored(file, dtype, tuple(shape), data_start + begin, size_bytes)
+    return StoredTensor(file, dtype, tuple(shape), data_start + begin, size_bytes)
 
 
-def _check_tensors_fill(path: Path, tensors: dict[str, Stored], data_start: int, file_bytes: int) -> None:
+def _check_tensors_fill(path: Path, tensors: dict[str, StoredTensor], data_start: int, file_bytes: int) -> None:
     in_file_order = sorted(tensors, key=lambda name: (tensors[name].offset_bytes, tensors[name].size_bytes))
     end = data_start
     for name in in_file_order:

@@ -5,12 +5,12 @@ from pathlib import Path, PurePosixPath
 
 from seamline.checkpoint.contents import INDEX, SINGLE, entry_file
 from seamline.checkpoint.files import brief, is_plain_path, read_json
-from seamline.checkpoint.header import Stored, read_header
+from seamline.checkpoint.header import StoredTensor, read_header
 from seamline.checkpoint.stamps import Stamps
 from seamline.errors import CheckpointError
 
 
-def stored_in(folder: Path) -> dict[str, Stored]:
+def stored_in(folder: Path) -> dict[str, StoredTensor]:
     """The tensors of a folder, by their stored names. What the index does not name is left out."""
     file_names = [file.name for file in folder.glob("*")]
     if entry_file(str(folder), file_names) == SINGLE:

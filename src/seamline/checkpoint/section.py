@@ -14,10 +14,10 @@ from seamline.values import TEXT, Boolean, Choice, Integer, ListOf, Number, Rule
 
 T = TypeVar("T")
 
-MOST_SIZE = 2**31 - 1  # Kernels index with 32 bits.
-MOST_FLOAT32 = 3.4e38
-MOST_LAYERS = 4096
-MOST_SMALL = 1 << 16  # of heads, their widths, latents, choices, experts and iterations
+MAX_SIZE = 2**31 - 1  # Kernels index with 32 bits.
+MAX_FLOAT32 = 3.4e38
+MAX_LAYERS = 4096
+MAX_SMALL = 1 << 16  # of heads, their widths, latents, choices, experts and iterations
 
 LAYER_KEYS = ("num_hidden_layers", "num_layers")
 OVERRIDES = "--json-model-override-args"
@@ -129,7 +129,7 @@ class Section:
 
     def sizes(self, *keys: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """A list of sizes or indices, which may be 0."""
-        return self.get(ListOf(Integer(0, MOST_SIZE, allow_float=True)), *keys, default=default)
+        return self.get(ListOf(Integer(0, MAX_SIZE, allow_float=True)), *keys, default=default)
 
     def numbers(self, *keys: str, default: tuple[float, ...] | None = None) -> tuple[float, ...]:
         return self.get(ListOf(Number()), *keys, default=default)
@@ -196,8 +196,8 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
 def _size_limit(keys: tuple[str, ...]) -> int:
     """Sizes that planning loops over have low limits, so that an absurd one is refused at once."""
     if any(key in LAYER_KEYS for key in keys):
-        return MOST_LAYERS
-    return MOST_SMALL if _SMALL_KEY.search(keys[0]) else MOST_SIZE
+        return MAX_LAYERS
+    return MAX_SMALL if _SMALL_KEY.search(keys[0]) else MAX_SIZE
 
 
 class _Object(Rule[dict[str, Any]]):
@@ -218,8 +218,8 @@ class _Interval(Rule[tuple[float, float]]):
         if not isinstance(value, (list, tuple)) or len(value) != 2:
             return False
         low, high = value
-        return Number(-MOST_FLOAT32, MOST_FLOAT32).accepts(low) and Number(low, math.inf).accepts(high)
+        return Number(-MAX_FLOAT32, MAX_FLOAT32).accepts(low) and Number(low, math.inf).accepts(high)
 
     def convert(self, value: Any) -> tuple[float, float]:
         low, high = value
-        return float(low), float(high) if high <= MOST_FLOAT32 else math.inf
+        return float(low), float(high) if high <= MAX_FLOAT32 else math.inf

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from seamline.checkpoint.contents import MISMATCH
-from seamline.checkpoint.header import Stored
+from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.scales import pair_with_scales
 from seamline.errors import CheckpointError
 
-MOST_STACKED = 1 << 18  # matrices in all of a checkpoint's stacks of experts, where a trillion parameters make 70,000
+MAX_STACKED = 1 << 18  # matrices in all of a checkpoint's stacks of experts, where a trillion parameters make 70,000
 OPTIONAL_PREFIXES = ("mtp.", "visual.")  # a draft head and a vision tower, which a run may leave unread
 
 Renames = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
@@ -37,7 +37,7 @@ class View:
     """Some rows of a stored tensor, or of its transpose."""
 
     stored_name: str
-    stored: Stored
+    stored: StoredTensor
     transposed: bool = False
     row_ranges: tuple[range, ...] | None = None  # by default, all rows
     scales: "View | None" = None  # of the whole stored tensor, if it is FP8
@@ -102,7 +102,7 @@ class WeightNameMap:
     padded: Mapping[str, int] = field(default_factory=dict)  # vectors, by their name's end, and how much of each counts
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # for a tensor that may be missing, the one to read then
 
-    def views(self, tensors: Mapping[str, Stored]) -> dict[str, View]:
+    def views(self, tensors: Mapping[str, StoredTensor]) -> dict[str, View]:
         """A checkpoint's tensors, by the names that blocks know."""
         named_views = _unstack_experts(self._renamed_views(tensors))
         for fused in (_GATE_UP, *self.fused):
@@ -133,7 +133,7 @@ class WeightNameMap:
     def _compiled_renames(self) -> list[tuple[re.Pattern[str], str]]:
         return [(re.compile(pattern), replacement) for pattern, replacement in (*_COMMON_RENAMES, *self.renames)]
 
-    def _renamed_views(self, tensors: Mapping[str, Stored]) -> NamedViews:
+    def _renamed_views(self, tensors: Mapping[str, StoredTensor]) -> NamedViews:
         skipped = re.compile("|".join((*_COMMON_SKIPPED, *self.skipped)))
         named_views = []
         for stored_name, scales_name in pair_with_scales(tensors).items():
@@ -165,9 +165,9 @@ def _unstack_experts(named_views: NamedViews) -> NamedViews:
             unstacked.append((name, view))
 
     num_matrices = sum(stack.shape[0] for stack in stacks.values())
-    if num_matrices > MOST_STACKED:
+    if num_matrices > MAX_STACKED:
         raise CheckpointError(
-            f"The checkpoint stacks {num_matrices:,} matrices, and the limit is {MOST_STACKED:,}. {MISMATCH}"
+            f"The checkpoint stacks {num_matrices:,} matrices, and the limit is {MAX_STACKED:,}. {MISMATCH}"
         )
     for (owner, projection), stack in stacks.items():
         transposed = _has_inputs_first(stacks.get((owner, "gate_up_proj")), stacks.get((owner, "down_proj")))
@@ -194,6 +194,6 @@ def _expert_view(stack: View, expert: int, transposed: bool) -> View:
     return View(stack.stored_name, _first_axis_entry(stack.stored, expert), transposed, scales=scales)
 
 
-def _first_axis_entry(stack: Stored, index: int) -> Stored:
+def _first_axis_entry(stack: StoredTensor, index: int) -> StoredTensor:
     size_bytes = stack.size_bytes // stack.shape[0]
-    return Stored(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size_bytes, size_bytes)
+    return StoredTensor(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size_bytes, size_bytes)

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from seamline.advice.hardware import MOST_ADVISED_RANKS
+from seamline.advice.hardware import MAX_ADVISED_RANKS
 from seamline.advice.search import Search
 from seamline.cli.advice_report import advice_on, as_text
 from seamline.cli.costing import COSTED_ONLY_FORMATS, add_costing_arguments, search_spec_from, write_page
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.ranks is not None:
-        Integer(1, MOST_ADVISED_RANKS).check("--ranks", args.ranks)
+        Integer(1, MAX_ADVISED_RANKS).check("--ranks", args.ranks)
     spec = with_device_of_hardware(search_spec_from(args))
     search = Search(spec.question)
     ranked = search.ranked([args.ranks] if args.ranks else spec.rank_counts)

@@ -13,7 +13,7 @@ from seamline.cli.peak_memory import PeakMemory
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
 from seamline.errors import EngineError
-from seamline.flags import check_flags, flag, flag_names, spelled
+from seamline.flags import check_flags, flag, flag_name, flag_names
 
 EXAMPLES = """
     # Time a model on one rank, and then on two.
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fields(parser.add_argument_group("workload"), Workload)
     add_engine_arguments(parser)
     add_examples(parser, "MODEL [flags]", EXAMPLES)
-    list_first(parser, [*map(spelled, flag_names(Workload)), "--tp-size", "--threads", "--load-format", "--json"])
+    list_first(parser, [*map(flag_name, flag_names(Workload)), "--tp-size", "--threads", "--load-format", "--json"])
 
 
 def run(args: argparse.Namespace) -> int:

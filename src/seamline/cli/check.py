@@ -16,7 +16,7 @@ from seamline.cli.wording import plural
 from seamline.engine.preparation.model_files import read_config
 from seamline.errors import InputError
 from seamline.models.registry import describe
-from seamline.planning.layout import MOST_RANKS
+from seamline.planning.layout import MAX_RANKS
 from seamline.planning.sweep import Setup, Tally, all_layouts, prove_all
 from seamline.values import Integer
 
@@ -72,7 +72,7 @@ def _setups_to_prove(args: argparse.Namespace, given: Setup) -> Iterable[Setup]:
         raise InputError(f"--all-layouts sets every layout flag itself. Leave out {given_flags}, or --all-layouts.")
     max_ranks = DEFAULT_MAX_RANKS
     if args.max_ranks is not None:
-        max_ranks = Integer(1, MOST_RANKS).check("--max-ranks", args.max_ranks)
+        max_ranks = Integer(1, MAX_RANKS).check("--max-ranks", args.max_ranks)
     console = Console(stderr=True)
     return track(all_layouts(max_ranks), "Proving", console=console, transient=True, disable=not sys.stderr.isatty())
 

@@ -18,7 +18,7 @@ from seamline.engine.progress import progress_bar
 from seamline.engine.records import RequestHandle, Result
 from seamline.engine.requests.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
 from seamline.errors import EngineError, InputError
-from seamline.flags import spelled
+from seamline.flags import flag_name
 
 logger = logging.getLogger("seamline")
 
@@ -84,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="A system message before that turn. Implies --chat.")
     sampling = parser.add_argument_group("sampling")
     for name, keywords in _SAMPLING_FLAGS.items():
-        sampling.add_argument(spelled(name), **{"metavar": "N", **keywords})
+        sampling.add_argument(flag_name(name), **{"metavar": "N", **keywords})
     add_engine_arguments(parser)
     add_examples(parser, "MODEL (--prompt TEXT | --prompts-file FILE | --input-ids ID ...) [flags]", EXAMPLES)
     list_first(parser, COMMON_FLAGS)

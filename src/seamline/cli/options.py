@@ -6,7 +6,7 @@ from typing import Any
 
 from seamline.engine.settings import FLAG_OWNERS, SYNONYMS, Settings, engine_flags
 from seamline.errors import InputError
-from seamline.flags import flag_fields, flag_names, spelled
+from seamline.flags import flag_fields, flag_name, flag_names
 from seamline.planning.layout import Layout
 
 # The sections of --help, in order. Any further flag stands under "other". Each command moves its common ones up.
@@ -48,7 +48,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) 
     for entry in remaining.values():
         _add_flag(other, entry)
     for name, doc in SYNONYMS.items():
-        other.add_argument(spelled(name), action="store_true", default=argparse.SUPPRESS, help=doc)
+        other.add_argument(flag_name(name), action="store_true", default=argparse.SUPPRESS, help=doc)
 
 
 def add_fields(group: argparse._ArgumentGroup, owner: type[Any]) -> None:
@@ -132,4 +132,4 @@ def _add_flag(group: argparse._ArgumentGroup, entry: Field[Any]) -> None:
         options |= {"nargs": "+", "action": "extend"}
     elif kind is not bool and entry.default is not None:
         doc += f" Default: {entry.default}."
-    group.add_argument(spelled(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **options)
+    group.add_argument(flag_name(entry.name), default=argparse.SUPPRESS, help=doc.replace("%", "%%"), **options)

@@ -143,12 +143,12 @@ def _render_chat(given: object, system: str | None, engine: Engine) -> str:
     # Only a chat needs these, and pydantic is slow to import.
     from seamline.server.chat_format import ChatFormat
     from seamline.server.messages import checked_messages
-    from seamline.server.options import Options
+    from seamline.server.options import ServerOptions
 
     messages = checked_messages(given)
     if any(message.images for message in messages):
         raise InputError("A message's content cannot hold an image here. Give a prompt with image_data.")
-    chat_format = ChatFormat(engine, Options())
+    chat_format = ChatFormat(engine, ServerOptions())
     turns = [chat_format.message_for_template(message) for message in messages]
     if system is not None and messages[0].role not in ("system", "developer"):
         turns.insert(0, {"role": "system", "content": system})

@@ -15,7 +15,7 @@ from seamline.engine.engine import Engine
 from seamline.engine.records import EngineInfo
 from seamline.flag_hints import Alias, NoEffect, foreign_flags
 from seamline.flags import flag_names
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 
 logger = logging.getLogger("seamline")
 
@@ -40,7 +40,7 @@ COMMON_FLAGS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_fields(parser.add_argument_group("server"), Options)
+    add_fields(parser.add_argument_group("server"), ServerOptions)
     add_engine_arguments(parser, json=False)
     _accept_foreign_flags(parser)
     add_examples(parser, "MODEL [flags]", EXAMPLES)
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Options(**{name: getattr(args, name) for name in flag_names(Options) if name in args})
+    options = ServerOptions(**{name: getattr(args, name) for name in flag_names(ServerOptions) if name in args})
     model = model_from(args)
     command = current_command.get() or Command()
     command.drains = True

@@ -67,7 +67,7 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
         chunked_prefill_size=num_requests * max(PROMPT_LENGTHS),
     )
     sharded = prepare(settings)
-    resolved, sizes = sharded.job.settings, sharded.job.sizes
+    resolved, sizes = sharded.rank_config.settings, sharded.rank_config.sizes
     one_rank = prepare(replace(settings, layout=Layout(), transport="auto", trace=None, device=resolved.device))
     if sizes.context < request_tokens or sizes.running < num_requests:
         raise InputError(f"A comparison needs room for {num_requests} requests of {request_tokens} tokens.")
@@ -117,8 +117,8 @@ def _run(deployment: Deployment, sequences: list[list[int]]) -> Iterator[tuple[t
     layout = deployment.plan.layout
     stages_before_head = len(deployment.plan.parts) - 1
     taps = tuple(after_stage(index) for index in range(stages_before_head))
-    with closing(start_workers(deployment.job)) as workers:
-        for descriptor in _schedule(sequences, deployment.job.settings, taps):
+    with closing(start_workers(deployment.rank_config)) as workers:
+        for descriptor in _schedule(sequences, deployment.rank_config.settings, taps):
             workers.submit(0, descriptor)
             finished_step = workers.collect()
             assert finished_step
@@ -126,7 +126,7 @@ def _run(deployment: Deployment, sequences: list[list[int]]) -> Iterator[tuple[t
             for segments in descriptor.groups:
                 copies = layout.residual_span(batch_of(segments, layout))
                 for segment in segments:
-                    yield (segment.state, segment.start), _read_output(segment, copies, replies)
+                    yield (segment.state_slot, segment.start), _read_output(segment, copies, replies)
 
 
 def _read_output(segment: Segment, copies: int, replies: Iterator[Any]) -> _SegmentOutput:

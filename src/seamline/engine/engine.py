@@ -71,17 +71,17 @@ class Engine:
             deployment, host_group = deploy(settings, report)
         for note in deployment.notes:
             logger.warning("%s", note)
-        with on_host_0(deployment.job, host_group):
+        with on_host_0(deployment.rank_config, host_group):
             self.deployment = deployment
             self._loop = EngineLoop(make_schedulers(deployment))
             self.tokenizer = Tokenizer(deployment.tokenizer_folder)
             self._image_inputs = ImageInputs(deployment, self._loop.check)
-            self.parser = RequestParser(deployment, self.tokenizer, self._image_inputs, self._loop.check)
+            self._parser = RequestParser(deployment, self.tokenizer, self._image_inputs, self._loop.check)
             self._prepare_pool = DaemonPool(PREPARE_THREADS, "seamline-prepare")
             self.info = self._describe()
             yield
             with progress_bar("Loading") as report:
-                self._loop.start(start_workers(deployment.job, report, host_group))
+                self._loop.start(start_workers(deployment.rank_config, report, host_group))
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
 
     # Generating
@@ -151,7 +151,7 @@ class Engine:
 
         It tokenises, compiles grammars and encodes images, so it may take seconds. Nothing is queued yet.
         """
-        return self.parser.requests(prompt, sampling_params, input_ids, policy, **options)
+        return self._parser.requests(prompt, sampling_params, input_ids, policy, **options)
 
     def run(
         self,
@@ -242,7 +242,7 @@ class Engine:
         with suppress(InputError):  # a model that cannot do them says so when it is asked to
             self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         with suppress(InputError):
-            self.parser.grammars.warm_up()
+            self._parser.grammars.warm_up()
         self._image_inputs.warm_up()
 
     def flush_cache(self) -> None:
@@ -270,9 +270,9 @@ class Engine:
 
     def _describe(self) -> EngineInfo:
         deployment = self.deployment
-        settings = deployment.job.settings
+        settings = deployment.rank_config.settings
         layout = settings.layout
-        flags = {"model_path": settings.model_path, "arithmetic": deployment.job.arithmetic}
+        flags = {"model_path": settings.model_path, "arithmetic": deployment.rank_config.arithmetic}
         return EngineInfo(
             model_path=settings.model_path,
             tokenizer_path=settings.locations.tokenizer_path or settings.model_path,
@@ -285,8 +285,8 @@ class Engine:
             has_tokenizer=self.tokenizer.usable,
             takes_images=self._image_inputs.usable,
             adapters=adapter_paths(settings),
-            max_model_len=self.parser.max_model_len,
-            max_running_requests=deployment.job.sizes.running * layout.attn_dp_size * layout.dp_size,
+            max_model_len=self._parser.max_model_len,
+            max_running_requests=deployment.rank_config.sizes.running * layout.attn_dp_size * layout.dp_size,
             page_size=PAGE_TOKENS,
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from seamline.errors import InputError
 from seamline.flag_hints import refusal
-from seamline.flags import check_flags, flag, flag_names, secret_flag, spelled
+from seamline.flags import check_flags, flag, flag_name, flag_names, secret_flag
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import Numerics
 from seamline.values import BOOLEAN
@@ -56,7 +56,7 @@ class Locations:
         check_flags(self)
         for name, value in vars(self).items():
             if value is not None and not value.strip():  # as from an unset shell variable
-                raise InputError(f"{spelled(name)} is empty. Give it a value, or leave the flag out.")
+                raise InputError(f"{flag_name(name)} is empty. Give it a value, or leave the flag out.")
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ class Settings:
         own_flags = take_flags(flags, cls)
         if flags:
             unknown = next(iter(flags))
-            raise InputError(refusal(unknown, [spelled(name) for name in engine_flags()], "Engine"))
+            raise InputError(refusal(unknown, [flag_name(name) for name in engine_flags()], "Engine"))
         if not isinstance(model_path, (str, os.PathLike)):
             raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
         return cls(
@@ -245,7 +245,7 @@ def resolve_synonyms(flags: dict[str, Any]) -> dict[str, Any]:
     """A copy with SGLang's other spellings replaced. `enable_dp_attention` stays if it has nothing to act on."""
     flags = dict(flags)
     for name in SYNONYMS:
-        BOOLEAN.check(spelled(name), flags.get(name, False))
+        BOOLEAN.check(flag_name(name), flags.get(name, False))
     if flags.pop("enable_deterministic_inference", False):
         flags["exact"] = True
     if flags.get("moe_a2a_backend") == "deepep":

@@ -10,7 +10,7 @@ from seamline.kernels.operands import PAGE_TOKENS
 from seamline.planning.layout import Batch, Layout
 from seamline.planning.shards import ceil_div
 
-LEAST_REACH = 256  # tokens
+MIN_REACH = 256  # tokens
 REACH_GROWTH = 4  # from one bucket to the next
 
 
@@ -23,24 +23,24 @@ class Bucket:
 
 
 def bucket_of(descriptor: StepDescriptor, all_homes: Sequence[Homes]) -> Bucket:
-    most_rows = 0
+    max_rows = 0
     for homes in all_homes:
         rows_per_rank = [stop - start for start, stop in pairwise(homes.edges)]
-        most_rows = max(most_rows, *rows_per_rank)
-    most_pages = 0
+        max_rows = max(max_rows, *rows_per_rank)
+    max_pages = 0
     for segments in descriptor.groups:
         pages_per_request = [len(segment.pages) for segment in segments]
-        most_pages = max([most_pages, *pages_per_request])
-    reach = LEAST_REACH
-    while reach < most_pages * PAGE_TOKENS:
+        max_pages = max([max_pages, *pages_per_request])
+    reach = MIN_REACH
+    while reach < max_pages * PAGE_TOKENS:
         reach *= REACH_GROWTH
-    return Bucket(padded_rows(most_rows), reach)
+    return Bucket(padded_rows(max_rows), reach)
 
 
 def fullest_bucket(group_rows: int, layout: Layout) -> Bucket:
     """That of a step with all the rows that a DP group may have, evenly spread over its lanes and ranks."""
     home_rows = ceil_div(group_rows, layout.lanes * layout.dp_group_ranks)
-    return Bucket(padded_rows(home_rows), LEAST_REACH)
+    return Bucket(padded_rows(home_rows), MIN_REACH)
 
 
 def can_replay_as_graph(descriptor: StepDescriptor, layout: Layout) -> bool:

@@ -26,10 +26,10 @@ class Segment:
     tokens: list[int]  # -1 has no embedding
     start: int  # the position of the first
     pages: list[int]  # the request's cache pages in its DP group, up to the last token's
-    state: int  # its slot for recurrent state in its DP group
-    draws: list[SampleRequest]  # for the rows that need logits, by ascending position
-    restore: int | None = None  # a slot to copy into `state` before the step
-    save: int | None = None  # a slot to copy `state` into after it
+    state_slot: int  # its slot for recurrent state in its DP group
+    sample_requests: list[SampleRequest]  # for the rows that need logits, by ascending position
+    restore: int | None = None  # a slot to copy into `state_slot` before the step
+    save: int | None = None  # a slot to copy `state_slot` into after it
     adapter: int = 0  # counted from 1 in --lora-paths; 0 is the base model
     taps: tuple[int, ...] = ()  # whose rows it wants back
     # Float32 [tokens, width], or nothing for zeros: an image's features, or the hidden states that feed a draft.
@@ -37,9 +37,9 @@ class Segment:
     axes: list[list[int]] | None = None  # [3][tokens]: for a rope with three axes, if they differ from the positions
 
     @property
-    def replies(self) -> int:
+    def num_replies(self) -> int:
         """How many it gets: one for each sample request, and then for each tap one for each token."""
-        return len(self.draws) + len(self.taps) * len(self.tokens)
+        return len(self.sample_requests) + len(self.taps) * len(self.tokens)
 
 
 @dataclass(slots=True)

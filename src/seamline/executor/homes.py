@@ -101,15 +101,15 @@ class _GroupRows:
             self.positions += positions
             self.slots += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
             self.first_page += [len(self.pages)] * count
-            self.states += [segment.state] * count
+            self.states += [segment.state_slot] * count
             self.adapters += [segment.adapter] * count
             self.segments += [segment] * count
             self.pages += pages
 
     def _number_replies(self, segment: Segment) -> None:
-        """In the order of `Segment.replies`. The segment's rows come next."""
+        """In the order of `Segment.num_replies`. The segment's rows come next."""
         first_row = len(self.tokens)
-        for request in segment.draws:
+        for request in segment.sample_requests:
             row = first_row + request.position - segment.start
             self._samples[row] = self.next_reply_index, request
             self.next_reply_index += 1

@@ -54,7 +54,7 @@ class ModelRunner:
         if is_first_run and self._states:
             for segment in segments:
                 if segment.restore is not None:
-                    self._copy_state(segment.restore, segment.state)
+                    self._copy_state(segment.restore, segment.state_slot)
         for lane, homes in zip(recording.lanes, all_homes, strict=True):
             lane.all_rows.fill(homes)
             if is_first_run and tapping:
@@ -76,7 +76,7 @@ class ModelRunner:
         if self._states:
             for segment in segments:
                 if segment.save is not None:
-                    self._copy_state(segment.state, segment.save)
+                    self._copy_state(segment.state_slot, segment.save)
         return answers
 
     def _sample(self, recording: Recording, all_homes: Sequence[Homes], batch: Batch) -> Generator[None, None, Answers]:

@@ -126,8 +126,8 @@ class AllRows(RowSet[Homes]):
         self._group_pages = group_pages
 
     def padded(self, bucket: Bucket, device: str) -> "AllRows":
-        most_requests = self._layout.lanes * self._dp_group_ranks * bucket.home_rows
-        pages = min(self._group_pages, most_requests * bucket.reach // PAGE_TOKENS)
+        max_requests = self._layout.lanes * self._dp_group_ranks * bucket.home_rows
+        pages = min(self._group_pages, max_requests * bucket.reach // PAGE_TOKENS)
         return AllRows(self._layout, self.rank, self._group_rows, pages, bucket, device)
 
     def capacity(self, span: int) -> int:

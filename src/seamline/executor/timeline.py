@@ -27,7 +27,7 @@ from seamline.planning.layout import Batch
 from seamline.planning.plan import Plan
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
-MOST_BYTES = 256 << 20  # later steps are left out
+MAX_BYTES = 256 << 20  # later steps are left out
 _OPENING = b'{"traceEvents":[\n{"ph":"M","name":"seamline","pid":0}'
 _CLOSING = b"\n]}\n"
 
@@ -144,7 +144,7 @@ class Timeline:
     def _write(self) -> None:
         # A full disk or a removed folder ends the timeline, and must not end the engine.
         with suppress(OSError), self._locked() as file:
-            if file.tell() < MOST_BYTES:
+            if file.tell() < MAX_BYTES:
                 self._append(file)
         self._events.clear()
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from seamline.kernels.operands import Matrix
 
 LARGEST_CODE = 448.0
-LEAST_BLOCK, MOST_BLOCK = 8, 4096
+MIN_BLOCK, MAX_BLOCK = 8, 4096
 _ALIGNMENT = 16
 
 

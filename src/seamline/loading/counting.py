@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import ceil, prod
 from typing import Any
 
-from seamline.checkpoint.section import MOST_SIZE
+from seamline.checkpoint.section import MAX_SIZE
 from seamline.checkpoint.tensors import Piece
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
@@ -81,7 +81,7 @@ class CountingLoader(Loader):
         precision: Precision,
         names: bool = False,
         rows: int = 512,
-        context: int = MOST_SIZE,
+        context: int = MAX_SIZE,
         keeps_rings: bool = True,
     ) -> None:
         """With `names`, `shapes` also lists every matrix's tensors, which takes long where there are many experts."""

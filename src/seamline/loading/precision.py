@@ -11,7 +11,7 @@ from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
 from seamline.checkpoint.tensors import Tensors
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
-from seamline.kernels.fp8 import LEAST_BLOCK, MOST_BLOCK, fp8_format
+from seamline.kernels.fp8 import MAX_BLOCK, MIN_BLOCK, fp8_format
 from seamline.loading.loader import Linear, Role
 
 
@@ -57,14 +57,14 @@ class Precision:
         stays_fp8 = any(tiles) and self.quantization in (None, "fp8") and linear.role is not Role.DECISIVE
         if stays_fp8:
             block = _longest_block(linear, tiles)
-            if block >= LEAST_BLOCK and linear.input_grain % 2 == 0:
+            if block >= MIN_BLOCK and linear.input_grain % 2 == 0:
                 return fp8_format(block)
             return "float32"  # which holds the very same weights
 
         becomes_fp8 = self.quantization == "fp8" and not self.scheme and linear.role is Role.BULK
         if becomes_fp8:
             block = gcd(BLOCK.columns, linear.grain or WHOLE)
-            if block >= LEAST_BLOCK:
+            if block >= MIN_BLOCK:
                 return fp8_format(block)
 
         return self.format_of_floats(stored, linear.role, linear.input_grain)
@@ -87,11 +87,11 @@ def _longest_block(linear: Linear, tiles: Sequence[Tile | None]) -> int:
         else:
             tile_inputs.append(1)
     if set(tile_inputs) == {WHOLE}:
-        return MOST_BLOCK
+        return MAX_BLOCK
 
     head_edges = []
     if linear.transposed:  # each member is then a head, whose inputs are a range of the tensor's rows
         for member in linear.members:
             for piece in linear.pieces(member):
                 head_edges += [piece.ranges[0].start, piece.ranges[0].stop]
-    return gcd(MOST_BLOCK, *tile_inputs, linear.grain or WHOLE, *head_edges)
+    return gcd(MAX_BLOCK, *tile_inputs, linear.grain or WHOLE, *head_edges)

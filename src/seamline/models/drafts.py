@@ -20,7 +20,7 @@ from seamline.models.layers import gqa, rms_norm, window_of
 
 MTP = Weights("mtp.layers.0")  # where a draft layer lies that is not counted among the others
 
-EAGLE3_SPELLING = WeightNameMap(
+EAGLE3_NAME_MAP = WeightNameMap(
     [
         (r"^(model\.)?midlayer\.", "layers.0."),
         (r"^(?=(layers|fc|norm|embed_tokens)\.)", "model."),
@@ -106,7 +106,7 @@ def eagle3(config: Config, target: Decoder, own_embedding: bool) -> Draft:
         norm,
         layers=1,
         embedding=EagleEntry(hidden, tapped_width, norm(Weights("model.layers.0.input_layernorm"))),
-        name_map=EAGLE3_SPELLING,
+        name_map=EAGLE3_NAME_MAP,
         head=Table(Weights("lm_head"), config.size("draft_vocab_size", "vocab_size"), hidden),
         borrowed=(Embedding,) if borrows_embedding else (),
     )

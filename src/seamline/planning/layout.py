@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from seamline.errors import LayoutError
-from seamline.flags import check_flags, flag, one_of, spelled
+from seamline.flags import check_flags, flag, flag_name
 from seamline.planning.shards import Parts, ceil_div, divisors, parts_from_weights
+from seamline.values import one_of
 
-MOST_RANKS = 4096
+MAX_RANKS = 4096
 LISTED = {"pp_layers": "pp_size", "rank_weights": "tp_size"}  # each list flag, and the flag that is its length
 
 
@@ -58,9 +59,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         check_flags(self, LayoutError)
-        if self.ranks > MOST_RANKS:
+        if self.ranks > MAX_RANKS:
             raise LayoutError(
-                f"--tp-size, --pp-size and --dp-size multiply to {self.ranks} ranks. Use at most {MOST_RANKS}."
+                f"--tp-size, --pp-size and --dp-size multiply to {self.ranks} ranks. Use at most {MAX_RANKS}."
             )
         self._must_divide("attn_dp_size")
         self._must_divide("attn_cp_size", after="attn_dp_size")
@@ -72,7 +73,7 @@ class Layout:
             given, needed = len(getattr(self, list_flag)), getattr(self, size_flag)
             if given not in (0, needed):
                 raise LayoutError(
-                    f"{spelled(list_flag)} has {given} numbers, and {spelled(size_flag)} is {needed}. "
+                    f"{flag_name(list_flag)} has {given} numbers, and {flag_name(size_flag)} is {needed}. "
                     "Give as many numbers as that."
                 )
 
@@ -85,10 +86,10 @@ class Layout:
             return
         what = "1 rank" if ranks == 1 else f"{ranks} ranks"
         if after and num_groups > 1:
-            what += f" (--tp-size {self.tp_size} over {spelled(after)} {num_groups})"
+            what += f" (--tp-size {self.tp_size} over {flag_name(after)} {num_groups})"
         next_tp_size = ceil_div(ranks, size) * size * num_groups
         raise LayoutError(
-            f"{spelled(name)} {size} cannot split {what} into equal groups. "
+            f"{flag_name(name)} {size} cannot split {what} into equal groups. "
             f"Use {one_of(divisors(ranks))}, or run with --tp-size {next_tp_size}."
         )
 

@@ -6,7 +6,7 @@ from math import gcd
 
 LARGEST_GRAIN = 128
 SMALLEST_GRAIN = 16
-LEAST_GRAINS = 4  # more would let more ranks share a narrow matrix, but exact mode pays for each
+MIN_GRAINS = 4  # more would let more ranks share a narrow matrix, but exact mode pays for each
 
 Parts = int | tuple[int, ...]
 """How many equal shares there are, or the weight of each."""
@@ -50,7 +50,7 @@ def scaled(units: range, width: int, offset: int = 0) -> range:
 def grain_of(columns: int) -> int:
     """The width of the pieces in which a sum over `columns` is cut. It depends on the model, never on a layout."""
     grain = LARGEST_GRAIN
-    while grain > SMALLEST_GRAIN and columns < LEAST_GRAINS * grain:
+    while grain > SMALLEST_GRAIN and columns < MIN_GRAINS * grain:
         grain //= 2
     return grain
 

@@ -128,8 +128,8 @@ def _pairwise(choices: list[list[Flags]]) -> list[Flags]:
 
     Two such equations have a solution for any two right-hand sides, so any two options meet in some row.
     """
-    most_options = max(len(options) for options in choices)
-    prime = _next_prime(max(len(choices), most_options))
+    max_options = max(len(options) for options in choices)
+    prime = _next_prime(max(len(choices), max_options))
     rows = []
     for a, b in product(range(prime), repeat=2):
         row: Flags = {}

@@ -9,13 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from seamline.server.allowed_sites import is_loopback
 from seamline.server.http_errors import ApiError
 from seamline.server.metrics import Metrics
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 
 KEYLESS_PATHS = ("/health", "/health_generate", "/metrics")  # as in SGLang: probes and scrapers carry no key
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, options: Options, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, metrics: Metrics) -> None:
         self._app = app
         self._options = options
         self._metrics = metrics

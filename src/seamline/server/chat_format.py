@@ -10,7 +10,7 @@ from seamline.checkpoint.files import read_text
 from seamline.engine.engine import Engine
 from seamline.errors import InputError
 from seamline.server.messages import ImagePart, Message
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 from seamline.server.reasoning import ALREADY_THINKING, THINK_END, THINK_START, THINKING_SWITCHES
 from seamline.server.schema_base import Json
 from seamline.server.schemas import ChatRequest
@@ -37,7 +37,7 @@ class Thinking(Enum):
 
 
 class ChatFormat:
-    def __init__(self, engine: Engine, options: Options) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self._engine = engine
         self._custom_template = _read_template(options.chat_template, engine) if options.chat_template else None
         self._template = self._custom_template or _model_template(engine)

@@ -17,7 +17,7 @@ from seamline.engine.engine import Engine
 from seamline.errors import EngineError, InputError
 from seamline.processes import REPEAT_SECONDS
 from seamline.server.connections import BACKLOG, Acceptor, Connection, raise_file_limit
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 
 logger = logging.getLogger("seamline")
 
@@ -27,7 +27,7 @@ HANG_UP_SECONDS = 1.0  # for clients to read their errors, once the engine has s
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 
 
-def bind_port(options: Options) -> socket.socket:
+def bind_port(options: ServerOptions) -> socket.socket:
     """Bind before the model loads, so that a taken port is reported at once. Nothing listens until `serve`."""
     raise_file_limit()
     try:
@@ -59,7 +59,7 @@ class Server(uvicorn.Server):
     """A first signal starts a drain, and a second cuts it short. If the engine fails, `run` raises its error."""
 
     def __init__(
-        self, app: FastAPI, engine: Engine, options: Options, greeting: str, stop_asked: Event | None = None
+        self, app: FastAPI, engine: Engine, options: ServerOptions, greeting: str, stop_asked: Event | None = None
     ) -> None:
         """Setting `stop_asked` starts the drain too."""
         config = uvicorn.Config(

@@ -82,9 +82,9 @@ class _EngineCollector(Collector):
         yield gauge("sglang:num_queue_reqs", stats.waiting, "Completions that wait to run.")
         yield gauge("sglang:num_running_reqs", stats.running, "Completions that are running.")
         yield gauge("sglang:max_total_num_tokens", stats.pages * page_size, "Tokens of cache, over all groups.")
-        yield gauge("sglang:num_used_tokens", stats.leased_pages * page_size, "Cache that running completions hold.")
+        yield gauge("sglang:num_used_tokens", stats.used_pages * page_size, "Cache that running completions hold.")
         yield gauge("sglang:kv_evictable_tokens", stats.cached_pages * page_size, "Cache kept only as prefixes.")
-        yield gauge("sglang:token_usage", stats.leased_pages / stats.pages, "The share of the cache that is held.")
+        yield gauge("sglang:token_usage", stats.used_pages / stats.pages, "The share of the cache that is held.")
         yield counter("sglang:num_retracted_requests", stats.preemptions, "Preemptions for lack of cache.")
         yield counter("seamline:steps", stats.steps, "Steps that the ranks have run.")
 

@@ -13,7 +13,7 @@ from seamline.server.tool_calls import TOOL_CALL_FORMATS
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other hosts in.")
     port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0, most=65535)
     api_key: str | None = secret_flag("Require this bearer token, except for the health checks and /metrics.")

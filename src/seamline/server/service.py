@@ -21,7 +21,7 @@ from seamline.server.generation_config import model_defaults
 from seamline.server.http_errors import ApiError
 from seamline.server.metrics import Metrics
 from seamline.server.model_names import ModelNames
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 from seamline.server.responses import CancellableResponse, Formatter, send_events, whole_response
 from seamline.server.schema_base import Json
 from seamline.vision.cancellation import abandoned_on_exit
@@ -38,7 +38,7 @@ class Generation:
 
 
 class Service:
-    def __init__(self, engine: Engine, options: Options) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
         info = engine.info
         self.engine = engine
         self.options = options

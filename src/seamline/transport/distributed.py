@@ -20,7 +20,7 @@ from seamline.transport.interface import Route, Transfer, Transport
 from seamline.transport.process_groups import ProcessGroup, ProcessGroups
 from seamline.transport.status_table import RankStatus
 
-MOST_UNFINISHED_SENDS = 16
+MAX_UNFINISHED_SENDS = 16
 
 T = TypeVar("T")
 Finish = Callable[[], None]
@@ -114,7 +114,7 @@ class DistributedTransport(Transport):
             copy = _live_rows(x).clone(memory_format=torch.contiguous_format)
             receiver, tag = 1, route.lane
             self._unfinished_sends.append(group.send([copy], receiver, tag))
-            return lambda: self._finish_sends(leave=MOST_UNFINISHED_SENDS)
+            return lambda: self._finish_sends(leave=MAX_UNFINISHED_SENDS)
 
         return self._transfer(route, begin)
 

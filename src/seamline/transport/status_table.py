@@ -41,7 +41,7 @@ class StatusTable:
     @classmethod
     def create(cls, ranks: int) -> "StatusTable":
         """A table for this process and those that it forks."""
-        with FileIO(os.memfd_create("seamline-board")) as file:
+        with FileIO(os.memfd_create("seamline-status")) as file:
             return cls(file.fileno(), ranks)
 
     def rank_status(self, rank: int) -> RankStatus:

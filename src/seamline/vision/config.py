@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.section import MOST_LAYERS
+from seamline.checkpoint.section import MAX_LAYERS
 from seamline.errors import CheckpointError
 
 PREFIX = "visual."  # of the tower's tensors
 CHANNELS = 3
 
 # An image's memory grows with these. Published towers have 32 pixels along a token's side, and 2 frames.
-MOST_TOKEN_SIDE = 256
-MOST_FRAMES = 16
+MAX_TOKEN_SIDE = 256
+MAX_FRAMES = 16
 
 _QWEN3_VL = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
 _QWEN3_5 = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
@@ -48,13 +48,13 @@ class VisionConfig:
         activation = vision.choice("hidden_act", _GELU_APPROXIMATIONS, default="gelu_pytorch_tanh")
         return cls(
             placeholder=config.size("image_token_id", default=151655 if is_qwen3_vl else 248056, least=0),
-            depth=vision.size("depth", default=27, most=MOST_LAYERS),
+            depth=vision.size("depth", default=27, most=MAX_LAYERS),
             hidden_size=vision.size("hidden_size", default=1152),
             intermediate_size=vision.size("intermediate_size", default=4304),
             num_heads=vision.size("num_heads", default=16),
             gelu_approximation=_GELU_APPROXIMATIONS[activation],
             patch_size=vision.size("patch_size", default=16),
-            temporal_patch_size=vision.size("temporal_patch_size", default=2, most=MOST_FRAMES),
+            temporal_patch_size=vision.size("temporal_patch_size", default=2, most=MAX_FRAMES),
             merge_size=vision.size("spatial_merge_size", default=2),
             position_table_side=math.isqrt(vision.size("num_position_embeddings", default=2304)),
             rope_theta=vision.section("rope_parameters").number("rope_theta", default=10000.0),
@@ -63,8 +63,8 @@ class VisionConfig:
         )
 
     def __post_init__(self) -> None:
-        if self.token_side > MOST_TOKEN_SIDE:
-            raise _config_error(f"patch_size times spatial_merge_size is over {MOST_TOKEN_SIDE}")
+        if self.token_side > MAX_TOKEN_SIDE:
+            raise _config_error(f"patch_size times spatial_merge_size is over {MAX_TOKEN_SIDE}")
         if self.hidden_size % (4 * self.num_heads):  # rope turns pairs of columns, on two axes
             raise _config_error("hidden_size is not a multiple of four times its num_heads")
         if self.rope_theta <= 0:

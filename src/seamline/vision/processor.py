@@ -14,7 +14,7 @@ from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError, InputError
 from seamline.vision.config import CHANNELS, VisionConfig
 
-MOST_ASPECT_RATIO = 200
+MAX_ASPECT_RATIO = 200
 
 # What transformers takes for a key that the file lacks.
 _DEFAULT_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -35,10 +35,10 @@ class Patches:
 
 
 class Processor:
-    def __init__(self, folder: Path, config: VisionConfig, most_tokens: int | None) -> None:
-        """An image that would take more than `most_tokens` is scaled down further than the model asks."""
+    def __init__(self, folder: Path, config: VisionConfig, max_tokens: int | None) -> None:
+        """An image that would take more than `max_tokens` is scaled down further than the model asks."""
         self._config = config
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         file_name, settings = _read_settings(folder, config.token_side)
         settings.require("patch_size", config.patch_size)
         settings.require("temporal_patch_size", config.temporal_patch_size)
@@ -52,15 +52,15 @@ class Processor:
         nested_min_pixels = size.size("shortest_edge", "min_pixels", default=_DEFAULT_MIN_PIXELS)
         nested_max_pixels = size.size("longest_edge", "max_pixels", default=_DEFAULT_MAX_PIXELS)
         self._max_pixels = settings.size("max_pixels", default=nested_max_pixels)
-        if most_tokens:
-            self._max_pixels = min(self._max_pixels, most_tokens * config.token_side**2)
+        if max_tokens:
+            self._max_pixels = min(self._max_pixels, max_tokens * config.token_side**2)
         self._min_pixels = min(settings.size("min_pixels", default=nested_min_pixels), self._max_pixels)
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """The rows and columns of tokens: as near to the image's own size as the limits on its area allow."""
-        if min(width, height) == 0 or max(width, height) / min(width, height) > MOST_ASPECT_RATIO:
+        if min(width, height) == 0 or max(width, height) / min(width, height) > MAX_ASPECT_RATIO:
             raise InputError(
-                f"It is {width} by {height} pixels, and one side may be at most {MOST_ASPECT_RATIO} times the other. "
+                f"It is {width} by {height} pixels, and one side may be at most {MAX_ASPECT_RATIO} times the other. "
                 "Crop it."
             )
         side = self._config.token_side
@@ -77,9 +77,9 @@ class Processor:
             columns = math.ceil(width * grow / side)
 
         # Rounding up may pass the limit on pixels. The model's own limit puts up with that, but the user's is strict.
-        if self._most_tokens and rows * columns > self._most_tokens:
-            short = min(rows, columns, math.isqrt(self._most_tokens))
-            long = min(max(rows, columns), self._most_tokens // short)
+        if self._max_tokens and rows * columns > self._max_tokens:
+            short = min(rows, columns, math.isqrt(self._max_tokens))
+            long = min(max(rows, columns), self._max_tokens // short)
             return (short, long) if rows <= columns else (long, short)
         return rows, columns
 

@@ -27,10 +27,10 @@ class Source:
 class Sources:
     """Makes a `Source` of an image in any accepted form."""
 
-    def __init__(self, config: VisionConfig, processor: Processor, most_pixels: int) -> None:
+    def __init__(self, config: VisionConfig, processor: Processor, max_image_pixels: int) -> None:
         self._config = config
         self._processor = processor
-        self._most_pixels = most_pixels
+        self._max_pixels = max_image_pixels
 
     def of(self, image: object) -> Source:
         match image:
@@ -100,9 +100,9 @@ class Sources:
         return rows * columns
 
     def _check_size(self, width: int, height: int) -> None:
-        if width * height > self._most_pixels:
+        if width * height > self._max_pixels:
             raise InputError(
-                f"It is {width} by {height} pixels, and the most is {self._most_pixels} in all. "
+                f"It is {width} by {height} pixels, and the most is {self._max_pixels} in all. "
                 "Scale it down, or raise --max-image-pixels."
             )
 

@@ -50,7 +50,7 @@ def host(tiny, port):
         except (InputError, EngineError) as error:
             return error
         host_group.close()
-        return deployed.job
+        return deployed.rank_config
 
     with ThreadPoolExecutor(4) as threads:
         yield lambda *arguments, **flags: threads.submit(run_host, *arguments, **flags)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 CHECK_SECONDS, ALL_SECONDS = 300, 580
-MOST_AT_ONCE = 16  # each takes a context on the GPU
+MAX_AT_ONCE = 16  # each takes a context on the GPU
 
 # What a machine with only PyTorch, Triton, safetensors and transformers lacks. No part may import it.
 ABSENT = (
@@ -87,7 +87,7 @@ def main() -> int:
     }
     patience = 100 if options.rehearse else 1
     check = partial(run, deadline=began + patience * CHECK_SECONDS, environment=environment | {"OMP_NUM_THREADS": "1"})
-    with ThreadPoolExecutor(min(MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(min(MAX_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
         passed = list(pool.map(lambda name: check(name, checks[name]), [name for name in chosen if name in checks]))
     deadline = began + patience * ALL_SECONDS
     passed += [run(name, benchmarks[name], deadline, environment) for name in chosen if name in benchmarks]

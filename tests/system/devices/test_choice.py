@@ -36,7 +36,7 @@ def gpus(monkeypatch):
 
 
 def job_of(folder, **flags):
-    return prepare(Settings.from_flags(folder, **flags)).job
+    return prepare(Settings.from_flags(folder, **flags)).rank_config
 
 
 @pytest.mark.parametrize(

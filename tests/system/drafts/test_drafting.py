@@ -150,7 +150,7 @@ def test_drafting_requests_survive_preemption_and_cancelled_neighbours(family, p
         found = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
         assert engine.stats().preemptions > 0
         engine.generate(input_ids=[3], sampling_params={"max_new_tokens": 0})
-        assert (engine.stats().running, engine.stats().leased_pages) == (0, 0)
+        assert (engine.stats().running, engine.stats().used_pages) == (0, 0)
     assert outputs_of(found) == outputs_of(generate(folder, sampling, prompts))
 
 

@@ -67,7 +67,7 @@ def image(rng, folder):
         given = {"pixel_values": [[0.5] * spec.patch_width] * 4, "image_grid_thw": [[1, 2, 2]]}
         key = rng.choice(list(given))
         given[key] = mutated(json.loads(json.dumps(given[key])), rng)
-    source = Sources(spec, Processor(folder, spec, 64), most_pixels=1 << 20).of(given)
+    source = Sources(spec, Processor(folder, spec, 64), max_image_pixels=1 << 20).of(given)
     assert source.patches().values.shape == (4 * source.tokens, spec.patch_width)
 
 

@@ -28,7 +28,7 @@ VISION = FAMILIES["qwen3_vl"].config | {"hidden_size": 64}
     ("pattern", "cause"), [(r"(\w|[a-z]|.)*(.*){9}\d\d", "takes too long"), ("(a{9999}){9999}", "repeats more than")]
 )
 def test_a_pattern_cannot_run_or_grow_without_end(pattern, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr(patterns, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
     (tmp_path / ADAPTER_CONFIG).write_text(json.dumps({"rank_pattern": {pattern: 2}}))
     with pytest.raises(InputError, match=cause):
         AdapterConfig(tmp_path).rank("model.layers.0.self_attn." + "q_proj" * 20)
@@ -61,7 +61,7 @@ def test_a_tower_cannot_make_one_token_of_gigabytes(key):
 
 def test_a_pixel_beyond_any_float_is_refused(tmp_path):
     spec = VisionConfig.of(Config(VISION))
-    sources = Sources(spec, Processor(tmp_path, spec, None), most_pixels=1000)
+    sources = Sources(spec, Processor(tmp_path, spec, None), max_image_pixels=1000)
     with pytest.raises(InputError, match="values cannot be read"):
         sources.of({"pixel_values": [[10**400]], "image_grid_thw": [1, 2, 2]})
 

@@ -18,7 +18,7 @@ import seamline
 from seamline.blocks.mlp import MLP
 from seamline.cli.main import COMMANDS, main
 from seamline.engine.settings import Settings
-from seamline.flags import spelled
+from seamline.flags import flag_name
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Placement
 from tests.advice.models import LLAMA_8B
@@ -93,7 +93,7 @@ def test_a_flag_reaches_the_engine_as_its_keyword_does(command, monkeypatch):
     for entry in (entry for owner in (Layout, Settings) for entry in fields(owner) if "doc" in entry.metadata):
         kind, choices = entry.metadata["kind"], entry.metadata["choices"]
         value = choices[-1] if choices else {bool: True, str: "text"}.get(kind, 7)
-        words += [spelled(entry.name), *[str(value)] * (kind is not bool)]
+        words += [flag_name(entry.name), *[str(value)] * (kind is not bool)]
         keywords[entry.name] = [value] if isinstance(entry.default, tuple) else value
 
     def hear(engine, model_path, flags):

@@ -12,7 +12,7 @@ from seamline.engine.preparation.deployment import prepare
 from seamline.engine.preparation.dtypes import precision_of
 from seamline.engine.preparation.memory import rank_memory
 from seamline.engine.settings import SYNONYMS, Settings, engine_flags
-from seamline.flags import shown_flags, spelled
+from seamline.flags import flag_name, shown_flags
 from seamline.loading.counting import CountingLoader
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
@@ -78,7 +78,7 @@ def from_the_command_line(*words):
 def as_words(flags):
     for name, value in flags.items():
         if value is not None and value is not False and value != []:
-            yield from [spelled(name), *([] if value is True else value if isinstance(value, list) else [value])]
+            yield from [flag_name(name), *([] if value is True else value if isinstance(value, list) else [value])]
 
 
 def test_the_draws_reach_every_flag_and_each_value_reaches_the_ranks(tiny, tmp_path):
@@ -91,8 +91,12 @@ def test_the_draws_reach_every_flag_and_each_value_reaches_the_ranks(tiny, tmp_p
         reached |= given.keys()
         if given.get("enable_dp_attention"):
             given |= {"attn_dp_size": given["dp_size"], "dp_size": 1}
-        job = prepare(settings).job
-        received = shown_flags(job.settings) | shown_flags(job.settings.layout) | shown_flags(job.settings.locations)
+        rank_config = prepare(settings).rank_config
+        received = (
+            shown_flags(rank_config.settings)
+            | shown_flags(rank_config.settings.layout)
+            | shown_flags(rank_config.settings.locations)
+        )
         for name, value in received.items():
             if given.get(name, "auto") != "auto":
                 assert (list(value) if isinstance(value, tuple) else value) == given[name], name
@@ -111,13 +115,24 @@ def test_flags_that_do_not_contradict_give_the_right_answer_together(seed, tiny,
 def shape_of(folder, flags):
     """All that is settled before the ranks start, without the flags themselves. And the notes."""
     deployed = prepare(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
-    job, plan, layout = deployed.job, deployed.plan, deployed.plan.layout
-    counters = [CountingLoader(precision_of(job.settings, deployed.config)) for _ in range(layout.replica_ranks)]
+    rank_config, plan, layout = deployed.rank_config, deployed.plan, deployed.plan.layout
+    counters = [
+        CountingLoader(precision_of(rank_config.settings, deployed.config)) for _ in range(layout.replica_ranks)
+    ]
     memory = [rank_memory(counter, deployed.decoder, plan, rank) for rank, counter in enumerate(counters)]
     matrices = [counter.stacks for counter in counters]
     dealing = layout.cp_strategy if len(layout.batches) > 1 else None  # this and the lanes act as a step is made
-    reuses = not job.settings.disable_radix_cache  # and this as a request comes
-    return (plan.stages, memory, matrices, job.sizes, layout.ranks, dealing, layout.lanes, reuses), deployed.notes
+    reuses = not rank_config.settings.disable_radix_cache  # and this as a request comes
+    return (
+        plan.stages,
+        memory,
+        matrices,
+        rank_config.sizes,
+        layout.ranks,
+        dealing,
+        layout.lanes,
+        reuses,
+    ), deployed.notes
 
 
 def other_values(name, flags):
@@ -145,7 +160,7 @@ def test_a_flag_whose_value_makes_no_difference_beside_the_others_is_named(seed,
     defaults = shown_flags(Layout()) | shown_flags(Settings(""))
     changed = [name for name in flags if flags[name] != defaults[name] and name not in MAY_BE_SO_ALREADY]
     given = {name: others for name in changed if (others := other_values(name, flags))}
-    idle = {spelled(name) for name, others in given.items() if not any(differs(name, value) for value in others)}
+    idle = {flag_name(name) for name, others in given.items() if not any(differs(name, value) for value in others)}
     assert idle <= {note.split()[0] for note in notes}, flags
 
 
@@ -175,5 +190,5 @@ def test_a_repeated_list_of_names_adds_up_and_takes_paths(tmp_path):
 
 @pytest.mark.parametrize("name", SYNONYMS)
 def test_a_switch_of_sglang_takes_no_text_for_true(name):
-    with pytest.raises(seamline.InputError, match=f"{spelled(name)} cannot be 'false'"):
+    with pytest.raises(seamline.InputError, match=f"{flag_name(name)} cannot be 'false'"):
         Settings.from_flags("m", **{name: "false"})

@@ -8,7 +8,7 @@ import pytest
 
 from seamline.server.lifecycle import Server
 from seamline.server.logprobs import FLOOR
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 from tests.models.test_spellings import copy_of
 from tests.server.in_process import client_of
 from tests.server.puppet import say
@@ -143,7 +143,7 @@ def test_a_body_may_be_as_large_as_the_flag_says_and_no_larger(engine):
 
 @pytest.mark.parametrize("level", ["debug", "info", "warning", "error"])
 def test_the_log_level_is_that_of_the_servers_logs(level, engine, caplog):
-    names, options = ("uvicorn.access", "uvicorn.error", "uvicorn.asgi"), Options(log_level=level)
+    names, options = ("uvicorn.access", "uvicorn.error", "uvicorn.asgi"), ServerOptions(log_level=level)
     for name in names:
         caplog.set_level(logging.CRITICAL, name)  # which restores them afterwards
     Server(client_of(engine).app, engine, options, "")

@@ -16,17 +16,17 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 
 
 def test_every_spelling_of_rope_gives_transformers_logits_and_an_unknown_type_none(tiny, tmp_path):
-    def spelled(name, **rope):
+    def flag_name(name, **rope):
         return copy_of(tiny("llama"), tmp_path / name, lambda config: without(config, "rope_theta") | rope)
 
-    nested = spelled("nested", rope_parameters={"rope_type": "yarn", "rope_theta": 40.0, **YARN})
-    old, new = (spelled(key, rope_theta=40.0, rope_scaling={key: "yarn", **YARN}) for key in ("type", "rope_type"))
+    nested = flag_name("nested", rope_parameters={"rope_type": "yarn", "rope_theta": 40.0, **YARN})
+    old, new = (flag_name(key, rope_theta=40.0, rope_scaling={key: "yarn", **YARN}) for key in ("type", "rope_type"))
     assert scores(old) == scores(new) == scores(nested)
     expected = pytest.approx(transformers_scores(transformers_model(nested)), abs=TOLERANCE)
-    assert scores(nested) == expected != scores(spelled("unscaled", rope_theta=40.0))
+    assert scores(nested) == expected != scores(flag_name("unscaled", rope_theta=40.0))
     for place in ("rope_scaling", "rope_parameters"):
         with pytest.raises(ValueError, match="spiral"):
-            start(spelled(place, **{place: {"rope_type": "spiral", "rope_theta": 40.0}}))
+            start(flag_name(place, **{place: {"rope_type": "spiral", "rope_theta": 40.0}}))
 
 
 @pytest.fixture

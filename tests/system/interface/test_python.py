@@ -78,7 +78,7 @@ def test_each_sampling_number_reaches_the_draw_as_given(tiny):
     with watching() as inside, start(tiny("llama")) as engine:
         engine.generate(input_ids=TEXT, sampling_params=given | {"max_new_tokens": 1})
     [[step]] = inside.steps.values()
-    [draw] = step.groups[0][0].draws
+    [draw] = step.groups[0][0].sample_requests
     assert {key: getattr(draw, key) for key in given} == given
 
 

@@ -32,7 +32,7 @@ def test_a_prefill_paused_at_every_layer_with_decodes_between_gives_the_unsplit_
     decodes = [scoring(short, 5 + layer, 6 + layer, 1) for layer in layers]
 
     def run(steps):
-        with closing(start_workers(deployment.job)) as workers:
+        with closing(start_workers(deployment.rank_config)) as workers:
             for descriptor in [scoring(short, 0, 5, 1), *steps]:
                 workers.submit(0, descriptor)
                 yield from workers.collect()[1]

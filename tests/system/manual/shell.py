@@ -6,10 +6,10 @@ import subprocess
 import tempfile
 
 from benchmarks.server_process import ServerProcess
-from seamline.server.options import Options
+from seamline.server.options import ServerOptions
 
 PATIENCE_SECONDS = 3600  # it only keeps a broken build from hanging the suite
-DEFAULT_ADDRESS = f"{Options.host}:{Options.port}"
+DEFAULT_ADDRESS = f"{ServerOptions.host}:{ServerOptions.port}"
 SETS_STATE = re.compile(r"source \S+|\w+=\S+")
 
 

@@ -12,12 +12,12 @@ import seamline
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANT_CONFIG
 from seamline.checkpoint.digest import digest_of_weights
 from seamline.checkpoint.files import brief, read_json
-from seamline.checkpoint.header import Stored, read_header
+from seamline.checkpoint.header import StoredTensor, read_header
 from seamline.checkpoint.index import stored_in
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.errors import InputError
-from seamline.flags import spelled
+from seamline.flags import flag_name
 
 Facts = dict[str, str]
 """What must be equal on all hosts. Both the names and the values are written as an error message shows them."""
@@ -85,7 +85,7 @@ def _flag_facts(settings: Settings) -> Facts:
         for field in fields(owner):
             is_flag = "doc" in field.metadata
             if is_flag and field.name not in PER_HOST_FLAGS | PATH_FLAGS:
-                facts[spelled(field.name)] = _format_value(getattr(owner, field.name))
+                facts[flag_name(field.name)] = _format_value(getattr(owner, field.name))
     return facts
 
 
@@ -106,7 +106,7 @@ def _config_facts(title: str, path: Path) -> Facts:
     return facts
 
 
-def _weight_facts(title: str, tensors: Mapping[str, Stored]) -> Facts:
+def _weight_facts(title: str, tensors: Mapping[str, StoredTensor]) -> Facts:
     """Neither depends on how the tensors are split into files. Two fine-tunes of a model differ only in the second."""
     names = sorted(tensors)
     header_digest = _digest(f"{name} {tensors[name].dtype} {tensors[name].shape}\n".encode() for name in names)

@@ -78,7 +78,7 @@ class HostCapacity(msgspec.Struct, tag=True):
 
     @classmethod
     def of(cls, deployment: Deployment) -> Self:
-        return cls(model_facts(deployment.job), deployment.job.sizes, deployment.arithmetics)
+        return cls(model_facts(deployment.rank_config), deployment.rank_config.sizes, deployment.arithmetics)
 
 
 class ClusterConfig(msgspec.Struct, tag=True):
@@ -115,8 +115,8 @@ def rendezvous(settings: Settings, cluster_key: str, progress: Progress) -> tupl
         else:
             host_group.close()
         raise
-    rank_config = replace(deployment.job, sizes=agreed.sizes, arithmetic=agreed.arithmetic)
-    return replace(deployment, job=rank_config), host_group
+    rank_config = replace(deployment.rank_config, sizes=agreed.sizes, arithmetic=agreed.arithmetic)
+    return replace(deployment, rank_config=rank_config), host_group
 
 
 # Host 0's side.

@@ -53,7 +53,7 @@ class Deployment:
     decoder: Decoder
     plan: Plan
     notes: list[str]  # warnings for the user
-    job: RankConfig
+    rank_config: RankConfig
     arithmetics: list[str]  # those that this host can do, the fastest first
     draft: PlannedDraft | None = None
     draft_model: DraftModel | None = None
@@ -76,8 +76,10 @@ def prepare(settings: Settings, progress: Callable[[int, int], None] | None = No
         if settings.reads_weights:
             check_weights(folder, deployment.config, deployment.decoder)
         if deployment.draft:
-            draft_folder = Path(deployment.job.draft_folder or folder)
-            draft_model = open_draft(deployment.job.settings, deployment.draft, draft_folder, deployment.decoder)
+            draft_folder = Path(deployment.rank_config.draft_folder or folder)
+            draft_model = open_draft(
+                deployment.rank_config.settings, deployment.draft, draft_folder, deployment.decoder
+            )
             deployment = replace(deployment, draft_model=draft_model)
         return deployment
 

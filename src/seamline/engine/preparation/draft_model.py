@@ -11,7 +11,7 @@ from seamline.engine.preparation.weight_check import needed_tensors
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.loading.counting import FLOAT32_BYTES
-from seamline.models.drafts import EAGLE3_SPELLING, eagle3
+from seamline.models.drafts import EAGLE3_NAME_MAP, eagle3
 from seamline.models.registry import describe
 from seamline.planning.plan import Plan
 
@@ -84,7 +84,7 @@ def _describe_draft(settings: Settings, config: Config, target: Decoder, folder:
     if settings.speculative_algorithm == "EAGLE3":
         own_embedding = False
         if folder and settings.reads_weights:
-            own_embedding = "model.embed_tokens.weight" in Tensors.open(folder, EAGLE3_SPELLING).names
+            own_embedding = "model.embed_tokens.weight" in Tensors.open(folder, EAGLE3_NAME_MAP).names
         return eagle3(config, target, own_embedding=own_embedding)
 
     standalone = describe(config)

@@ -11,7 +11,7 @@ from seamline.checkpoint.contents import CONFIG
 from seamline.checkpoint.files import read_json
 from seamline.checkpoint.section import OVERRIDES
 from seamline.engine.settings import Settings
-from seamline.flags import spelled
+from seamline.flags import flag_name
 
 
 def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
@@ -19,7 +19,7 @@ def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str
     notes = list(decoder.idle_flags(settings.layout, settings.numerics))
     for name, reason in _reasons_for_no_effect(settings, decoder).items():
         if getattr(settings, name) != getattr(Settings, name):  # the class has the default
-            notes.append(f"{spelled(name)} has no effect: {reason}.")
+            notes.append(f"{flag_name(name)} has no effect: {reason}.")
     if settings.locations.revision and Path(settings.model_path).expanduser().exists():
         notes.append("--revision has no effect: the model is a folder on this machine.")
     notes += _mistyped_overrides(settings, config)

@@ -40,7 +40,7 @@ class ImageInputs:
     def __init__(self, deployment: Deployment, check_running: Callable[[], None]) -> None:
         """Checks the tower's tensors and its processor's settings. Only the first image, or `warm_up`, loads it."""
         self._check_running = check_running  # raises once the engine has stopped, to end a long image early
-        self._threads = deployment.job.settings.threads or Machine.detect().usable
+        self._threads = deployment.rank_config.settings.threads or Machine.detect().usable
         self._row_bytes = _FLOAT32_BYTES * deployment.decoder.hidden * deployment.decoder.features
         self._load_lock = threading.Lock()
         self._tensors: Tensors | DummyTensors | None = None  # until they are loaded
@@ -48,7 +48,7 @@ class ImageInputs:
         try:
             self._why_unusable = self._open_tower(deployment)
         except CheckpointError as error:  # which is no reason to refuse text
-            deployment.job.stamps.check()
+            deployment.rank_config.stamps.check()
             self._why_unusable = f"This model's vision tower cannot run ({str(error).rstrip('.')})"
             logger.warning("%s, so it takes no images.", self._why_unusable)
 
@@ -90,7 +90,7 @@ class ImageInputs:
         """Returns why the model takes no images, if so."""
         config = deployment.config
         folder = deployment.folder
-        settings = deployment.job.settings
+        settings = deployment.rank_config.settings
         vision_config = VisionConfig.of(config)
         if vision_config is None:
             if config.has("vision_config"):

@@ -25,7 +25,7 @@ from seamline.values import BOOLEAN, Integer, Rule, error_prefix, invalid, one_o
 T = TypeVar("T")
 
 MAX_HIDDEN_NUMBERS = 1 << 28  # for one prompt; as Python floats they take 8 GiB
-MOST_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
+MAX_FEATURE_BYTES = 8 << 30  # of the images of one call, which are all encoded before it is queued
 DEFAULT_POLICY = RequestPolicy()
 
 
@@ -47,8 +47,8 @@ class RequestParser:
     ) -> None:
         """`check_running` raises once the engine has stopped, which ends a long batch early."""
         decoder = deployment.decoder
-        settings = deployment.job.settings
-        sizes = deployment.job.sizes
+        settings = deployment.rank_config.settings
+        sizes = deployment.rank_config.sizes
         self._tokenizer = tokenizer
         self._image_inputs = image_inputs
         self._check_running = check_running
@@ -251,10 +251,10 @@ def _option(options: Mapping[str, object], name: str, rule: Rule[T], *, default:
 
 def _encode_images(pending: Sequence[_PendingImages]) -> None:
     feature_bytes = sum(prompt.images.feature_bytes for prompt in pending)
-    if feature_bytes > MOST_FEATURE_BYTES:
+    if feature_bytes > MAX_FEATURE_BYTES:
         raise InputError(
             f"Its images' features take {feature_bytes / 2**30:.1f} GiB, "
-            f"and a call's limit is {MOST_FEATURE_BYTES >> 30}. Send fewer at once, or lower --max-image-tokens."
+            f"and a call's limit is {MAX_FEATURE_BYTES >> 30}. Send fewer at once, or lower --max-image-tokens."
         )
     for prompt in pending:
         with error_prefix(prompt.label):

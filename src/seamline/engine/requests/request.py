@@ -139,7 +139,7 @@ class Request:
         if self.images:
             self.images.fill(segment)
 
-    def draws(self, start: int, end: int) -> list[SampleRequest]:
+    def sample_requests(self, start: int, end: int) -> list[SampleRequest]:
         """What the sampler must do for the positions from `start` to `end`: score the prompt, and choose a token.
 
         A position that was scored before a preemption is not scored again.
@@ -150,10 +150,10 @@ class Request:
             SampleRequest(position, self.tokens[position + 1], logprob=True, top_logprobs=top) for position in to_score
         ]
         if end >= len(self.tokens):
-            sample_requests.append(self.next_draw())
+            sample_requests.append(self.next_sample_request())
         return sample_requests
 
-    def next_draw(self, drafted: Sequence[int] = ()) -> SampleRequest:
+    def next_sample_request(self, drafted: Sequence[int] = ()) -> SampleRequest:
         """How to choose the next token, supposing that `drafted` came first.
 
         Even with `max_new_tokens` 0 one is sampled, to show that the prompt's logits are finite.
@@ -192,7 +192,7 @@ class Request:
         )
 
     def accept(self, sampled: SampleResult) -> None:
-        """Append the token that `next_draw` asked for, and finish if that ends the completion."""
+        """Append the token that `next_sample_request` asked for, and finish if that ends the completion."""
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
         if self.max_new_tokens == 0:

@@ -23,11 +23,11 @@ NUM_CODE_POINTS = 0x110000
 
 @dataclass(frozen=True)
 class DraftConfig:
-    steps: int  # the most tokens in one draft: --speculative-num-steps
-    rows: int  # the token budget of one step
+    max_draft_tokens: int  # --speculative-num-steps
+    token_budget: int  # of one step
     model: DraftModel | None = None  # None for n-gram lookup
     target_scans: bool = False  # whether the target has recurrent state that a rejected draft would spoil
-    spare_slots: int = 0  # a request's spare slot is its own slot plus this
+    spare_slot_offset: int = 0  # a request's spare slot is its own slot plus this
 
 
 class Drafter:
@@ -120,7 +120,7 @@ class ModelDrafter(Drafter):
         segment.pages = pages[: pages_for(end)]
         caught_up = self.num_fed == self._num_feedable
         if self._draft_length and caught_up:
-            segment.draws = [self._sample_request(end - 1)]
+            segment.sample_requests = [self._sample_request(end - 1)]
             is_last_guess = len(self.tokens) + 1 >= self._draft_length
             if self.model.taps and not is_last_guess:
                 segment.taps = (self.model.own_tap,)
@@ -147,7 +147,7 @@ class ModelDrafter(Drafter):
         count = min(budget, self._num_feedable - start)
         first_token = start + self._token_shift
         tokens = self.request.tokens[first_token : first_token + count]
-        segment = Segment(tokens, start, pages=[], state=self._state_slot, draws=[])
+        segment = Segment(tokens, start, pages=[], state_slot=self._state_slot, sample_requests=[])
         # The target's features fill the first columns of a row of input, and the draft's own fill the last.
         row_bytes = self.model.input_embed_bytes
         segment.input_embeds = b"".join(row.ljust(row_bytes, b"\0") for row in self._target_features[:count])
@@ -157,10 +157,10 @@ class ModelDrafter(Drafter):
 
     def _feed_last_guess(self) -> Segment:
         position = self.num_fed + len(self.tokens) - 1
-        segment = Segment(self.tokens[-1:], position, pages=[], state=self._state_slot, draws=[])
+        segment = Segment(self.tokens[-1:], position, pages=[], state_slot=self._state_slot, sample_requests=[])
         segment.input_embeds = self._own_features.rjust(self.model.input_embed_bytes, b"\0")
         if self.model.scans:
-            segment.state = self._spare_slot
+            segment.state_slot = self._spare_slot
             if len(self.tokens) == 1:
                 segment.restore = self._state_slot
         return segment

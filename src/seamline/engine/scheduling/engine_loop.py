@@ -35,7 +35,7 @@ class Stats:
     steps: int
     collective_bytes: dict[str, int]  # handed to the transport so far, by collective
     pages: int
-    leased_pages: int  # held by running requests
+    used_pages: int  # held by running requests
     cached_pages: int  # held by none, and kept as prefixes
     verify_steps: int = 0  # drafts that were verified
     drafted_tokens: int = 0
@@ -218,7 +218,7 @@ class EngineLoop:
             steps=self._num_steps,
             collective_bytes=self._workers.collective_bytes(),
             pages=sum(pool.num_pages for pool in pools),
-            leased_pages=sum(pool.num_pages - pool.num_available for pool in pools),
+            used_pages=sum(pool.num_pages - pool.num_available for pool in pools),
             cached_pages=sum(pool.num_evictable for pool in pools),
             verify_steps=sum(acceptance.steps for acceptance in acceptances),
             drafted_tokens=sum(acceptance.drafted for acceptance in acceptances),

@@ -42,7 +42,7 @@ class OutputProcessor:
 
     def _apply_replies(self, running: RunningRequest, segment: Segment, replies: Sequence[Reply]) -> None:
         request = running.request
-        results = cast("Sequence[SampleResult]", replies[: len(segment.draws)])
+        results = cast("Sequence[SampleResult]", replies[: len(segment.sample_requests)])
         draft = segment.tokens[len(request.tokens) - segment.start :]
         num_accepted = _count_accepted(draft, results)
         num_rejected = len(draft) - num_accepted
@@ -76,7 +76,7 @@ class OutputProcessor:
         """Give the request its prompt logprobs and its new tokens, for the positions before `accepted_end`."""
         request = running.request
         has_new_token = False
-        for sample, result in zip(segment.draws, results, strict=True):
+        for sample, result in zip(segment.sample_requests, results, strict=True):
             if sample.position >= accepted_end:
                 break
             if result.token < 0:
@@ -104,17 +104,17 @@ class OutputProcessor:
         request = running.request
         if request.finish:
             return 0
-        if running.num_unscheduled > config.steps + 1:
+        if running.num_unscheduled > config.max_draft_tokens + 1:
             return 0  # a recurrent model has rolled back too often, and catches up in a step without a draft
 
         num_running = len(self._admission.running)
-        budget = config.rows
+        budget = config.token_budget
         if self._admission.waiting:
-            budget -= int(config.rows * PREFILL_SHARE)
+            budget -= int(config.token_budget * PREFILL_SHARE)
         # A decode has one row more than its draft, and yields one token more.
         rows_left = budget // num_running - 1
         tokens_left = request.max_new_tokens - request.completion_tokens - 1
-        max_length = max(min(config.steps, tokens_left, rows_left), 0)
+        max_length = max(min(config.max_draft_tokens, tokens_left, rows_left), 0)
         length = drafter.length_policy.next_length(max_length)
 
         room = len(running.allocation.pages) * PAGE_TOKENS - len(request.tokens)
@@ -178,7 +178,7 @@ def _needs_draft_step(request: Request, drafter: ModelDrafter) -> bool:
 
 def _tap_rows(segment: Segment, replies: Sequence[Reply]) -> list[tuple[bytes, ...]]:
     """For each of the segment's tokens, one row for each tap. The replies have them tap by tap."""
-    rows = cast("Sequence[bytes]", replies[len(segment.draws) :])
+    rows = cast("Sequence[bytes]", replies[len(segment.sample_requests) :])
     if not rows:
         return []
     num_tokens = len(segment.tokens)

@@ -57,7 +57,7 @@ class RunningRequest:
         return self.num_verified
 
     def attach_drafter(self, config: DraftConfig) -> None:
-        spare_slot = self.slot + config.spare_slots
+        spare_slot = self.slot + config.spare_slot_offset
         if config.model:
             self.model_drafter = ModelDrafter(self.request, config.model, self.num_scheduled, self.slot, spare_slot)
             self.drafter = self.model_drafter
@@ -69,7 +69,7 @@ class RunningRequest:
     def schedule_prefill(self, end: int) -> Segment:
         """The prompt's next chunk, up to position `end`."""
         start = self.num_scheduled
-        segment = self._schedule(self.request.tokens[start:end], self.request.draws(start, end))
+        segment = self._schedule(self.request.tokens[start:end], self.request.sample_requests(start, end))
         if start == self.allocation.num_cached_tokens:
             segment.restore = self.allocation.restore_slot
         if not self.num_unscheduled:
@@ -79,11 +79,11 @@ class RunningRequest:
     def schedule_decode(self, draft: list[int]) -> Segment:
         """The newest token, and the draft after it. A recurrent model also recomputes what it had to roll back."""
         request = self.request
-        samples = [request.next_draw(draft[:length]) for length in range(len(draft) + 1)]
+        samples = [request.next_sample_request(draft[:length]) for length in range(len(draft) + 1)]
         segment = self._schedule(request.tokens[self.num_scheduled :] + draft, samples)
         if draft and self.spare_slot is not None:
             segment.restore = self.state_slot
-            segment.state = self.spare_slot
+            segment.state_slot = self.spare_slot
         self.move_to(RequestStatus.SAMPLING)
         return segment
 

@@ -14,9 +14,9 @@ LayerRange = tuple[int, int]  # half-open
 
 @dataclass(frozen=True)
 class StepLimits:
-    rows: int  # the token budget of one DP group in one step
-    microbatches: int = 1  # the most steps in flight
-    layer_runs: Sequence[LayerRange] = ()  # for a split prefill, which pauses for a decode after each range
+    token_budget: int  # of one DP group in one step
+    max_in_flight: int = 1  # steps; a pipeline has one for each part
+    layer_ranges: Sequence[LayerRange] = ()  # for a split prefill, which pauses for a decode after each range
 
 
 class _ScheduledStep(NamedTuple):
@@ -45,16 +45,16 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether another step may be in flight."""
-        return len(self._in_flight) < self._limits.microbatches
+        return len(self._in_flight) < self._limits.max_in_flight
 
     def next_step(self) -> StepDescriptor | None:
         """The step to submit now, if there is room and work for one. The draft model goes first."""
         if not self.has_room:
             return None
-        drafts = [group.batch_builder.schedule_drafts(self._limits.rows) for group in self.groups]
+        drafts = [group.batch_builder.schedule_drafts(self._limits.token_budget) for group in self.groups]
         if any(drafts):
             return self._start_step(drafts, draft=True)
-        if self._limits.layer_runs:
+        if self._limits.layer_ranges:
             return self._next_split_step()
         return self._next_mixed_step()
 
@@ -68,7 +68,7 @@ class Scheduler:
             processor = group.output_processor
             process = processor.process_draft if step.draft else processor.process
             for running, segment in batch:
-                end = start + segment.replies
+                end = start + segment.num_replies
                 process(running, segment, replies[start:end])
                 start = end
 
@@ -76,7 +76,7 @@ class Scheduler:
         """Chunked prefill: decodes come first, and prompts fill the rest of the budget."""
         batches = self._schedule_decodes()
         for group, batch in zip(self.groups, batches, strict=True):
-            budget = self._limits.rows - count_rows(batch)
+            budget = self._limits.token_budget - count_rows(batch)
             batch.extend(group.batch_builder.schedule_prefills(budget))
         return self._start_step(batches)
 
@@ -89,10 +89,12 @@ class Scheduler:
                 return decode
 
         if not self._remaining_layers:
-            self._split_prefill = [group.batch_builder.schedule_prefills(self._limits.rows) for group in self.groups]
+            self._split_prefill = [
+                group.batch_builder.schedule_prefills(self._limits.token_budget) for group in self.groups
+            ]
             if not any(self._split_prefill):
                 return self._start_step(self._schedule_decodes())
-            self._remaining_layers.extend(self._limits.layer_runs)
+            self._remaining_layers.extend(self._limits.layer_ranges)
 
         self._decode_is_due = True
         layers = self._remaining_layers.popleft()
@@ -102,7 +104,9 @@ class Scheduler:
 
     def _schedule_decodes(self) -> list[Batch]:
         limits = self._limits
-        return [group.batch_builder.schedule_decodes(limits.rows, limits.microbatches) for group in self.groups]
+        return [
+            group.batch_builder.schedule_decodes(limits.token_budget, limits.max_in_flight) for group in self.groups
+        ]
 
     def _start_step(self, batches: list[Batch], draft: bool = False) -> StepDescriptor | None:
         """Count the batches as in flight, unless all are empty."""

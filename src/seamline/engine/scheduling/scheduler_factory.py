@@ -1,7 +1,7 @@
 """Builds the schedulers of a deployment, with their DP groups and page pools."""
 
 from seamline.cache.page_pool import PagePool
-from seamline.cache.snapshots import Snapshots
+from seamline.cache.snapshots import SnapshotPool
 from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.scheduling.dp_group import DPGroup
 from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
@@ -14,7 +14,7 @@ def make_schedulers(deployment: Deployment) -> list[Scheduler]:
 
 
 def _scheduler(deployment: Deployment) -> Scheduler:
-    settings, sizes = deployment.job.settings, deployment.job.sizes
+    settings, sizes = deployment.rank_config.settings, deployment.rank_config.sizes
     groups = [_dp_group(deployment) for _ in range(settings.layout.attn_dp_size)]
     layer_ranges = _split_prefill_ranges(deployment.decoder.layers, settings.split_prefill_layers)
     return Scheduler(groups, StepLimits(sizes.rows, settings.layout.pp_size, layer_ranges))
@@ -22,8 +22,8 @@ def _scheduler(deployment: Deployment) -> Scheduler:
 
 def _dp_group(deployment: Deployment) -> DPGroup:
     """The slots of state are numbered: those of running requests, then the snapshots, then any spare ones."""
-    settings, sizes = deployment.job.settings, deployment.job.sizes
-    snapshots = Snapshots(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
+    settings, sizes = deployment.rank_config.settings, deployment.rank_config.sizes
+    snapshots = SnapshotPool(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
     # A recurrent model can go on from a cached prefix only with a snapshot of its state there.
     can_reuse = sizes.snapshots > 0 or not deployment.decoder.recurrent
     pool = PagePool(sizes.pages, reuse_prefixes=can_reuse and not settings.disable_radix_cache, snapshots=snapshots)
@@ -31,7 +31,7 @@ def _dp_group(deployment: Deployment) -> DPGroup:
 
 
 def _draft_config(deployment: Deployment) -> DraftConfig | None:
-    settings, sizes, model = deployment.job.settings, deployment.job.sizes, deployment.draft_model
+    settings, sizes, model = deployment.rank_config.settings, deployment.rank_config.sizes, deployment.draft_model
     if not settings.speculative_algorithm:
         return None
     draft_tokens = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
