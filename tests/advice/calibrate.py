@@ -1,6 +1,7 @@
 """`make calibrate PUBLISHED=FOLDER`: fits the GPU constants to published runs, and tests them on models left out.
 
-FOLDER holds gpu_runs.csv, and configs/MODEL/config.json for each model in it. docs/advice.md describes the columns.
+FOLDER holds gpu_runs.csv, and configs/MODEL/config.json for each model in it.
+docs/internals/cost-model.md describes the columns.
 """
 
 import argparse
