@@ -8,7 +8,7 @@ from seamline.cli.main import main
 from tests.advice.models import LLAMA_8B
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3, NAMES, decoder_of, folder_with
 
-MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
@@ -25,10 +25,14 @@ def steps_of(report, batch="whole"):
     return [step for alike in report["batches"][batch] for stage in alike["stages"] for step in stage["steps"]]
 
 
-def test_the_manuals_worked_plan_is_what_the_command_prints(plan):
-    flags, shown = re.search(r"```console\n\$ seamline plan \S+ (.*?)\n(.*?)```", MANUAL.read_text(), re.S).groups()
+@pytest.mark.parametrize("page", ["layouts.md", "internals/planner.md"])
+def test_the_manuals_plans_are_what_the_command_prints(plan, page):
+    pattern = r"```console\n\$ seamline plan \S+ (.*?)\n(.*?)```"
+    flags, shown = re.search(pattern, (DOCS / page).read_text(), re.S).groups()
     scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    assert plan(FULL_SIZE_DEEPSEEK_V3 | {"quantization_config": scheme}, flags) == shown
+    printed = plan(FULL_SIZE_DEEPSEEK_V3 | {"quantization_config": scheme}, flags)
+    for excerpt in shown.split("...\n"):
+        assert excerpt in printed
 
 
 @pytest.mark.parametrize("name", NAMES)
