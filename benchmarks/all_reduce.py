@@ -39,15 +39,15 @@ def microseconds(call: Callable[[], object], calls: int) -> float:
 
 
 def time_rank(
-    rank: int, pinned: bool, meeting: tuple[SharedRegion, ProcessGroups], rounds: int, calls: int, results: SimpleQueue
+    rank: int, pinned: bool, shared: tuple[SharedRegion, ProcessGroups], rounds: int, calls: int, results: SimpleQueue
 ) -> None:
     torch.set_num_threads(1)
     machine = Machine.detect()
     if pinned:
         os.sched_setaffinity(0, [machine.cores[rank * len(machine.cores) // len(RANKS)]])
     waiting = Waiting.SPIN if machine.usable >= len(RANKS) else Waiting.YIELD
-    ours = SharedMemoryTransport(meeting[0], rank, StatusTable.create(1).rank_status(0), waiting)
-    gloo = meeting[1].groups(rank)[RANKS]
+    ours = SharedMemoryTransport(shared[0], rank, StatusTable.create(1).rank_status(0), waiting)
+    gloo = shared[1].groups(rank)[RANKS]
 
     samples: Samples = {}
     for size in SIZES * rounds:
@@ -70,9 +70,9 @@ def time_rank(
 
 def time_ranks(pinned: bool, rounds: int, calls: int) -> Samples:
     forks = multiprocessing.get_context("fork")
-    meeting, results = (SharedRegion(WIRING), ProcessGroups(WIRING)), forks.SimpleQueue()
+    shared, results = (SharedRegion(WIRING), ProcessGroups(WIRING)), forks.SimpleQueue()
     ranks = [
-        forks.Process(target=time_rank, args=(rank, pinned, meeting, rounds, calls, results), daemon=True)
+        forks.Process(target=time_rank, args=(rank, pinned, shared, rounds, calls, results), daemon=True)
         for rank in RANKS
     ]
     for process in ranks:

@@ -59,7 +59,7 @@ def read_runs(folder):
     def plan_cost_of(model, weights, tp_size, ep_size):
         stored_format = "bfloat16" if weights == "bf16" else weights
         spec = search_spec(folder / "configs" / model, {"dtype": "bfloat16"}, "h100", {}, stored_format)
-        shard_sizes = spec.question.shard_sizes
+        shard_sizes = spec.problem.shard_sizes
         return cost_plan(shard_sizes, shard_sizes.decoder.plan(Layout(tp_size=tp_size, ep_size=ep_size)))
 
     hardware_named = functools.cache(load_hardware)

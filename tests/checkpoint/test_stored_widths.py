@@ -22,7 +22,7 @@ def widths(folder, **flags):
     """The cache's type, and the bytes of weights by the engine's count and by the cost model's."""
     deployment = prepare(Settings.from_flags(folder, max_total_tokens=64, **flags))
     (memory,) = memory_per_rank(deployment.rank_config.settings, deployment.config, deployment.decoder)
-    costed = search_spec(folder, flags, "h100", {}).question.shard_sizes
+    costed = search_spec(folder, flags, "h100", {}).problem.shard_sizes
     assert costed.precision.cache == deployment.rank_config.settings.kv_cache_dtype
     assert costed.weight_bytes == memory.weight_bytes
     return costed.precision.cache, memory.weight_bytes
@@ -79,7 +79,7 @@ def test_before_the_weights_are_there_modelopts_own_file_tells_their_size(fp8, t
     write_modelopt_config(folder, quant_algo="NVFP4")
     with pytest.raises(CheckpointError, match="NVFP4"):
         widths(folder)
-    assert search_spec(folder, {}, "h100", {}).question.shard_sizes.weight_bytes < widths(fp8)[1]
+    assert search_spec(folder, {}, "h100", {}).problem.shard_sizes.weight_bytes < widths(fp8)[1]
 
 
 def test_a_checkpoint_in_which_modelopt_quantised_only_the_cache_is_a_plain_one(tiny, tmp_path):

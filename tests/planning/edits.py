@@ -18,9 +18,9 @@ def rewrite(which, change):
     """Put `change(instruction)`, a list, in place of the first that is `which`: a class, a collective or an index."""
 
     def edit(stage):
-        instructions = list(stage.plain_steps())
+        instructions = list(stage.plain_instructions())
         at = _find(instructions, which)
-        return replace(stage, steps=(*instructions[:at], *change(instructions[at]), *instructions[at + 1 :]))
+        return replace(stage, instructions=(*instructions[:at], *change(instructions[at]), *instructions[at + 1 :]))
 
     return edit
 
@@ -45,10 +45,10 @@ def swap(which):
     """Swap an instruction with the next."""
 
     def edit(stage):
-        instructions = list(stage.plain_steps())
+        instructions = list(stage.plain_instructions())
         at = _find(instructions, which)
         instructions[at : at + 2] = reversed(instructions[at : at + 2])
-        return replace(stage, steps=tuple(instructions))
+        return replace(stage, instructions=tuple(instructions))
 
     return edit
 

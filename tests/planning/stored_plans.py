@@ -31,7 +31,7 @@ def listing(family):
     lines = [" ".join([family, *plan_flags(layout, numerics)])]
     for batch in layout.batches:
         lines += ["", f"{batch.value} batch"]
-        for part, stage, instruction in plan.steps_by_part(batch):
+        for part, stage, instruction in plan.instructions_by_part(batch):
             for exchange in stage.exchanges(instruction):
                 parts = (part, part + 1) if exchange.collective is Collective.SEND else (part,)
                 groups = " ".join(

@@ -32,7 +32,7 @@ def every_mix(plan):
 def every_instruction(plan):
     for batch, stages in plan.stages.items():
         for stage in stages:
-            for at, instruction in enumerate(stage.plain_steps()):
+            for at, instruction in enumerate(stage.plain_instructions()):
                 yield batch, stage.declaration.name, at, instruction
 
 
@@ -81,7 +81,7 @@ def test_no_rank_waits_for_ever_in_any_mix_with_or_without_overlap(flags, lanes)
 
     def run(rank, batch):
         in_flight = {}
-        for _, stage, instruction in plan.steps_by_part(batch):
+        for _, stage, instruction in plan.instructions_by_part(batch):
             for exchange, lane in product(stage.exchanges(instruction), range(lanes)):
                 if exchange.collective is not Collective.SEND:
                     yield from wait(in_flight.get(lane))

@@ -49,8 +49,10 @@ def gather(value, group, result):
 
 def fuse(first, stop):
     def edit(stage):
-        instructions = tuple(stage.plain_steps())
-        return replace(stage, steps=(*instructions[:first], Fusion(instructions[first:stop]), *instructions[stop:]))
+        instructions = tuple(stage.plain_instructions())
+        return replace(
+            stage, instructions=(*instructions[:first], Fusion(instructions[first:stop]), *instructions[stop:])
+        )
 
     return edit
 
@@ -230,7 +232,9 @@ def test_rows_that_are_permuted_the_wrong_way_are_caught():
 
 
 def test_rows_that_stay_in_token_order_are_caught():
-    plan = edited(plan_of(**CP), "1.hybrid", lambda stage: replace(stage, steps=stage.steps[:-1]), CP_PREFILL)
+    plan = edited(
+        plan_of(**CP), "1.hybrid", lambda stage: replace(stage, instructions=stage.instructions[:-1]), CP_PREFILL
+    )
     assert failure(plan) == (
         "1.fork, rank 0 (cp-prefill), at Add: the rows of mixer are out of order: home order is needed."
     )
@@ -253,7 +257,7 @@ def test_a_branch_that_would_join_after_the_exit_is_caught():
 
 def test_weights_that_are_fetched_before_a_cut_are_caught():
     fetch = next(
-        instruction for instruction in plan_of(**DWDP).stages[WHOLE][0].steps if isinstance(instruction, Fetch)
+        instruction for instruction in plan_of(**DWDP).stages[WHOLE][0].instructions if isinstance(instruction, Fetch)
     )
     plan = edited(plan_of(**DWDP, pp_size=3), "1.hybrid", before(Handover, replace(fetch, ahead=1, branch=1)))
     assert failure(plan) == "1.hybrid, rank 0 (whole), at Handover: the cut loses the weights of experts of 1.fork."

@@ -41,37 +41,37 @@ def collectives(instructions):
 def test_any_placement_reaches_any_complete_one_in_at_most_two_collectives(ranks):
     for leaves, span in product(placements(ranks), divisors(ranks)):
         stage = boundary(Layout(tp_size=ranks, attn_dp_size=ranks // span), [leaves], span)
-        assert len(collectives(stage.plain_steps())) <= 2
+        assert len(collectives(stage.plain_instructions())) <= 2
 
 
 @pytest.mark.parametrize("ranks", [8, 12, 18])
 def test_any_two_outputs_settle_in_one_sum_unless_their_ranks_straddle(ranks):
     for one, other, span in product(placements(ranks), placements(ranks), divisors(ranks)):
         stage = boundary(Layout(tp_size=ranks, attn_dp_size=ranks // span), [one, other], ranks // span)
-        sums = [kind for kind in collectives(stage.plain_steps()) if kind is not Collective.ALL_GATHER]
+        sums = [kind for kind in collectives(stage.plain_instructions()) if kind is not Collective.ALL_GATHER]
         fewer, more = sorted((one.addends, other.addends))
         assert len(sums) == (2 if more % fewer else int(more > 1))
 
 
 def test_routed_and_shared_experts_cost_one_fused_all_reduce():
-    fusion = stage_of(plan_of(tp_size=4), "1.hybrid").steps[0]
-    assert [type(instruction) for instruction in fusion.steps] == [Finalize, Communicate, Update, Read]
-    assert (fusion.steps[0].plus, fusion.steps[1].collective) == ("shared", Collective.ALL_REDUCE)
+    fusion = stage_of(plan_of(tp_size=4), "1.hybrid").instructions[0]
+    assert [type(instruction) for instruction in fusion.instructions] == [Finalize, Communicate, Update, Read]
+    assert (fusion.instructions[0].plus, fusion.instructions[1].collective) == ("shared", Collective.ALL_REDUCE)
 
 
 def test_an_ffn_exit_under_attention_dp_is_a_reduce_scatter():
-    instructions = stage_of(plan_of(tp_size=4, attn_dp_size=4), "1.hybrid").plain_steps()
+    instructions = stage_of(plan_of(tp_size=4, attn_dp_size=4), "1.hybrid").plain_instructions()
     assert collectives(instructions) == [Collective.REDUCE_SCATTER]
 
 
 def test_disabling_fusion_leaves_the_same_plain_instructions():
     fused, plain = (plan_of(tp_size=4, disable_fusion=off).stages[Batch.WHOLE] for off in (False, True))
-    assert any(isinstance(instruction, Fusion) for stage in fused for instruction in stage.steps)
-    assert [stage.steps for stage in plain] == [tuple(stage.plain_steps()) for stage in fused]
+    assert any(isinstance(instruction, Fusion) for stage in fused for instruction in stage.instructions)
+    assert [stage.instructions for stage in plain] == [tuple(stage.plain_instructions()) for stage in fused]
 
 
 def test_weights_are_fetched_as_soon_as_the_last_ones_were_used():
-    instructions = plan_of(tp_size=2, dwdp_size=2).steps_by_part(Batch.WHOLE)
+    instructions = plan_of(tp_size=2, dwdp_size=2).instructions_by_part(Batch.WHOLE)
     fetches = [
         (stage.declaration.name, instruction.ahead)
         for _, stage, instruction in instructions

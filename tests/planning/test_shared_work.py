@@ -152,7 +152,7 @@ def test_a_fault_inside_a_branch_fails_the_proof(name):
 
 def test_weights_that_are_neither_held_nor_fetched_fail_the_proof():
     plan = plan_of(tp_size=2, dwdp_size=2)
-    plan = edited(plan, "embed", lambda stage: replace(stage, steps=stage.steps[1:]))
+    plan = edited(plan, "embed", lambda stage: replace(stage, instructions=stage.instructions[1:]))
     assert failure(edited(plan, "0.moe", rework(0, with_fields(fetch=None)))).endswith("a row is missing experts 4-7.")
 
 

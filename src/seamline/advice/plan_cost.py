@@ -71,7 +71,10 @@ def _distinct_stages(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[
     for index, stage in enumerate(stages):
         # The latest is the likeliest to match, and a comparison is cheaper than a hash.
         for stage_cost in reversed(distinct):
-            if stage_cost.kind is shard_sizes.kinds[index] and stages[stage_cost.stages[0]].steps == stage.steps:
+            if (
+                stage_cost.kind is shard_sizes.kinds[index]
+                and stages[stage_cost.stages[0]].instructions == stage.instructions
+            ):
                 break
         else:
             stage_cost = _cost_stage(shard_sizes, plan, batch, index)
@@ -99,7 +102,7 @@ def _cost_stage(shard_sizes: ShardSizes, plan: Plan, batch: Batch, index: int) -
     row_exchanges = []
     fetches = []
     selected = False
-    for instruction in stage.plain_steps():
+    for instruction in stage.plain_instructions():
         if isinstance(instruction, Select):
             selected = True
         for exchange in stage.exchanges(instruction):

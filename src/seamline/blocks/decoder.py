@@ -66,7 +66,7 @@ class Draft:
     decoder: Decoder
     taps: tuple[int, ...] = ()  # the target's hidden states that it takes
     own_tap: int = 0  # its own hidden state, which stands in for those after its first guess
-    given: int = 0  # the width of its input embeddings
+    input_embed_width: int = 0
 
 
 class Decoder:

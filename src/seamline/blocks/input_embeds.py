@@ -77,7 +77,7 @@ class NextNEntry(Update):
 class EagleEntry(Update):
     """A row of input embeddings is [the target's hidden states | the draft's own], of which one is zero.
 
-    The draft's own begins the stream. The normed embedding and the target's are set aside, in that order.
+    The draft's own begins the residual. The normed embedding and the target's are set aside, in that order.
     """
 
     hidden: int

@@ -24,7 +24,7 @@ class Lightning(Recurrent):
     rope: Rope
     norm: NormAt
     norm_groups: int  # of heads, in the output's norm
-    limits: float  # multiplies each head's ALiBi slope
+    slope_scale: float  # multiplies each head's ALiBi slope
 
     def __post_init__(self) -> None:
         if self.heads.count % self.norm_groups:
@@ -50,7 +50,7 @@ class Lightning(Recurrent):
         rotate = self.rope.load(loader, ordered=True)
 
         zeros = loader.constant([0.0] * num_heads)
-        decay_rates = loader.constant([-self.limits * _alibi_slope(head, total_heads) for head in heads])
+        decay_rates = loader.constant([-self.slope_scale * _alibi_slope(head, total_heads) for head in heads])
         scan_heads = MambaHeads(group=range(num_heads), a=decay_rates, d=zeros, dt_bias=zeros, dt_limits=(1.0, 1.0))
 
         output_norm = self.norm(at / "g_norm").load_heads(total_heads, heads, head_dim, loader, self.norm_groups)

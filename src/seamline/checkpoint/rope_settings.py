@@ -18,6 +18,7 @@ ORIGINAL_POSITIONS = "original_max_position_embeddings"
 
 _OVERRIDE_SECTION = "overridden rope"
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor", "rotary_dim", "mrope_section", "mrope_interleaved")
+TOP_LEVEL_KEYS = (*STORED_SECTIONS, *_BASE_KEYS, ORIGINAL_POSITIONS)
 _SLIDING = "sliding_attention"
 _UNWINDOWED = ("full_attention", "indexed_attention")
 

@@ -48,7 +48,7 @@ class Advice:
 
 
 def advice_on(spec: SearchSpec, ranked: Sequence[Estimate], trade_off: Mapping[int, Estimate]) -> Advice:
-    problem, best = spec.question, ranked[0]
+    problem, best = spec.problem, ranked[0]
     notes = [*problem.shard_sizes.decoder.idle_flags(best.layout, problem.numerics), *spec.notes]
     hosts = _num_hosts(spec, best)
     if spec.runnable and hosts > 1:
@@ -76,7 +76,7 @@ def _layout_advice(spec: SearchSpec, estimate: Estimate, concurrency: int) -> La
     command += flags_of(_settings_as_costed(spec, estimate))
     time_shares = {bottleneck.value: share for bottleneck, share in estimate.time_shares}
     return LayoutAdvice(
-        flags=explicit_tp + plan_flags(layout, spec.question.numerics),
+        flags=explicit_tp + plan_flags(layout, spec.problem.numerics),
         launch=shlex.join(command) if spec.runnable else None,
         ranks=layout.ranks,
         concurrency=concurrency,
@@ -102,7 +102,7 @@ def _settings_as_costed(spec: SearchSpec, estimate: Estimate) -> Settings:
     )
     outgrows_default_cache = capacity.group_running > CACHE_SHARE * capacity.max_group_running
     if outgrows_default_cache and not given.max_total_tokens:
-        settings = replace(settings, max_total_tokens=capacity.group_running * spec.question.workload.cached_tokens)
+        settings = replace(settings, max_total_tokens=capacity.group_running * spec.problem.workload.cached_tokens)
     hosts = _num_hosts(spec, estimate)
     if hosts > 1:
         settings = replace(settings, nnodes=hosts, dist_init_addr=given.dist_init_addr or PLACEHOLDER_ADDRESS)
@@ -110,7 +110,7 @@ def _settings_as_costed(spec: SearchSpec, estimate: Estimate) -> Settings:
 
 
 def _num_hosts(spec: SearchSpec, estimate: Estimate) -> int:
-    return ceil(estimate.layout.ranks / spec.question.hardware.devices_per_host)
+    return ceil(estimate.layout.ranks / spec.problem.hardware.devices_per_host)
 
 
 def as_text(advice: Advice) -> str:

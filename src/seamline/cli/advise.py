@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks is not None:
         Integer(1, MAX_ADVISED_RANKS).check("--ranks", args.ranks)
     spec = with_device_of_hardware(search_spec_from(args))
-    search = Search(spec.question)
+    search = Search(spec.problem)
     ranked = search.ranked([args.ranks] if args.ranks else spec.rank_counts)
     trade_off = search.trade_off([estimate.layout for estimate in ranked])
     advice = advice_on(spec, ranked, trade_off)

@@ -67,7 +67,8 @@ def _as_text(result: Comparison) -> str:
     if stage:
         verdict = f"The first stage to diverge is {stage}: by {differences[stage]:.2g}, beyond {result.tolerance:g}."
     else:
-        verdict = f"No stage diverges: the most is {max(differences.values()):.2g}, within {result.tolerance:g}."
+        largest = f"the largest difference is {max(differences.values()):.2g}"
+        verdict = f"No stage diverges: {largest}, within {result.tolerance:g}."
     return f"Logprobs differ from one rank's by at most {result.max_logprob_difference:.2g}.\n{verdict}"
 
 

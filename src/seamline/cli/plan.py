@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     layout = layout_from(args)
     spec = search_spec_from(args)
-    problem = spec.question
+    problem = spec.problem
     decoder = problem.shard_sizes.decoder
     plan = decoder.plan(layout, problem.numerics)
     check(plan)

@@ -14,7 +14,7 @@ from seamline.loading.counting import Ring
 from seamline.planning import plan as instructions
 from seamline.planning.declarations import Branch, Collective, Exchange
 from seamline.planning.placement import Placement
-from seamline.planning.plan import PlainStep, Plan, StagePlan
+from seamline.planning.plan import PlainInstruction, Plan, StagePlan
 
 
 @dataclass(frozen=True)
@@ -127,23 +127,23 @@ class _StageDescriber:
 
     def describe(self, stage: StagePlan) -> StageReport:
         lines = []
-        for instruction in stage.steps:
+        for instruction in stage.instructions:
             if isinstance(instruction, instructions.Fusion):
-                for fused in instruction.steps:
+                for fused in instruction.instructions:
                     lines += [replace(line, fused=True) for line in self._describe_instruction(stage, fused)]
             else:
                 lines += self._describe_instruction(stage, instruction)
         name = stage.declaration.name.replace(f".{stage.declaration.layer}.", ".*.", 1)
         return StageReport(name, tuple(lines))
 
-    def _describe_instruction(self, stage: StagePlan, instruction: PlainStep) -> list[Line]:
+    def _describe_instruction(self, stage: StagePlan, instruction: PlainInstruction) -> list[Line]:
         lines = _lines(stage, instruction, self._ranks)
         lines[-1] = replace(lines[-1], leaves=self._placement_after(stage, instruction))
         if isinstance(instruction, instructions.Handover):
             self._ranks = range(self._ranks.stop, self._ranks.stop + len(self._ranks))
         return lines
 
-    def _placement_after(self, stage: StagePlan, instruction: PlainStep) -> Placement | None:
+    def _placement_after(self, stage: StagePlan, instruction: PlainInstruction) -> Placement | None:
         match instruction:
             case instructions.Compute():
                 leaves = stage.declaration.branches[instruction.branch].leaves
@@ -160,7 +160,7 @@ class _StageDescriber:
         return None
 
 
-def _lines(stage: StagePlan, instruction: PlainStep, ranks: range) -> list[Line]:
+def _lines(stage: StagePlan, instruction: PlainInstruction, ranks: range) -> list[Line]:
     exchanges = stage.exchanges(instruction)
     match instruction:
         case instructions.Communicate():

@@ -82,7 +82,7 @@ def _planned_calls(plan: Plan, batch: Batch, rank: int) -> _PlannedCalls:
     own_part, rank_in_part = divmod(rank, part_size)
     planned = _PlannedCalls(body=[], head=[])
     calls = planned.body
-    for part, stage, instruction in plan.steps_by_part(batch):
+    for part, stage, instruction in plan.instructions_by_part(batch):
         if isinstance(instruction, Select):
             calls = planned.head
         for exchange in stage.exchanges(instruction):

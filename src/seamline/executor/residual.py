@@ -70,7 +70,7 @@ class ResidualStream:
             tracer.stage = stage.declaration.name
             self.stage_starts.append(len(tracer.ops))
             self._values.drop_all_but(RESIDUAL, FETCHED)
-            for instruction in stage.steps:
+            for instruction in stage.instructions:
                 self._visit(instruction)
 
         logits = None
@@ -249,7 +249,7 @@ class ResidualStream:
 
     def _fuse(self, fusion: Fusion) -> None:
         """One kernel for update and read, which takes the reduce and the finalize along if the transport can."""
-        *settling, update, _ = fusion.steps
+        *settling, update, _ = fusion.instructions
         add = self._loaded[self._index - 1].update
         norm = self._loaded[self._index].read
         if not (isinstance(norm, NormRead) and isinstance(add, ScaledAdd) and isinstance(update, Update)):

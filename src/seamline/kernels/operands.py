@@ -36,7 +36,7 @@ class Rows:
 
     def as_integers(self) -> Rows:
         """The same float32 memory, read as int32."""
-        import torch  # Only ranks make Rows, and the front process is spared the import.
+        import torch  # Only ranks make Rows, and the engine process is spared the import.
 
         return replace(self, data=self.data.view(torch.int32))
 

@@ -55,7 +55,7 @@ class Layout:
         False, "Keep attention's input at home; MLA then gathers its narrow latent, not the hidden state."
     )
     enable_two_batch_overlap: bool = flag(False, "Run a batch as two halves: one computes while the other exchanges.")
-    disable_fusion: bool = flag(False, "Run the plain steps in place of each fusion.")
+    disable_fusion: bool = flag(False, "Run separate collectives and kernels in place of each fused one.")
 
     def __post_init__(self) -> None:
         check_flags(self, LayoutError)

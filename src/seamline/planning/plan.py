@@ -125,7 +125,7 @@ class Compute:
     result: str
 
 
-PlainStep = (
+PlainInstruction = (
     Keep | Communicate | Finalize | Add | Update | Handover | Select | Read | RunPrologue | Reorder | Fetch | Compute
 )
 
@@ -134,10 +134,10 @@ PlainStep = (
 class Fusion:
     """Instructions that one kernel may replace, with the same placements before and after. If it declines, they run."""
 
-    steps: tuple[PlainStep, ...]
+    instructions: tuple[PlainInstruction, ...]
 
 
-Instruction = PlainStep | Fusion
+Instruction = PlainInstruction | Fusion
 
 
 @dataclass(frozen=True)
@@ -145,17 +145,17 @@ class StagePlan:
     """The boundary before a stage, then its branches. At the end only the residual and owed outputs stay alive."""
 
     declaration: Declaration
-    steps: tuple[Instruction, ...]
+    instructions: tuple[Instruction, ...]
 
-    def plain_steps(self) -> Iterator[PlainStep]:
+    def plain_instructions(self) -> Iterator[PlainInstruction]:
         """Its instructions, with each fusion replaced by those that it stands for."""
-        for instruction in self.steps:
+        for instruction in self.instructions:
             if isinstance(instruction, Fusion):
-                yield from instruction.steps
+                yield from instruction.instructions
             else:
                 yield instruction
 
-    def exchanges(self, instruction: PlainStep) -> tuple[Exchange, ...]:
+    def exchanges(self, instruction: PlainInstruction) -> tuple[Exchange, ...]:
         """The collectives that one of its instructions starts."""
         match instruction:
             case Communicate() | Fetch():
@@ -169,7 +169,7 @@ class StagePlan:
     @property
     def num_cuts(self) -> int:
         """The pipeline cuts before the stage. There are several where a part has no layers."""
-        return len([instruction for instruction in self.steps if isinstance(instruction, Handover)])
+        return len([instruction for instruction in self.instructions if isinstance(instruction, Handover)])
 
 
 @dataclass(frozen=True)
@@ -204,11 +204,11 @@ class Plan:
                 grains_by_update[index + branch.joins_after] += branch.grains
         return max(grains_by_update.values())
 
-    def steps_by_part(self, batch: Batch) -> Iterator[tuple[int, StagePlan, PlainStep]]:
+    def instructions_by_part(self, batch: Batch) -> Iterator[tuple[int, StagePlan, PlainInstruction]]:
         """Each instruction with the pipeline part that runs it. A handover is listed under the part that sends."""
         part = 0
         for stage in self.stages[batch]:
-            for instruction in stage.plain_steps():
+            for instruction in stage.plain_instructions():
                 yield part, stage, instruction
                 if isinstance(instruction, Handover):
                     part += 1

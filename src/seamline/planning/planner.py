@@ -28,7 +28,7 @@ from seamline.planning.plan import (
     Handover,
     Instruction,
     Keep,
-    PlainStep,
+    PlainInstruction,
     Plan,
     Read,
     Reorder,
@@ -93,7 +93,7 @@ class _StageBuilder:
     """Collects the instructions of one stage and of the boundary before it."""
 
     def __init__(self, residual_span: int, rows_are_dealt: bool) -> None:
-        self.instructions: list[PlainStep] = []
+        self.instructions: list[PlainInstruction] = []
         self._residual_span = residual_span
         self._rows_are_dealt = rows_are_dealt  # over the CP ranks, so home order is not token order
         self._inputs: dict[tuple[str, int], _Value] = {}  # by prologue and span, so that branches share a move
@@ -233,7 +233,7 @@ def _next_fetch(stages: Sequence[Declaration], parts: list[int], index: int, fir
     return []
 
 
-def _with_fusion(instructions: list[PlainStep]) -> tuple[Instruction, ...]:
+def _with_fusion(instructions: list[PlainInstruction]) -> tuple[Instruction, ...]:
     """Wrap the longest run of the form [[finalize] all-reduce] update read."""
     update = next(at for at, instruction in enumerate(instructions) if isinstance(instruction, Update))
     if not isinstance(instructions[update + 1], Read):
@@ -246,5 +246,5 @@ def _with_fusion(instructions: list[PlainStep]) -> tuple[Instruction, ...]:
     return (*instructions[:start], Fusion(tuple(instructions[start:stop])), *instructions[stop:])
 
 
-def _is_all_reduce(instruction: PlainStep) -> bool:
+def _is_all_reduce(instruction: PlainInstruction) -> bool:
     return isinstance(instruction, Communicate) and instruction.collective is Collective.ALL_REDUCE

@@ -1,1 +1,1 @@
-"""From an image to the features that stand in a prompt for it. It runs in the front process, and knows no layout."""
+"""From an image to the features that stand in a prompt for it. It runs in the engine process, and knows no layout."""

@@ -102,7 +102,7 @@ class Sources:
     def _check_size(self, width: int, height: int) -> None:
         if width * height > self._max_pixels:
             raise InputError(
-                f"It is {width} by {height} pixels, and the most is {self._max_pixels} in all. "
+                f"It is {width} by {height} pixels, and the limit is {self._max_pixels} in all. "
                 "Scale it down, or raise --max-image-pixels."
             )
 

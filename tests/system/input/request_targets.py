@@ -128,10 +128,10 @@ def channel(rng, folder):
         msgspec.msgpack.decode(near.receive(max_bytes=1 << 20), type=kind)
 
 
-def meeting(rng, folder):
+def rendezvous(rng, folder):
     capacity = HostCapacity({"version": "1"}, CacheConfig(64, 4, 16, 2), ["float32-fma"])
     with _damaged_on_its_way(capacity, rng, refusals=EngineError) as near:
         _receive(HostLink(1, near), HostCapacity)
 
 
-TARGETS = (request, image, tool_calls, reasoning, channel, meeting)
+TARGETS = (request, image, tool_calls, reasoning, channel, rendezvous)

@@ -193,7 +193,7 @@ def test_the_moes_gather_travels_as_narrow_as_asked_and_no_other(dtype, row_byte
     assert [each.row_bytes for each in inside.at("layers.0.mlp")] == [4 * HIDDEN]
 
 
-def test_without_fusion_the_plan_has_plain_steps_only(model):
+def test_without_fusion_the_plan_has_plain_instructions_only(model):
     def fused(flag):
         layers = json_of(f"plan {model} --tp-size 2 {flag}")["batches"]["whole"]
         return any(step["fused"] for alike in layers for stage in alike["stages"] for step in stage["steps"])

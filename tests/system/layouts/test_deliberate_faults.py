@@ -1,4 +1,4 @@
-"""Faults planted in a real block, its declaration or the stream. Each test names what catches its fault."""
+"""Faults planted in a real block, its declaration or the executor. Each test names what catches its fault."""
 
 from dataclasses import replace
 
@@ -50,7 +50,7 @@ def misdeclare(monkeypatch):
 
 @pytest.fixture
 def misrecord(monkeypatch):
-    """Have the stream record instructions of one kind some other number of times, on any layout but one rank."""
+    """Have the executor record instructions of one kind some other number of times, on any layout but one rank."""
 
     def misrecord(kind, times):
         record = ResidualStream._record

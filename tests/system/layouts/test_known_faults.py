@@ -64,7 +64,7 @@ def test_the_layout_does_not_have_the_fault(fault, tiny):
 def test_routed_and_shared_experts_are_reduced_by_one_collective(tiny):
     with seamline.Engine(tiny("deepseek_v3"), tp_size=2, attn_dp_size=2, ep_size=2, transport="local") as engine:
         head = engine.deployment.plan.stages[Batch.WHOLE][-1]
-    collectives = [exchange.collective for step in head.plain_steps() for exchange in head.exchanges(step)]
+    collectives = [exchange.collective for step in head.plain_instructions() for exchange in head.exchanges(step)]
     assert collectives == [Collective.REDUCE_SCATTER, Collective.ALL_GATHER, Collective.ALL_TO_ALL]
 
 

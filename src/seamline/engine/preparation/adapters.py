@@ -1,4 +1,4 @@
-"""The adapters of `--lora-paths`: the front process finds and checks them, and each rank opens them again."""
+"""The adapters of `--lora-paths`: the engine process finds and checks them, and each rank opens them again."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,7 @@ def open_adapters(settings: Settings, config: Config, decoder: Decoder, stamps: 
 
 
 def reopen_adapters(folders: Sequence[str], decoder: Decoder) -> list[Adapter]:
-    """For a rank, which takes the folders that the front process found, and never asks the hub itself."""
+    """For a rank, which takes the folders that the engine process found, and never asks the hub itself."""
     if not folders:
         return []
     shapes = _adaptable_tensors(decoder)

@@ -27,7 +27,7 @@ from seamline.planning.shards import divisors
 class SearchSpec:
     settings: Settings  # with the default layout
     config: Config
-    question: SearchProblem
+    problem: SearchProblem
     rank_counts: list[int]  # what to try if the user names none
     notes: list[str]
     runnable: bool  # whether the engine can run what is costed
@@ -79,7 +79,7 @@ def search_spec(
 
 def with_device_of_hardware(spec: SearchSpec) -> SearchSpec:
     """The same, with the `--device` of its hardware. Refuses flags that cannot run there."""
-    settings, hardware = spec.settings, spec.question.hardware
+    settings, hardware = spec.settings, spec.problem.hardware
     if settings.device not in ("auto", hardware.device):
         raise InputError(
             f"--device {settings.device} is not the device of {hardware.name}, which is {hardware.device}. "

@@ -26,7 +26,7 @@ def auto_settings(model: str | os.PathLike[str], **flags: Any) -> Settings:
     """As `Settings.from_flags`, with the layout that `seamline advise --hardware local` puts first."""
     spec = search_spec(model, flags, "local", {})
     settings = spec.settings
-    ranked = Search(spec.question).ranked(spec.rank_counts)
+    ranked = Search(spec.problem).ranked(spec.rank_counts)
     best = ranked[0]
     if settings.speculative_algorithm or settings.lora_paths:
         best = _best_with_draft_and_adapters(spec, ranked)
@@ -41,7 +41,7 @@ def _best_with_draft_and_adapters(spec: SearchSpec, ranked: Sequence[Estimate]) 
 
     If none fits then, it is the one that needs least. The engine's own check asks for less cache, and decides.
     """
-    problem = spec.question
+    problem = spec.problem
     count_added_bytes = _added_bytes_counter(spec)
     best = None
     by_needed_bytes = {}
@@ -64,8 +64,8 @@ def _best_with_draft_and_adapters(spec: SearchSpec, ranked: Sequence[Estimate]) 
 
 def _added_bytes_counter(spec: SearchSpec) -> Callable[[Estimate], int]:
     """Counts what the draft and the adapters add over all ranks, with the requests that an estimate has running."""
-    config, decoder = spec.config, spec.question.shard_sizes.decoder
-    tokens = spec.question.workload.cached_tokens
+    config, decoder = spec.config, spec.problem.shard_sizes.decoder
+    tokens = spec.problem.workload.cached_tokens
     resolved = with_dtypes(spec.settings, config)
     draft_folder = find_draft(resolved)
     adapters = open_adapters(resolved, config, decoder)

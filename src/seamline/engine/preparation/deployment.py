@@ -45,7 +45,7 @@ class RankConfig:
 
 @dataclass(frozen=True)
 class Deployment:
-    """What the front process knows of the model that it is about to run."""
+    """What the engine process knows of the model that it is about to run."""
 
     folder: Path
     tokenizer_folder: Path  # the model's folder, unless --tokenizer-path names another

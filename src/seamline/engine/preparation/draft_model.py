@@ -70,7 +70,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
         scans=draft.decoder.scans,
         taps=draft.taps,
         own_tap=draft.own_tap,
-        input_embed_bytes=FLOAT32_BYTES * draft.given,
+        input_embed_bytes=FLOAT32_BYTES * draft.input_embed_width,
         target_ids=target_ids,
     )
 

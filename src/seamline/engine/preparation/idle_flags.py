@@ -9,9 +9,13 @@ from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config, flattened
 from seamline.checkpoint.contents import CONFIG
 from seamline.checkpoint.files import read_json
+from seamline.checkpoint.rope_settings import TOP_LEVEL_KEYS
 from seamline.checkpoint.section import OVERRIDES
 from seamline.engine.settings import Settings
 from seamline.flags import flag_name
+
+# These count although building the decoder does not ask the config for them.
+_KEYS_READ_ELSEWHERE = ("eos_token_id", "image_token_id", "text_config", "vision_config", *TOP_LEVEL_KEYS)
 
 
 def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
@@ -22,7 +26,7 @@ def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str
             notes.append(f"{flag_name(name)} has no effect: {reason}.")
     if settings.locations.revision and Path(settings.model_path).expanduser().exists():
         notes.append("--revision has no effect: the model is a folder on this machine.")
-    notes += _mistyped_overrides(settings, config)
+    notes += _unknown_overrides(settings, config)
     return notes
 
 
@@ -40,12 +44,14 @@ def _reasons_for_no_effect(settings: Settings, decoder: Decoder) -> dict[str, st
     return reasons
 
 
-def _mistyped_overrides(settings: Settings, config: Config) -> Iterator[str]:
-    """Only a key that is nearly a known one counts, since some are read later. One of those is eos_token_id."""
+def _unknown_overrides(settings: Settings, config: Config) -> Iterator[str]:
+    """Keys that config.json lacks and the family does not read, such as a misspelling or another family's key."""
     stored_keys = flattened(read_json(config.folder / CONFIG)) if config.folder else {}
-    known_keys = {*stored_keys, *config.asked_keys, "eos_token_id"}
-    for key in json.loads(settings.json_model_override_args):
+    known_keys = {*stored_keys, *config.asked_keys, *_KEYS_READ_ELSEWHERE}
+    for key in flattened(json.loads(settings.json_model_override_args)):
         if key in known_keys:
             continue
-        for similar in difflib.get_close_matches(key, known_keys, 1, cutoff=0.9):
-            yield f"{key} in {OVERRIDES} has no effect: the model has no such key. Did you mean {similar}?"
+        note = f"{key} in {OVERRIDES} has no effect: the model has no such key."
+        for similar in difflib.get_close_matches(key, known_keys, 1, cutoff=0.8):
+            note += f" Did you mean {similar}?"
+        yield note

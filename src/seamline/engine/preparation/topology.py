@@ -18,7 +18,7 @@ def topology_of(plans: Sequence[Plan], group_rows: int, weight_bytes: int) -> To
     message_bytes = MIN_MESSAGE_BYTES
     exchanging: set[tuple[tuple[int, ...], Group]] = set()  # the pipeline parts, and the group within each
     for plan, batch in product(plans, layout.batches):
-        for part, stage, instruction in plan.steps_by_part(batch):
+        for part, stage, instruction in plan.instructions_by_part(batch):
             for exchange in stage.exchanges(instruction):
                 if isinstance(instruction, Fetch):  # it sends at most all of a rank's weights
                     size = 2 * weight_bytes

@@ -33,7 +33,7 @@ def limit_logprobs(requests: Sequence[Request], max_entries: int) -> None:
             entries += request.max_new_tokens * _entries_per_token(request)
     if entries > max_entries:
         raise InputError(
-            f"The reply could hold {entries} logprobs, and the most is {max_entries}. "
+            f"The reply could hold {entries} logprobs, and the limit is {max_entries}. "
             "Ask for fewer completions, tokens or top logprobs."
         )
 
@@ -46,7 +46,7 @@ def limit_hidden_states(requests: Sequence[Request], hidden_width: int, max_numb
             numbers += tokens * len(request.hidden_states.taps) * hidden_width
     if numbers > max_numbers:
         raise InputError(
-            f"The reply could hold {numbers} numbers of hidden states, and the most is {max_numbers}. "
+            f"The reply could hold {numbers} numbers of hidden states, and the limit is {max_numbers}. "
             "Ask for fewer completions, tokens or layers."
         )
 

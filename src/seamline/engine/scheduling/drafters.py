@@ -15,8 +15,8 @@ from seamline.executor.descriptor import Reply, Segment
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
-MODEL_STEPS = 3  # the default for the most tokens in a draft model's draft
-LOOKUP_STEPS = 7  # and in an n-gram draft
+MODEL_DRAFT_TOKENS = 3  # the default for the most tokens in a draft model's draft
+LOOKUP_DRAFT_TOKENS = 7  # and in an n-gram draft
 NGRAM_SIZES = (6, 4, 3, 2)  # the lengths of the suffixes that are looked up, in turn
 NUM_CODE_POINTS = 0x110000
 

@@ -4,7 +4,7 @@ from seamline.cache.page_pool import PagePool
 from seamline.cache.snapshots import SnapshotPool
 from seamline.engine.preparation.deployment import Deployment
 from seamline.engine.scheduling.dp_group import DPGroup
-from seamline.engine.scheduling.drafters import LOOKUP_STEPS, MODEL_STEPS, DraftConfig
+from seamline.engine.scheduling.drafters import LOOKUP_DRAFT_TOKENS, MODEL_DRAFT_TOKENS, DraftConfig
 from seamline.engine.scheduling.scheduler import Scheduler, StepLimits
 
 
@@ -34,7 +34,7 @@ def _draft_config(deployment: Deployment) -> DraftConfig | None:
     settings, sizes, model = deployment.rank_config.settings, deployment.rank_config.sizes, deployment.draft_model
     if not settings.speculative_algorithm:
         return None
-    draft_tokens = settings.speculative_num_steps or (MODEL_STEPS if model else LOOKUP_STEPS)
+    draft_tokens = settings.speculative_num_steps or (MODEL_DRAFT_TOKENS if model else LOOKUP_DRAFT_TOKENS)
     first_spare_slot = sizes.running + sizes.snapshots
     return DraftConfig(draft_tokens, sizes.rows, model, deployment.decoder.scans, first_spare_slot)
 

@@ -21,7 +21,7 @@ from seamline.planning.plan import (
     Handover,
     Instruction,
     Keep,
-    PlainStep,
+    PlainInstruction,
     Plan,
     Read,
     Reorder,
@@ -124,12 +124,12 @@ class Simulation:
         self._exit()
         yield None
 
-    def _unfused(self, stage: StagePlan) -> Iterator[PlainStep]:
-        for instruction in stage.steps:
+    def _unfused(self, stage: StagePlan) -> Iterator[PlainInstruction]:
+        for instruction in stage.instructions:
             if isinstance(instruction, Fusion):
                 self.instruction = instruction
                 self._expect_kernel(instruction)
-                yield from instruction.steps
+                yield from instruction.instructions
             else:
                 yield instruction
 
@@ -155,7 +155,7 @@ class Simulation:
                 terms[term] = holdings.exchanged(self.ranks, collective, communicate.group, *senders)
         self._put(communicate.result, Value(terms, value.wire, value.owed))
 
-    def _run_locally(self, instruction: PlainStep) -> None:
+    def _run_locally(self, instruction: PlainInstruction) -> None:
         match instruction:
             case Compute():
                 self._compute(instruction)
@@ -334,7 +334,7 @@ class Simulation:
 
     def _expect_kernel(self, fusion: Fusion) -> None:
         """The kernels are add + norm, reduce + add + norm, and finalize + reduce + add + norm, all of one value."""
-        match fusion.steps:
+        match fusion.instructions:
             case [Update(), Read()]:
                 has_kernel = True
             case [*before, Communicate(Collective.ALL_REDUCE) as all_reduce, Update(name), Read()]:
@@ -343,7 +343,7 @@ class Simulation:
             case _:
                 has_kernel = False
         if not has_kernel:
-            raise Flaw(f"no kernel replaces {', '.join(type(each).__name__ for each in fusion.steps)}")
+            raise Flaw(f"no kernel replaces {', '.join(type(each).__name__ for each in fusion.instructions)}")
         if not (self.stage.plain_read and self.stages[self.index - 1].declaration.plain_update):
             raise Flaw("a kernel replaces only a plain add and a plain norm")
 
