@@ -45,9 +45,7 @@ class Locations:
     """Where this host finds the files. Hosts may differ in these, since they compare the files that they found."""
 
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub. Default: main.", kind=str)
-    download_dir: str | None = flag(
-        None, "Where models, drafts and adapters from the hub are kept. Default: the hub's cache.", kind=str
-    )
+    download_dir: str | None = flag(None, "Where downloads from the hub are kept. Default: the hub's cache.", kind=str)
     tokenizer_path: str | None = flag(
         None, "The tokenizer and its chat template, as a hub id or a folder. Default: the model's.", kind=str
     )

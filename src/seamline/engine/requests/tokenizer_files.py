@@ -1,7 +1,7 @@
 """Builds the tokenizer that a checkpoint's files describe: the one that transformers' AutoTokenizer would build.
 
-Importing AutoTokenizer takes seconds, and brings PyTorch into the engine process. So the common case, a `tokenizer.json`
-with a well-known class and no setting that changes it, is built here in a tenth of a second. Anything else goes to
+Importing AutoTokenizer takes seconds, and brings PyTorch into the engine process. So the common case is built here, in
+a tenth of a second: a `tokenizer.json` with a well-known class and no setting that changes it. Anything else goes to
 transformers. The tests hold the two to each other for every family. No code from a checkpoint ever runs.
 """
 
