@@ -89,7 +89,7 @@ Matrix KernelReader::lora_factor(const Object& object, int64_t slots, bool gated
 
 LoraTable KernelReader::loras(const Object& matrix_object, const Matrix& matrix, int64_t slots, const Object& x) {
   LoraTable table;
-  for (const Object& adapter : matrix_object.attr("terms").items()) {
+  for (const Object& adapter : matrix_object.attr("loras").items()) {
     if (adapter.is_none()) {
       table.adapters.emplace_back();
       continue;

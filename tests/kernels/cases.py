@@ -306,7 +306,7 @@ def adapted(rig, matrix):
         lora_b = rig.matrix(rig.weights(stack, outputs, rank), format, activation=matrix.activation)
         return LoraWeights(rig.matrix(rig.weights(a_stack, rank, inputs), format), lora_b)
 
-    return replace(matrix, terms=(lora(5, "bfloat16", stack), None, lora(35, "float32", 1)))
+    return replace(matrix, loras=(lora(5, "bfloat16", stack), None, lora(35, "float32", 1)))
 
 
 def with_adapters(rig, x):

@@ -81,7 +81,7 @@ class Matrix:
     scale: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None  # float32 [outputs]
     activation: Activation | None = None
-    terms: tuple[LoraWeights | None, ...] = ()  # one for each adapter, or none at all
+    loras: tuple[LoraWeights | None, ...] = ()  # one for each adapter, or none at all
 
     @property
     def width(self) -> int:

@@ -50,7 +50,7 @@ class LoraLoader(Loader):
         per_adapter = tuple(self._load_lora(adapter, linear) for adapter in self._adapters)
         if not any(per_adapter):
             return matrix
-        return replace(matrix, terms=per_adapter)
+        return replace(matrix, loras=per_adapter)
 
     def _load_lora(self, adapter: Adapter, linear: Linear) -> LoraWeights | None:
         """None if the adapter leaves this projection alone.

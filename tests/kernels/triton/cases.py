@@ -82,7 +82,7 @@ def experts_and_matmul_with_adapters(rig, format, dtype):
             return LoraWeights(rig.matrix(narrow / 2, format, 32), rig.matrix(widen, format, activation=activation))
 
         base = rig.matrix(rig.weights(2, outputs, inputs) / 2, format, 32, activation)
-        return replace(base, terms=(term(2, 40), None, term(1, 3)))
+        return replace(base, loras=(term(2, 40), None, term(1, 3)))
 
     up, down, adapters = adapted(2 * 40, 70, Activation()), adapted(70, 40), rig.integers(4).data
     parts = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(3, 2), range(2))

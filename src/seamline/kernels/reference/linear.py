@@ -56,7 +56,7 @@ def weights_of(matrix: Matrix, slot: int) -> Tensor | Fp8Rows:
 
 def _add_lora(y: Tensor, x: Tensor, adapters: Tensor | None, matrix: Matrix, slot: int, inputs: slice) -> Tensor:
     """Compute every adapter's term over `inputs` for every row, and add to each row that of its own adapter."""
-    for adapter_id, lora in enumerate(matrix.terms, 1):
+    for adapter_id, lora in enumerate(matrix.loras, 1):
         if lora is None:
             continue
         assert adapters is not None

@@ -58,7 +58,7 @@ class LoraRows(NamedTuple):
 def loras_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[LoraRows, Weights, Weights], ...] | None:
     """For each adapter that changes the matrix: its rows, `lora_a` and `lora_b`."""
     loras = []
-    for adapter_id, lora in enumerate(matrix.terms, 1):
+    for adapter_id, lora in enumerate(matrix.loras, 1):
         if lora:
             assert adapters is not None
             loras.append((LoraRows(adapters, adapter_id), Weights.of(lora.lora_a), Weights.of(lora.lora_b)))
@@ -89,7 +89,7 @@ class Epilogue(NamedTuple):
         activation = matrix.activation or Activation("identity", gated=False)
         return cls(
             width=matrix.width,
-            num_loras=tl.constexpr(sum(lora is not None for lora in matrix.terms)),
+            num_loras=tl.constexpr(sum(lora is not None for lora in matrix.loras)),
             scale=matrix.scale,
             bias=matrix.bias,
             function=tl.constexpr(activation.function),
@@ -123,7 +123,7 @@ class Tiling(NamedTuple):
     def of(cls, matrix: Matrix, rows: int, operand: torch.dtype, out: torch.dtype) -> "Tiling":
         """The tile for a product in which about `rows` rows meet each matrix."""
         grain = matrix.grain if out == torch.float64 else 0
-        if any(matrix.terms):
+        if any(matrix.loras):
             max_rows = FEW_ROWS
         elif grain:
             max_rows = 64
