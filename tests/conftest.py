@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 from collections import Counter
 
@@ -37,17 +38,20 @@ def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of a tiny random checkpoint, with transformers' outputs in expected.json."""
     from tests.support.tiny_checkpoints import build
 
-    run_folder = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share what they build
-        run_folder = run_folder.parent
+    # Parallel workers build each checkpoint once. Each takes a copy, since tests derive more checkpoints beside it.
+    own_folder = tmp_path_factory.getbasetemp()
+    shared_folder = own_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else own_folder
 
     def tiny(name, seed=0):
-        root = run_folder / "tiny" / f"seed{seed}"
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{name}.lock"):
-            if not (root / name / "expected.json").exists():
-                build(name, root, seed)
-        return root / name
+        copy = own_folder / "tiny" / f"seed{seed}" / name
+        if not copy.exists():
+            built = shared_folder / "built" / f"seed{seed}"
+            built.mkdir(parents=True, exist_ok=True)
+            with FileLock(built / f"{name}.lock"):
+                if not (built / name / "expected.json").exists():
+                    build(name, built, seed)
+            shutil.copytree(built / name, copy)
+        return copy
 
     return tiny
 

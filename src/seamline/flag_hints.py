@@ -51,6 +51,8 @@ FOREIGN_FLAGS: dict[str, dict[str, Alias | NoEffect | str]] = {
         "--trust-remote-code": NoEffect("a checkpoint's code never runs"),
         "--mem-fraction-static": "Size the cache with --max-total-tokens.",
         "--max-prefill-tokens": "Use --chunked-prefill-size.",
+        "--page-size": "Leave it out: the cache's pages have a fixed size.",
+        "--grammar-backend": "Leave it out: grammars always use llguidance.",
         "--attention-backend": "Use --kernels.",
         "--disable-cuda-graph": "Use --disable-replay.",
         "--base-gpu-id": "Choose among GPUs with CUDA_VISIBLE_DEVICES.",
@@ -137,8 +139,12 @@ def _explain(given: str, accepted: Collection[str], command: str) -> tuple[str, 
             return unknown, hint
     # Without their dashes, which would make any two short flags look alike.
     names = [name.removeprefix("--") for name in accepted if name.startswith("--")]
-    similar = difflib.get_close_matches(flag.removeprefix("--"), names, 1, _MIN_SIMILARITY)
-    return unknown, f"Did you mean --{similar[0]}?" if similar else None
+    our_flag = {name: f"--{name}" for name in names}
+    for _, name, verdict in foreign_flags():
+        if isinstance(verdict, Alias) and verdict.flag in accepted:
+            our_flag.setdefault(name.removeprefix("--"), verdict.flag)
+    similar = difflib.get_close_matches(flag.removeprefix("--"), our_flag, 1, _MIN_SIMILARITY)
+    return unknown, f"Did you mean {our_flag[similar[0]]}?" if similar else None
 
 
 def _normalized(flag: str) -> str:

@@ -54,9 +54,9 @@ class Traffic:
         return self._rates[batch, layers]
 
 
-def _rates(cost_plan: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
-    rates, layout = _Rates(), cost_plan.layout
-    for stage_cost in cost_plan.stage_costs[batch]:
+def _rates(plan_cost: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
+    rates, layout = _Rates(), plan_cost.layout
+    for stage_cost in plan_cost.stage_costs[batch]:
         count = len(stages.intersection(stage_cost.stages))
         for move in stage_cost.row_exchanges:
             sizes = rates.per_draw if move.selected else rates.per_row

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from seamline.checkpoint.config import Config, load_config
+from seamline.checkpoint.config import Config
 from seamline.checkpoint.config_keys import KeyAliases
 from seamline.errors import CheckpointError
 
@@ -109,7 +109,7 @@ def test_dtype_has_two_names(values, dtype):
 def test_eos_ids_come_from_both_configs(tmp_path, model, generation, ids):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": model}))
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
-    assert load_config(str(tmp_path)).eos_ids == ids
+    assert Config.read(tmp_path).eos_ids == ids
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seamline.checkpoint.config import load_config
+from seamline.checkpoint.config import Config
 from seamline.cli.main import main
 from seamline.cli.options import add_engine_arguments, settings_from
 from seamline.engine.preparation.devices import check_device
@@ -162,7 +162,7 @@ def launched(line):
     settings = settings_from(parser.parse_args(shlex.split(line)[2:]))
     check_device(settings, settings.device)
     check_hosts(settings)
-    config = load_config(settings.model_path, "{}")
+    config = Config.read(Path(settings.model_path))
     settings, decoder = with_dtypes(settings, config), describe(config)
     memory = memory_per_rank(settings, config, decoder)
     return settings, size_caches(settings, decoder, memory, *[84_800_000_000] * len(ranks_on(settings)))

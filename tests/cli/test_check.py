@@ -81,3 +81,10 @@ def test_bad_flags_exit_with_2_and_say_why(model, capsys, flags, message):
     output = capsys.readouterr()
     assert message in output.err
     assert not output.out
+
+
+@pytest.mark.parametrize("command", ["plan", "check", "advise"])
+def test_a_misspelt_override_is_noted(command, tmp_path, capsys):
+    folder = folder_with(CONFIGS["llama"], tmp_path)
+    assert main([command, str(folder), "--json-model-override-args", '{"num_hiden_layers": 2}', "--json"]) == 0
+    assert any("Did you mean num_hidden_layers?" in note for note in json.loads(capsys.readouterr().out)["notes"])

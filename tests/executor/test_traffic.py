@@ -68,7 +68,8 @@ def test_each_rank_counts_the_bytes_that_the_audit_sees(case, runners, tmp_path)
     assert_counts_match_the_audit(*CASES[case], runners, tmp_path)
 
 
-def test_a_dispatch_counts_the_same_when_it_is_summed_in_tensors_as_on_a_gpu(runners, tmp_path, monkeypatch):
+@pytest.mark.parametrize("case", ["dispatch with padding", "dispatch in a split prefill"])
+def test_a_dispatch_counts_the_same_when_it_is_summed_in_tensors_as_on_a_gpu(case, runners, tmp_path, monkeypatch):
     initialize = _RoutedSends.__init__
 
     def without_numpy(sends, *arguments):
@@ -76,7 +77,7 @@ def test_a_dispatch_counts_the_same_when_it_is_summed_in_tensors_as_on_a_gpu(run
         sends._arrays = None
 
     monkeypatch.setattr(_RoutedSends, "__init__", without_numpy)
-    assert_counts_match_the_audit(*CASES["dispatch with padding"], runners, tmp_path)
+    assert_counts_match_the_audit(*CASES[case], runners, tmp_path)
     assert all(runner._traffic._routed_on_device for runner in runners)
 
 

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from seamline.planning.expert_shards import expert_shards
+from seamline.planning.expert_shards import expert_shards, place_experts
+from seamline.planning.layout import Layout
 from seamline.planning.shards import grain_of
 
 
@@ -39,3 +40,10 @@ def test_unequal_ranks_hold_in_proportion_to_their_weights():
 
 def test_experts_with_columns_enough_are_split_over_all_ranks():
     assert {shard.experts for shard in expert_shards(range(256), 2048, 8)} == {range(256)}
+
+
+def test_ranks_without_experts_keep_their_place_whatever_was_placed_before():
+    """All empty ranges are equal, so a cache that was keyed by the range gave another layout's."""
+    for num_experts in (3, 7):
+        shards = place_experts(num_experts, 64, Layout(tp_size=10, dwdp_size=10))
+        assert [shard.experts.stop for shard in shards] == [min(rank + 1, num_experts) for rank in range(10)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from seamline.blocks.experts import Experts, LoadedExperts
 from seamline.executor.stage import FetchSource
@@ -16,7 +17,7 @@ class FetchedExperts:
         own_shard = shards[rank % len(shards)]
         # An expert's matrices lie side by side in one row of bytes, so a single all-gather fetches them all.
         packed, (self._gate_up_proj, self._down_proj) = loader.side_by_side(*experts.linears(own_shard))
-        edges = [0] + [shard.experts.stop for shard in shards]
+        edges = [0, *accumulate(len(shard.experts) for shard in shards)]
         self.source = FetchSource(packed, loader.constant(edges, "int32"), experts=edges[-1])
 
     def all_experts(self, tracer: Tracer) -> LoadedExperts:

@@ -52,8 +52,10 @@ class MLP(Block):
         tp_size = self.tp_size(layout)
         columns = column_share(self.width, layout.parts(tp_size), rank % tp_size)
         gate_up_proj = loader.matrix(self._gate_up(columns))
-        down_weight = (self.at / "down_proj").weight(self.hidden, self.width).along(1, columns)
-        down_proj = loader.matrix(Linear(rows_of(down_weight), grain=grain_of(self.width), scales=[self.output_scale]))
+        down_weight = (self.at / "down_proj").weight(self.hidden, self.width)
+        own_columns = down_weight.along(1, columns)
+        down_linear = Linear(rows_of(own_columns), grain=grain_of(self.width), scales=[self.output_scale])
+        down_proj = loader.matrix(down_linear)
         output_gate = None
         if self.output_gate:
             output_gate = loader.matrix(Linear(rows_of(self.output_gate.weight(1, self.hidden)), role=Role.DECISIVE))

@@ -14,18 +14,12 @@ from seamline.checkpoint.files import brief, parse_json, read_json
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
 from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.locate import locate
 from seamline.checkpoint.scales import pair_with_scales
 from seamline.checkpoint.section import LAYER_KEYS, MAX_SIZE, OVERRIDES, REMEDY, Section, with_changes
 from seamline.checkpoint.weight_names import View, WeightNameMap
 from seamline.errors import CheckpointError
 
 _DTYPES = ("float32", "bfloat16", "float16")
-
-
-def load_config(model: str, overrides: str = "{}") -> "Config":
-    """The config of a folder or a hub id. Nothing else is downloaded."""
-    return Config.read(locate(model, weights=False), overrides)
 
 
 class Config(Section):

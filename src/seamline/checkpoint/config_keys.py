@@ -14,6 +14,9 @@ COMMON_ALIASES = {
     "num_local_experts": "n_routed_experts",
 }
 
+# Each of these may count the draft layers that a checkpoint holds after its last layer.
+DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+
 # Other names for a kind of layer or of rope, with the usual one.
 VALUE_ALIASES = {
     "mamba": "linear_attention",

@@ -234,19 +234,24 @@ def _explanation(repo: Repository, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    cache_dir = repo.cache_dir or constants.HF_HUB_CACHE
     if isinstance(error, errors.GatedRepoError):
         return f"{repo.id} is gated. Accept its terms at {constants.ENDPOINT}/{repo.id}, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo.id} has no branch, tag or commit {repo.revision or 'main'}. Check the spelling."
+    if repo.revision and status in (401, 403, 404):  # a mirror may not say which of the two it lacks
+        return f"The hub has no {repo.id} at revision {repo.revision}. Check both, or run `hf auth login` if it is private."
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
         return (
             f"{repo.id} is neither a folder here nor a model that the hub will give you. "
             "Check the spelling, or run `hf auth login` if it is private."
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repo.id} is not whole in the hub cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
+        return (
+            f"{repo.id} at revision {repo.revision or 'main'} is not whole in {cache_dir}, and HF_HUB_OFFLINE is set. "
+            "Unset it, give the --revision and --download-dir of the download, or give a folder."
+        )
     if isinstance(error, OSError) and error.filename:
-        cache_dir = repo.cache_dir or constants.HF_HUB_CACHE
         return f"Cannot save {repo.id} in {cache_dir}: {error.strerror}. Give another --download-dir."
 
     first_line = str(error).strip().partition("\n")[0].rstrip(".")

@@ -13,6 +13,7 @@ from seamline.cli.costing import layout_from
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
+from seamline.engine.preparation.idle_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
 from seamline.errors import InputError
 from seamline.models.registry import describe
@@ -35,7 +36,11 @@ COMMON_FLAGS = ("--tp-size", "--attn-dp-size", "--ep-size", "--pp-size", "--all-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_examples(parser, "MODEL [flags]", EXAMPLES)
-    parser.add_argument("--all-layouts", action="store_true", help="Prove every split, with the other flags pairwise.")
+    parser.add_argument(
+        "--all-layouts",
+        action="store_true",
+        help="Prove every way to divide the ranks, with each pair of the other flags.",
+    )
     parser.add_argument(
         "--max-ranks", type=int, metavar="N", help=f"How far --all-layouts goes. Default: {DEFAULT_MAX_RANKS}."
     )
@@ -50,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(settings)
     decoder = describe(config)
 
-    notes = list(decoder.idle_flags(settings.layout, settings.numerics))
+    notes = [*decoder.idle_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
     if config.unloadable:
         notes.append(config.unloadable)
     if settings.speculative_algorithm not in (None, "NGRAM"):

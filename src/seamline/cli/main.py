@@ -45,6 +45,7 @@ SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 
 def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="seamline: %(message)s")
+    logging.getLogger("huggingface_hub").propagate = False  # it prints through a handler of its own
     try:
         with as_command() as command:
             command.status = _run(list(sys.argv[1:] if argv is None else argv))

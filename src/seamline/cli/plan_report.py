@@ -33,7 +33,7 @@ class Line:
 @dataclass(frozen=True)
 class StageReport:
     name: str  # with * for the layer's number
-    steps: tuple[Line, ...]
+    steps: tuple[Line, ...]  # its instructions. This name is a key of `plan --json`
 
 
 @dataclass(frozen=True)

@@ -10,25 +10,28 @@ MAX_GROUPS_SHOWN = 4
 
 LEGEND = {
     "rank": "One worker, on a GPU or a share of the CPU. The ranks of a group exchange with each other.",
-    "DP, CP, TP, EP": "Data, context, tensor and expert parallelism.",
-    "stage": "Part of a layer, such as attention. It reads its input from the residual, and updates it.",
+    "DP, CP, TP, EP": "Data, context, tensor and expert parallelism. MoE's matter only to a model with experts.",
+    "[0 1] [2 3]": "The groups of ranks that each run the collective. Its bytes a token are one row as it travels.",
+    "stage": "Part of a layer, such as attention. It may have several branches.",
+    "residual": "Each token's running hidden state. A stage reads it through a norm, and adds its output to it.",
     "row": "One token's activations.",
     "home": "The one rank that a row belongs to. At home, each rank has only its own rows.",
-    "span": "On span N, each aligned block of N ranks has the rows of all its N homes.",
+    "span": "On span N, each aligned block of N ranks has the rows of all its N homes. input.N is the input on it.",
     "addend": "One rank's part of a sum. A value in N addends is complete once N ranks have added theirs.",
-    "grain": "The smallest piece of a sum that is never split over ranks: a head, or a few columns.",
+    "grain": "The smallest piece of a sum that is never split over ranks: an attention head, or a few columns.",
     "owed": "A stage's output is owed until it has been added to the residual, which happens exactly once.",
 }
 OCCASIONAL_LEGEND = {  # each is shown only for a plan that has the word
     "keep": "Drop the rows that are no longer needed. Nothing is sent.",
     "finalize": "Add up the outputs of the experts that each row chose.",
+    "logits": "The stage called head is the LM head. Each row's logits go to its home, which samples its token.",
     "make": "Work on each row alone before it is sent, so that less has to travel.",
     "joins": "An output that joins late is added together with that of a later stage.",
     "order": "Home order sorts rows by their homes, and token order by their positions.",
 }
 BATCH_LEGEND = {
-    "whole": "A batch whose rows are not dealt over CP ranks: any decode, and any prefill without prefill CP.",
-    "cp-prefill": "A prefill whose rows are dealt over the CP ranks.",
+    "whole": "The usual kind of batch: any decode, and any prefill without --enable-prefill-cp.",
+    "cp-prefill": "A prefill whose rows are divided among the CP ranks.",
 }
 
 
@@ -102,3 +105,4 @@ def _memory_text(memory: Sequence[MemoryReport]) -> Iterator[str]:
     for text, ranks in ranks_with.items():
         who = "each of ranks" if len(ranks) > 1 else "rank"
         yield f"  {who} {runs(ranks, ', ')}: {text}"
+    yield "  The rows of a step follow --chunked-prefill-size, or without it the advice for --hardware."

@@ -1,4 +1,4 @@
-"""The plain records that `Engine`'s methods take and give. They are all that its callers know of its insides."""
+"""The plain records that `Engine`'s methods take and give."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -10,6 +10,9 @@ FINAL = -1  # the tap after the final norm
 Reply = SampleResult | bytes
 """The result of one sample request, or one row of one tap as float32."""
 
+Answers = list[tuple[int, Reply]]
+"""One rank's replies, each with its index among all the replies of the step."""
+
 
 def after_stage(index: int) -> int:
     """The tap of all the residual's columns after one stage of the plan.
@@ -44,10 +47,10 @@ class Segment:
 
 @dataclass(slots=True)
 class StepDescriptor:
-    """One step of one replica. Its answer is the replies of its segments, group by group.
+    """One step of one replica. Its result is the replies of its segments, group by group.
 
     A split prefill is sent once for each run of `layers`, in order and otherwise unchanged. Other steps may come
-    between, but no second split prefill. Only the first run restores, and only the last saves and answers.
+    between, but no second split prefill. Only the first run restores, and only the last saves and replies.
     """
 
     groups: list[list[Segment]]  # one list for each attention DP group; empty where it is idle

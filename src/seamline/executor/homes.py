@@ -107,7 +107,7 @@ class _GroupRows:
             self.pages += pages
 
     def _number_replies(self, segment: Segment) -> None:
-        """In the order of `Segment.num_replies`. The segment's rows come next."""
+        """Samples come first, and then taps. The segment's rows come next."""
         first_row = len(self.tokens)
         for request in segment.sample_requests:
             row = first_row + request.position - segment.start

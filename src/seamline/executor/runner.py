@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from seamline.executor.descriptor import Reply, StepDescriptor
+from seamline.executor.descriptor import Answers, StepDescriptor
 from seamline.executor.homes import Homes, batch_of, find_homes
 from seamline.executor.recorder import RecordedHead, Recorder, Recording
 from seamline.executor.tables import LogitsChunk
@@ -14,9 +14,6 @@ from seamline.executor.tracer import Lane
 from seamline.executor.traffic import TrafficCounter
 from seamline.kernels.sampling import SampleResult
 from seamline.planning.layout import Batch
-
-Answers = list[tuple[int, Reply]]
-"""One rank's replies, each with its index among all the replies of the step."""
 
 RunStep = Callable[[StepDescriptor], Generator[None, None, Answers]]
 
@@ -47,9 +44,9 @@ class ModelRunner:
         recording = self._recorder.recording(descriptor, all_homes, batch, tapping)
 
         # Both hold unless this is one run of a split prefill.
-        layers = self._plan.running(descriptor.layers)
-        is_first_run = 0 in layers
-        is_last_run = self._plan.layers in layers
+        first_layer, stop_layer = descriptor.layers or (0, self._plan.layers)
+        is_first_run = first_layer == 0
+        is_last_run = stop_layer >= self._plan.layers
 
         if is_first_run and self._states:
             for segment in segments:

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from seamline.errors import InputError
-from seamline.executor.descriptor import StepDescriptor
-from seamline.executor.runner import Answers, RunStep
+from seamline.executor.descriptor import Answers, StepDescriptor
+from seamline.executor.runner import RunStep
 from seamline.executor.stage import LoadedStage, Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows, Unfinalized

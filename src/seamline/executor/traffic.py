@@ -120,10 +120,10 @@ class TrafficCounter:
 
     def totals(self) -> dict[str, int]:
         """Bytes by the name of the collective. It never waits for a device, so there a dispatch may count late."""
-        totals = dict(self._totals)
+        totals = self._totals.copy()
         if self._routed_on_device:
             totals[Collective.ALL_TO_ALL.value] += self._routed_on_device.latest()
-        return totals
+        return dict(totals)
 
 
 class _DeviceTotal:

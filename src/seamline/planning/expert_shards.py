@@ -37,12 +37,19 @@ def _place(num_experts: int, columns: int, ep_parts: Parts, tp_parts: Parts) -> 
     return tuple(shards)
 
 
-@lru_cache(maxsize=1 << 14)
 def expert_shards(experts: range, columns: int, parts: Parts) -> tuple[ExpertShard, ...]:
-    """One shard for each rank of a MoE TP group, from the largest teams that load the ranks evenly enough.
+    """One shard for each rank of a MoE TP group."""
+    # A cache cannot take the range itself: all empty ranges are equal, wherever they start.
+    return _even_shards(experts.start, experts.stop, columns, parts)
+
+
+@lru_cache(maxsize=1 << 14)
+def _even_shards(first_expert: int, stop_expert: int, columns: int, parts: Parts) -> tuple[ExpertShard, ...]:
+    """From the largest teams that load the ranks evenly enough.
 
     Large teams of one size come first, since their load depends least on which experts a token chooses.
     """
+    experts = range(first_expert, stop_expert)
     weights = parts if isinstance(parts, tuple) else (1,) * parts
     num_ranks = len(weights)
     largest_first = range(num_ranks, 0, -1)

@@ -29,30 +29,36 @@ class Layout:
              = (moe_dp_index * ep_size + ep_index) * moe_tp + moe_tp_index
     """
 
-    tp_size: int = flag(1, "All ranks of one pipeline part. Attention TP is this over attention DP times CP.")
+    tp_size: int = flag(1, "Split the model over N ranks (GPUs, or shares of the CPU). Each pipeline part has N.")
     attn_dp_size: int = flag(1, "Attention data parallelism: groups that each own their requests and caches.")
     attn_cp_size: int = flag(1, "Attention context parallelism within each DP group.")
-    enable_prefill_cp: bool = flag(False, "Deal a prefill's rows over the CP ranks.")
-    cp_strategy: str = flag("zigzag", "How prefill CP deals the rows.", choices=("zigzag", "interleave"))
-    ep_size: int = flag(1, "Expert parallelism. MoE TP is --tp-size over EP times MoE DP.")
-    moe_dp_size: int = flag(1, "Copies of the experts, each serving its own ranks' rows.")
+    enable_prefill_cp: bool = flag(False, "Divide a prefill's tokens among the CP ranks.")
+    cp_strategy: str = flag("zigzag", "How prefill CP divides the tokens.", choices=("zigzag", "interleave"))
+    ep_size: int = flag(1, "Expert parallelism: divide the experts among N groups of ranks.")
+    moe_dp_size: int = flag(1, "Copies of the experts, each serving its own ranks' tokens.")
     moe_a2a_backend: str = flag(
-        "none", "Gather all rows for the experts, or send each row to its own.", choices=("none", "alltoall")
+        "none",
+        "none gathers all tokens on every rank; alltoall (or deepep) sends each token to its experts.",
+        choices=("none", "alltoall"),
     )
-    dwdp_size: int = flag(1, "Rows stay; groups of this many ranks share the experts and fetch each other's weights.")
+    dwdp_size: int = flag(
+        1, "Move weights instead of tokens: groups of N ranks divide the experts, and fetch the rest."
+    )
     moe_dense_tp_size: int | None = flag(None, "Ranks that share a dense FFN. Default: --tp-size.", kind=int)
     shared_experts_tp_size: int | None = flag(
         None, "Ranks that share a shared expert. Default: as the routed experts.", kind=int
     )
-    pp_size: int = flag(1, "Pipeline parts.")
+    pp_size: int = flag(1, "Pipeline parallelism: divide the layers into N parts.")
     pp_layers: tuple[int, ...] = flag((), "The layers of each pipeline part. Default: equal shares.", kind=int, least=0)
     rank_weights: tuple[int, ...] = flag(
         (), "A whole number for each of the --tp-size ranks, to which its shards are proportional.", kind=int
     )
     dp_size: int = flag(1, "Whole replicas of the model. With --enable-dp-attention it means --attn-dp-size.")
-    enable_layernorm_sp: bool = flag(False, "Keep the residual at home, so that each rank norms only its own rows.")
+    enable_layernorm_sp: bool = flag(
+        False, "Sequence parallelism: each rank keeps and norms the residual of only its own tokens."
+    )
     enable_attn_tp_input_scattered: bool = flag(
-        False, "Keep attention's input at home; MLA then gathers its narrow latent, not the hidden state."
+        False, "Leave attention's input scattered, so that MLA gathers its narrow latent, not the hidden state."
     )
     enable_two_batch_overlap: bool = flag(False, "Run a batch as two halves: one computes while the other exchanges.")
     disable_fusion: bool = flag(False, "Run separate collectives and kernels in place of each fused one.")

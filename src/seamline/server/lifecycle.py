@@ -22,7 +22,7 @@ from seamline.server.options import ServerOptions
 logger = logging.getLogger("seamline")
 
 POLL_SECONDS = 0.1
-PREPARE_THREADS = 64  # asyncio has only a few, which as many slow grammars would take from everyone else
+REQUEST_THREADS = 64  # asyncio has only a few, which as many slow grammars would take from everyone else
 HANG_UP_SECONDS = 1.0  # for clients to read their errors, once the engine has stopped
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 
@@ -87,7 +87,7 @@ class Server(uvicorn.Server):
         self._failure: EngineError | None = None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PREPARE_THREADS))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(REQUEST_THREADS))
         watch = asyncio.create_task(self._watch())
         await super().serve(sockets)
         watch.cancel()

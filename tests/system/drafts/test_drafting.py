@@ -183,7 +183,7 @@ def edited_eagle3(tiny, tmp_path, config=None, **tensors):
         ({"target_hidden_size": 4096}, {}, "for a model 4096 wide"),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 30]}}, {}, r"taps after \[1, 2, 31\] layers"),
         ({"norm_before_residual": True}, {}, "norm_before_residual"),
-        ({"intermediate_size": "wide"}, {}, "intermediate_size is .* Correct the config of the draft /"),
+        ({"intermediate_size": "wide"}, {}, "intermediate_size cannot be .* Correct the config of the draft /"),
         ({}, {"d2t": torch.full([drafts.DRAFT_VOCABULARY], 10**6)}, "d2t does not take"),
         ({}, {"fc.weight": torch.zeros(3, 3)}, "fc.weight"),
     ],

@@ -6,7 +6,7 @@ from typing import Any
 
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.local import measure_local
-from seamline.advice.search import LayoutFlags, SearchProblem, least_ranks, with_listed_sizes
+from seamline.advice.search import LayoutFlags, SearchProblem, with_listed_sizes
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.stored_precision import as_stored
 from seamline.advice.workload import SchedulerLimits, Workload
@@ -15,6 +15,7 @@ from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
 from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.preparation.idle_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
 from seamline.engine.settings import Settings, resolve_synonyms, take_flags
 from seamline.errors import InputError
@@ -48,7 +49,7 @@ def search_spec(
     flags = resolve_synonyms(flags)
     pinned = with_listed_sizes(take_flags(flags, Layout))
     settings = Settings.from_flags(model, **flags)
-    min_ranks = least_ranks(pinned)
+    min_ranks = ranks_needed_by(pinned)
     workload = Workload(**workload_flags)
     profile = None if hardware_name == "local" else load_hardware(hardware_name)
 
@@ -73,7 +74,7 @@ def search_spec(
     limits = SchedulerLimits(**{entry.name: flags.get(entry.name) for entry in fields(SchedulerLimits)})
     problem = SearchProblem(ShardSizes(decoder, precision), hardware, workload, limits, pinned, settings.numerics)
     obstacles = _why_not_runnable(settings, config, hardware, stored_format)
-    notes = [*obstacles, *notes, *_notes_on_what_is_left_out(settings)]
+    notes = [*obstacles, *notes, *_notes_on_what_is_left_out(settings), *ineffective_model_flags(settings, config)]
     return SearchSpec(settings, config, problem, rank_counts, notes, runnable=not obstacles)
 
 

@@ -103,7 +103,8 @@ def _plan_deployment(settings: Settings, folder: Path, tokenizer_folder: Path, s
         check(each_plan)
 
     notes = idle_flags(settings, config, decoder)
-    if draft and draft.draft.taps and draft.draft.decoder.scans and not settings.disable_radix_cache:
+    draft_scans_hidden_states = draft and draft.draft.taps and draft.draft.decoder.scans
+    if draft_scans_hidden_states and not settings.disable_radix_cache:
         # The draft has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
         settings = replace(settings, disable_radix_cache=True)
         notes.append("No cached prefix is reused, since the draft layer is recurrent.")

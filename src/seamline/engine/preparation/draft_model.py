@@ -30,9 +30,10 @@ class DraftModel:
     """What a scheduler knows of a draft model. A tap is a point at which a model's hidden states are copied out."""
 
     target_vocabulary: int
-    scans: bool = False  # whether it is recurrent
-    taps: tuple[int, ...] = ()  # of the target. If any, the row at a position has these, and the next position's token
-    own_tap: int = 0  # which stands in for them after the first drafted token
+    is_recurrent: bool = False
+    # The target's hidden states that feed it, as in EAGLE. The draft's row at position p takes those of p, and token p + 1.
+    taps: tuple[int, ...] = ()
+    own_tap: int = 0  # the draft's own hidden state, which replaces those after the first drafted token
     input_embed_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
     target_ids: Sequence[int] | None = None  # for a reduced vocabulary, the target's id of each of the draft's
 
@@ -67,7 +68,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
             target_ids = _read_target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
     return DraftModel(
         target_vocabulary=target.vocabulary,
-        scans=draft.decoder.scans,
+        is_recurrent=draft.decoder.scans,
         taps=draft.taps,
         own_tap=draft.own_tap,
         input_embed_bytes=FLOAT32_BYTES * draft.input_embed_width,

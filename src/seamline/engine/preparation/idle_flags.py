@@ -2,20 +2,28 @@
 
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config_keys import DRAFT_LAYER_KEYS
 from seamline.checkpoint.contents import CONFIG
 from seamline.checkpoint.files import read_json
-from seamline.checkpoint.rope_settings import TOP_LEVEL_KEYS
-from seamline.checkpoint.section import OVERRIDES
+from seamline.checkpoint.rope_settings import ROPE_KEYS, STORED_SECTIONS, TOP_LEVEL_KEYS
+from seamline.checkpoint.section import OVERRIDES, Section
 from seamline.engine.settings import Settings
 from seamline.flags import flag_name
 
 # These count although building the decoder does not ask the config for them.
-_KEYS_READ_ELSEWHERE = ("eos_token_id", "image_token_id", "text_config", "vision_config", *TOP_LEVEL_KEYS)
+_KEYS_READ_ELSEWHERE = (
+    "eos_token_id",
+    "image_token_id",
+    "text_config",
+    "vision_config",
+    *DRAFT_LAYER_KEYS,
+    *TOP_LEVEL_KEYS,
+)
 
 
 def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
@@ -24,6 +32,12 @@ def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str
     for name, reason in _reasons_for_no_effect(settings, decoder).items():
         if getattr(settings, name) != getattr(Settings, name):  # the class has the default
             notes.append(f"{flag_name(name)} has no effect: {reason}.")
+    return notes + ineffective_model_flags(settings, config)
+
+
+def ineffective_model_flags(settings: Settings, config: Config) -> list[str]:
+    """The same for the flags that say which model it is. The config's family must have been built."""
+    notes = []
     if settings.locations.revision and Path(settings.model_path).expanduser().exists():
         notes.append("--revision has no effect: the model is a folder on this machine.")
     notes += _unknown_overrides(settings, config)
@@ -48,10 +62,19 @@ def _unknown_overrides(settings: Settings, config: Config) -> Iterator[str]:
     """Keys that config.json lacks and the family does not read, such as a misspelling or another family's key."""
     stored_keys = flattened(read_json(config.folder / CONFIG)) if config.folder else {}
     known_keys = {*stored_keys, *config.asked_keys, *_KEYS_READ_ELSEWHERE}
-    for key in flattened(json.loads(settings.json_model_override_args)):
-        if key in known_keys:
-            continue
-        note = f"{key} in {OVERRIDES} has no effect: the model has no such key."
-        for similar in difflib.get_close_matches(key, known_keys, 1, cutoff=0.8):
-            note += f" Did you mean {similar}?"
-        yield note
+    overrides = flattened(json.loads(settings.json_model_override_args))
+    for key in overrides:
+        if key not in known_keys:
+            yield _note_on_override(key, known_keys)
+    for section in STORED_SECTIONS:
+        for key, value in Section(overrides).section(section).values.items():
+            is_for_one_layer_type = isinstance(value, dict)
+            if key not in ROPE_KEYS and not is_for_one_layer_type:
+                yield _note_on_override(key, ROPE_KEYS)
+
+
+def _note_on_override(key: str, known_keys: Collection[str]) -> str:
+    note = f"{key} in {OVERRIDES} has no effect: the model has no such key."
+    for similar in difflib.get_close_matches(key, known_keys, 1, cutoff=0.8):
+        note += f" Did you mean {similar}?"
+    return note

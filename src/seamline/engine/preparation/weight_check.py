@@ -6,6 +6,7 @@ from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
+from seamline.checkpoint.config_keys import DRAFT_LAYER_KEYS
 from seamline.checkpoint.tensors import Tensors
 from seamline.loading.counting import CountingLoader
 from seamline.loading.precision import Precision
@@ -14,7 +15,6 @@ from seamline.planning.layout import Layout
 Shapes = dict[str, tuple[int, ...]]
 
 _ANY_PRECISION = Precision("float32", "float32", "float32", None)  # shapes do not depend on it
-_DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
 
 def check_weights(folder: Path, config: Config, decoder: Decoder) -> None:
@@ -33,7 +33,7 @@ def needed_tensors(decoder: Decoder) -> Shapes:
 
 def _may_be_unused(config: Config, decoder: Decoder) -> Callable[[str], bool]:
     """What a checkpoint may hold unused: draft layers, layers that an override cut off, and a tied head's copy."""
-    draft_layers = max(config.size(key, default=0, least=0) for key in _DRAFT_LAYER_KEYS)
+    draft_layers = max(config.size(key, default=0, least=0) for key in DRAFT_LAYER_KEYS)
     unused_layers = range(decoder.layers, max(decoder.layers, config.stored_layers) + draft_layers)
 
     def may_be_unused(name: str) -> bool:

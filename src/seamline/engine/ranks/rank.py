@@ -15,11 +15,10 @@ from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.dtypes import precision_of
-from seamline.engine.ranks.messages import StepOutput
 from seamline.engine.settings import Settings
 from seamline.executor.audit import Audit
 from seamline.executor.buckets import fullest_bucket
-from seamline.executor.descriptor import StepDescriptor
+from seamline.executor.descriptor import Answers, StepDescriptor
 from seamline.executor.recorder import Recorder
 from seamline.executor.runner import ModelRunner, RunStep
 from seamline.executor.stage import LoadedStage
@@ -54,14 +53,23 @@ class Rank:
         self._transport = transport
         self._traffic = TrafficCounter()
         with rank_config.stamps.checked():
-            self._run_steps = self._load_models(progress)
+            self._run_target, self._run_draft = self._load_models(progress)
 
-    def step(self, descriptor: StepDescriptor) -> Generator[None, None, StepOutput]:
-        """Yields while it waits for a rank of this process."""
-        replies = yield from self._run_steps[descriptor.draft](descriptor)
-        return StepOutput(replies, self._traffic.totals())
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
+        """Run one step, and return the replies whose home is this rank.
 
-    def _load_models(self, progress: Callable[[float], None] | None) -> list[RunStep]:
+        It is a generator so that ranks can share one thread: it yields where it would wait for another of them.
+        """
+        if descriptor.draft:
+            assert self._run_draft
+            return self._run_draft(descriptor)
+        return self._run_target(descriptor)
+
+    def sent_bytes(self) -> dict[str, int]:
+        """All that this rank has handed to the transport so far, by collective."""
+        return self._traffic.totals()
+
+    def _load_models(self, progress: Callable[[float], None] | None) -> tuple[RunStep, RunStep | None]:
         """The target's runner, and then any draft's."""
         rank_config, rank = self._rank_config, self._rank
         settings = rank_config.settings
@@ -82,15 +90,16 @@ class Rank:
             stages[index] = stage
             if progress:
                 progress(len(stages) / num_stages)
-        runners = [self._make_runner(decoder, plan, stages, loader.states)]
+        run_target = self._make_runner(decoder, plan, stages, loader.states)
 
+        run_draft = None
         if draft:
             draft_decoder = draft.draft.decoder
             draft_loader = self._open_loader(draft_folder or folder, draft.config, draft_decoder, keeps_rings=False)
             # What the draft borrows, such as the embedding, comes from the target's loader, which has it packed.
             draft_stages = dict(draft_decoder.load(draft.plan, rank, draft_loader, loader))
-            runners.append(self._make_runner(draft_decoder, draft.plan, draft_stages, draft_loader.states))
-        return runners
+            run_draft = self._make_runner(draft_decoder, draft.plan, draft_stages, draft_loader.states)
+        return run_target, run_draft
 
     def _open_loader(self, folder: Path, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
         settings, sizes = self._rank_config.settings, self._rank_config.sizes
@@ -133,7 +142,9 @@ class Rank:
         replay = not settings.disable_replay
         fullest = fullest_bucket(sizes.rows, layout) if settings.pad_steps else None
         capture_graph = cuda_graphs.Graphs().program if _uses_cuda_graphs(settings) else None
-        recorder = Recorder(plan, rank, stages, backend, transport, new_lane, replay, fullest, capture_graph)
+        recorder = Recorder(
+            plan, rank, stages, backend, transport, new_lane, replay=replay, fullest=fullest, graph=capture_graph
+        )
         run_step = ModelRunner(recorder, states, self._traffic).step
         return timeline.around_steps(run_step) if timeline else run_step
 

@@ -41,14 +41,14 @@ class BatchBuilder:
             budget -= len(segment.tokens)
         return batch
 
-    def schedule_decodes(self, budget: int, num_microbatches: int) -> Batch:
-        """The newest token and any draft, for this microbatch's share of the running requests."""
+    def schedule_decodes(self, budget: int, max_in_flight: int) -> Batch:
+        """The newest token and any draft, for this step's share of the running requests."""
         self._admission.begin_step()
-        self._admit_new_calls(budget, max_running=budget * num_microbatches)
+        self._admit_new_calls(budget, max_running=budget * max_in_flight)
         if self._queues.prefill:
             num_prompt_tokens = sum(running.num_unscheduled for running in self._queues.prefill)
             budget -= min(int(budget * PREFILL_SHARE), num_prompt_tokens)
-        max_requests = math.ceil(len(self._admission.running) / num_microbatches)
+        max_requests = math.ceil(len(self._admission.running) / max_in_flight)
 
         batch: Batch = []
         skipped = []

@@ -80,7 +80,7 @@ class EngineLoop:
         """Queue them all between the same two steps, so that their batching does not depend on timing."""
 
         def add_requests() -> None:
-            call = object()
+            call = object()  # identifies these requests as one call, since calls take turns at admission
             for request in requests:
                 group = route(request, self._groups)
                 group.add(request, call)

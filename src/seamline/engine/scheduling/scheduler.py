@@ -25,7 +25,7 @@ class _ScheduledStep(NamedTuple):
 
 
 class Scheduler:
-    """It knows no model. `next_step` and `complete` alternate, with up to `microbatches` steps between them."""
+    """It knows no model. `next_step` and `complete` alternate, with up to `max_in_flight` steps between them."""
 
     def __init__(self, groups: Sequence[DPGroup], limits: StepLimits) -> None:
         self.groups = groups

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from seamline.engine.preparation.cores import Machine
-from seamline.engine.ranks.messages import StepOutput
 from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.engine.supervision.step_tracker import StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
-from seamline.executor.descriptor import Reply, StepDescriptor
+from seamline.executor.descriptor import Answers, Reply, StepDescriptor
 from seamline.processes import disown_after_fork, is_forked
 from seamline.transport.interface import Transport
 from seamline.transport.local_links import LocalLinks, Posts
@@ -41,7 +40,7 @@ class _LocalRank:
     global_rank: int
     rank: Rank
     transfers: _TransferCounter
-    steps: deque[Generator[None, None, StepOutput]] = field(default_factory=deque)  # the first may have begun
+    steps: deque[Generator[None, None, Answers]] = field(default_factory=deque)  # the first may have begun
 
 
 @dataclass(slots=True)
@@ -148,7 +147,7 @@ class LocalWorkers(Workers):
                 next(local.steps[0])
             except StopIteration as end:
                 local.steps.popleft()
-                self._steps.add_output(local.global_rank, end.value)
+                self._steps.add_replies(local.global_rank, end.value, local.rank.sent_bytes())
                 made_progress = True
             except EngineError:
                 raise

@@ -123,8 +123,8 @@ class ProcessWorkers(Workers):
 
     def _handle(self, connection: Connection, message: Report) -> None:
         match message, connection.rank:
-            case StepOutput() as output, int(rank):
-                self._steps.add_output(rank, output)
+            case StepOutput(replies, sent_bytes), int(rank):
+                self._steps.add_replies(rank, replies, sent_bytes)
             case LoadProgress(fraction), int(rank):
                 self._load_monitor.record_progress(rank, fraction)
             case Ready(), int(rank):

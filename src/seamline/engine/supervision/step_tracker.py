@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
-from seamline.engine.ranks.messages import StepOutput
-from seamline.executor.descriptor import Reply
+from seamline.executor.descriptor import Answers, Reply
 from seamline.planning.layout import Layout
 from seamline.transport.status_table import StatusTable
 
@@ -22,7 +21,7 @@ class _PendingStep:
     number: int  # within its replica, from 0
     started_at: float  # when it was submitted, or when the step before it ended if that is later
     num_unfinished_ranks: int
-    replies: list[tuple[int, Reply]] = field(default_factory=list)  # each with its index, in the order of arrival
+    replies: Answers = field(default_factory=list)
 
 
 class StepTracker:
@@ -44,14 +43,14 @@ class StepTracker:
         self._in_flight[replica].append(step)
         self._num_submitted[replica] += 1
 
-    def add_output(self, rank: int, output: StepOutput) -> None:
+    def add_replies(self, rank: int, replies: Answers, sent_bytes: dict[str, int]) -> None:
         """A rank has finished its next step. In a pipeline that need not be its replica's oldest."""
         steps = self._in_flight[rank // self._ranks_per_replica]
         step = steps[self._num_finished[rank] - steps[0].number]
-        step.replies += output.replies
+        step.replies += replies
         step.num_unfinished_ranks -= 1
         self._num_finished[rank] += 1
-        self._sent_bytes[rank] = output.sent_bytes
+        self._sent_bytes[rank] = sent_bytes
 
     def collective_bytes(self) -> dict[str, int]:
         """What all ranks have sent so far, by collective. One that has carried nothing is left out."""
