@@ -2,9 +2,11 @@ SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+# A file's tests share engines and servers, so they stay on one worker. Each worker needs about 4 GB with a real model.
+PYTEST_IN_PARALLEL := $(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint format flags
+.PHONY: help install run test test-quick lint format flags
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
@@ -28,8 +30,11 @@ install: .venv/.built ## Make .venv with the tested versions, and compile the ke
 run: install ## Stream an answer from a real model on two ranks
 	.venv/bin/seamline generate $(MODEL) --tp-size 2 --chat --temperature 0 --prompt "Why is the sky blue?"
 
-test: lint ## Run the linters and the tests
-	$(PYTHON) -m pytest
+test: lint check-headers test-native ## Run the linters, the C++ tests under the sanitizers, and the Python tests
+	$(PYTEST_IN_PARALLEL)
+
+test-quick: install ## Run the tests that need no network and are not marked slow: about three minutes on two cores
+	HF_HUB_OFFLINE=1 $(PYTEST_IN_PARALLEL) -m "not real and not slow"
 
 lint: install ## Run ruff, mypy and import-linter
 	.venv/bin/ruff format --check .

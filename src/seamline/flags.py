@@ -17,15 +17,15 @@ def flag(
     *,
     choices: tuple[str, ...] = (),
     kind: type | None = None,
-    least: float = 1,
-    most: float = math.inf,
+    minimum: float = 1,
+    maximum: float = math.inf,
 ) -> T:
-    """A field that is also a flag. `least` and `most` bound a number.
+    """A field that is also a flag. `minimum` and `maximum` bound a number.
 
     `kind` is needed where the default is None, or where it is a tuple: the flag then takes a list of that kind.
     """
     kind = kind or type(default)
-    rule = _rule_for(kind, choices, least, most)
+    rule = _rule_for(kind, choices, minimum, maximum)
     return field(default=default, metadata={"doc": doc, "choices": choices, "kind": kind, "rule": rule})
 
 
@@ -66,13 +66,13 @@ def check_flags(owner: Any, error: type[InputError] = InputError) -> None:
         object.__setattr__(owner, entry.name, value)  # the owner is frozen
 
 
-def _rule_for(kind: type, choices: tuple[str, ...], least: float, most: float) -> Rule[Any]:
+def _rule_for(kind: type, choices: tuple[str, ...], minimum: float, maximum: float) -> Rule[Any]:
     if choices:
         return Choice(choices)
     if kind is int:
-        return Integer(int(least), most)
+        return Integer(int(minimum), maximum)
     if kind is float:
-        return Number(least, most)
+        return Number(minimum, maximum)
     return BOOLEAN if kind is bool else TEXT
 
 

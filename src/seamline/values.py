@@ -2,7 +2,7 @@
 
 A rule accepts some values, and says in words which. `check` returns the value as a plain Python one, or refuses it:
 
-    Integer(least=1, most=8).check("n", 9)  # InputError: n cannot be 9. Use a whole number from 1 to 8.
+    Integer(minimum=1, maximum=8).check("n", 9)  # InputError: n cannot be 9. Use a whole number from 1 to 8.
 
 This module is pure, so every layer may import it.
 """
@@ -97,24 +97,24 @@ class Rule(ABC, Generic[T]):
 
 @dataclass(frozen=True)
 class Integer(Rule[int]):
-    """A whole number from `least` to `most`, inclusive. True and false are not numbers."""
+    """A whole number from `minimum` to `maximum`, inclusive. True and false are not numbers."""
 
-    least: int
-    most: float = MAX_INTEGER
+    minimum: int
+    maximum: float = MAX_INTEGER
     allow_float: bool = False  # whether 8.0 counts, as it must in a model's config
 
     @property
     def wanted(self) -> str:
-        if self.most in (MAX_INTEGER, math.inf):
-            return f"a whole number, at least {self.least}"
-        return f"a whole number from {self.least} to {int(self.most)}"
+        if self.maximum in (MAX_INTEGER, math.inf):
+            return f"a whole number, at least {self.minimum}"
+        return f"a whole number from {self.minimum} to {int(self.maximum)}"
 
     def accepts(self, value: Any) -> bool:
         if isinstance(value, float):
             is_whole = self.allow_float and value.is_integer()
         else:
             is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-        return is_whole and self.least <= int(value) <= self.most
+        return is_whole and self.minimum <= int(value) <= self.maximum
 
     def convert(self, value: Any) -> int:
         return int(value)
@@ -122,24 +122,24 @@ class Integer(Rule[int]):
 
 @dataclass(frozen=True)
 class Number(Rule[float]):
-    """A number from `least` to `most`, inclusive. It is never NaN, and infinite only if a bound is."""
+    """A number from `minimum` to `maximum`, inclusive. It is never NaN, and infinite only if a bound is."""
 
-    least: float = -MAX_FLOAT
-    most: float = MAX_FLOAT
+    minimum: float = -MAX_FLOAT
+    maximum: float = MAX_FLOAT
 
     @property
     def wanted(self) -> str:
-        if self.most < MAX_FLOAT:
-            return f"a number from {self.least:g} to {self.most:g}"
-        if self.least > -MAX_FLOAT:
-            return f"a number, at least {self.least:g}"
+        if self.maximum < MAX_FLOAT:
+            return f"a number from {self.minimum:g} to {self.maximum:g}"
+        if self.minimum > -MAX_FLOAT:
+            return f"a number, at least {self.minimum:g}"
         return "a finite number"
 
     def accepts(self, value: Any) -> bool:
         if not isinstance(value, Real) or isinstance(value, bool):
             return False
         try:
-            return self.least <= float(value) <= self.most
+            return self.minimum <= float(value) <= self.maximum
         except OverflowError:  # an int beyond every float
             return False
 

@@ -21,7 +21,7 @@ from seamline.advice.plan_cost import PlanCost, cost_plan
 from seamline.advice.serving import Candidate
 from seamline.advice.workload import SchedulerLimits, Workload
 from seamline.checkpoint.files import read_text
-from seamline.engine.preparation.advising import search_spec
+from seamline.engine.preparation.layout_search_spec import search_spec
 from seamline.planning.layout import Layout
 
 START = {  # round guesses, so that a fit owes nothing to the model that it leaves out

@@ -9,7 +9,7 @@ from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.workload import SchedulerLimits
 from seamline.checkpoint.config import Config, flattened
 from seamline.loading.precision import Precision
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.sweep import Setup
 from tests.planning.families import CONFIGS, FULL_SIZE_DEEPSEEK_V3
 
@@ -42,7 +42,7 @@ IDEAL = replace(
 
 
 def plan_cost_of(config, **flags):
-    decoder = describe(Config(flattened(config)))
+    decoder = build_decoder(Config(flattened(config)))
     return cost_plan(ShardSizes(decoder, BFLOAT16), decoder.plan(*Setup.from_flags(**flags)))
 
 

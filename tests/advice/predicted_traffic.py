@@ -15,7 +15,7 @@ from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.homes import batch_of
 from seamline.loading.precision import Precision
 from seamline.planning.declarations import ITEM_BYTES, Collective
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.plan import Plan
 
 
@@ -31,10 +31,10 @@ class Traffic:
 
     def __init__(self, decoder: Decoder, plan: Plan, precision: Precision) -> None:
         self._plan, self._plan_cost = plan, cost_plan(ShardSizes(decoder, precision), plan)
-        self._rates: dict[tuple[Batch, tuple[int, int] | None], _Rates] = {}
+        self._rates: dict[tuple[BatchKind, tuple[int, int] | None], _Rates] = {}
 
     def of(self, descriptor: StepDescriptor) -> Counter[Collective]:
-        total = self._rates_of(Batch.WHOLE, descriptor.layers).per_step.copy()
+        total = self._rates_of(BatchKind.WHOLE, descriptor.layers).per_step.copy()
         for segments in filter(None, descriptor.groups):
             rates = self._rates_of(batch_of(segments, self._plan_cost.layout), descriptor.layers)
             rows, draws = (
@@ -46,7 +46,7 @@ class Traffic:
                     total[collective] += count * size
         return total
 
-    def _rates_of(self, batch: Batch, layers: tuple[int, int] | None) -> _Rates:
+    def _rates_of(self, batch: BatchKind, layers: tuple[int, int] | None) -> _Rates:
         if (batch, layers) not in self._rates:
             running, planned = self._plan.running(layers), self._plan.stages[batch]
             stages = {index for index, stage in enumerate(planned) if stage.declaration.layer in running}
@@ -54,7 +54,7 @@ class Traffic:
         return self._rates[batch, layers]
 
 
-def _rates(plan_cost: PlanCost, batch: Batch, stages: set[int]) -> _Rates:
+def _rates(plan_cost: PlanCost, batch: BatchKind, stages: set[int]) -> _Rates:
     rates, layout = _Rates(), plan_cost.layout
     for stage_cost in plan_cost.stage_costs[batch]:
         count = len(stages.intersection(stage_cost.stages))

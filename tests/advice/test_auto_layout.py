@@ -7,9 +7,11 @@ import pytest
 import seamline
 from seamline.advice.command_line import flags_of
 from seamline.cli.main import main
-from seamline.engine.preparation import advising
+from seamline.engine.preparation import layout_search_spec
 from tests.advice.models import H100
 from tests.planning.families import CONFIGS, folder_with
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def model(tmp_path):
 def steady_machine(monkeypatch):
     """A measurement differs a little each time, and could turn a close choice."""
     machine = replace(H100, shared=True, memory_gb_per_s=30, tflops={"bfloat16": 0.3}, prefill_rows=512)
-    monkeypatch.setattr(advising, "measure_local", lambda *_: machine)
+    monkeypatch.setattr(layout_search_spec, "measure_local", lambda *_: machine)
 
 
 def test_this_machine_is_measured_and_generate_runs_on_the_choice(model, capsys, caplog):
@@ -60,6 +62,6 @@ def test_compare_sets_the_choice_beside_one_rank(model, steady_machine, capsys, 
 
 
 def test_a_bad_pin_is_refused_before_anything_is_measured(model, monkeypatch):
-    monkeypatch.delattr(advising, "measure_local")
+    monkeypatch.delattr(layout_search_spec, "measure_local")
     with pytest.raises(seamline.InputError, match="--ep-size cannot be 'two'"):
         seamline.Engine(model, auto_layout=True, ep_size="two")

@@ -14,6 +14,8 @@ from seamline.cli.main import main
 from tests.advice.models import DEEPSEEK_V3, SHALLOW_DEEPSEEK
 from tests.planning.families import CONFIGS, folder_with
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "\"'><b id=injected>{{7*7}}<img src=x> &amp;"
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 # The pages allow no script, so one looks into them from a frame around them.

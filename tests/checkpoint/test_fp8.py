@@ -11,14 +11,14 @@ import seamline
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.loading.counting import CountingLoader
 from seamline.loading.loader import Linear, rows_of
 from seamline.loading.packing import PackingLoader
 from seamline.loading.precision import Precision
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
 from tests.support.draws import draw_layout
 from tests.support.families import RUNNABLE
@@ -93,7 +93,7 @@ def test_transformers_reads_the_same_weights_from_the_same_files(scheme, tiny, t
         coded, dtype=torch.float32, quantization_config=FineGrainedFP8Config(dequantize=True)
     )
     theirs = model.state_dict()[UP]
-    assert torch.equal(Tensors.open(coded).read(Piece.whole(UP, *theirs.shape)), theirs)
+    assert torch.equal(Tensors.open(coded).read(TensorSlice.whole(UP, *theirs.shape)), theirs)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_rarer_names_and_shapes_of_scales_are_read(scheme, name, shape, tmp_path
         tensors | {"a.input_scale_ub": torch.ones(1), "attn.k_scale": torch.ones(())}, tmp_path / "model.safetensors"
     )
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": scheme}))
-    opened, piece = Tensors.open(tmp_path), Piece("a.weight", (300, 256), (range(255, 257), range(127, 129)))
+    opened, piece = Tensors.open(tmp_path), TensorSlice("a.weight", (300, 256), (range(255, 257), range(127, 129)))
     opened.verify({piece.name: piece.shape}, lambda name: False)
     assert Config.read(tmp_path).unloadable is None
     assert torch.equal(opened.read(piece), scales[255:257].expand(2, 2) if shape[0] == 300 else scales.view(3, 2)[1:])
@@ -148,7 +148,7 @@ def test_converting_at_load_rounds_each_block_of_each_projection_and_nothing_els
 def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_wide(scheme, tiny, tmp_path):
     folder = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES[scheme])[0] if scheme else tiny("qwen3_moe")
     config = Config.read(folder)
-    decoder, precision = describe(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
+    decoder, precision = build_decoder(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
     plan, counter = decoder.plan(Layout(tp_size=3)), CountingLoader(precision)
     list(decoder.load(plan, 0, counter))
 
@@ -178,7 +178,7 @@ def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_w
     ],
 )
 def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
-    linear = Linear(rows_of(Piece.whole("w", 1024, 512).along(0, piece)), **options)
+    linear = Linear(rows_of(TensorSlice.whole("w", 1024, 512).along(0, piece)), **options)
     assert Precision(*["bfloat16"] * 3, None).held_as(linear, "float32", [tile]) == format
 
 
@@ -199,7 +199,7 @@ def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
 )
 def test_the_config_tells_which_modules_were_left(key, entry, skipped):
     config = Config(FAMILIES["mixtral"].config | {"quantization_config": blocks(8, 16).config | {key: [entry]}})
-    describe(config)  # the list is in the family's own names
+    build_decoder(config)  # the list is in the family's own names
     assert config.fp8.tile("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else Tile(8, 16))
 
 
@@ -249,7 +249,9 @@ def test_scales_that_do_not_fit_their_weights_are_named(changes, message, tiny, 
 def test_a_vector_of_channel_scales_is_not_taken_for_a_row_of_blocks(tmp_path):
     codes, scales = torch.ones(4, 512).to(torch.float8_e4m3fn), torch.tensor([1.0, 2, 3, 4])
     save_file({"w.weight": codes, "w.weight_scale": scales}, tmp_path / "model.safetensors")
-    assert torch.equal(Tensors.open(tmp_path).read(Piece.whole("w.weight", 4, 512)), scales[:, None].expand(4, 512))
+    assert torch.equal(
+        Tensors.open(tmp_path).read(TensorSlice.whole("w.weight", 4, 512)), scales[:, None].expand(4, 512)
+    )
 
 
 def test_experts_that_are_stored_unlike_are_named(tiny, tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from seamline.checkpoint.contents import INDEX, SINGLE
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 
 SHAPES = {"norm": (7,), "matrix": (37, 301), "experts": (5, 9, 131), "scalar": ()}
@@ -32,7 +32,7 @@ def write_raw(folder, header, data):
 
 
 def random_piece(name, rng):
-    piece = Piece.whole(name, *SHAPES[name])
+    piece = TensorSlice.whole(name, *SHAPES[name])
     for axis, size in enumerate(piece.shape):
         piece = piece.along(axis, range(*sorted(rng.choices(range(size + 1), k=2))))
     return piece
@@ -67,28 +67,28 @@ def test_any_box_reads_as_that_slice_of_the_stored_tensor(tmp_path, dtype):
 
 
 def test_a_second_narrowing_counts_in_the_stored_tensor():
-    assert Piece.whole("w", 8, 4).along(0, range(2, 8)).along(0, range(3, 5)).ranges == (range(3, 5), range(4))
+    assert TensorSlice.whole("w", 8, 4).along(0, range(2, 8)).along(0, range(3, 5)).ranges == (range(3, 5), range(4))
 
 
 @pytest.mark.parametrize("name", ["w", "ww", "www", "wwww"])
 def test_a_header_without_padding_gives_aligned_values(tmp_path, name):
     values = torch.arange(3.0)
     write_raw(tmp_path, {name: {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}, values.numpy().tobytes())
-    read = Tensors.open(tmp_path).read(Piece.whole(name, 3))
+    read = Tensors.open(tmp_path).read(TensorSlice.whole(name, 3))
     assert torch.equal(read, values)
     assert read.data_ptr() % 4 == 0
 
 
 def test_a_piece_of_few_columns_holds_only_their_bytes_however_many_reads_it_takes(tmp_path):
     save_file({"w": (stored := torch.arange(1000 * 1024.0).view(1000, 1024))}, tmp_path / SINGLE)
-    piece = Piece("w", (1000, 1024), (range(3, 900), range(500, 532)))
+    piece = TensorSlice("w", (1000, 1024), (range(3, 900), range(500, 532)))
     read = Tensors.open(tmp_path).read(piece)
     assert torch.equal(read, box(stored, piece))
     assert read.untyped_storage().nbytes() == read.nbytes
 
 
 def test_writing_to_a_piece_leaves_the_file_alone(sharded):
-    tensors, piece = Tensors.open(sharded), Piece.whole("norm", 7)
+    tensors, piece = Tensors.open(sharded), TensorSlice.whole("norm", 7)
     tensors.read(piece).zero_()
     assert torch.equal(tensors.read(piece), weights()["norm"])
 
@@ -110,7 +110,7 @@ def test_shards_may_be_links_and_files_outside_the_index_are_skipped(sharded):
     (sharded / "consolidated.safetensors").write_bytes(b"never read")
     tensors = Tensors.open(sharded)
     assert tensors.names == SHAPES.keys()
-    assert torch.equal(tensors.read(Piece.whole("experts", 5, 9, 131)), weights()["experts"])
+    assert torch.equal(tensors.read(TensorSlice.whole("experts", 5, 9, 131)), weights()["experts"])
 
 
 @pytest.mark.parametrize(
@@ -137,11 +137,11 @@ def test_a_missing_or_cut_shard_is_named_before_any_weight_is_read(sharded, dama
 
 def test_a_file_cut_after_it_was_opened_is_an_error_and_not_a_crash(sharded):
     tensors = Tensors.open(sharded)
-    earlier = tensors.read(Piece.whole("matrix", 37, 301))
+    earlier = tensors.read(TensorSlice.whole("matrix", 37, 301))
     (sharded / "a.safetensors").write_bytes(b"short")
     assert torch.equal(earlier, weights()["matrix"])
     with refused("a.safetensors has changed"):
-        tensors.read(Piece.whole("matrix", 37, 301))
+        tensors.read(TensorSlice.whole("matrix", 37, 301))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_damaged_header_is_refused_or_reads_within_the_file(tmp_path):
         (tmp_path / SINGLE).write_bytes(data)
         try:
             tensors = Tensors.open(tmp_path)
-            read = {name: tensors.read(Piece.whole(name, *shape)).clone() for name, shape in SHAPES.items()}
+            read = {name: tensors.read(TensorSlice.whole(name, *shape)).clone() for name, shape in SHAPES.items()}
         except CheckpointError:
             refusals += 1
         else:
@@ -254,7 +254,7 @@ def test_a_missing_misshapen_or_quantised_tensor_is_named(tmp_path, needed, mess
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_dummy_weights_are_the_same_however_they_are_cut(dtype):
-    whole = {name: DummyTensors(dtype).read(Piece.whole(name, *shape)) for name, shape in SHAPES.items()}
+    whole = {name: DummyTensors(dtype).read(TensorSlice.whole(name, *shape)) for name, shape in SHAPES.items()}
     tensors, rng = DummyTensors(dtype), random.Random(0)
     for name in list(SHAPES) * 40:
         piece = random_piece(name, rng)
@@ -264,7 +264,7 @@ def test_dummy_weights_are_the_same_however_they_are_cut(dtype):
 
 def test_dummy_weights_differ_by_name_and_row_and_keep_the_size_of_activations():
     tensors = DummyTensors("float32")
-    up, gate = (tensors.read(Piece.whole(name, 4096, 256)) for name in ("up", "gate"))
+    up, gate = (tensors.read(TensorSlice.whole(name, 4096, 256)) for name in ("up", "gate"))
     assert len(torch.cat([up, gate]).unique(dim=0)) > len(up) == len(up.unique(dim=0))
     assert (up @ torch.randn(256, 64, generator=torch.Generator().manual_seed(0))).std() == pytest.approx(1, rel=0.1)
-    assert (tensors.read(Piece.whole("norm", 3_000_000)) - 1).abs().max() < 0.1
+    assert (tensors.read(TensorSlice.whole("norm", 3_000_000)) - 1).abs().max() < 0.1

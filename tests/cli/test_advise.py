@@ -13,9 +13,11 @@ from seamline.engine.preparation.devices import check_device
 from seamline.engine.preparation.dtypes import with_dtypes
 from seamline.engine.preparation.hosts import check_hosts, ranks_on
 from seamline.engine.preparation.memory import memory_per_rank, size_caches
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.advice.models import DEEPSEEK_V3, LLAMA_8B, SHALLOW_DEEPSEEK
 from tests.planning.families import CONFIGS, folder_with
+
+pytestmark = pytest.mark.slow
 
 MANUAL = Path(__file__).parents[2] / "docs" / "advice.md"
 
@@ -163,7 +165,7 @@ def launched(line):
     check_device(settings, settings.device)
     check_hosts(settings)
     config = Config.read(Path(settings.model_path))
-    settings, decoder = with_dtypes(settings, config), describe(config)
+    settings, decoder = with_dtypes(settings, config), build_decoder(config)
     memory = memory_per_rank(settings, config, decoder)
     return settings, size_caches(settings, decoder, memory, *[84_800_000_000] * len(ranks_on(settings)))
 

@@ -9,6 +9,8 @@ from seamline.cli import bench
 from seamline.cli.main import main
 from tests.engine import byte_model
 
+pytestmark = pytest.mark.slow
+
 SIZES = ["--input-len", "20", "--output-len", "5", "--concurrency", "3", "--rounds", "2", "--load-format", "dummy"]
 
 

@@ -3,9 +3,13 @@
 import json
 from dataclasses import replace
 
+import pytest
+
 from seamline.cli.main import main
 from seamline.engine import comparison
 from tests.support.adapters import written_by_module
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_right_layout_has_no_diverging_stage(tiny, capsys):

@@ -21,6 +21,8 @@ from seamline.engine.requests.request import Request
 from tests.engine import byte_model
 from tests.support.families import SMOLLM2
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "seamline", "generate"]
 
 

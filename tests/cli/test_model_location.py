@@ -7,7 +7,7 @@ import pytest
 import seamline
 from seamline.cli.main import main
 from seamline.engine.cluster.consistency import launch_facts
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
 from tests.checkpoint.test_locate import MODEL, hub  # noqa: F401, since pytest finds the fixture by its name
 from tests.planning.families import CONFIGS, folder_with
@@ -34,7 +34,7 @@ def served(hub):  # noqa: F811
 
 
 def deploy(model, **flags):
-    return prepare(Settings.from_flags(model, load_format="dummy", **flags))
+    return prepare_deployment(Settings.from_flags(model, load_format="dummy", **flags))
 
 
 def test_the_revision_is_the_models_and_the_download_dir_is_the_drafts_too(served, tmp_path):

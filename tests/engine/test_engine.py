@@ -364,6 +364,7 @@ def test_a_shutdown_fails_the_open_requests_and_all_later_calls(tiny):
             call()
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_no_shutdown_and_no_torch_in_its_own_process(engine, tiny, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -12,11 +12,13 @@ import jsonschema
 import pytest
 
 import seamline
-from seamline.engine.requests import grammar_trial
+from seamline.engine.requests import grammar_precheck
 from seamline.engine.requests.grammar_matcher import GrammarMatcher
 from seamline.engine.requests.sampling_params import MAX_GRAMMAR_CHARACTERS
 from tests.engine.byte_model import BOS
 from tests.support.drafts import steered
+
+pytestmark = pytest.mark.slow
 
 SCHEMA = {
     "type": "object",
@@ -152,7 +154,7 @@ def test_a_slow_mask_holds_up_only_its_own_request(byte_engine, monkeypatch):
 def trials(monkeypatch):
     """The grammars that have been given a process. To save time, none really gets one."""
     tried = []
-    monkeypatch.setattr(grammar_trial, "first_fault", lambda sources: tried.extend(sources) or time.sleep(0.005))
+    monkeypatch.setattr(grammar_precheck, "first_fault", lambda sources: tried.extend(sources) or time.sleep(0.005))
     return tried
 
 

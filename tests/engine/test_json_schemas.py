@@ -18,6 +18,8 @@ from pydantic import Field
 
 from seamline.engine.requests.json_schemas import make_enforceable
 
+pytestmark = pytest.mark.slow
+
 # Random weights would seldom close a string or an array.
 BRIEF = {"n": 6, "sampling_seed": 0, "max_new_tokens": 400, "logit_bias": {ord('"'): 4, ord("]"): 1, ord("}"): 1}}
 

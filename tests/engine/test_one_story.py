@@ -14,7 +14,7 @@ import pytest
 import sentencepiece
 
 import seamline
-from seamline.engine.records import RequestPolicy
+from seamline.engine.api_types import RequestPolicy
 from tests.engine import byte_model
 from tests.support import vocabularies
 from tests.support.vocabularies import BYTE_OF, SIZE

@@ -12,6 +12,8 @@ from seamline.engine.ranks.rank import Rank
 from seamline.engine.scheduling import engine_loop
 from seamline.processes import STOP_SIGNALS, stop_signals_blocked
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 120  # seconds; it only keeps a broken build from hanging the suite
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 

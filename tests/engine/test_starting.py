@@ -6,8 +6,8 @@ import pytest
 
 import seamline
 from seamline.advice.budget import PROCESS_BYTES, RankMemory
-from seamline.engine.preparation import advising
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation import layout_search_spec
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.preparation.draft_and_adapter_memory import memory_with_companions
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
@@ -25,7 +25,7 @@ def copies_ffns(monkeypatch):
         process_gb = PROCESS_BYTES / 1e9
         memory = {"memory_gb": memory_gb + 2 * process_gb, "reserved_gb": process_gb, "common_gb": 0}
         machine = replace(H100, device="cpu", shared=True, link_us=1e5, **memory)
-        monkeypatch.setattr(advising, "measure_local", lambda *_: machine)
+        monkeypatch.setattr(layout_search_spec, "measure_local", lambda *_: machine)
         flags |= {"auto_layout": True, "tp_size": 2, "chunked_prefill_size": 16, "max_running_requests": 1}
         return settings_for(model, flags).layout.moe_dense_tp_size == 1
 
@@ -59,7 +59,7 @@ def test_keywords_that_sglangs_engine_takes_are_noted_or_refused_with_a_remedy(c
 def test_a_copy_of_the_model_as_its_draft_doubles_what_each_rank_needs(tmp_path):
     model = folder_with(CONFIGS["llama"], tmp_path)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model, "load_format": "dummy"}
-    deployed = prepare(Settings.from_flags(model, tp_size=2, pp_size=2, **flags))
+    deployed = prepare_deployment(Settings.from_flags(model, tp_size=2, pp_size=2, **flags))
     about = deployed.rank_config.settings, deployed.config, deployed.decoder
     doubled = [RankMemory(*(2 * size for size in astuple(rank))) for rank in memory_per_rank(*about)]
     assert all(rank.step_bytes_per_row for rank in doubled)

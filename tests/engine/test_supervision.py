@@ -16,14 +16,16 @@ import pytest
 
 import seamline
 from seamline.cache.page_pool import pages_for
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
-from seamline.engine.supervision import load_monitor
+from seamline.engine.supervision import weight_loading_monitor
 from seamline.engine.supervision.failure_diagnosis import describe_exit
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import CheckpointError, EngineError
 from seamline.executor.descriptor import Segment, StepDescriptor
 from seamline.kernels.sampling import SampleRequest
+
+pytestmark = pytest.mark.slow
 
 PATIENCE = 60  # seconds; it only keeps a broken build from hanging the suite
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
@@ -68,7 +70,7 @@ def start(tiny):
     with ExitStack() as stack:
 
         def start(progress=None, **flags):
-            rank_config = prepare(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).rank_config
+            rank_config = prepare_deployment(Settings.from_flags(tiny("llama"), dtype="float32", **flags)).rank_config
             return stack.enter_context(closing(start_workers(rank_config, progress)))
 
         yield start
@@ -192,7 +194,7 @@ def test_a_rank_that_dies_while_loading_is_named(start, sabotage):
 def test_a_rank_that_is_stuck_while_loading_is_named(start, sabotage, monkeypatch):
     def grow_impatient(loaded):
         if loaded >= 0.5:
-            monkeypatch.setattr(load_monitor, "MIN_LOAD_TIMEOUT_SECONDS", 0.5)
+            monkeypatch.setattr(weight_loading_monitor, "MIN_LOAD_TIMEOUT_SECONDS", 0.5)
 
     sabotage(1, "__init__", "signal.pause()")
     with pytest.raises(EngineError, match=r"Loading has made no progress for 0\.5 s: rank 1 is at 0%\. "):
@@ -248,7 +250,7 @@ def test_the_death_of_the_fork_server_is_reported_and_ends_them(start):
 
 def test_a_checkpoint_that_a_rank_cannot_read_is_the_users_error(tiny, tmp_path, capfd):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
-    rank_config = prepare(Settings.from_flags(folder, tp_size=2)).rank_config
+    rank_config = prepare_deployment(Settings.from_flags(folder, tp_size=2)).rank_config
     for file in folder.glob("*.safetensors"):
         os.truncate(file, file.stat().st_size - 100)
     capfd.readouterr()

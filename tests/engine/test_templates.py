@@ -16,6 +16,8 @@ from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.errors import EngineError, InputError
 from seamline.vision.cancellation import abandoned_on_exit
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Hi"}]
 ECHO = "{{ messages[0].content }}"
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

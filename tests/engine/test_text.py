@@ -14,6 +14,8 @@ from seamline.engine.requests.tokenizer import Tokenizer
 from tests.engine.byte_model import BOS, END_OF_TURN, EOS
 from tests.support.families import GRANITE, SMOLLM2
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Hi"}]
 
 

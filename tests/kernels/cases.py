@@ -206,7 +206,7 @@ def select_and_attend(rig, dtype, units, block, weighted):
     index, context = cached(rig, dtype, 1, 18, 18, in_keys=True)
     heads, lists = (19, 1) if weighted else (2, 2)
     rule = Selection(units, block, local=0 if weighted else 1)
-    chosen, out = rig.output(lists, rule.most, dtype=torch.int32), rig.output(2, 10)
+    chosen, out = rig.output(lists, rule.max_selected, dtype=torch.int32), rig.output(2, 10)
     queries = rig.each_row(lambda rows: rig.normal(rows, heads, 18).bfloat16().float())  # rounding would change choices
     rig.kernels.select(queries, rig.input(heads) if weighted else None, index, context, rule, chosen)
     cache, own = cached(rig, dtype, lists, 12, 10, in_keys=weighted)
@@ -221,7 +221,7 @@ def select_a_nan(rig, weighted, where):
     index, context = cached(rig, "float32", 1, 18, 18, in_keys=True)
     heads, lists = (3, 1) if weighted else (2, 2)
     rule = Selection(9, 4, local=0 if weighted else 1)
-    chosen, out = rig.output(lists, rule.most, dtype=torch.int32), rig.output(2, 10)
+    chosen, out = rig.output(lists, rule.max_selected, dtype=torch.int32), rig.output(2, 10)
 
     def draw_queries(rows):
         queries = rig.normal(rows, heads, 18)

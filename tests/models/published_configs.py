@@ -10,7 +10,7 @@ from seamline.checkpoint.config import Config
 from seamline.cli.main import main as seamline
 from seamline.loading.counting import CountingLoader
 from seamline.loading.precision import Precision
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
 
 # In billions, as each model's size is usually quoted. They leave out draft layers; some count a vision tower.
@@ -34,7 +34,7 @@ LAYOUT = "--tp-size 16 --attn-dp-size 2 --attn-cp-size 2 --enable-prefill-cp --e
 
 
 def parameters(folder):
-    decoder, counter = describe(Config.read(folder)), CountingLoader(Precision(*["float32"] * 3, None), names=True)
+    decoder, counter = build_decoder(Config.read(folder)), CountingLoader(Precision(*["float32"] * 3, None), names=True)
     for _ in decoder.load(decoder.plan(Layout()), 0, counter):
         pass
     return sum(map(math.prod, counter.shapes.values()))

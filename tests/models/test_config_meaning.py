@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from seamline.checkpoint.config import Config, flattened
 from seamline.errors import CheckpointError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.models.config_changes import changes_of
 from tests.models.reference_models import (
     EAGER,
@@ -66,7 +66,7 @@ class Judge:
         stored = config if change.overrides else change.applied_to(config)
         overrides = change.applied_to({}) if change.overrides else {}
         try:
-            describe(Config(flattened(stored), changes=flattened(overrides)))
+            build_decoder(Config(flattened(stored), changes=flattened(overrides)))
         except CheckpointError as error:
             if change.is_named_in(str(error), self.aliases):
                 return "refused by name"

@@ -5,10 +5,12 @@ import json
 
 import pytest
 
-from seamline.checkpoint.config import Config
+from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.rope_settings import ROPE_KEYS
 from seamline.errors import CheckpointError, InputError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.models.reference_models import READ_BY_TRANSFORMERS, distance, forms_of, random_model, save, scored_text
+from tests.planning.families import CONFIGS
 from tests.support.oracle import TOLERANCE
 from tests.support.sweeps import one_in
 from tests.support.tiny_configs import LLAMA, LLAMA3_ROPE
@@ -95,7 +97,7 @@ def test_null_takes_the_scaling_away_and_leaves_the_base(tmp_path):
     ],
 )
 def test_the_context_reaches_as_far_as_the_scaling(stored, changes, context):
-    assert describe(Config(LLAMA | stored, changes=changes)).context_length == context
+    assert build_decoder(Config(LLAMA | stored, changes=changes)).context_length == context
 
 
 def test_a_prompt_may_use_that_context_and_a_window_still_holds_there(tmp_path):
@@ -119,9 +121,21 @@ def test_a_prompt_may_use_that_context_and_a_window_still_holds_there(tmp_path):
 )
 def test_a_rope_that_would_be_dropped_is_refused(name, rope, named):
     with pytest.raises(CheckpointError, match=named):
-        describe(Config(FAMILIES[name].config, changes={"rope_parameters": rope}))
+        build_decoder(Config(FAMILIES[name].config, changes={"rope_parameters": rope}))
 
 
 def test_a_vision_config_changes_key_by_key():
     config = Config({"vision_config": {"depth": 4, "patch_size": 8}}, changes={"vision_config": {"depth": 2}})
     assert config.section("vision_config").values == {"depth": 2, "patch_size": 8}
+
+
+def test_the_list_of_rope_keys_has_all_that_any_family_reads(monkeypatch):
+    """An override of any other is reported as having no effect."""
+    sections = []
+    gather = Config.rope.fget
+    monkeypatch.setattr(Config, "rope", property(lambda config: sections.append(gather(config)) or sections[-1]))
+    llama3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    for values in [*CONFIGS.values(), CONFIGS["llama"] | {"rope_parameters": llama3}]:
+        build_decoder(Config(flattened(values)))
+    asked = set().union(*(section.asked_keys for section in sections))
+    assert {"beta_fast", "low_freq_factor"} <= asked <= ROPE_KEYS

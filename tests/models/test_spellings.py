@@ -12,12 +12,14 @@ from seamline.blocks.rope import Rope
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.config_keys import NEUTRAL_VALUES
 from seamline.errors import CheckpointError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.models.reference_models import aliases_of
 from tests.support.families import RUNNABLE
 from tests.support.oracle import assert_matches_expected
 from tests.support.tiny_checkpoints import load_reference
 from tests.support.tiny_families import FAMILIES
+
+pytestmark = pytest.mark.slow
 
 WITH_A_CLASS = [name for name in RUNNABLE if hasattr(FAMILIES[name], "emulation") and not FAMILIES[name].emulation]
 
@@ -89,7 +91,7 @@ def test_one_familys_names_mean_nothing_to_another(tiny, tmp_path):
 )
 def test_a_setting_that_changes_the_maths_and_is_not_implemented_is_refused_by_name(family, key, value, tiny):
     with pytest.raises(CheckpointError, match=f"{key}|rope_type"):
-        describe(Config.read(tiny(family), json.dumps({key: value})))
+        build_decoder(Config.read(tiny(family), json.dumps({key: value})))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import seamline
 from seamline.checkpoint.config import Config
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts
 
 STATEFUL = ["nemotron_h", "qwen3_5", "kimi_linear", "glm5_next", "bailing_linear", "mistral", "dots3"]
@@ -49,14 +49,14 @@ def test_a_ring_wraps_many_times_and_still_gives_the_answer_of_one_that_never_do
 
 def test_a_sliding_layer_holds_its_window_and_one_step_however_long_the_context(tiny):
     config = Config.read(tiny("mistral"), '{"sliding_window": 64, "max_position_embeddings": 1000000}')
-    [memory] = memory_per_rank(Settings("", chunked_prefill_size=16), config, describe(config))
+    [memory] = memory_per_rank(Settings("", chunked_prefill_size=16), config, build_decoder(config))
     layers, token_bytes = 3, 2 * 2 * 16 * 4
     assert (memory.cache_bytes_per_token, memory.state_bytes_per_request) == (0, layers * (64 + 16) * token_bytes)
 
 
 def test_a_ring_is_never_longer_than_the_context(tiny):
     config = Config.read(tiny("mistral"), '{"sliding_window": 512}')
-    [memory] = memory_per_rank(Settings("", context_length=32), config, describe(config))
+    [memory] = memory_per_rank(Settings("", context_length=32), config, build_decoder(config))
     assert memory.state_bytes_per_request == 3 * 32 * 2 * 2 * 16 * 4
 
 

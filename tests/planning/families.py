@@ -3,7 +3,7 @@
 import json
 
 from seamline.checkpoint.config import Config, flattened
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.support import tiny_families
 from tests.support.families import RUNNABLE
 
@@ -33,7 +33,7 @@ FULL_SIZE_DEEPSEEK_V3 = CONFIGS["deepseek_v3"] | {
 
 
 def decoder_of(name):
-    return describe(Config(CONFIGS[name]))
+    return build_decoder(Config(CONFIGS[name]))
 
 
 def folder_with(config, folder):

@@ -2,7 +2,7 @@
 
 from seamline.planning.declarations import Branch, Collective, Declaration, Exchange, Prologue, Wire
 from seamline.planning.expert_shards import place_experts
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.placement import Group, Placement
 from seamline.planning.planner import make_plan
 from seamline.planning.shards import shares
@@ -52,7 +52,7 @@ def _attention(layout, batch):
         Placement(span, head_ranks),
         HIDDEN,
         prologue=Prologue("latent", Wire(24)) if layout.enable_attn_tp_input_scattered else None,
-        shared_work=(CacheWrite(keys if batch is Batch.CP_PREFILL else None),),
+        shared_work=(CacheWrite(keys if batch is BatchKind.CP_PREFILL else None),),
     )
 
 

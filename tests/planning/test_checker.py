@@ -10,7 +10,7 @@ import pytest
 from seamline.errors import ProofError
 from seamline.planning.checker import IDLE, check
 from seamline.planning.declarations import Collective
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.plan import Communicate, Keep, Read, Reorder, RunPrologue
 from seamline.planning.sweep import all_layouts
 from tests.planning.edits import double, drop, edited, swap
@@ -103,7 +103,7 @@ def test_no_rank_waits_for_ever_in_any_mix_with_or_without_overlap(flags, lanes)
             assert (len(started), len(ranks)) != before, f"deadlock under {kinds}"
 
 
-@pytest.mark.parametrize("kinds", [[Batch.WHOLE], [Batch.WHOLE, Batch.CP_PREFILL]])
+@pytest.mark.parametrize("kinds", [[BatchKind.WHOLE], [BatchKind.WHOLE, BatchKind.CP_PREFILL]])
 def test_a_mix_that_the_layout_cannot_hold_is_refused(kinds):
     with pytest.raises(ValueError, match="not a mix of batches that 2 DP groups can hold"):
         check(plan_of(tp_size=2, attn_dp_size=2), kinds)

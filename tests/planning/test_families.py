@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from seamline.checkpoint.config import Config
-from seamline.models.registry import describe, families
+from seamline.models.registry import build_decoder, families
 from seamline.planning.checker import IDLE, check
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import Numerics
@@ -34,7 +34,7 @@ def test_deepseek_v3_is_proved_on_256_ranks():
     gathered = Layout(tp_size=256, attn_dp_size=16, attn_cp_size=4, enable_prefill_cp=True, ep_size=32)
     layouts = [gathered, replace(gathered, moe_a2a_backend="alltoall", moe_dense_tp_size=1)]
     setups = [Setup(layout, Numerics()) for layout in layouts]
-    assert prove_all(describe(Config(FULL_SIZE_DEEPSEEK_V3)).plan, setups).proved == 2
+    assert prove_all(build_decoder(Config(FULL_SIZE_DEEPSEEK_V3)).plan, setups).proved == 2
 
 
 @pytest.mark.parametrize("name", STORED)

@@ -8,7 +8,7 @@ from seamline.errors import ProofError
 from seamline.planning.checker import IDLE, check
 from seamline.planning.declarations import Collective, Wire
 from seamline.planning.expert_shards import ExpertShard
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import (
@@ -31,7 +31,7 @@ from tests.planning.edits import alter, before, both, double, drop, edited, rede
 from tests.planning.handmade import EXPERT_COLUMNS, EXPERTS, HIDDEN, declare, plan_of
 
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = Collective.ALL_REDUCE, Collective.REDUCE_SCATTER, Collective.ALL_GATHER
-WHOLE, CP_PREFILL = Batch.WHOLE, Batch.CP_PREFILL
+WHOLE, CP_PREFILL = BatchKind.WHOLE, BatchKind.CP_PREFILL
 
 TP = {"tp_size": 4}
 DP = {"tp_size": 4, "attn_dp_size": 2}

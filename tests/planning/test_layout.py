@@ -4,7 +4,7 @@ import pytest
 
 from seamline.engine.settings import Settings
 from seamline.errors import InputError, LayoutError
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group
 
@@ -49,9 +49,9 @@ def test_attention_and_moe_take_the_ranks_that_their_other_sizes_leave():
 
 
 def test_only_prefill_cp_over_several_ranks_adds_a_kind_of_batch():
-    assert Layout(tp_size=2, attn_cp_size=2).batches == (Batch.WHOLE,)
-    assert Layout(tp_size=2, enable_prefill_cp=True).batches == (Batch.WHOLE,)
-    assert Layout(tp_size=2, attn_cp_size=2, enable_prefill_cp=True).batches == (Batch.WHOLE, Batch.CP_PREFILL)
+    assert Layout(tp_size=2, attn_cp_size=2).batches == (BatchKind.WHOLE,)
+    assert Layout(tp_size=2, enable_prefill_cp=True).batches == (BatchKind.WHOLE,)
+    assert Layout(tp_size=2, attn_cp_size=2, enable_prefill_cp=True).batches == (BatchKind.WHOLE, BatchKind.CP_PREFILL)
 
 
 def test_a_strided_group_stays_within_its_block():

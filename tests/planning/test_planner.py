@@ -4,7 +4,7 @@ import pytest
 
 from seamline.planning.checker import check
 from seamline.planning.declarations import Branch, Collective, Declaration
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 from seamline.planning.plan import Communicate, Fetch, Finalize, Fusion, Read, Update
@@ -26,11 +26,11 @@ def boundary(layout, leaves, takes):
     ]
     plan = make_plan(lambda batch: stages, layout, Numerics())
     check(plan)
-    return plan.stages[Batch.WHOLE][1]
+    return plan.stages[BatchKind.WHOLE][1]
 
 
 def stage_of(plan, name):
-    return next(stage for stage in plan.stages[Batch.WHOLE] if stage.declaration.name == name)
+    return next(stage for stage in plan.stages[BatchKind.WHOLE] if stage.declaration.name == name)
 
 
 def collectives(instructions):
@@ -65,13 +65,13 @@ def test_an_ffn_exit_under_attention_dp_is_a_reduce_scatter():
 
 
 def test_disabling_fusion_leaves_the_same_plain_instructions():
-    fused, plain = (plan_of(tp_size=4, disable_fusion=off).stages[Batch.WHOLE] for off in (False, True))
+    fused, plain = (plan_of(tp_size=4, disable_fusion=off).stages[BatchKind.WHOLE] for off in (False, True))
     assert any(isinstance(instruction, Fusion) for stage in fused for instruction in stage.instructions)
     assert [stage.instructions for stage in plain] == [tuple(stage.plain_instructions()) for stage in fused]
 
 
 def test_weights_are_fetched_as_soon_as_the_last_ones_were_used():
-    instructions = plan_of(tp_size=2, dwdp_size=2).instructions_by_part(Batch.WHOLE)
+    instructions = plan_of(tp_size=2, dwdp_size=2).instructions_by_part(BatchKind.WHOLE)
     fetches = [
         (stage.declaration.name, instruction.ahead)
         for _, stage, instruction in instructions

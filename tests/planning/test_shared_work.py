@@ -8,7 +8,7 @@ from seamline.errors import ProofError
 from seamline.planning.checker import check
 from seamline.planning.declarations import Collective, Wire
 from seamline.planning.expert_shards import ExpertShard
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shared_work import CacheWrite, Partition
@@ -178,5 +178,5 @@ def test_shared_work_that_a_block_could_not_tell_apart_fails_the_proof():
 
 def test_kinds_of_batch_that_place_the_experts_differently_fail_the_proof():
     reversed_shards = rework(0, within("shards", lambda shards: shards[::-1]))
-    plan = edited(plan_of(tp_size=2, ep_size=2, **CP), "0.moe", reversed_shards, Batch.CP_PREFILL)
+    plan = edited(plan_of(tp_size=2, ep_size=2, **CP), "0.moe", reversed_shards, BatchKind.CP_PREFILL)
     assert failure(plan) == "0.moe, rank 0 (whole): it places the experts differently from rank 0 (cp-prefill)."

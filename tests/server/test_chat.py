@@ -132,6 +132,7 @@ def test_hermes_calls_are_told_from_the_content(server):
 
 
 @pytest.mark.parametrize(("form", "sign"), [("llama3", "ipython"), ("granite", "<|tool_call|>")])
+@pytest.mark.slow
 def test_other_forms_follow_the_template_even_one_with_no_place_for_tools(model, tmp_path, form, sign):
     (tmp_path / "chat.jinja").write_text(f"{{# {sign} #}}{PLAIN_TEMPLATE}", encoding="utf-16")
     with Served(model, "--chat-template", tmp_path / "chat.jinja", "--reasoning-parser", "none") as server:

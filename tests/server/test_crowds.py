@@ -12,6 +12,8 @@ import pytest
 from seamline.server.connections import raise_file_limit
 from tests.server.served import ENDLESS, KEY, PATIENCE_SECONDS, Served, until
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = 1100
 HEAD = f"POST {{}} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {{}}\r\n\r\n"
 

@@ -13,7 +13,8 @@ from tests.support.images import SLOT, TEMPLATE, data_url, image_error, noise, r
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, reference_logprobs
 from tests.support.tiny_configs import IMAGE
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's old route
+# OpenAI's old route
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 WIDE, TALL = noise(50, 30), noise(20, 41, seed=1)
 TEXT = random_texts(length=9)[0]

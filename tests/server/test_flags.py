@@ -14,6 +14,8 @@ from seamline.flag_hints import NoEffect, foreign_flags
 from tests.server import puppet
 from tests.server.served import Served
 
+pytestmark = pytest.mark.slow
+
 DOCS = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
 
 

@@ -14,6 +14,8 @@ import pytest
 
 from tests.server.served import ENDLESS, PATIENCE_SECONDS, Served, until
 
+pytestmark = pytest.mark.slow
+
 
 def alive(processes):
     def lives(process):

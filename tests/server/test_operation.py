@@ -11,6 +11,8 @@ from seamline.cli.main import main
 from tests.server import puppet
 from tests.server.served import KEY, Served, until
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 
 

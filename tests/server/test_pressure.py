@@ -9,6 +9,8 @@ import pytest
 
 from tests.server.served import ENDLESS, PATIENCE_SECONDS, Served, until
 
+pytestmark = pytest.mark.slow
+
 NEW_TOKENS = "sglang:generation_tokens_total"
 STEPS = "seamline:steps_total"
 ABORTED = "sglang:num_aborted_requests_total"

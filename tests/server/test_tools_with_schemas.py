@@ -11,6 +11,8 @@ from tests.server.in_process import client_of
 from tests.server.puppet import IDS, SCRIPTS, say
 from tests.server.served import WEATHER, events
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 300}
 # It starts as a call without a marker does.
 ANSWER = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import seamline
 from seamline.checkpoint.config import Config
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.advice.ledger import ledger
 from tests.support.adapters import random_adapter
 from tests.support.drafts import algorithms_for, drafted, steered
@@ -65,7 +65,7 @@ def draw_combination(rng, folder, most_ranks=12, may_round=True):
     if rng.random() < 0.25:
         flags["rank_weights"] = [rng.choice([1, 1, 2, 5]) for _ in range(flags["tp_size"])]
     if rng.random() < 0.5:
-        layers = describe(Config.read(folder)).layers
+        layers = build_decoder(Config.read(folder)).layers
         cuts = sorted(rng.randint(0, layers) for _ in range(flags["pp_size"] - 1))
         flags["pp_layers"] = [stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True)]
 

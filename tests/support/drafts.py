@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from seamline.checkpoint.config import Config
 from seamline.engine.scheduling.drafters import ModelDrafter, NgramDrafter
 from seamline.kernels.sampling import SampleResult
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.support.tiny_checkpoints import draw
 from tests.support.tiny_configs import HIDDEN, VOCABULARY
 
@@ -114,7 +114,7 @@ def with_next_n(folder):
 @functools.cache
 def eagle3_for(folder, after=None, own_embedding=False):
     """SpecForge's layout. `after` lists the layers whose outputs feed it."""
-    target = describe(Config.read(folder))
+    target = build_decoder(Config.read(folder))
     hidden = target.hidden
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -129,10 +129,10 @@ def eagle3_for(folder, after=None, own_embedding=False):
         "vocab_size": VOCABULARY,
         "draft_vocab_size": DRAFT_VOCABULARY,
         "tie_word_embeddings": False,
-        "target_hidden_size": target.tapped,
+        "target_hidden_size": target.hidden_state_width,
     } | ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": list(after)}} if after else {})
     shapes = {
-        "fc": (hidden, 3 * target.tapped),
+        "fc": (hidden, 3 * target.hidden_state_width),
         "midlayer.self_attn.q_proj": (hidden, 2 * hidden),
         "midlayer.self_attn.k_proj": (hidden // 2, 2 * hidden),
         "midlayer.self_attn.v_proj": (hidden // 2, 2 * hidden),

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import seamline
 from examples import images as example
-from seamline.engine.requests import parser
+from seamline.engine.requests import request_parser
 from seamline.vision.encoder import Encoder
 from seamline.vision.tower import Tower
 from tests.support.drafts import drafted
@@ -177,7 +177,7 @@ def test_a_damaged_or_absent_tower_refuses_only_images(vision_model, tmp_path, c
 
 def test_the_front_process_imports_pytorch_only_for_the_first_image(vision_model):
     code = (
-        "import sys, seamline.engine.requests.image_inputs as s, seamline.engine.preparation.deployment as d;"
+        "import sys, seamline.engine.requests.image_encoding as s, seamline.engine.preparation.deployment as d;"
         "import seamline.engine.settings as t;"
         "assert s.ImageInputs(d.prepare(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
         "assert 'torch' not in sys.modules"
@@ -197,7 +197,7 @@ def test_no_image_is_encoded_for_a_call_that_will_be_refused(vision_model, monke
     with start(vision_model()) as engine:
         with pytest.raises(seamline.InputError, match=r"Prompt 1: .*cannot fit"):
             engine.generate(None, [{}, {"max_new_tokens": 10**6}], [SLOT] * 2, image_data=[WIDE, TALL])
-        monkeypatch.setattr(parser, "MAX_FEATURE_BYTES", 1 << 12)
+        monkeypatch.setattr(request_parser, "MAX_FEATURE_BYTES", 1 << 12)
         with pytest.raises(seamline.InputError, match="Send fewer at once"):
             engine.generate(None, {}, [SLOT] * 2, image_data=[WIDE, TALL])
 

@@ -17,7 +17,7 @@ from seamline.executor.stage import LoadedStage
 from seamline.executor.taps import Tapping
 from seamline.executor.tracer import Lane, Tracer
 from seamline.loading.counting import FLOAT32_BYTES
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.placement import Group
 from seamline.planning.plan import Plan
 from seamline.planning.shards import divisors
@@ -76,7 +76,7 @@ class _DryRun:
         own_ids = tuple(self._stage_ids[index] for index in self._kept if self._parts[index] == part)
         # A part also runs the start of the next part's first stage, up to the handover.
         next_id = next((self._stage_ids[index] for index in self._kept if self._parts[index] > part), None)
-        stage_costs = [self._plan_cost.stage_costs[Batch.WHOLE][ids[0]] for ids in own_ids]
+        stage_costs = [self._plan_cost.stage_costs[BatchKind.WHOLE][ids[0]] for ids in own_ids]
         # A block of so many ranks reaches into more DP groups for some ranks than for others.
         group_ranks = layout.dp_group_ranks
         uneven_spans = [span for span in divisors(layout.tp_size) if span % group_ranks and group_ranks % span]

@@ -11,7 +11,7 @@ from seamline.checkpoint.section import MAX_SIZE
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.loading.counting import Ring
 from seamline.loading.loader import ring_pages
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class MemoryModel:
 
 def _footprints(plan_cost: PlanCost) -> list[Footprint]:
     layout, parts = plan_cost.layout, plan_cost.plan.parts
-    stage_costs = plan_cost.stage_costs[Batch.WHOLE]
+    stage_costs = plan_cost.stage_costs[BatchKind.WHOLE]
 
     # Ranks with the same shard of every branch hold the same, so the first of them is counted for all.
     first_with_key: dict[tuple[int, ...], int] = {}

@@ -7,7 +7,7 @@ from math import prod
 from seamline.advice.shard_sizes import BranchShards, ShardSizes, StageKind
 from seamline.loading.counting import MatrixStack
 from seamline.planning.declarations import Collective, Declaration, Exchange
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.plan import RESIDUAL, Compute, Fetch, Handover, Plan, Select
 
 
@@ -45,7 +45,7 @@ class StageCost:
 class PlanCost:
     shard_sizes: ShardSizes
     plan: Plan
-    stage_costs: dict[Batch, list[StageCost]]
+    stage_costs: dict[BatchKind, list[StageCost]]
 
     @property
     def layout(self) -> Layout:
@@ -65,7 +65,7 @@ def shard_keys(stage_costs: Iterable[StageCost], ranks: int) -> list[tuple[int, 
     return [tuple(shards.index_of(rank) for shards in uneven) for rank in range(ranks)]
 
 
-def _distinct_stages(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[StageCost]:
+def _distinct_stages(shard_sizes: ShardSizes, plan: Plan, batch: BatchKind) -> list[StageCost]:
     stages = plan.stages[batch]
     distinct: list[StageCost] = []
     for index, stage in enumerate(stages):
@@ -83,7 +83,7 @@ def _distinct_stages(shard_sizes: ShardSizes, plan: Plan, batch: Batch) -> list[
     return distinct
 
 
-def _cost_stage(shard_sizes: ShardSizes, plan: Plan, batch: Batch, index: int) -> StageCost:
+def _cost_stage(shard_sizes: ShardSizes, plan: Plan, batch: BatchKind, index: int) -> StageCost:
     stages = plan.stages[batch]
     stage = stages[index]
     residual_span = plan.layout.residual_span(batch)

@@ -52,7 +52,7 @@ class Search:
         for ranks in rank_counts:
             layouts += self._coarse_layouts(ranks)
         if not layouts:
-            least = least_ranks(self._problem.pinned)
+            least = ranks_needed_by(self._problem.pinned)
             raise LayoutError(
                 f"The layout flags need a multiple of {least} ranks, and --ranks is {rank_counts[-1]}. "
                 f"Use --ranks {least}, or leave a flag out."
@@ -132,9 +132,9 @@ class Search:
 
     def _variations(self, layout: Layout, options: list[LayoutFlags]) -> list[Layout]:
         """The layout with each of the options, unless that leaves a pinned flag without its effect."""
-        idle_already = set(self._decoder.idle_flags(layout))
+        idle_already = set(self._decoder.ineffective_flags(layout))
         varied = self._valid_layouts(vars(layout) | option for option in options)
-        return [each for each in varied if idle_already.issuperset(self._decoder.idle_flags(each))]
+        return [each for each in varied if idle_already.issuperset(self._decoder.ineffective_flags(each))]
 
     def _valid_layouts(self, choices: Iterable[LayoutFlags]) -> list[Layout]:
         """Those that are valid with the pinned flags, and have no flag without effect but pinned ones."""
@@ -147,7 +147,7 @@ class Search:
         pinned_prefixes = tuple(f"{flag_name(name)} " for name in pinned)
         valid = []
         for layout in layouts:
-            if all(note.startswith(pinned_prefixes) for note in self._decoder.idle_flags(layout)):
+            if all(note.startswith(pinned_prefixes) for note in self._decoder.ineffective_flags(layout)):
                 valid.append(layout)
         return valid
 
@@ -196,7 +196,7 @@ def with_listed_sizes(pinned: LayoutFlags) -> LayoutFlags:
     return implied | pinned
 
 
-def least_ranks(pinned: LayoutFlags) -> int:
+def ranks_needed_by(pinned: LayoutFlags) -> int:
     """The fewest ranks on which these layout flags can all hold. Any multiple will do too."""
     for name, value in pinned.items():  # each alone first, so that a bad value is refused under its own name
         if name in LISTED:

@@ -9,7 +9,7 @@ from seamline.blocks.decoder import Decoder
 from seamline.loading.counting import CacheRead, CountingLoader, MatrixStack, Ring
 from seamline.loading.precision import Precision
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class ShardSizes:
 
         self.kinds: list[StageKind] = []  # of each stage
         kind_of: dict[object, StageKind] = {}
-        for index, (stage, whole) in enumerate(zip(plan.stages[Batch.WHOLE], whole_stages, strict=True)):
+        for index, (stage, whole) in enumerate(zip(plan.stages[BatchKind.WHOLE], whole_stages, strict=True)):
             key = (stage.declaration, whole, tie_ids(whole))
             if key not in kind_of:
                 rules = whole

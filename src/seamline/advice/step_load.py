@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil
 
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class StepLoad:
     def prompts(self) -> float:
         return self.prefill_rows / self.prompt_tokens
 
-    def batch(self, layout: Layout) -> Batch:
-        return layout.batches[-1] if self.prefill_rows else Batch.WHOLE
+    def batch(self, layout: Layout) -> BatchKind:
+        return layout.batches[-1] if self.prefill_rows else BatchKind.WHOLE
 
     def rows_on(self, span: int, layout: Layout, selected: bool = False) -> float:
         """The rows of one lane on the fullest block of `span` ranks. With `selected`, only those that need logits."""

@@ -6,7 +6,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.files import brief
 from seamline.loading.loader import Role
 from seamline.loading.precision import Precision
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 
 _FORMAT_BY_WORD = {"fp4": "fp4", "fp8": "fp8", "e4m3": "fp8"}  # a word within a quant_method or quant_algo
 
@@ -25,7 +25,7 @@ def as_stored(precision: Precision, config: Config, bulk_format: str | None = No
     """The precision to cost, and a note if that is not simply the one given. `bulk_format` overrides the config."""
     scheme = config.quantization
     if not bulk_format:
-        precision = precision.with_files(config, describe(config).name_map)
+        precision = precision.with_files(config, build_decoder(config).name_map)
     if precision.quantization or not (scheme or bulk_format):
         return precision, []
     if precision.scheme and not bulk_format:

@@ -13,9 +13,9 @@ MAX_WORKLOAD_SIZE = 1 << 30
 class Workload:
     """`concurrency` clients each send a new request as soon as their last has ended."""
 
-    input_len: int = flag(1024, "Tokens of each prompt.", most=MAX_WORKLOAD_SIZE)
-    output_len: int = flag(256, "Tokens of each completion.", most=MAX_WORKLOAD_SIZE)
-    concurrency: int = flag(16, "Requests that are open at any time, over all replicas.", most=MAX_WORKLOAD_SIZE)
+    input_len: int = flag(1024, "Tokens of each prompt.", maximum=MAX_WORKLOAD_SIZE)
+    output_len: int = flag(256, "Tokens of each completion.", maximum=MAX_WORKLOAD_SIZE)
+    concurrency: int = flag(16, "Requests that are open at any time, over all replicas.", maximum=MAX_WORKLOAD_SIZE)
 
     def __post_init__(self) -> None:
         check_flags(self)

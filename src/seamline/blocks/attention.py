@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from seamline.blocks.bias import Bias
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.context_parallel import attention_placement, declare_cache_write, gather_cache_entries
 from seamline.blocks.cross_rank_norm import declare_norms, run_norms
 from seamline.blocks.heads import Heads
@@ -19,7 +19,7 @@ from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.shards import Parts, num_parts, scaled, shares
 from seamline.planning.shared_work import CrossRankNorm, Partition, SharedWork
@@ -27,7 +27,7 @@ from seamline.planning.shared_work import CrossRankNorm, Partition, SharedWork
 
 @dataclass(frozen=True)
 class Attention(Block):
-    at: Weights
+    at: WeightPath
     hidden: int
     heads: Heads
     rope: Rope
@@ -58,7 +58,7 @@ class Attention(Block):
             return (self, Bias(self.at / "o_proj", self.hidden, self.output_scale))
         return (self,)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         shared_work: list[SharedWork] = []
         if self.norm_spans_heads:
             shared_work.append(self._declare_norms(layout))
@@ -99,7 +99,7 @@ class Attention(Block):
         o_weight = (self.at / "o_proj").weight(self.hidden, num_heads * head_dim).along(1, scaled(q_heads, head_dim))
         o_proj = loader.matrix(Linear(rows_of(o_weight), grain=head_dim, scales=[self.output_scale]))
         cache = KVCache(loader, len(kv_heads), head_dim, head_dim, self.window)
-        max_keys = self.indexer.selection.most if self.indexer else self.window
+        max_keys = self.indexer.selection.max_selected if self.indexer else self.window
         loader.attends(cache.pages, len(q_heads), max_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:

@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 
 
 @dataclass(frozen=True)
 class Bias(Block):
-    at: Weights
+    at: WeightPath
     hidden: int
     scale: float = 1.0
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         wire = addend_wire(self.hidden, numerics)
         return Branch(f"{self.at.path}.bias", takes=None, leaves=Placement(1), wire=wire, grains=1)
 

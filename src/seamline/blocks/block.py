@@ -4,35 +4,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.executor.stage import Shard
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 
 
 @dataclass(frozen=True)
-class Weights:
-    """A place in the checkpoint's tree of names: `Weights("model.layers.3") / "mlp" / "up_proj"`."""
+class WeightPath:
+    """A place in the checkpoint's tree of names: `WeightPath("model.layers.3") / "mlp" / "up_proj"`."""
 
     root: str  # a layer, or a tensor outside the layers
     path: str = ""  # below the root. It names the branch in a plan, where all layers should read alike
 
-    def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self.root, f"{self.path}.{name}".lstrip("."))
+    def __truediv__(self, name: str | int) -> "WeightPath":
+        return WeightPath(self.root, f"{self.path}.{name}".lstrip("."))
 
     def __str__(self) -> str:
         return f"{self.root}.{self.path}".rstrip(".")
 
-    def itself(self, *shape: int) -> Piece:
+    def itself(self, *shape: int) -> TensorSlice:
         """The tensor with exactly this name."""
-        return Piece.whole(str(self), *shape)
+        return TensorSlice.whole(str(self), *shape)
 
-    def weight(self, *shape: int) -> Piece:
+    def weight(self, *shape: int) -> TensorSlice:
         return (self / "weight").itself(*shape)
 
-    def bias(self, size: int) -> Piece:
+    def bias(self, size: int) -> TensorSlice:
         return (self / "bias").itself(size)
 
 
@@ -40,7 +40,7 @@ class Block(ABC):
     """One term of a stage's output. Blocks are frozen descriptions; only `load` touches tensors."""
 
     @abstractmethod
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         """What it takes, exchanges and leaves. The plan is made from this, and the block is held to it."""
 
     @abstractmethod

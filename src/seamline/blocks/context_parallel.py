@@ -3,21 +3,21 @@
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.planning.declarations import Collective, Exchange, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shared_work import CacheWrite
 
 KEYS = "new keys"
 
 
-def attention_placement(layout: Layout, batch: Batch) -> Placement:
+def attention_placement(layout: Layout, batch: BatchKind) -> Placement:
     """Heads are divided over attention TP. Where CP ranks all compute the same rows, they are replicas."""
     return Placement(layout.attention_span(batch), addends=layout.attention_tp)
 
 
-def declare_cache_write(layout: Layout, batch: Batch, entry_widths: tuple[int, ...]) -> CacheWrite:
+def declare_cache_write(layout: Layout, batch: BatchKind, entry_widths: tuple[int, ...]) -> CacheWrite:
     """`entry_widths` has the width of one token's cache entry on each attention TP rank, or one width for all."""
-    if batch is Batch.WHOLE:
+    if batch is BatchKind.WHOLE:
         return CacheWrite()
     same_heads = Group(layout.attn_cp_size, stride=layout.attention_tp)
     return CacheWrite(Exchange(KEYS, Collective.ALL_GATHER, same_heads, Wire(max(entry_widths)), entry_widths))

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from seamline.blocks.block import Block, Weights
-from seamline.blocks.idle_flags import idle_flags
+from seamline.blocks.block import Block, WeightPath
+from seamline.blocks.ineffective_flags import ineffective_flags
 from seamline.blocks.input_embeds import AddFeatures
 from seamline.blocks.recurrent import Recurrent
-from seamline.blocks.rules import Add, Read, Update
+from seamline.blocks.rules import AddOutput, ReadRule, UpdateRule
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.digest import are_equal
@@ -21,15 +21,15 @@ from seamline.executor.descriptor import FINAL
 from seamline.executor.stage import LoadedStage
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Declaration, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.plan import Plan
 from seamline.planning.planner import make_plan
 
 __all__ = ["EMBEDDING", "FINAL", "Decoder", "Draft", "Late", "Stage"]
 
-EMBEDDING = Weights("model.embed_tokens")
-HEAD = Weights("lm_head")
+EMBEDDING = WeightPath("model.embed_tokens")
+HEAD = WeightPath("lm_head")
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Term(NamedTuple):
 class Stage:
     """`update(residual, sum(block(read(residual)) for block in blocks))`. By default the update adds."""
 
-    def __init__(self, read: Read | None, *blocks: Block | Late, update: Update | None = None) -> None:
+    def __init__(self, read: ReadRule | None, *blocks: Block | Late, update: UpdateRule | None = None) -> None:
         self.read = read
-        self.update = update or Add()
+        self.update = update or AddOutput()
         self.terms: list[Term] = []
         for entry in blocks:
             late = entry if isinstance(entry, Late) else Late(entry, stages=0)
@@ -73,14 +73,14 @@ class Decoder:
     def __init__(
         self,
         config: Config,
-        layer: Callable[[int, Weights], Iterable[Stage]],
-        final_read: Callable[[Weights], Read],
+        layer: Callable[[int, WeightPath], Iterable[Stage]],
+        final_read: Callable[[WeightPath], ReadRule],
         *,
         layers: int | None = None,
-        embedding: Update | None = None,
+        embedding: UpdateRule | None = None,
         logit_scale: float = 1.0,
         name_map: WeightNameMap | None = None,
-        embedding_at: Weights | None = None,
+        embedding_at: WeightPath | None = None,
         head: Table | None = None,
         borrowed: tuple[type[Block], ...] = (),
         features: int = 0,
@@ -110,14 +110,16 @@ class Decoder:
         embedding_stage = Stage(None, self.embedding, update=embedding)
         self.stages: list[tuple[int, Stage]] = [(0, embedding_stage)]
         for number in range(self.layers):
-            for stage in layer(number, Weights(f"model.layers.{number}")):
+            for stage in layer(number, WeightPath(f"model.layers.{number}")):
                 self.stages.append((number, stage))
         self._add_image_features(embedding_stage)
-        self.stages.append((self.layers, Stage(final_read(Weights("model.norm")), self.head)))
+        self.stages.append((self.layers, Stage(final_read(WeightPath("model.norm")), self.head)))
 
         shapes = [stage.update.residual_shape for _, stage in self.stages]
-        self.tapped = max(shape.streams for shape in shapes) * self.hidden  # the hidden state's width between layers
-        self._residual = Wire(self.tapped + max(shape.side_columns for shape in shapes))
+        self.hidden_state_width = (
+            max(shape.streams for shape in shapes) * self.hidden
+        )  # the hidden state's width between layers
+        self._residual = Wire(self.hidden_state_width + max(shape.side_columns for shape in shapes))
         self._check_needs_are_met()
 
     def _add_image_features(self, embedding_stage: Stage) -> None:
@@ -129,7 +131,7 @@ class Decoder:
 
     def _check_needs_are_met(self) -> None:
         given = set()
-        for stage in self.declare(Layout(), DEFAULT_NUMERICS, Batch.WHOLE):
+        for stage in self.declare(Layout(), DEFAULT_NUMERICS, BatchKind.WHOLE):
             for branch in stage.branches:
                 if branch.needs and branch.needs not in given:
                     raise CheckpointError(
@@ -145,16 +147,16 @@ class Decoder:
                 yield term.block
 
     @property
-    def recurrent(self) -> bool:
+    def has_request_state(self) -> bool:
         """Whether a request carries state beside its cache pages."""
         return any(block.has_state for block in self.blocks)
 
     @property
-    def scans(self) -> bool:
+    def is_recurrent(self) -> bool:
         """Whether some of that state cannot forget a token that it has seen. A window's ring can."""
         return any(isinstance(block, Recurrent) for block in self.blocks)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> list[Declaration]:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> list[Declaration]:
         declarations = []
         for layer, stage in self.stages:
             branches = []
@@ -175,7 +177,7 @@ class Decoder:
                 plain_update=stage.update.plain,
                 selects=is_head,
                 residual=self._residual,
-                tapped=self.tapped,
+                hidden_state_width=self.hidden_state_width,
             )
             declarations.append(declaration)
         return declarations
@@ -183,8 +185,8 @@ class Decoder:
     def plan(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> Plan:
         return make_plan(partial(self.declare, layout, numerics), layout, numerics)
 
-    def idle_flags(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> list[str]:
-        return idle_flags(list(self.blocks), layout, numerics)
+    def ineffective_flags(self, layout: Layout, numerics: Numerics = DEFAULT_NUMERICS) -> list[str]:
+        return ineffective_flags(list(self.blocks), layout, numerics)
 
     def load(
         self, plan: Plan, rank: int, loader: Loader, lender: Loader | None = None
@@ -203,7 +205,7 @@ class Decoder:
             yield index, LoadedStage(read, tuple(shards), update, stage.update.after_tap)
 
 
-def _embedding_and_head_weights(config: Config, name_map: WeightNameMap | None) -> tuple[Weights, Weights]:
+def _embedding_and_head_weights(config: Config, name_map: WeightNameMap | None) -> tuple[WeightPath, WeightPath]:
     """As in transformers, tied weights are tied unless the files have two that differ."""
     if not config.flag("tie_word_embeddings", default=False):
         return EMBEDDING, HEAD

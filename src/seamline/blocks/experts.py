@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.mlp import input_projections
 from seamline.blocks.router import Router
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Matrix, Rows, Unfinalized
 from seamline.loading.loader import Linear
@@ -24,7 +24,7 @@ class ExpertInputs(NamedTuple):
 class Experts:
     """Expert n's weights lie under `at / n`."""
 
-    at: Weights
+    at: WeightPath
     hidden: int
     width: int
     activation: Activation
@@ -33,11 +33,11 @@ class Experts:
     def linears(self, shard: ExpertShard) -> tuple[Linear, Linear]:
         """One rank's part of the gate and up projections, and of the down projections."""
 
-        def gate_up_pieces(expert: int) -> list[Piece]:
+        def gate_up_pieces(expert: int) -> list[TensorSlice]:
             projections = [self.at / expert / name for name in input_projections(self.activation)]
             return [each.weight(self.width, self.hidden).along(0, shard.columns) for each in projections]
 
-        def down_pieces(expert: int) -> list[Piece]:
+        def down_pieces(expert: int) -> list[TensorSlice]:
             return [(self.at / expert / "down_proj").weight(self.hidden, self.width).along(1, shard.columns)]
 
         choice = self.router.routing.k, self.router.experts

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
 from seamline.blocks.router import Router
 from seamline.executor.stage import Shard
@@ -10,7 +10,7 @@ from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 
@@ -19,12 +19,12 @@ from seamline.planning.placement import Placement
 class IdentityExperts(Block):
     """They need nothing from other ranks, so each row's home computes them, as a term of their own."""
 
-    at: Weights  # of the MoE
+    at: WeightPath  # of the MoE
     hidden: int
     router: Router
     first_id: int  # among the router's choices
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         return Branch(
             f"{self.at.path}.identity",
             takes=1,

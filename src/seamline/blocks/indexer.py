@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import NormAt
 from seamline.blocks.rope import Rope
@@ -34,7 +34,7 @@ _Search = Callable[[Rows, Rows | None, Rows, int, Tracer], Rows]
 
 @dataclass(frozen=True)
 class Indexer:
-    at: Weights
+    at: WeightPath
     heads: int
     width: int
     selection: Selection
@@ -52,7 +52,7 @@ class Indexer:
     def _load_search(self, num_heads: int, loader: Loader) -> _Search:
         cache = KVCache(loader, 1, self.width, self.width, values_in_keys=True)
         loader.attends(cache.pages, num_heads)
-        max_selected = self.selection.most
+        max_selected = self.selection.max_selected
 
         def search(queries: Rows, head_weights: Rows | None, new_keys: Rows, span: int, tracer: Tracer) -> Rows:
             num_lists = 1 if head_weights else num_heads
@@ -84,7 +84,7 @@ class TokenIndexer(Indexer):
 
     @property
     def passed(self) -> Passed:
-        return Passed(INDICES, Wire(self.selection.most, "int32"))
+        return Passed(INDICES, Wire(self.selection.max_selected, "int32"))
 
     def load(self, hidden: int, q_latent_width: int, loader: Loader) -> LoadedIndexer:
         at, num_heads, head_dim, block_size = self.at, self.heads, self.width, self.selection.block
@@ -155,6 +155,6 @@ class BlockIndexer(Indexer):
             tracer.kernels.matmul(x, q_proj, flat_q)
             q_norm(q, q, tracer)
             rotate(q, span, tracer)
-            return search(q, None, entries, span, tracer).heads(num_heads, self.selection.most)
+            return search(q, None, entries, span, tracer).heads(num_heads, self.selection.max_selected)
 
         return LoadedIndexer(make_entry, select)

@@ -7,7 +7,7 @@ and need no exchange.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seamline.blocks.rules import Read, ResidualShape, Update, side_of
+from seamline.blocks.rules import ReadRule, ResidualShape, UpdateRule, side_of
 from seamline.executor.stage import Reader, ScaledAdd, Updater
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
@@ -19,7 +19,7 @@ def _input_embeds(width: int, tracer: Tracer) -> Rows:
 
 
 @dataclass(frozen=True)
-class AddFeatures(Update):
+class AddFeatures(UpdateRule):
     """Adds the output, and then one of an image's `count` features.
 
     As in transformers, the first is part of the embedding, and the others are no part of a layer's hidden state.
@@ -50,12 +50,12 @@ class AddFeatures(Update):
 
 
 @dataclass(frozen=True)
-class NextNEntry(Update):
+class NextNEntry(UpdateRule):
     """Sets aside the embedding and the target's hidden state, each normed, for a projection to join."""
 
     hidden: int
-    embedding_norm: Read
-    hidden_norm: Read
+    embedding_norm: ReadRule
+    hidden_norm: ReadRule
 
     @property
     def residual_shape(self) -> ResidualShape:
@@ -74,7 +74,7 @@ class NextNEntry(Update):
 
 
 @dataclass(frozen=True)
-class EagleEntry(Update):
+class EagleEntry(UpdateRule):
     """A row of input embeddings is [the target's hidden states | the draft's own], of which one is zero.
 
     The draft's own begins the residual. The normed embedding and the target's are set aside, in that order.
@@ -82,7 +82,7 @@ class EagleEntry(Update):
 
     hidden: int
     taps: int  # the width of the target's hidden states together
-    embedding_norm: Read
+    embedding_norm: ReadRule
 
     @property
     def residual_shape(self) -> ResidualShape:
@@ -102,10 +102,10 @@ class EagleEntry(Update):
 
 
 @dataclass(frozen=True)
-class EagleRead(Read):
+class EagleRead(ReadRule):
     """The embedding that `EagleEntry` set aside, beside the normed stream."""
 
-    norm: Read
+    norm: ReadRule
 
     def width(self, hidden: int) -> int:
         return 2 * hidden

@@ -9,30 +9,30 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from seamline.blocks.bias import Bias
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.context_parallel import attention_placement, declare_cache_write, gather_cache_entries
 from seamline.blocks.indexer import INDICES, LoadedIndexer, TokenIndexer
 from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import OutputGate
 from seamline.blocks.rope import Rope, Rotate
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.errors import CheckpointError
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Matrix, Rows
 from seamline.loading.loader import Linear, Loader, rows_of
 from seamline.planning.declarations import Branch, Prologue, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.shards import scaled, share
 
 LATENT_EPS = 1e-6  # in most families the latent norms do not follow the config's rms_norm_eps
 
 
-def latent_norm(at: Weights, width: int) -> Read:
+def latent_norm(at: WeightPath, width: int) -> ReadRule:
     return RMSNorm(at, LATENT_EPS)
 
 
@@ -52,7 +52,7 @@ class LatentHeads:
             config.size("q_lora_rank", default=0),
             config.size("kv_lora_rank"),
             config.size("qk_nope_head_dim"),
-            config.size("qk_rope_head_dim", least=0),
+            config.size("qk_rope_head_dim", minimum=0),
             config.size("v_head_dim"),
         )
 
@@ -81,13 +81,13 @@ class _CompressedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentAttention(Block):
-    at: Weights
+    at: WeightPath
     hidden: int
     heads: LatentHeads
     rope: Rope
     bias: bool = False
-    norm: Callable[[Weights, int], Read] = latent_norm  # of a latent, given its width
-    rotary_norm: Read | None = None
+    norm: Callable[[WeightPath, int], ReadRule] = latent_norm  # of a latent, given its width
+    rotary_norm: ReadRule | None = None
     gate: OutputGate | None = None
     sinks: bool = False
     window: int | None = None
@@ -119,7 +119,7 @@ class LatentAttention(Block):
     def terms(self) -> Sequence[Block]:
         return (self, Bias(self.at / "o_proj", self.hidden)) if self.bias else (self,)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         placement, compressed = attention_placement(layout, batch), self._compressed
         prologue = None
         if self._compresses_first(layout):
@@ -163,7 +163,7 @@ class LatentAttention(Block):
         gate = self.gate.load(self.hidden, dims.count, heads, dims.value, loader) if self.gate else None
         sinks = loader.vector((at / "sinks").itself(dims.count).along(0, heads)) if self.sinks else None
         cache = KVCache(loader, 1, dims.key, dims.latent, self.window, values_in_keys=True)
-        max_keys = self.indexer.selection.most if self.indexer else self.window
+        max_keys = self.indexer.selection.max_selected if self.indexer else self.window
         loader.attends(cache.pages, num_heads, max_keys)
 
         def run(x: Rows, tracer: Tracer) -> Rows:
@@ -176,7 +176,7 @@ class LatentAttention(Block):
             cache.store(kv_entries, tracer)
             if indexer:
                 tracer.saved[INDICES] = indexer.select(for_queries, index_entries, span, tracer)
-            selected = tracer.saved[INDICES].heads(1, self.indexer.selection.most) if self.indexer else None
+            selected = tracer.saved[INDICES].heads(1, self.indexer.selection.max_selected) if self.indexer else None
 
             # Each head's query is taken into the cache's space: [q_nope @ k_up_proj | rope(q_rope)].
             flat_q = tracer.like(x, num_heads * qk_head_dim)
@@ -210,11 +210,11 @@ class LatentAttention(Block):
         rows_per_head = dims.plain + dims.value
         weight = (self.at / "kv_b_proj").weight(dims.count * rows_per_head, dims.latent)
 
-        def key_part(head: int) -> list[Piece]:
+        def key_part(head: int) -> list[TensorSlice]:
             start = head * rows_per_head
             return [weight.along(0, range(start, start + dims.plain))]
 
-        def value_part(head: int) -> list[Piece]:
+        def value_part(head: int) -> list[TensorSlice]:
             start = head * rows_per_head + dims.plain
             return [weight.along(0, range(start, start + dims.value))]
 

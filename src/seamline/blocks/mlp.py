@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from seamline.blocks.bias import Bias
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.rounded_input import on_rounded_input, rounding_prologue
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 from seamline.planning.shards import column_share, grain_of, grains_in
@@ -27,14 +27,14 @@ def input_projections(activation: Activation) -> tuple[str, ...]:
 class MLP(Block):
     """`down(activation(gate(x), up(x)))`, or ungated, with its inner columns divided over a block of ranks."""
 
-    at: Weights
+    at: WeightPath
     hidden: int
     width: int  # the intermediate size
     activation: Activation = SWIGLU
     bias: bool = False
     gate_scale: float = 1.0
     output_scale: float = 1.0
-    output_gate: Weights | None = None  # one sigmoid per row scales the output
+    output_gate: WeightPath | None = None  # one sigmoid per row scales the output
 
     def tp_size(self, layout: Layout) -> int:
         """How many ranks divide the inner columns."""
@@ -45,7 +45,7 @@ class MLP(Block):
             return (self, Bias(self.at / "down_proj", self.hidden, self.output_scale))
         return (self,)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         return _row_parallel(self.at, self.tp_size(layout), self.width, self.hidden, numerics)
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
@@ -87,7 +87,7 @@ class SharedExpert(MLP):
     def tp_size(self, layout: Layout) -> int:
         return _shared_experts_tp_size(layout)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         branch = super().declare(layout, numerics, batch)
         return replace(branch, prologue=rounding_prologue(self.hidden, numerics))
 
@@ -99,11 +99,11 @@ class SharedExpert(MLP):
 class Widening(Block):
     """Takes latent experts' sum back to the model's width. It is placed as a shared expert, and shares its reduce."""
 
-    at: Weights
+    at: WeightPath
     hidden: int
     latent: int
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         return _row_parallel(self.at, _shared_experts_tp_size(layout), self.latent, self.hidden, numerics)
 
     def load(self, layout: Layout, rank: int, loader: Loader) -> Shard:
@@ -120,7 +120,7 @@ class Widening(Block):
         return Shard(run)
 
 
-def _row_parallel(at: Weights, tp_size: int, inputs: int, outputs: int, numerics: Numerics) -> Branch:
+def _row_parallel(at: WeightPath, tp_size: int, inputs: int, outputs: int, numerics: Numerics) -> Branch:
     """A branch that ends in a projection whose `inputs` are divided over `tp_size` ranks. Each leaves an addend."""
     leaves = Placement(tp_size, addends=tp_size)
     return Branch(at.path, takes=tp_size, leaves=leaves, wire=addend_wire(outputs, numerics), grains=grains_in(inputs))

@@ -8,7 +8,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.expert_dispatch import dispatch_and_combine
 from seamline.blocks.expert_fetch import FetchedExperts
 from seamline.blocks.experts import ExpertInputs, Experts, LoadedExperts
@@ -23,7 +23,7 @@ from seamline.kernels.operands import Activation, Rows, Unfinalized
 from seamline.loading.loader import Loader
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
 from seamline.planning.expert_shards import place_experts
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import grains_in
@@ -36,13 +36,15 @@ FETCH = "experts' weights"
 
 @dataclass(frozen=True)
 class MoE(Block):
-    at: Weights
+    at: WeightPath
     hidden: int
     width: int  # inside one expert
     router: Router
     activation: Activation = SWIGLU
     identity_experts: int = 0  # the router's last choices, which pass the input on
-    latent: tuple[Weights, int] | None = None  # a projection to a narrower width, in which the experts work and answer
+    latent: tuple[WeightPath, int] | None = (
+        None  # a projection to a narrower width, in which the experts work and answer
+    )
 
     @property
     def num_experts(self) -> int:
@@ -62,7 +64,7 @@ class MoE(Block):
             return (self, IdentityExperts(self.at, self.hidden, self.router, first_id=self.num_experts))
         return (self,)
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         experts = RoutedExperts(
             self.num_experts,
             self.width,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.cross_rank_norm import NormShard
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.errors import CheckpointError
 from seamline.executor.stage import NormRead, Reader
 from seamline.executor.tracer import Tracer
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class RMSNorm(Read):
-    at: Weights
+class RMSNorm(ReadRule):
+    at: WeightPath
     eps: float
     scale: float = 1.0  # of its output
     offset: float = 0.0  # 1 where the checkpoint stores each weight less one
@@ -44,12 +44,12 @@ class RMSNorm(Read):
         return loader.vector(piece, then=lambda weight: (weight + self.offset) * self.scale)
 
 
-NormAt = Callable[[Weights], RMSNorm]
+NormAt = Callable[[WeightPath], RMSNorm]
 """Makes a family's kind of norm, given where its weight lies."""
 
 
 @dataclass(frozen=True)
-class GroupedNorm(Read):
+class GroupedNorm(ReadRule):
     """Each of `groups` equal slices of a row is normed apart."""
 
     norm: RMSNorm
@@ -72,7 +72,7 @@ class GroupedNorm(Read):
 
 
 @dataclass(frozen=True)
-class GatedNorm(Read):
+class GatedNorm(ReadRule):
     """The normed row gates itself through a bottleneck."""
 
     norm: RMSNorm

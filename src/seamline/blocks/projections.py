@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.router import Router
-from seamline.blocks.rules import Read
-from seamline.checkpoint.tensors import Piece
+from seamline.blocks.rules import ReadRule
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.executor.stage import Reader
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Rows, Unfinalized
@@ -24,7 +24,7 @@ class Projection(ABC):
 class Direct(Projection):
     """One matrix."""
 
-    at: Weights
+    at: WeightPath
     scale: float = 1.0
     role: Role = Role.BULK
 
@@ -38,10 +38,10 @@ class Direct(Projection):
 class LowRank(Projection):
     """Through a latent that every rank computes whole."""
 
-    down: Weights
-    up: Weights
+    down: WeightPath
+    up: WeightPath
     latent: int
-    norm: Read | None = None
+    norm: ReadRule | None = None
     role: Role = Role.BULK
 
     def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
@@ -63,14 +63,14 @@ class LowRank(Projection):
 class Routed(Projection):
     """A weighted sum of `silu(expert(x))` over a row's chosen experts. A rank has its own columns of them all."""
 
-    experts: Weights
+    experts: WeightPath
     router: Router
 
     def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:
         route = self.router.load(hidden, loader)
         top_k, all_experts = self.router.routing.k, range(self.router.experts)
 
-        def pieces(expert: int) -> list[Piece]:
+        def pieces(expert: int) -> list[TensorSlice]:
             return [(self.experts / expert).weight(total, hidden).along(0, columns)]
 
         silu = Activation(gated=False)

@@ -6,11 +6,11 @@ Instead, all the ranks of a DP group divide the heads.
 from abc import ABC
 from dataclasses import dataclass
 
-from seamline.blocks.block import Block, Weights, addend_wire
+from seamline.blocks.block import Block, WeightPath, addend_wire
 from seamline.blocks.cross_rank_norm import declare_norms
 from seamline.blocks.heads import Heads, HeadShard
 from seamline.planning.declarations import Branch
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Placement
 from seamline.planning.shards import shares
@@ -19,7 +19,7 @@ from seamline.planning.shared_work import Partition, SharedWork
 
 @dataclass(frozen=True)
 class Recurrent(Block, ABC):
-    at: Weights
+    at: WeightPath
     hidden: int
     heads: Heads
 
@@ -31,7 +31,7 @@ class Recurrent(Block, ABC):
     def norms_across_heads(self) -> bool:
         return False
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         num_ranks = layout.dp_group_ranks
         shared_work: tuple[SharedWork, ...] = ()
         if self.norms_across_heads:

@@ -37,7 +37,7 @@ class Rope:
         """On as much of each head as the config says."""
         fraction = config.rope.number("partial_rotary_factor", default=1.0)
         width_by_fraction = int(head_width * min(max(fraction, 0), 1))
-        width = config.rope.size("rotary_dim", default=width_by_fraction, least=0)
+        width = config.rope.size("rotary_dim", default=width_by_fraction, minimum=0)
         keys_disagree = fraction < 1 and width != width_by_fraction
         if not 0 <= fraction <= 1 or width > head_width or keys_disagree:
             raise CheckpointError(

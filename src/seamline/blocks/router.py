@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.errors import CheckpointError
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Activation, Routing, Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 
-Route = Callable[[Rows, Tracer], tuple[Rows, Rows]]
+RouteTokens = Callable[[Rows, Tracer], tuple[Rows, Rows]]
 """From x to the ids and weights of its experts, each [rows, k]."""
 
 
 @dataclass(frozen=True)
 class Router:
-    at: Weights
+    at: WeightPath
     experts: int
     routing: Routing
-    bias: Weights | None = None  # the tensor that steers the choice
+    bias: WeightPath | None = None  # the tensor that steers the choice
     cap: float = 0.0  # a soft limit on the logits
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class Router:
                 f"{routing.groups} equal groups, which cannot be done. Correct config.json."
             )
 
-    def load(self, hidden: int, loader: Loader) -> Route:
+    def load(self, hidden: int, loader: Loader) -> RouteTokens:
         soft_cap = Activation("identity", gated=False, cap=self.cap) if self.cap > 0 else None
         weight = self.at.weight(self.experts, hidden)
         gate = loader.matrix(Linear(rows_of(weight), activation=soft_cap, role=Role.DECISIVE))

@@ -20,14 +20,14 @@ class ResidualShape(NamedTuple):
     side_columns: int = 0
 
 
-class Rule:
+class ResidualRule:
     @property
     def plain(self) -> bool:
         """Whether it loads as a `NormRead` or a `ScaledAdd`, which a fusion can take over."""
         return False
 
 
-class Read(Rule, ABC):
+class ReadRule(ResidualRule, ABC):
     @abstractmethod
     def load(self, width: int, loader: Loader) -> Reader: ...
 
@@ -36,7 +36,7 @@ class Read(Rule, ABC):
         return hidden
 
 
-class Update(Rule, ABC):
+class UpdateRule(ResidualRule, ABC):
     @abstractmethod
     def load(self, hidden: int, loader: Loader) -> Updater: ...
 
@@ -68,7 +68,7 @@ def _copy_as_float32(output: Rows, out: Rows, tracer: Tracer) -> None:
 
 
 @dataclass(frozen=True)
-class Add(Update):
+class AddOutput(UpdateRule):
     scale: float = 1.0
     into: range = range(1)  # of the streams
 
@@ -92,10 +92,10 @@ class Add(Update):
 
 
 @dataclass(frozen=True)
-class NormThenAdd(Update):
+class NormThenAdd(UpdateRule):
     """A post-norm: the output is normed before it is added."""
 
-    norm: Read
+    norm: ReadRule
 
     def load(self, hidden: int, loader: Loader) -> Updater:
         normalize = self.norm.load(hidden, loader)
@@ -110,7 +110,7 @@ class NormThenAdd(Update):
 
 
 @dataclass(frozen=True)
-class SetAside(Update):
+class SetAside(UpdateRule):
     """The output is not added to the streams: it goes to the side columns, to be the next stage's input."""
 
     columns: int
@@ -124,11 +124,11 @@ class SetAside(Update):
 
 
 @dataclass(frozen=True)
-class ReadAside(Read):
+class ReadAside(ReadRule):
     """Reads what `SetAside` left."""
 
     columns: int
-    norm: Read | None
+    norm: ReadRule | None
 
     def width(self, hidden: int) -> int:
         return self.columns

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.norm import RMSNorm
-from seamline.blocks.rules import Read, ResidualShape, Update, side_of, streams_of
+from seamline.blocks.rules import ReadRule, ResidualShape, UpdateRule, side_of, streams_of
 from seamline.errors import CheckpointError
 from seamline.executor.stage import Reader, Updater
 from seamline.executor.tracer import Tracer
@@ -16,7 +16,7 @@ MAX_ITERATIONS = 1000
 
 
 @dataclass(frozen=True)
-class Hyper(Update):
+class Hyper(UpdateRule):
     """A model's hyper-connections. As an update, it applies the weights that `HyperRead` left in the side columns."""
 
     streams: int
@@ -49,10 +49,10 @@ class Hyper(Update):
 
 
 @dataclass(frozen=True)
-class HyperRead(Read):
+class HyperRead(ReadRule):
     """Each row decides how to blend its streams into the input, and unless it is the `last`, how to update them."""
 
-    at: Weights
+    at: WeightPath
     hyper: Hyper
     norm: RMSNorm
     last: bool = False
@@ -94,11 +94,11 @@ class HyperRead(Read):
 
 
 @dataclass(frozen=True)
-class MeanRead(Read):
+class MeanRead(ReadRule):
     """The norm of the streams' mean."""
 
     streams: int
-    norm: Read
+    norm: ReadRule
 
     def load(self, width: int, loader: Loader) -> Reader:
         equal_weights = loader.constant([1 / self.streams] * self.streams)
@@ -113,13 +113,13 @@ class MeanRead(Read):
 
 
 @dataclass(frozen=True)
-class SnapshotRead(Read):
+class SnapshotRead(ReadRule):
     """Attention over depth: the first `streams` are normed to be scored, and blended as they are."""
 
     streams: int
     score_norm: RMSNorm
-    score: Weights
-    norm: Read
+    score: WeightPath
+    norm: ReadRule
 
     def load(self, width: int, loader: Loader) -> Reader:
         score_norm = self.score_norm.load(width, loader)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows
 from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.declarations import Branch, Collective, Exchange, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.shards import column_share
@@ -21,7 +21,7 @@ LOGITS = "logits"
 class Table:
     """Weights [vocabulary, hidden]."""
 
-    at: Weights
+    at: WeightPath
     vocabulary: int
     hidden: int
 
@@ -40,7 +40,7 @@ class Embedding(Block):
 
     table: Table
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         leaves = Placement(layout.tp_size, addends=layout.tp_size)
         # Only one addend of a row is not zero, so float32 is exact too.
         return Branch("embedding", takes=None, leaves=leaves, wire=Wire(self.table.hidden))
@@ -65,7 +65,7 @@ class Head(Block):
     table: Table
     scale: float = 1.0
 
-    def declare(self, layout: Layout, numerics: Numerics, batch: Batch) -> Branch:
+    def declare(self, layout: Layout, numerics: Numerics, batch: BatchKind) -> Branch:
         num_ranks, vocabulary = layout.tp_size, self.table.vocabulary
         columns = tuple(self.table.token_ids(layout, rank) for rank in range(num_ranks))
         to_homes = None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.header import FLOAT_BYTES, StoredTensor, read_header
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.checkpoint.weight_names import MAX_STACKED, View, WeightNameMap
 from seamline.errors import CheckpointError
 
@@ -72,12 +72,12 @@ class Adapter:
 
         @lru_cache(maxsize=8)  # All of a stack's experts are cut from the same few tensors.
         def read_factor(name: str) -> Tensor:
-            return tensors.read(Piece.whole(name, *shapes_by_factor[name]))
+            return tensors.read(TensorSlice.whole(name, *shapes_by_factor[name]))
 
         self._read_factor = read_factor
         self._weights = self._match_either_way(name_map or WeightNameMap(), shapes)
 
-    def places(self, pieces: Iterable[Piece]) -> dict[LoraPair, slice]:
+    def places(self, pieces: Iterable[TensorSlice]) -> dict[LoraPair, slice]:
         """Where each pair's ranks lie among those of a matrix that joins these pieces."""
         places: dict[LoraPair, slice] = {}
         start = 0
@@ -88,7 +88,7 @@ class Adapter:
                 start += weight.pair.rank
         return places
 
-    def read(self, piece: Piece) -> Factors | None:
+    def read(self, piece: TensorSlice) -> Factors | None:
         """None for a weight that the adapter leaves alone."""
         import torch
 

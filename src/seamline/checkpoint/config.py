@@ -40,7 +40,7 @@ class Config(Section):
         super().__init__(_overridden(values, changes) if changes else values, prefix=prefix, remedy=remedy)
         self.generation = dict(generation or {})
         self.folder = folder
-        # A quantization_config lists modules by the checkpoint's own names. `describe` sets the family's map for them.
+        # A quantization_config lists modules by the checkpoint's own names. `build_decoder` sets this map.
         self.name_map = WeightNameMap()
         self._cached_views: list[tuple[WeightNameMap, dict[str, View]]] = []
 
@@ -107,10 +107,10 @@ class Config(Section):
     def stored_layers(self) -> int:
         """How many layers the file declares, whatever the overrides say."""
         if self._stored.has(*LAYER_KEYS):
-            return self._stored.size(*LAYER_KEYS, least=0)
+            return self._stored.size(*LAYER_KEYS, minimum=0)
         if self._stored.has("layer_types"):
             return self._stored.length("layer_types")
-        return self.size(*LAYER_KEYS, default=0, least=0)
+        return self.size(*LAYER_KEYS, default=0, minimum=0)
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -120,7 +120,7 @@ class Config(Section):
             if section.is_list("eos_token_id"):
                 ids.update(section.sizes("eos_token_id"))
             else:
-                ids.add(section.size("eos_token_id", default=-1, least=-1))
+                ids.add(section.size("eos_token_id", default=-1, minimum=-1))
         ids.discard(-1)  # which stands for none
         return frozenset(ids)
 

@@ -7,7 +7,7 @@ import math
 import zlib
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.fp8 import Fp8Rows
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class DummyTensors:
     def dtype(self, name: str) -> str:
         return self._dtype
 
-    def read(self, piece: Piece) -> torch.Tensor:
+    def read(self, piece: TensorSlice) -> torch.Tensor:
         import torch
 
         if not piece.size:
@@ -53,7 +53,7 @@ class DummyTensors:
             return values.mul_(piece.shape[-1] ** -0.5)  # so that a matrix keeps the size of its input
         return values.mul_(0.05).add_(1)  # a norm's weight is near 1
 
-    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
+    def read_fp8(self, piece: TensorSlice, block: int, transposed: bool = False) -> Fp8Rows:
         import torch
 
         scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2

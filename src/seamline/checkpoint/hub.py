@@ -240,7 +240,10 @@ def _explanation(repo: Repository, error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo.id} has no branch, tag or commit {repo.revision or 'main'}. Check the spelling."
     if repo.revision and status in (401, 403, 404):  # a mirror may not say which of the two it lacks
-        return f"The hub has no {repo.id} at revision {repo.revision}. Check both, or run `hf auth login` if it is private."
+        return (
+            f"The hub has no {repo.id} at revision {repo.revision}. "
+            "Check the spelling of both, or run `hf auth login` if it is private."
+        )
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
         return (
             f"{repo.id} is neither a folder here nor a model that the hub will give you. "

@@ -19,6 +19,12 @@ ORIGINAL_POSITIONS = "original_max_position_embeddings"
 _OVERRIDE_SECTION = "overridden rope"
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor", "rotary_dim", "mrope_section", "mrope_interleaved")
 TOP_LEVEL_KEYS = (*STORED_SECTIONS, *_BASE_KEYS, ORIGINAL_POSITIONS)
+ROPE_KEYS = {  # all that is read of the gathered settings
+    *_BASE_KEYS,
+    *("rope_type", "type", "factor", ORIGINAL_POSITIONS, "low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attn_factor", "attention_factor"),
+    *("extrapolation_factor", "apply_yarn_scaling", "apply_scale"),
+}
 _SLIDING = "sliding_attention"
 _UNWINDOWED = ("full_attention", "indexed_attention")
 

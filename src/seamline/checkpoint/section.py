@@ -103,8 +103,8 @@ class Section:
             raise CheckpointError(f"The config has no {names}. {self._remedy}")
         return default
 
-    def size(self, *keys: str, default: int | None = None, least: int = 1, most: int | None = None) -> int:
-        rule = Integer(least, most or _size_limit(keys), allow_float=True)
+    def size(self, *keys: str, default: int | None = None, minimum: int = 1, maximum: int | None = None) -> int:
+        rule = Integer(minimum, maximum or _size_limit(keys), allow_float=True)
         return int(self.get(rule, *keys, default=default))
 
     def number(self, *keys: str, default: float | None = None) -> float:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """A box of the stored tensor `name`, whose whole shape is `shape`: one range for each axis."""
 
     name: str
@@ -39,14 +39,14 @@ class Piece:
             assert not part or 0 <= part.start < part.stop <= size, self
 
     @classmethod
-    def whole(cls, name: str, *shape: int) -> Piece:
+    def whole(cls, name: str, *shape: int) -> TensorSlice:
         return cls(name, shape, tuple(map(range, shape)))
 
-    def along(self, axis: int, part: range) -> Piece:
+    def along(self, axis: int, part: range) -> TensorSlice:
         """This box with `part` as its range on one axis. `part` counts in the stored tensor, and may be empty."""
         ranges = list(self.ranges)
         ranges[axis] = part
-        return Piece(self.name, self.shape, tuple(ranges))
+        return TensorSlice(self.name, self.shape, tuple(ranges))
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -133,14 +133,14 @@ class Tensors:
             if view.scales:
                 view.scales.stored.file.keep_open()
 
-    def read(self, piece: Piece) -> torch.Tensor:
+    def read(self, piece: TensorSlice) -> torch.Tensor:
         """A copy of the piece as `dtype(name)`. It need not be contiguous."""
         view = self._checked_view(piece.name, piece.shape)
         if view.stored.dtype == FP8:
             return self.read_fp8(piece, 1).float()
         return read_box(view, piece.shape, piece.ranges)
 
-    def read_fp8(self, piece: Piece, block: int, transposed: bool = False) -> Fp8Rows:
+    def read_fp8(self, piece: TensorSlice, block: int, transposed: bool = False) -> Fp8Rows:
         """The codes and scales of a piece, or of its transpose. Each `block` of a row must lie within one tile."""
         view = self._checked_view(piece.name, piece.shape)
         rows, columns = piece.ranges

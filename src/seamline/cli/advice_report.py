@@ -11,7 +11,7 @@ from seamline.advice.hardware import Hardware
 from seamline.advice.serving import Estimate
 from seamline.advice.workload import Workload
 from seamline.cli.wording import duration, plural, size
-from seamline.engine.preparation.advising import SearchSpec
+from seamline.engine.preparation.layout_search_spec import SearchSpec
 from seamline.engine.settings import Settings
 
 NUM_SHOWN = 5  # of the best layouts
@@ -49,7 +49,7 @@ class Advice:
 
 def advice_on(spec: SearchSpec, ranked: Sequence[Estimate], trade_off: Mapping[int, Estimate]) -> Advice:
     problem, best = spec.problem, ranked[0]
-    notes = [*problem.shard_sizes.decoder.idle_flags(best.layout, problem.numerics), *spec.notes]
+    notes = [*problem.shard_sizes.decoder.ineffective_flags(best.layout, problem.numerics), *spec.notes]
     hosts = _num_hosts(spec, best)
     if spec.runnable and hosts > 1:
         notes.append(

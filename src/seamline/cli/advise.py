@@ -11,7 +11,7 @@ from seamline.cli.costing import COSTED_ONLY_FORMATS, add_costing_arguments, sea
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments
 from seamline.cli.pages.advice import advice_page
-from seamline.engine.preparation.advising import with_device_of_hardware
+from seamline.engine.preparation.layout_search_spec import with_device_of_hardware
 from seamline.values import Integer, one_of
 
 EXAMPLES = """

@@ -27,25 +27,27 @@ MAX_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Workload:
-    input_len: int = flag(128, "Tokens in each prompt.", most=MAX_SIZE)
-    output_len: int = flag(64, "Tokens generated for each.", least=2, most=MAX_SIZE)
-    concurrency: int = flag(16, "Requests at once, for the throughput.", most=MAX_SIZE)
-    rounds: int = flag(3, "Timed rounds, after one to warm up. Their medians are reported.", most=MAX_SIZE)
+class BenchWorkload:
+    input_len: int = flag(128, "Tokens in each prompt.", maximum=MAX_SIZE)
+    output_len: int = flag(64, "Tokens generated for each.", minimum=2, maximum=MAX_SIZE)
+    concurrency: int = flag(16, "Requests at once, for the throughput.", maximum=MAX_SIZE)
+    rounds: int = flag(3, "Timed rounds, after one to warm up. Their medians are reported.", maximum=MAX_SIZE)
 
     def __post_init__(self) -> None:
         check_flags(self)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_fields(parser.add_argument_group("workload"), Workload)
+    add_fields(parser.add_argument_group("workload"), BenchWorkload)
     add_engine_arguments(parser)
     add_examples(parser, "MODEL [flags]", EXAMPLES)
-    list_first(parser, [*map(flag_name, flag_names(Workload)), "--tp-size", "--threads", "--load-format", "--json"])
+    list_first(
+        parser, [*map(flag_name, flag_names(BenchWorkload)), "--tp-size", "--threads", "--load-format", "--json"]
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    workload = Workload(**{name: getattr(args, name) for name in flag_names(Workload) if name in args})
+    workload = BenchWorkload(**{name: getattr(args, name) for name in flag_names(BenchWorkload) if name in args})
     memory = PeakMemory()
     start = time.perf_counter()
     with memory.watching():
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _time_round(engine: Engine, workload: Workload, rng: random.Random) -> dict[str, float]:
+def _time_round(engine: Engine, workload: BenchWorkload, rng: random.Random) -> dict[str, float]:
     alone = _token_times(engine, workload, rng, num_requests=1)
     together = _token_times(engine, workload, rng, num_requests=workload.concurrency)
     return {
@@ -80,7 +82,7 @@ def _time_round(engine: Engine, workload: Workload, rng: random.Random) -> dict[
     }
 
 
-def _token_times(engine: Engine, workload: Workload, rng: random.Random, *, num_requests: int) -> list[float]:
+def _token_times(engine: Engine, workload: BenchWorkload, rng: random.Random, *, num_requests: int) -> list[float]:
     """The seconds until each token of so many requests arrives. No prefix is cached."""
     vocabulary = range(engine.info.vocab_size)
     prompts = [rng.choices(vocabulary, k=workload.input_len) for _ in range(num_requests)]
@@ -96,7 +98,7 @@ def _token_times(engine: Engine, workload: Workload, rng: random.Random, *, num_
     return seconds
 
 
-def _as_text(workload: Workload, figures: dict[str, float]) -> str:
+def _as_text(workload: BenchWorkload, figures: dict[str, float]) -> str:
     sizes = f"Prompts of {workload.input_len} tokens, {workload.output_len} new ones each"
     lines = [
         f"{sizes}; medians of {workload.rounds} rounds.",

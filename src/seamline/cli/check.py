@@ -13,10 +13,10 @@ from seamline.cli.costing import layout_from
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
-from seamline.engine.preparation.idle_flags import ineffective_model_flags
+from seamline.engine.preparation.ineffective_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
 from seamline.errors import InputError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.layout import MAX_RANKS
 from seamline.planning.sweep import Setup, Tally, all_layouts, prove_all
 from seamline.values import Integer
@@ -53,9 +53,9 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     setups = _setups_to_prove(args, Setup(layout_from(args), settings.numerics))
     config = read_config(settings)
-    decoder = describe(config)
+    decoder = build_decoder(config)
 
-    notes = [*decoder.idle_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
+    notes = [*decoder.ineffective_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
     if config.unloadable:
         notes.append(config.unloadable)
     if settings.speculative_algorithm not in (None, "NGRAM"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from seamline.advice.hardware import built_in
 from seamline.advice.workload import Workload
 from seamline.cli.options import add_fields, flags_from, model_from, settings_from
-from seamline.engine.preparation.advising import SearchSpec, search_spec
+from seamline.engine.preparation.layout_search_spec import SearchSpec, search_spec
 from seamline.errors import InputError
 from seamline.flags import flag_names
 from seamline.planning.layout import Layout

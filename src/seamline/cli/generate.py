@@ -13,9 +13,9 @@ from seamline.cli.follower import follow_unless_first
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, flags_from, model_from, number_or_word
 from seamline.cli.prompts import Defaults, Line, count_lines, read_lines, requests_for
+from seamline.engine.api_types import RequestHandle, Result
 from seamline.engine.engine import Engine
 from seamline.engine.progress import progress_bar
-from seamline.engine.records import RequestHandle, Result
 from seamline.engine.requests.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
 from seamline.errors import EngineError, InputError
 from seamline.flags import flag_name

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     check(plan)
 
     candidate = Candidate(cost_plan(problem.shard_sizes, plan), problem.hardware, problem.limits)
-    notes = [*decoder.idle_flags(layout, problem.numerics), *spec.notes]
+    notes = [*decoder.ineffective_flags(layout, problem.numerics), *spec.notes]
     report = report_on(plan, memory_reports(candidate.capacity_model, problem.workload), notes)
     if args.html:
         write_page(args.html, plan_page(spec.settings.model_path, report, candidate, problem))

@@ -63,7 +63,7 @@ class MemoryReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class PlanReport:
     flags: list[str]
     grid: dict[str, int]
     batches: dict[str, list[EqualLayers]]
@@ -71,7 +71,7 @@ class Report:
     notes: list[str]
 
 
-def report_on(plan: Plan, memory: Sequence[MemoryReport], notes: list[str]) -> Report:
+def report_on(plan: Plan, memory: Sequence[MemoryReport], notes: list[str]) -> PlanReport:
     layout = plan.layout
     grid = {
         "ranks": layout.ranks,
@@ -88,7 +88,7 @@ def report_on(plan: Plan, memory: Sequence[MemoryReport], notes: list[str]) -> R
     for batch, stages in plan.stages.items():
         describer = _StageDescriber(layout.tp_size, layout.residual_span(batch))
         batches[batch.value] = _fold_layers(stages, describer)
-    return Report(plan_flags(layout, plan.numerics), grid, batches, list(memory), notes)
+    return PlanReport(plan_flags(layout, plan.numerics), grid, batches, list(memory), notes)
 
 
 def memory_reports(model: CapacityModel, workload: Workload) -> list[MemoryReport]:

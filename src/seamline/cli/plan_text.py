@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from seamline.cli.plan_report import Line, MemoryReport, Report
+from seamline.cli.plan_report import Line, MemoryReport, PlanReport
 from seamline.cli.wording import plural, runs, size
 
 MAX_GROUPS_SHOWN = 4
@@ -35,7 +35,7 @@ BATCH_LEGEND = {
 }
 
 
-def as_text(report: Report) -> str:
+def as_text(report: PlanReport) -> str:
     lines = [summary(report), "The plan is proved. Lines marked | may run as one fused kernel."]
     for batch, folded in report.batches.items():
         lines += ["", f"For a {batch} batch"]
@@ -53,7 +53,7 @@ def as_text(report: Report) -> str:
     return "\n".join(lines)
 
 
-def summary(report: Report) -> str:
+def summary(report: PlanReport) -> str:
     grid = report.grid
     return (
         f"{plural(grid['ranks'], 'rank')}: {plural(grid['replicas'], 'replica')} of "
@@ -63,7 +63,7 @@ def summary(report: Report) -> str:
     )
 
 
-def legend(report: Report) -> dict[str, str]:
+def legend(report: PlanReport) -> dict[str, str]:
     """The meaning of each of this plan's terms."""
     words = set()
     for line in all_lines(report):
@@ -73,7 +73,7 @@ def legend(report: Report) -> dict[str, str]:
     return LEGEND | occasional | batches
 
 
-def all_lines(report: Report) -> Iterator[Line]:
+def all_lines(report: PlanReport) -> Iterator[Line]:
     for folded in report.batches.values():
         for equal_layers in folded:
             for stage in equal_layers.stages:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from seamline.checkpoint.files import nests_beyond, opened
+from seamline.engine.api_types import RequestHandle, RequestPolicy
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestHandle, RequestPolicy
 from seamline.engine.requests.arguments import OPTIONS, is_batch
 from seamline.errors import InputError
 from seamline.values import invalid, one_of, unicode_text

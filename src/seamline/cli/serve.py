@@ -10,9 +10,9 @@ from seamline.cli.follower import follow_unless_first
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, add_fields, flags_from, model_from
 from seamline.cli.plan_report import report_on
+from seamline.engine.api_types import EngineInfo
 from seamline.engine.cluster.exit_status import Command, current_command
 from seamline.engine.engine import Engine
-from seamline.engine.records import EngineInfo
 from seamline.flag_hints import Alias, NoEffect, foreign_flags
 from seamline.flags import flag_names
 from seamline.server.options import ServerOptions

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seamline.engine.preparation.deployment import Deployment, prepare
+from seamline.engine.preparation.deployment import Deployment, prepare_deployment
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
 from seamline.errors import InputError
@@ -19,7 +19,7 @@ from seamline.executor.descriptor import Segment, StepDescriptor, after_stage
 from seamline.executor.homes import batch_of
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import SampleRequest
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 
 PROMPT_LENGTHS = (29, 1, 13, 6)  # ragged, so that slices are uneven and some are empty
 DECODED_TOKENS = 2
@@ -66,14 +66,16 @@ def compare(settings: Settings, tolerance: float | None = None, seed: int = 0) -
         max_total_tokens=num_requests * request_tokens,
         chunked_prefill_size=num_requests * max(PROMPT_LENGTHS),
     )
-    sharded = prepare(settings)
+    sharded = prepare_deployment(settings)
     resolved, sizes = sharded.rank_config.settings, sharded.rank_config.sizes
-    one_rank = prepare(replace(settings, layout=Layout(), transport="auto", trace=None, device=resolved.device))
+    one_rank = prepare_deployment(
+        replace(settings, layout=Layout(), transport="auto", trace=None, device=resolved.device)
+    )
     if sizes.context < request_tokens or sizes.running < num_requests:
         raise InputError(f"A comparison needs room for {num_requests} requests of {request_tokens} tokens.")
 
     sequences = _random_sequences(num_requests, sharded.decoder.vocabulary, seed)
-    stage_names = [stage.declaration.name for stage in sharded.plan.stages[Batch.WHOLE]]
+    stage_names = [stage.declaration.name for stage in sharded.plan.stages[BatchKind.WHOLE]]
     expected_outputs = dict(_run(one_rank, sequences))
     worst_per_stage = np.zeros(len(stage_names))
     worst_logprob = 0.0

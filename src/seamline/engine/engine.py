@@ -16,16 +16,16 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self, cast
 
-from seamline.engine.call import Call, Update
+from seamline.engine.api_types import EngineInfo, RequestHandle, RequestPolicy, Result, TokenAligner, TokenText
 from seamline.engine.cluster.torchrun import with_torchrun
 from seamline.engine.progress import progress_bar
-from seamline.engine.records import EngineInfo, RequestHandle, RequestPolicy, Result, TokenAligner, TokenText
 from seamline.engine.requests.arguments import is_batch
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
-from seamline.engine.requests.image_inputs import ImageInputs
-from seamline.engine.requests.parser import DEFAULT_POLICY, RequestParser
+from seamline.engine.requests.image_encoding import ImageInputs
 from seamline.engine.requests.request import Request
+from seamline.engine.requests.request_parser import DEFAULT_POLICY, RequestParser
 from seamline.engine.requests.tokenizer import Tokenizer
+from seamline.engine.result_collector import Call, RequestUpdate
 from seamline.engine.scheduling.engine_loop import EngineLoop, Stats
 from seamline.engine.scheduling.scheduler_factory import make_schedulers
 from seamline.engine.settings import adapter_paths
@@ -165,7 +165,7 @@ class Engine:
 
         With `max_unfinished`, a request is taken from the iterable only while fewer than that await their last result.
         """
-        updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        updates: queue.SimpleQueue[RequestUpdate] = queue.SimpleQueue()
         remaining = cast(Iterator[Request], iter(requests))
         with Call(self._loop, self.tokenizer, updates.put, stream=stream, incremental=incremental) as call:
             call.submit(list(islice(remaining, max_unfinished)))
@@ -180,10 +180,10 @@ class Engine:
         self, requests: Sequence[RequestHandle], *, stream: bool = False, incremental: bool = False
     ) -> AsyncGenerator[Result, None]:
         """As `run`. Closing the generator, or cancelling its task, aborts the requests."""
-        updates: asyncio.Queue[Update] = asyncio.Queue()
+        updates: asyncio.Queue[RequestUpdate] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
-        def deliver(update: Update) -> None:
+        def deliver(update: RequestUpdate) -> None:
             with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
                 event_loop.call_soon_threadsafe(updates.put_nowait, update)
 

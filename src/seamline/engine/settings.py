@@ -100,7 +100,7 @@ class Settings:
         choices=("auto", "shm", "gloo", "nccl", "local"),
     )
     nnodes: int = flag(1, "Hosts that share the ranks. Start the same command on each.")
-    node_rank: int = flag(0, "This host's number. Host 0 takes the requests.", least=0)
+    node_rank: int = flag(0, "This host's number. Host 0 takes the requests.", minimum=0)
     dist_init_addr: str | None = flag(None, "HOST:PORT at which host 0 waits for the others.", kind=str)
     disable_replay: bool = flag(False, "Trace the blocks anew at every step, and run their ops one by one.")
     pad_steps: bool = flag(False, "Pad steps and exchanges to fixed sizes on a CPU too, as on every other device.")
@@ -129,16 +129,16 @@ class Settings:
         None, "Tokens of cache in each DP group. Default: what fits in free memory.", kind=int
     )
     max_running_requests: int = flag(256, "Most requests that run at once in each DP group.")
-    chunked_prefill_size: int = flag(512, "Most rows in one step of one DP group; -1 sets no limit.", least=-1)
+    chunked_prefill_size: int = flag(512, "Most rows in one step of one DP group; -1 sets no limit.", minimum=-1)
     split_prefill_layers: int | None = flag(
         None, "Pause a prefill after every so many layers, and let waiting decodes run.", kind=int
     )
     disable_radix_cache: bool = flag(False, "Never reuse a cached prefix.")
     max_state_snapshots: int = flag(
-        256, "Most copies of a recurrent model's state that each DP group keeps for its cached prefixes.", least=0
+        256, "Most copies of a recurrent model's state that each DP group keeps for its cached prefixes.", minimum=0
     )
-    random_seed: int | None = flag(None, "Seeds the requests that bring no seed of their own.", kind=int, least=0)
-    watchdog_timeout: float = flag(300.0, "Seconds after which a step counts as stuck.", least=0.001)
+    random_seed: int | None = flag(None, "Seeds the requests that bring no seed of their own.", kind=int, minimum=0)
+    watchdog_timeout: float = flag(300.0, "Seconds after which a step counts as stuck.", minimum=0.001)
     load_format: str = flag(
         "auto", "dummy draws random weights, and needs only config.json.", choices=("auto", "dummy")
     )

@@ -6,14 +6,14 @@ from typing import NamedTuple, SupportsInt
 
 from seamline.errors import ProofError
 from seamline.planning.declarations import Collective, Exchange, Wire
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.placement import ranks_in_replica
 from seamline.planning.plan import Plan, Select
 from seamline.transport.interface import Route
 
 
 @dataclass(frozen=True)
-class Call:
+class CollectiveCall:
     """A collective as the transport was really asked for it."""
 
     stage: str
@@ -33,7 +33,7 @@ class _PlannedCall:
     ranks: tuple[int, ...]
     wire: Wire  # of this rank's rows
 
-    def matches(self, call: Call) -> bool:
+    def matches(self, call: CollectiveCall) -> bool:
         if (self.stage, self.exchange.collective, self.ranks) != (call.stage, call.collective, call.route.ranks):
             return False
         return self.exchange.nominal or self.wire == call.wire
@@ -56,13 +56,13 @@ class Audit:
         self._expected: deque[_PlannedCall] = deque()
         self.sent: Counter[tuple[Collective, str]] = Counter()  # bytes handed to the transport, by the route's label
 
-    def expect_body(self, batch: Batch) -> None:
+    def expect_body(self, batch: BatchKind) -> None:
         self._expected = deque(self._planned[batch].body)
 
-    def expect_head(self, batch: Batch) -> None:
+    def expect_head(self, batch: BatchKind) -> None:
         self._expected = deque(self._planned[batch].head)
 
-    def saw(self, call: Call) -> None:
+    def saw(self, call: CollectiveCall) -> None:
         planned = self._expected.popleft() if self._expected else None
         if planned is None or not planned.matches(call):
             raise ProofError(
@@ -77,7 +77,7 @@ class Audit:
             raise ProofError(f"Audit: rank {self._rank} ended its step without {self._expected[0]}.")
 
 
-def _planned_calls(plan: Plan, batch: Batch, rank: int) -> _PlannedCalls:
+def _planned_calls(plan: Plan, batch: BatchKind, rank: int) -> _PlannedCalls:
     part_size = plan.layout.tp_size
     own_part, rank_in_part = divmod(rank, part_size)
     planned = _PlannedCalls(body=[], head=[])

@@ -7,7 +7,7 @@ from itertools import pairwise
 from seamline.executor.descriptor import StepDescriptor
 from seamline.executor.homes import Homes, batch_of
 from seamline.kernels.operands import PAGE_TOKENS
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.shards import ceil_div
 
 MIN_REACH = 256  # tokens
@@ -51,7 +51,7 @@ def can_replay_as_graph(descriptor: StepDescriptor, layout: Layout) -> bool:
     if descriptor.layers:
         return False
     for segments in descriptor.groups:
-        if batch_of(segments, layout) is not Batch.WHOLE or any(segment.taps for segment in segments):
+        if batch_of(segments, layout) is not BatchKind.WHOLE or any(segment.taps for segment in segments):
             return False
     return True
 

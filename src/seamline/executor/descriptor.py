@@ -10,7 +10,7 @@ FINAL = -1  # the tap after the final norm
 Reply = SampleResult | bytes
 """The result of one sample request, or one row of one tap as float32."""
 
-Answers = list[tuple[int, Reply]]
+IndexedReplies = list[tuple[int, Reply]]
 """One rank's replies, each with its index among all the replies of the step."""
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from seamline.executor.descriptor import Segment
 from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import SampleRequest
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.shards import share
 
 _PER_ROW_COLUMNS = ("tokens", "positions", "slots", "first_page", "states", "adapters", "segments")
@@ -48,11 +48,11 @@ class Homes:
     tapped: list[TappedRow] = field(default_factory=list)
 
 
-def batch_of(segments: Sequence[Segment], layout: Layout) -> Batch:
+def batch_of(segments: Sequence[Segment], layout: Layout) -> BatchKind:
     """The kind of batch that one DP group's segments make."""
-    if Batch.CP_PREFILL in layout.batches and any(len(segment.tokens) > 1 for segment in segments):
-        return Batch.CP_PREFILL
-    return Batch.WHOLE
+    if BatchKind.CP_PREFILL in layout.batches and any(len(segment.tokens) > 1 for segment in segments):
+        return BatchKind.CP_PREFILL
+    return BatchKind.WHOLE
 
 
 def find_homes(groups: Sequence[Sequence[Segment]], layout: Layout, microbatches: int = 1) -> list[Homes]:
@@ -62,7 +62,7 @@ def find_homes(groups: Sequence[Sequence[Segment]], layout: Layout, microbatches
     for segments in groups:
         group_rows = _GroupRows(segments, num_replies)
         num_replies = group_rows.next_reply_index
-        is_cp_prefill = batch_of(segments, layout) is Batch.CP_PREFILL
+        is_cp_prefill = batch_of(segments, layout) is BatchKind.CP_PREFILL
         for index, homes in enumerate(all_homes):
             microbatch = share(len(group_rows.tokens), microbatches, index)
             # The rows go in shares to the CP ranks, or as one share to the whole group. Each share's ranks split it.

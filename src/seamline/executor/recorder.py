@@ -16,7 +16,7 @@ from seamline.executor.traffic import ProgramTraffic, TrafficLog
 from seamline.kernels.backend import Backend
 from seamline.kernels.operands import Rows
 from seamline.kernels.program import OneByOne, Op, Program
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.plan import Plan
 from seamline.transport.interface import Transport
 
@@ -47,7 +47,7 @@ class Recording:
 class _TraceKey(NamedTuple):
     """All that a lane's trace depends on."""
 
-    batch: Batch
+    batch: BatchKind
     tapping: Tapping
     bucket: Bucket | None
 
@@ -124,7 +124,7 @@ class Recorder:
         self._recordings: dict[_RecordingKey, Recording] = {}
 
     def recording(
-        self, descriptor: StepDescriptor, all_homes: Sequence[Homes], batch: Batch, tapping: Tapping
+        self, descriptor: StepDescriptor, all_homes: Sequence[Homes], batch: BatchKind, tapping: Tapping
     ) -> Recording:
         """For a step in which this rank's DP group has that kind of batch, and needs that tapping."""
         lanes = self._split_prefill_lanes if descriptor.layers else self._lanes
@@ -177,7 +177,7 @@ class Recorder:
         """Buffers cannot grow, so the fullest bucket is traced first, and the others fit into its buffers."""
         assert self._fullest
         if (lane.number, self._fullest) not in self._padded_lanes:
-            self._trace(self._padded(lane, self._fullest), _TraceKey(Batch.WHOLE, Tapping.NONE, self._fullest))
+            self._trace(self._padded(lane, self._fullest), _TraceKey(BatchKind.WHOLE, Tapping.NONE, self._fullest))
 
     def _padded(self, lane: Lane, bucket: Bucket) -> Lane:
         """A lane runs one step at a time, so its buckets have tables of their own but share its buffers."""

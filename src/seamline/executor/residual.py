@@ -303,7 +303,7 @@ class ResidualStream:
         stage, previous = self._declaration, self._stages[self._index - 1].declaration
         follows_embedding = self._index == 1
         if follows_embedding or stage.layer > previous.layer:
-            ops.append(partial(copy, stage.layer, self._residual().columns(0, stage.tapped)))
+            ops.append(partial(copy, stage.layer, self._residual().columns(0, stage.hidden_state_width)))
         if self._tapping is Tapping.STAGES:
             ops.append(partial(copy, after_stage(self._index - 1), self._residual()))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from seamline.executor.descriptor import Answers, StepDescriptor
+from seamline.executor.descriptor import IndexedReplies, StepDescriptor
 from seamline.executor.homes import Homes, batch_of, find_homes
 from seamline.executor.recorder import RecordedHead, Recorder, Recording
 from seamline.executor.tables import LogitsChunk
@@ -13,9 +13,9 @@ from seamline.executor.taps import tapping_of
 from seamline.executor.tracer import Lane
 from seamline.executor.traffic import TrafficCounter
 from seamline.kernels.sampling import SampleResult
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 
-RunStep = Callable[[StepDescriptor], Generator[None, None, Answers]]
+RunStep = Callable[[StepDescriptor], Generator[None, None, IndexedReplies]]
 
 
 class _PendingSamples(NamedTuple):
@@ -34,7 +34,7 @@ class ModelRunner:
         self._states = [_bytes_by_slot(state) for state in states if state.numel()]
         self._traffic = traffic
 
-    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, IndexedReplies]:
         """Yields while an op waits for a rank of this process. Returns this rank's replies."""
         layout = self._plan.layout
         segments = descriptor.groups[self._dp_group]
@@ -76,20 +76,22 @@ class ModelRunner:
                     self._copy_state(segment.state_slot, segment.save)
         return answers
 
-    def _sample(self, recording: Recording, all_homes: Sequence[Homes], batch: Batch) -> Generator[None, None, Answers]:
+    def _sample(
+        self, recording: Recording, all_homes: Sequence[Homes], batch: BatchKind
+    ) -> Generator[None, None, IndexedReplies]:
         for lane in recording.lanes:
             if lane.audit:
                 lane.audit.expect_finished()
         pending: list[_PendingSamples] = []
         for lane, homes, head in zip(recording.lanes, all_homes, recording.heads, strict=False):  # only the last part
             pending += yield from self._run_head(lane, homes, batch, head)
-        answers: Answers = []
+        answers: IndexedReplies = []
         for reply_indices, read in pending:  # only now does the host wait for a device
             answers += zip(reply_indices, read(), strict=True)
         return answers
 
     def _run_head(
-        self, lane: Lane, homes: Homes, batch: Batch, head: RecordedHead
+        self, lane: Lane, homes: Homes, batch: BatchKind, head: RecordedHead
     ) -> Generator[None, None, list[_PendingSamples]]:
         """Compute logits chunk by chunk, and start sampling the rows whose home is this rank."""
         pending = []

@@ -24,18 +24,18 @@ from seamline.kernels.upload import upload
 from seamline.planning.layout import Layout
 from seamline.planning.placement import Group
 
-Source = TypeVar("Source")
+Contents = TypeVar("Contents")
 
 
-class RowSet(ABC, Generic[Source]):
-    """A set of rows with homes, as one rank sees it. Each step fills its tables from a `Source`."""
+class RowSet(ABC, Generic[Contents]):
+    """A set of rows with homes, as one rank sees it. Each step fills its tables from a `Contents`."""
 
     def __init__(self, rank: int, bucket: Bucket | None, device: str) -> None:
         self.rank = rank
         self._bucket = bucket
         self._device = torch.device(device)
         self._tables: dict[Hashable, Tensor] = {}
-        self._fillers: list[tuple[Any, Callable[[Source], Any]]] = []  # each table, and what computes its values
+        self._fillers: list[tuple[Any, Callable[[Contents], Any]]] = []  # each table, and what computes its values
         self._counts: dict[int, Tensor] = {}  # by span
 
     @abstractmethod
@@ -43,7 +43,7 @@ class RowSet(ABC, Generic[Source]):
         """The most rows that there can be."""
 
     @abstractmethod
-    def all_edges(self, source: Source) -> list[int]:
+    def all_edges(self, source: Contents) -> list[int]:
         """Where each rank's home rows begin, over the whole pipeline part."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class RowSet(ABC, Generic[Source]):
         """Where each of the block's ranks' home rows begin among its rows, and where they end."""
         block = Group(span).of(self.rank)
 
-        def compute(source: Source) -> list[int]:
+        def compute(source: Contents) -> list[int]:
             edges = self.all_edges(source)[block.start : block.stop + 1]
             return [edge - edges[0] for edge in edges]
 
@@ -78,7 +78,7 @@ class RowSet(ABC, Generic[Source]):
         place = self.rank % within
         return self.edges(within)[place - place % span]
 
-    def fill(self, source: Source) -> None:
+    def fill(self, source: Contents) -> None:
         if self._bucket:
             self._upload(source)
             return
@@ -86,7 +86,7 @@ class RowSet(ABC, Generic[Source]):
             values = compute(source)
             array[: len(values)] = values
 
-    def _upload(self, source: Source) -> None:
+    def _upload(self, source: Contents) -> None:
         """All tables travel to the device in one copy."""
         arrays = []
         for table, compute in self._fillers:
@@ -96,7 +96,7 @@ class RowSet(ABC, Generic[Source]):
         targets = [table.view(-1)[: len(values)] for (table, _), values in zip(self._fillers, uploaded, strict=True)]
         torch._foreach_copy_(targets, uploaded)
 
-    def _table(self, key: Hashable, size: int, compute: Callable[[Source], Any], width: int | None = None) -> Tensor:
+    def _table(self, key: Hashable, size: int, compute: Callable[[Contents], Any], width: int | None = None) -> Tensor:
         """Int32 [size], or with a width, float32 [size, width]."""
         if key not in self._tables:
             with self._device:

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from seamline.errors import InputError
-from seamline.executor.descriptor import Answers, StepDescriptor
+from seamline.executor.descriptor import IndexedReplies, StepDescriptor
 from seamline.executor.runner import RunStep
 from seamline.executor.stage import LoadedStage, Shard
 from seamline.executor.tracer import Tracer
 from seamline.kernels.operands import Rows, Unfinalized
 from seamline.kernels.program import Op
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.plan import Plan
 from seamline.transport.interface import LANES, Route, Transfer, Transport
 
@@ -72,7 +72,7 @@ class Timeline:
     def around_stages(self, plan: Plan, loaded: Mapping[int, LoadedStage]) -> dict[int, LoadedStage]:
         timed = {}
         for index, stage in loaded.items():
-            branches = plan.stages[Batch.WHOLE][index].declaration.branches
+            branches = plan.stages[BatchKind.WHOLE][index].declaration.branches
             shards = [
                 self._around_shard(branch.name, shard) for branch, shard in zip(branches, stage.shards, strict=True)
             ]
@@ -83,7 +83,7 @@ class Timeline:
         return cast(Transport, _TimedTransport(transport, self._around_transfer))
 
     def around_steps(self, run: RunStep) -> RunStep:
-        def timed(descriptor: StepDescriptor) -> Generator[None, None, Answers]:
+        def timed(descriptor: StepDescriptor) -> Generator[None, None, IndexedReplies]:
             rows = []  # of each DP group
             requests = 0
             for segments in descriptor.groups:

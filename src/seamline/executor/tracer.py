@@ -11,14 +11,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from seamline.errors import ProofError
-from seamline.executor.audit import Audit, Call
+from seamline.executor.audit import Audit, CollectiveCall
 from seamline.executor.taps import Taps
 from seamline.kernels.backend import Backend
 from seamline.kernels.interface import grain_limit
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.program import Op
 from seamline.planning.declarations import Branch, Exchange, Wire
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.placement import Group, ranks_in_replica
 from seamline.planning.plan import Plan
 from seamline.planning.shared_work import SharedWork
@@ -51,7 +51,14 @@ class Tracer:
     """One trace of one lane for one kind of batch. Its ops collect in `ops`."""
 
     def __init__(
-        self, plan: Plan, rank: int, batch: Batch, lane: Lane, backend: Backend, transport: Transport, log: TrafficLog
+        self,
+        plan: Plan,
+        rank: int,
+        batch: BatchKind,
+        lane: Lane,
+        backend: Backend,
+        transport: Transport,
+        log: TrafficLog,
     ) -> None:
         """`rank` counts within the replica. `self.rank` counts within the pipeline part, as plans do."""
         self.layout = plan.layout
@@ -210,7 +217,9 @@ class Tracer:
             raise ProofError(f"{route.label} sends rows of {wire}, but is declared with rows of {declared}.")
         self._started.append(exchange)
         if self.lane.audit:
-            self.ops.append(partial(self.lane.audit.saw, Call(self.stage, exchange.collective, route, wire, x.count)))
+            self.ops.append(
+                partial(self.lane.audit.saw, CollectiveCall(self.stage, exchange.collective, route, wire, x.count))
+            )
         self.ops.append(transfer.start)
         # After every start, a fetch's too: lanes then alternate alike on all ranks, whatever batch each holds.
         self.switch_points.append(len(self.ops))

@@ -33,15 +33,17 @@ class KernelSet:
         return partial(reference, self, *args, **kwargs)
 
 
-Family = TypeVar("Family", bound=KernelSet)
+SomeKernelSet = TypeVar("SomeKernelSet", bound=KernelSet)
 Arguments = ParamSpec("Arguments")
 
 
-def kernel(reference: Callable[Concatenate[Family, Arguments], None]) -> Callable[Concatenate[Family, Arguments], None]:
+def kernel(
+    reference: Callable[Concatenate[SomeKernelSet, Arguments], None],
+) -> Callable[Concatenate[SomeKernelSet, Arguments], None]:
     """Define a kernel. The method gives its name and signature on every backend, and its body is the reference."""
 
     @wraps(reference)
-    def record(self: Family, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def record(self: SomeKernelSet, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         self.ops.append(self.bind(reference, *args, **kwargs))
 
     return record

@@ -119,7 +119,7 @@ class Context:
     first_page: Tensor  # int32 [capacity]: where the row's sequence begins in `pages`
     pages: Tensor  # int32: the page lists of all sequences, end to end
     window: int | None = None  # it sees only so many, its own the last
-    selected: Rows | None = None  # int32 [rows, cache heads, most]: it sees only these positions, ascending, then -1
+    selected: Rows | None = None  # int32 [rows, cache heads, n]: it sees only these positions, ascending, then -1
     reach: int | None = None  # every position is below this, for kernels whose shapes are fixed
 
 
@@ -132,7 +132,7 @@ class Selection:
     local: int = 0  # so many of the latest candidates always win
 
     @property
-    def most(self) -> int:
+    def max_selected(self) -> int:
         """The longest list: the units, and an unfinished block."""
         return (self.units + 1) * self.block - 1
 

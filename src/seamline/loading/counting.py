@@ -8,7 +8,7 @@ from math import ceil, prod
 from typing import Any
 
 from seamline.checkpoint.section import MAX_SIZE
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
 from seamline.loading.loader import Linear, Loader
@@ -31,7 +31,7 @@ class MatrixStack:
     grain: int
     gated: bool
     choice: tuple[int, int] | None  # a row meets k of the n members that all ranks hold; without it, all of these
-    source: tuple[Piece, ...] = field(compare=False)  # equal where weights are tied
+    source: tuple[TensorSlice, ...] = field(compare=False)  # equal where weights are tied
 
     @property
     def bytes(self) -> int:
@@ -125,7 +125,7 @@ class CountingLoader(Loader):
         bytes_per_member = sum(matrix.data.shape[1] for matrix in matrices)
         return ShapeTensor((len(linears[0].members), bytes_per_member), "uint8"), matrices
 
-    def vector(self, *pieces: Piece, then: Callable[[Any], Any] | None = None) -> Any:
+    def vector(self, *pieces: TensorSlice, then: Callable[[Any], Any] | None = None) -> Any:
         size = sum(piece.size for piece in pieces)
         self.vector_bytes += FLOAT32_BYTES * size
         self._list(pieces)
@@ -154,6 +154,6 @@ class CountingLoader(Loader):
         self.recurrence_bytes += FLOAT32_BYTES * prod(shape)
         return ShapeTensor((0, *shape))
 
-    def _list(self, pieces: Sequence[Piece]) -> None:
+    def _list(self, pieces: Sequence[TensorSlice]) -> None:
         for piece in pieces:
             self.shapes[piece.name] = piece.shape

@@ -12,7 +12,7 @@ from enum import Enum
 from math import ceil
 from typing import TYPE_CHECKING
 
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.operands import PAGE_TOKENS, Activation, Matrix, Pages
 from seamline.planning.shards import grain_of
 
@@ -36,11 +36,11 @@ class Linear:
     `pieces` laid one under another, as q_proj, k_proj and v_proj are.
     """
 
-    pieces: Callable[[int], Sequence[Piece]]  # of the member with that number
+    pieces: Callable[[int], Sequence[TensorSlice]]  # of the member with that number
     members: range = range(1)
     grain: int | None = None  # of inputs that are sharded; by default that of the whole input
     scales: Sequence[float] = ()  # one for each piece; the bias is added after it
-    biases: Sequence[Piece] = ()
+    biases: Sequence[TensorSlice] = ()
     bias_scales: Sequence[float] = ()
     activation: Activation | None = None
     transposed: bool = False  # the checkpoint stores it as [inputs, outputs]
@@ -55,11 +55,11 @@ class Linear:
         inputs = pieces[0].extent[-2 if self.transposed else -1]
         return len(self.members), outputs, inputs
 
-    def outputs_of(self, piece: Piece) -> int:
+    def outputs_of(self, piece: TensorSlice) -> int:
         return piece.extent[-1 if self.transposed else -2]
 
     @property
-    def source(self) -> tuple[Piece, ...]:
+    def source(self) -> tuple[TensorSlice, ...]:
         """The first member's pieces, which identify the weights. Tied weights have the same."""
         first_member = self.members.start if self.members else 0
         return tuple(self.pieces(first_member))
@@ -74,7 +74,7 @@ class Linear:
         return self.activation is not None and self.activation.gated
 
 
-def rows_of(*pieces: Piece) -> Callable[[int], Sequence[Piece]]:
+def rows_of(*pieces: TensorSlice) -> Callable[[int], Sequence[TensorSlice]]:
     """The `pieces` of a `Linear` that is a single matrix."""
     return lambda _member: pieces
 
@@ -115,7 +115,7 @@ class Loader(ABC):
         """
 
     @abstractmethod
-    def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def vector(self, *pieces: TensorSlice, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Small weights in float32: the pieces end to end along their first axis, passed through `then`."""
 
     @abstractmethod

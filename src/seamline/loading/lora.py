@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seamline.checkpoint.adapter import Adapter
-from seamline.checkpoint.tensors import Piece
+from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.backend import Backend
 from seamline.kernels.operands import Activation, LoraWeights, Matrix, Pages
 from seamline.loading.loader import Linear, Loader, Role
@@ -34,7 +34,7 @@ class LoraLoader(Loader):
             adapted.append(self._with_adapters(matrix, replace(linear, members=members)))
         return data, adapted
 
-    def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def vector(self, *pieces: TensorSlice, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         return self._base.vector(*pieces, then=then)
 
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import Tile
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 from seamline.kernels.backend import Backend
 from seamline.kernels.fp8 import Fp8Rows, fp8_block
@@ -37,7 +37,7 @@ class PackingLoader(Loader):
         self._precision = precision
         self._num_pages = pages
         self._num_slots = states
-        self._packed: dict[tuple[Piece, ...], Tensor] = {}  # by source, so that tied weights are packed once
+        self._packed: dict[tuple[TensorSlice, ...], Tensor] = {}  # by source, so that tied weights are packed once
         self.states: list[Tensor] = []  # all that a request carries beside its pages; the first axis is its slot
 
     def matrix(self, linear: Linear) -> Matrix:
@@ -60,7 +60,7 @@ class PackingLoader(Loader):
                 self._packed[linear.source] = view
         return self._packed[joint_source], [self.matrix(linear) for linear in linears]
 
-    def vector(self, *pieces: Piece, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def vector(self, *pieces: TensorSlice, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         values = torch.cat([self._tensors.read(piece).float() for piece in pieces])
         if then:
             values = then(values).contiguous()
@@ -104,7 +104,7 @@ class PackingLoader(Loader):
                     else:
                         yield self._read_floats(chunk, linear.transposed)
 
-    def _read_floats(self, piece: Piece, transposed: bool) -> Tensor:
+    def _read_floats(self, piece: TensorSlice, transposed: bool) -> Tensor:
         """[outputs, inputs]."""
         values = self._tensors.read(piece).reshape(piece.extent[-2:])
         return values.T if transposed else values
@@ -139,7 +139,7 @@ class PackingLoader(Loader):
         return self.constant(repeated)
 
 
-def _row_chunks(piece: Piece, transposed: bool) -> Iterator[Piece]:
+def _row_chunks(piece: TensorSlice, transposed: bool) -> Iterator[TensorSlice]:
     """The piece, cut along its outputs into chunks of about ELEMENTS_PER_READ."""
     output_axis = len(piece.shape) - (1 if transposed else 2)
     rows = piece.ranges[output_axis]

@@ -1,6 +1,6 @@
 """Bailing (Ling). V2 has grouped-query attention. V2.5 and V3 have linear layers, and MLA at the end of each group."""
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.lightning import Lightning
@@ -47,13 +47,13 @@ def bailing_v2(config: Config) -> Decoder:
     output_bias = config.flag("use_bias", default=False)
     qkv_bias = output_bias or config.flag("attention_bias", default=False)
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         return gqa(config, at, qk_norm=qk_norm, qkv_bias=qkv_bias, output_bias=output_bias)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *ffn(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
 
     qkv = Fused("query_key_value", {"q_proj": heads.count, "k_proj": heads.groups, "v_proj": heads.groups})
@@ -88,19 +88,19 @@ def bailing_linear(config: Config) -> Decoder:
     norm_groups = config.size("group_norm_size", default=1)
     decays_by_layer = config.flag("lightning_layerwise_decay", default=True)
 
-    def lightning(i: int, at: Weights) -> Block:
+    def lightning(i: int, at: WeightPath) -> Block:
         depth = i / max(config.stored_layers - 1, 1)
         slope_scale = 1 - depth + 1e-5 if decays_by_layer else 1.0  # deeper layers forget more slowly
         return Lightning(at / "self_attn", config.size("hidden_size"), heads, rope, norm, norm_groups, slope_scale)
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         return mla(config, at, norm=lambda at, width: norm(at))
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         mixer = lightning(i, at) if _is_linear(config, i) else attention(at)
         return pre_norm(at, norm, mixer, *ffn(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
 
     qkv = Fused("query_key_value", {"q_proj": 1, "k_proj": 1, "v_proj": 1})
@@ -131,20 +131,20 @@ def bailing_v3(config: Config) -> Decoder:
     lower_bound = config.number("kda_lower_bound", default=-5.0) if has_safe_gate else None
     gating = config.choice("gated_attention_proj_granularity_type", ("head_wise", "element_wise"), default="head_wise")
 
-    def linear_attention(at: Weights) -> Block:
+    def linear_attention(at: WeightPath) -> Block:
         return kda(config, at, norm, lower_bound, full_rank_forget_gate=full_rank, full_rank_output_gate=full_rank)
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=gating == "head_wise")
         return mla(config, at, gate=gate)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         mixer = linear_attention(at) if _is_linear(config, i) else attention(at)
         if is_moe_layer(config, i):
             return pre_norm(at, norm, mixer, *ffn_with_limits(config, i, at / "mlp"))
         return pre_norm(at, norm, mixer, dense(config, at / "mlp"))  # a dense FFN never clamps
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp"))
 
     name_map = WeightNameMap([*RENAMES, *KDA_RENAMES], [KDA_CONVOLUTIONS])
@@ -154,7 +154,7 @@ def bailing_v3(config: Config) -> Decoder:
 def _is_linear(config: Config, i: int) -> bool:
     """All but the last layer of each group are. `layer_group_size` may also be a list, with 1 for a linear layer."""
     if config.is_list("layer_group_size"):
-        is_linear = config.of_layer(i, "layer_group_size").size("layer_group_size", least=0) == 1
+        is_linear = config.of_layer(i, "layer_group_size").size("layer_group_size", minimum=0) == 1
     else:
         is_linear = (i + 1) % config.size("layer_group_size") != 0
     return layer_type(config, i, (LINEAR, FULL), default=LINEAR if is_linear else FULL) == LINEAR

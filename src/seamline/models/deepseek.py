@@ -1,6 +1,6 @@
 """DeepSeek-V2 and V3, and GLM-4-MoE-Lite, which has their layers: latent attention, then a dense FFN or experts."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -51,10 +51,10 @@ def glm4_moe_lite(config: Config) -> Decoder:
 def deepseek_decoder(config: Config, name_map: WeightNameMap | None = None) -> Decoder:
     norm = rms_norm(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, mla(config, at), *ffn(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, mla(config, at), *moe_ffn(config, at / "mlp"))
 
     return Decoder(config, layer, norm, name_map=name_map, next_n=next_n(config, norm, draft_layer))

@@ -1,6 +1,6 @@
 """Gated DeltaNet and Kimi Delta Attention (KDA), read from the config. `at` is the layer."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.delta_net import DeltaNet
 from seamline.blocks.heads import Heads
 from seamline.blocks.norm import NormAt
@@ -23,7 +23,7 @@ _GATED_DELTA_NET_RENAMES = [
 ]
 
 
-def gated_delta_net(config: Config, at: Weights, norm: NormAt, gate_function: str) -> DeltaNet:
+def gated_delta_net(config: Config, at: WeightPath, norm: NormAt, gate_function: str) -> DeltaNet:
     """The delta rule with one decay for each head."""
     at = at / "self_attn"
     hidden = config.size("hidden_size")
@@ -61,7 +61,7 @@ def kda_heads(config: Config) -> Heads:
 
 def kda(
     config: Config,
-    at: Weights,
+    at: WeightPath,
     norm: NormAt,
     lower_bound: float | None,
     *,

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
 from seamline.models.experts import SIGMOID_ROUTING, dense, ffn
@@ -49,16 +49,16 @@ def dots3(config: Config) -> Decoder:
         slides = uses_windows and i >= 2 and i % 4 != 1
         return layer_type(config, i, (SLIDING, FULL, INDEXED), default=SLIDING if slides else FULL)
 
-    def latent_norm(at: Weights, width: int) -> Read:
+    def latent_norm(at: WeightPath, width: int) -> ReadRule:
         scale = (hidden / width) ** 0.5 if rescales_latents else 1.0
         return replace(norm(at), scale=scale)
 
-    def gated_mla(layer_config: Config, at: Weights, **options: Any) -> Block:
+    def gated_mla(layer_config: Config, at: WeightPath, **options: Any) -> Block:
         gate = OutputGate(Direct(at / "self_attn.g_proj"), per_head=True)
         rotary_norm = norm(at / "self_attn.k_rope_only_layernorm")
         return mla(layer_config, at, norm=latent_norm, rotary_norm=rotary_norm, gate=gate, **options)
 
-    def attention(i: int, at: Weights) -> Block:
+    def attention(i: int, at: WeightPath) -> Block:
         if type_of(i) == SLIDING:
             return gated_mla(_sliding_config(config, i), at, window=window)
         # Only a config that transformers wrote has `per_layer_config`, and only there does "full" mean dense.
@@ -68,17 +68,17 @@ def dots3(config: Config) -> Decoder:
         layer_config = config.for_rope_of(INDEXED)
         return gated_mla(layer_config, at, indexer=token_indexer(layer_config, at))
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(i, at), *ffn(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         """It has the shape of the first sliding layer."""
         sliding_layers = (i for i in range(config.stored_layers) if type_of(i) == SLIDING)
         first_sliding = next(sliding_layers, config.stored_layers)
         mixer = gated_mla(_sliding_config(config, first_sliding), at, window=window)
         return pre_norm(at, norm, mixer, dense(config, at / "mlp"))
 
-    draft = next_n(config, norm, draft_layer, own_embedding=Weights("mtp.embed_tokens"))
+    draft = next_n(config, norm, draft_layer, own_embedding=WeightPath("mtp.embed_tokens"))
     return Decoder(config, layer, norm, next_n=draft)
 
 

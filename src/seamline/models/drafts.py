@@ -6,11 +6,11 @@ A tap is a place where the residual is read out, counted by the layers before it
 from collections.abc import Callable
 from dataclasses import replace
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import EMBEDDING, FINAL, Decoder, Draft, Stage
 from seamline.blocks.input_embeds import EagleEntry, EagleRead, NextNEntry
 from seamline.blocks.mlp import Widening
-from seamline.blocks.rules import Read, ReadAside
+from seamline.blocks.rules import ReadAside, ReadRule
 from seamline.blocks.vocabulary import Embedding, Head, Table
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import Renames, WeightNameMap
@@ -18,7 +18,7 @@ from seamline.errors import CheckpointError
 from seamline.models.experts import dense
 from seamline.models.layers import gqa, rms_norm, window_of
 
-MTP = Weights("mtp.layers.0")  # where a draft layer lies that is not counted among the others
+MTP = WeightPath("mtp.layers.0")  # where a draft layer lies that is not counted among the others
 
 EAGLE3_NAME_MAP = WeightNameMap(
     [
@@ -30,12 +30,12 @@ EAGLE3_NAME_MAP = WeightNameMap(
 
 def next_n(
     config: Config,
-    norm: Callable[[Weights], Read],
-    layer: Callable[[Weights], list[Stage]],
+    norm: Callable[[WeightPath], ReadRule],
+    layer: Callable[[WeightPath], list[Stage]],
     *,
-    at: Weights | None = None,
+    at: WeightPath | None = None,
     renames: Renames = (),
-    own_embedding: Weights | None = None,
+    own_embedding: WeightPath | None = None,
     own_head: bool = False,
     after_final_norm: bool = True,
 ) -> Callable[[Decoder], Draft]:
@@ -47,7 +47,7 @@ def next_n(
     """
 
     def describe(target: Decoder) -> Draft:
-        root = at or Weights(f"model.layers.{config.stored_layers}")
+        root = at or WeightPath(f"model.layers.{config.stored_layers}")
         hidden = target.hidden
         target_names = target.name_map or WeightNameMap()
         name_map = replace(
@@ -61,7 +61,7 @@ def next_n(
         if not own_head:
             borrowed.append(Head)
 
-        def stages(i: int, _: Weights) -> list[Stage]:
+        def stages(i: int, _: WeightPath) -> list[Stage]:
             join = Stage(ReadAside(2 * hidden, None), Widening(root / "eh_proj", hidden, 2 * hidden))
             return [join, *layer(root)]
 
@@ -88,13 +88,13 @@ def eagle3(config: Config, target: Decoder, own_embedding: bool) -> Draft:
     _require_plain_eagle3(config)
     taps = _eagle3_taps(config, target)
     hidden = config.size("hidden_size")
-    tapped_width = len(taps) * target.tapped
+    tapped_width = len(taps) * target.hidden_state_width
     norm = rms_norm(config)
     window = window_of(config) if config.flag("use_sliding_window", default=False) else None
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return [
-            Stage(ReadAside(tapped_width, None), Widening(Weights("model") / "fc", hidden, tapped_width)),
+            Stage(ReadAside(tapped_width, None), Widening(WeightPath("model") / "fc", hidden, tapped_width)),
             Stage(EagleRead(norm(at / "hidden_norm")), gqa(config, at, inputs=2 * hidden, window=window)),
             Stage(norm(at / "post_attention_layernorm"), dense(config, at / "mlp")),
         ]
@@ -105,9 +105,9 @@ def eagle3(config: Config, target: Decoder, own_embedding: bool) -> Draft:
         layer,
         norm,
         layers=1,
-        embedding=EagleEntry(hidden, tapped_width, norm(Weights("model.layers.0.input_layernorm"))),
+        embedding=EagleEntry(hidden, tapped_width, norm(WeightPath("model.layers.0.input_layernorm"))),
         name_map=EAGLE3_NAME_MAP,
-        head=Table(Weights("lm_head"), config.size("draft_vocab_size", "vocab_size"), hidden),
+        head=Table(WeightPath("lm_head"), config.size("draft_vocab_size", "vocab_size"), hidden),
         borrowed=(Embedding,) if borrows_embedding else (),
     )
     config.refuse_ignored_keys()
@@ -138,9 +138,10 @@ def _eagle3_taps(config: Config, target: Decoder) -> tuple[int, ...]:
     width = config.size("target_hidden_size", "hidden_size")
     vocab_size = config.size("vocab_size")
     taps_fit = bool(taps) and max(taps) <= target.layers
-    if width != target.tapped or vocab_size != target.vocabulary or not taps_fit:
+    if width != target.hidden_state_width or vocab_size != target.vocabulary or not taps_fit:
         raise CheckpointError(
             f"The draft is for a model {width} wide, with {vocab_size} tokens and taps after {taps} layers. This one "
-            f"is {target.tapped} wide, with {target.vocabulary} and {target.layers}. Use a draft made for it."
+            f"is {target.hidden_state_width} wide, with {target.vocabulary} and {target.layers}. "
+            "Use a draft made for it."
         )
     return tuple(taps)

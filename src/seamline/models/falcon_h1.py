@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from seamline.blocks.attention import Attention
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.mamba import Mamba2
 from seamline.blocks.mlp import MLP
-from seamline.blocks.rules import Add
+from seamline.blocks.rules import AddOutput
 from seamline.checkpoint.config import Config
 from seamline.errors import CheckpointError
 from seamline.models.experts import dense
@@ -24,7 +24,7 @@ def falcon_h1(config: Config) -> Decoder:
     config.require("mamba_use_mlp", True)
     norm = rms_norm(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return [
             Stage(norm(at / "input_layernorm"), _attention(config, at), _mamba(config, at / "mamba")),
             Stage(norm(at / "pre_ff_layernorm"), _mlp(config, at / "feed_forward")),
@@ -33,13 +33,13 @@ def falcon_h1(config: Config) -> Decoder:
     return Decoder(
         config,
         layer,
-        lambda _: norm(Weights("model.final_layernorm")),
-        embedding=Add(config.number("embedding_multiplier", default=1.0)),
+        lambda _: norm(WeightPath("model.final_layernorm")),
+        embedding=AddOutput(config.number("embedding_multiplier", default=1.0)),
         logit_scale=config.number("lm_head_multiplier", default=1.0),
     )
 
 
-def _attention(config: Config, at: Weights) -> Attention:
+def _attention(config: Config, at: WeightPath) -> Attention:
     head_width = Heads.read(config).width
     return gqa(
         config,
@@ -50,7 +50,7 @@ def _attention(config: Config, at: Weights) -> Attention:
     )
 
 
-def _mamba(config: Config, at: Weights) -> Mamba2:
+def _mamba(config: Config, at: WeightPath) -> Mamba2:
     hidden = config.size("hidden_size")
     inner_width = config.size("mamba_d_ssm", default=config.size("mamba_expand", default=2) * hidden)
     num_heads = config.size("mamba_n_heads")
@@ -75,7 +75,7 @@ def _mamba(config: Config, at: Weights) -> Mamba2:
     )
 
 
-def _mlp(config: Config, at: Weights) -> MLP:
+def _mlp(config: Config, at: WeightPath) -> MLP:
     gate_scale, output_scale = _multipliers(config, "mlp_multipliers", count=2)
     bias = config.flag("mlp_bias", default=False)
     return replace(dense(config, at), bias=bias, gate_scale=gate_scale, output_scale=output_scale)

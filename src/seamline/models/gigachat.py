@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.norm import GatedNorm, RMSNorm
 from seamline.blocks.projections import Direct, OutputGate
-from seamline.blocks.rules import NormThenAdd, Read
+from seamline.blocks.rules import NormThenAdd, ReadRule
 from seamline.checkpoint.config import Config
 from seamline.models.delta_nets import gated_delta_net, gated_delta_net_names
 from seamline.models.drafts import next_n
@@ -41,29 +41,29 @@ def gigachat35(config: Config) -> Decoder:
     gating_weight = config.number("layernorm_gating_weight", default=2.0)
     delta_net_gating = config.choice("linear_gating_type", DELTA_NET_NORM_OFFSETS, default="gated_rmsnorm_sigmoid")
 
-    def norm(at: Weights, scale: float = 1.0) -> Read:
+    def norm(at: WeightPath, scale: float = 1.0) -> ReadRule:
         return GatedNorm(replace(ungated_norm(at), scale=scale * gating_weight), NORM_BOTTLENECK)
 
-    def latent_norm(at: Weights, width: int) -> Read:
+    def latent_norm(at: WeightPath, width: int) -> ReadRule:
         is_rescaled = config.flag("use_mla_scaling_factor", default=True)
         return norm(at, scale=(hidden / width) ** 0.5 if is_rescaled else 1.0)
 
-    def delta_net_norm(at: Weights) -> RMSNorm:
+    def delta_net_norm(at: WeightPath) -> RMSNorm:
         unscaled = rms_norm(config, offset=DELTA_NET_NORM_OFFSETS[delta_net_gating])
         return replace(unscaled(at), scale=config.number("linear_sigmoid_gate_scale", default=2.0))
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         is_gated = config.flag("gated_attention", default=True)
         gate = OutputGate(Direct(at / "self_attn.gate_proj")) if is_gated else None
         return mla(config, at, norm=latent_norm, gate=gate)
 
-    def mixer(i: int, at: Weights) -> Block:
+    def mixer(i: int, at: WeightPath) -> Block:
         default = FULL if i in config.sizes("full_attention_layers", default=()) else LINEAR
         if layer_type(config, i, (LINEAR, FULL), default) == LINEAR:
             return gated_delta_net(config, at, delta_net_norm, gate_function="sigmoid")
         return attention(at)
 
-    def sandwich_norm(at: Weights, mixer: Block, *ffn_blocks: Block) -> list[Stage]:
+    def sandwich_norm(at: WeightPath, mixer: Block, *ffn_blocks: Block) -> list[Stage]:
         mixer_update = NormThenAdd(norm(at / "post_self_attn_layernorm"))
         ffn_update = NormThenAdd(norm(at / "post_feedforward_layernorm"))
         return [
@@ -71,10 +71,10 @@ def gigachat35(config: Config) -> Decoder:
             Stage(norm(at / "post_attention_layernorm"), *ffn_blocks, update=ffn_update),
         ]
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return sandwich_norm(at, mixer(i, at), *ffn(config, i, at / "mlp", activation))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         if config.flag("nextn_is_sparse", default=False):
             return sandwich_norm(at, attention(at), *moe_ffn(config, at / "mlp", activation))
         return sandwich_norm(at, attention(at), dense(config, at / "mlp", activation))

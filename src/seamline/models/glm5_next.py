@@ -1,8 +1,8 @@
 """GLM5-Next: KDA, and sparse attention over pooled keys, on four residual streams that flow into one another (mHC)."""
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
-from seamline.blocks.rules import Add, Read
+from seamline.blocks.rules import AddOutput, ReadRule
 from seamline.blocks.streams import Hyper, MeanRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -49,32 +49,32 @@ def glm5_next(config: Config) -> Decoder:
     flat_lower_bound = config.number("gate_lower_bound", "linear_lower_bound", default=-5.0)
     lower_bound = kda_config.number("gate_lower_bound", default=flat_lower_bound)
 
-    def attention(at: Weights, reuses: bool = False) -> Block:
+    def attention(at: WeightPath, reuses: bool = False) -> Block:
         pool_size = config.size("index_kpool", default=16)
         num_pools = max(1, config.size("index_topk") // pool_size)
         indexer = token_indexer(config, at, selection=Selection(num_pools, pool_size), pooled=True)
         return mla(config, at, norm=lambda at, width: norm(at), indexer=indexer, reuses_indices=reuses)
 
-    def mixer(i: int, at: Weights) -> Block:
+    def mixer(i: int, at: WeightPath) -> Block:
         is_kda = i in kda_config.sizes("kda_layers") if kda_config.has("kda_layers") else i % 4 != 3
         if layer_type(config, i, (LINEAR, FULL, INDEXED), default=LINEAR if is_kda else INDEXED) == LINEAR:
             return kda(config, at, norm, lower_bound)
         return attention(at, reuses_indices(config, i))
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return hyper_pre_norm(at, hyper, norm, mixer(i, at), *ffn(config, i, at / "mlp", activation))
 
-    def merge_streams(at: Weights) -> Read:
+    def merge_streams(at: WeightPath) -> ReadRule:
         return MeanRead(hyper.streams, norm(at))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *moe_ffn(config, at / "mlp", activation))
 
     return Decoder(
         config,
         layer,
         merge_streams,
-        embedding=Add(into=range(hyper.streams)),
+        embedding=AddOutput(into=range(hyper.streams)),
         name_map=NAME_MAP,
         next_n=next_n(config, norm, draft_layer),
     )

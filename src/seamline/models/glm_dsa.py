@@ -1,6 +1,6 @@
 """GLM-5.2: DeepSeek-V3's layers with sparse attention (DSA). Most layers reuse the indices of an earlier one."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import next_n
@@ -24,12 +24,12 @@ def glm_moe_dsa(config: Config) -> Decoder:
     )
     norm = rms_norm(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         layer_type(config, i, (INDEXED,), default=INDEXED)  # refuses any other
         attention = mla(config, at, indexer=token_indexer(config, at), reuses_indices=reuses_indices(config, i))
         return pre_norm(at, norm, attention, *ffn(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         attention = mla(config, at, indexer=token_indexer(config, at))
         return pre_norm(at, norm, attention, *moe_ffn(config, at / "mlp"))
 

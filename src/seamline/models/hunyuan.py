@@ -1,9 +1,9 @@
 """Hunyuan-V4: gated sparse attention with sinks, on four residual streams that never mix (iHC)."""
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
-from seamline.blocks.rules import Add, Read
+from seamline.blocks.rules import AddOutput, ReadRule
 from seamline.blocks.streams import Hyper, HyperRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -56,7 +56,7 @@ def hunyuan_v4(config: Config) -> Decoder:
     hyper = Hyper(num_streams, hyper_eps, config.number("hc_magnitude", default=2.0), output_eps=hyper_eps)
     gating = config.choice("gating_type", ("elementwise", "headwise"), default="elementwise")
 
-    def attention(at: Weights, reuses: bool = False) -> Block:
+    def attention(at: WeightPath, reuses: bool = False) -> Block:
         gate = OutputGate(Direct(at / "self_attn.gate_proj"), per_head=gating == "headwise")
         return mla(
             config,
@@ -67,26 +67,26 @@ def hunyuan_v4(config: Config) -> Decoder:
             reuses_indices=reuses,
         )
 
-    def experts(at: Weights) -> list[Block]:
+    def experts(at: WeightPath) -> list[Block]:
         return [routed_experts(config, at / "mlp", routed_activation), *shared_experts(config, at / "mlp")]
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         layer_type(config, i, (INDEXED,), default=INDEXED)  # refuses any other
         mixer = attention(at, reuses_indices(config, i))
         ffn_blocks = experts(at) if is_moe_layer(config, i) else [dense(config, at / "mlp")]
         return hyper_pre_norm(at, hyper, norm, mixer, *ffn_blocks)
 
-    def merge_streams(at: Weights) -> Read:
-        return HyperRead(Weights("model.hc_head"), hyper, norm(at), last=True)
+    def merge_streams(at: WeightPath) -> ReadRule:
+        return HyperRead(WeightPath("model.hc_head"), hyper, norm(at), last=True)
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(at), *experts(at))
 
     return Decoder(
         config,
         layer,
         merge_streams,
-        embedding=Add(into=range(num_streams)),
+        embedding=AddOutput(into=range(num_streams)),
         name_map=NAME_MAP,
         next_n=next_n(config, norm, draft_layer, at=MTP),
     )

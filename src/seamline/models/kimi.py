@@ -8,13 +8,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.mla import LATENT_EPS
 from seamline.blocks.mlp import SWIGLU
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.projections import Direct, OutputGate
-from seamline.blocks.rules import Add, Read, Update
+from seamline.blocks.rules import AddOutput, ReadRule, UpdateRule
 from seamline.blocks.streams import SnapshotRead
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -67,28 +67,28 @@ def _decoder(config: Config, latent_eps: float, kda_eps: float) -> Decoder:
     norm = rms_norm(config)
     activation = _activation(config)
     kda_config = config.section("linear_attn_config")
-    block_size = config.size("attn_res_block_size", default=0, least=0)  # 0 is a plain residual
+    block_size = config.size("attn_res_block_size", default=0, minimum=0)  # 0 is a plain residual
 
     def streams_after(num_layers: int) -> int:
         """The embedding, and one sum of outputs for each block of layers that has begun. The last still grows."""
         return 1 + math.ceil(num_layers / block_size) if block_size else 1
 
-    def read(owner: Weights, name: str, num_streams: int, norm_at: Weights) -> Read:
+    def read(owner: WeightPath, name: str, num_streams: int, norm_at: WeightPath) -> ReadRule:
         if not block_size:
             return norm(norm_at)
         return SnapshotRead(num_streams, norm(owner / f"{name}_res_norm"), owner / f"{name}_res_proj", norm(norm_at))
 
-    def linear_attention(at: Weights) -> Block:
+    def linear_attention(at: WeightPath) -> Block:
         lower_bound = kda_config.number("gate_lower_bound") if kda_config.has("gate_lower_bound") else None
         full_rank = kda_config.flag("use_full_rank_gate", default=False)
         return kda(config, at, partial(RMSNorm, eps=kda_eps), lower_bound, full_rank_output_gate=full_rank)
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         is_gated = config.flag("mla_use_output_gate", default=False)
         gate = OutputGate(Direct(at / "self_attn.g_proj")) if is_gated else None
         return mla(config, at, norm=lambda at, width: RMSNorm(at, latent_eps), gate=gate)
 
-    def ffn_stages(i: int, at: Weights, ffn_read: Read, update: Update) -> list[Stage]:
+    def ffn_stages(i: int, at: WeightPath, ffn_read: ReadRule, update: UpdateRule) -> list[Stage]:
         if not is_moe_layer(config, i) or not config.has("routed_expert_hidden_size"):
             return [Stage(ffn_read, *ffn(config, i, at, activation), update=update)]
         latent = (at / "routed_expert_down_proj", config.size("routed_expert_hidden_size"))
@@ -97,16 +97,16 @@ def _decoder(config: Config, latent_eps: float, kda_eps: float) -> Decoder:
         latent_norm = norm(at / "routed_expert_norm") if config.flag("latent_moe_use_norm", default=False) else None
         return latent_moe_stages(ffn_read, moe, shared, at / "routed_expert_up_proj", latent_norm, update)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         num_streams = streams_after(i + 1)
-        update = Add(into=range(num_streams - 1, num_streams))
+        update = AddOutput(into=range(num_streams - 1, num_streams))
         mixer = linear_attention(at) if _is_kda(config, i) else attention(at)
         mixer_read = read(at, "self_attention", streams_after(i), at / "input_layernorm")
         ffn_read = read(at, "mlp", num_streams, at / "post_attention_layernorm")
         return [Stage(mixer_read, mixer, update=update), *ffn_stages(i, at / "mlp", ffn_read, update)]
 
-    def final_read(at: Weights) -> Read:
-        return read(Weights("model"), "output_attn", streams_after(config.size("num_hidden_layers")), at)
+    def final_read(at: WeightPath) -> ReadRule:
+        return read(WeightPath("model"), "output_attn", streams_after(config.size("num_hidden_layers")), at)
 
     name_map = WeightNameMap(
         [*MIXTRAL_RENAMES, *KDA_RENAMES], [KDA_CONVOLUTIONS], padded={"A_log": kda_heads(config).count}

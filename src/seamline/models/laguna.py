@@ -1,6 +1,6 @@
 """Laguna: head count, window and rope differ by layer, a softplus gates each head, and router logits are capped."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.checkpoint.config import Config
@@ -42,7 +42,7 @@ def laguna(config: Config) -> Decoder:
     norm = rms_norm(config)
     window = window_of(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         attention_type = layer_type(config, i, (FULL, SLIDING), default=FULL)
         listed = config.of_layer(i, "num_attention_heads_per_layer")
         num_heads = listed.size("num_attention_heads_per_layer", "num_attention_heads")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.models.experts import dense
@@ -16,7 +16,7 @@ def llama(config: Config) -> Decoder:
     attention_bias = config.flag("attention_bias", default=False) or config.flag("bias", default=False)
     mlp_bias = config.flag("mlp_bias", default=False)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         attention = gqa(config, at, qkv_bias=attention_bias, output_bias=attention_bias)
         mlp = replace(dense(config, at / "mlp"), bias=mlp_bias)
         return pre_norm(at, norm, attention, mlp)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Late, Stage
 from seamline.blocks.mla import LATENT_EPS
 from seamline.blocks.mlp import MLP
 from seamline.blocks.moe import MoE
 from seamline.blocks.norm import RMSNorm
 from seamline.blocks.router import Router
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.checkpoint.config import Config
 from seamline.kernels.operands import Routing
 from seamline.models.drafts import MTP, next_n
@@ -43,15 +43,15 @@ def longcat_flash(config: Config) -> Decoder:
     hidden = config.size("hidden_size")
     norm = rms_norm(config)
 
-    def latent_norm(at: Weights, width: int) -> Read:
+    def latent_norm(at: WeightPath, width: int) -> ReadRule:
         scale_key = "mla_scale_kv_lora" if at.path.endswith("kv_a_layernorm") else "mla_scale_q_lora"
         scale = (hidden / width) ** 0.5 if config.flag(scale_key, default=True) else 1.0
         return RMSNorm(at, LATENT_EPS, scale)
 
-    def mlp(at: Weights) -> Block:
+    def mlp(at: WeightPath) -> Block:
         return MLP(at, hidden, config.size("ffn_hidden_size"))
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         attention = mla(config, at, norm=latent_norm)
         shortcut_moe = Late(_moe(config, at / "mlp"), stages=2)
         return [
@@ -61,7 +61,7 @@ def longcat_flash(config: Config) -> Decoder:
             Stage(norm(at / "post_attention_layernorm.1"), mlp(at / "mlps.1")),
         ]
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, mla(config, at, norm=latent_norm), mlp(at / "mlp"))
 
     if config.has("num_hidden_layers"):  # which counts attentions, in an override too
@@ -72,9 +72,9 @@ def longcat_flash(config: Config) -> Decoder:
     return Decoder(config, layer, norm, layers=num_layers, next_n=draft)
 
 
-def _moe(config: Config, at: Weights) -> MoE:
+def _moe(config: Config, at: WeightPath) -> MoE:
     """The router may also choose zero-computation experts, which pass their input on."""
-    num_identities = config.size("zero_expert_num", least=0)
+    num_identities = config.size("zero_expert_num", minimum=0)
     num_choices = config.size("n_routed_experts") + num_identities
     routing = Routing(config.size("num_experts_per_tok"), scale=config.number("routed_scaling_factor"))
     router = Router(at / "router.classifier", num_choices, routing, at / "router.e_score_correction_bias")

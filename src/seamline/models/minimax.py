@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from seamline.blocks.attention import Attention
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.indexer import BlockIndexer
 from seamline.blocks.norm import NormAt
@@ -39,7 +39,7 @@ def minimax_m2(config: Config) -> Decoder:
     )
     norm = rms_norm(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, _attention(config, at, norm), *ffn(config, i, at / "mlp"))
 
     return Decoder(config, layer, norm, name_map=NAME_MAP)
@@ -76,7 +76,7 @@ def minimax_m3(config: Config) -> Decoder:
         up_offset=1.0,
     )
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         attention = _attention(config, at, norm)
         attention = replace(attention, indexer=_indexer(config, i, attention, norm))
         return pre_norm(at, norm, attention, *ffn(config, i, at / "mlp", activation))
@@ -84,7 +84,7 @@ def minimax_m3(config: Config) -> Decoder:
     return Decoder(config, layer, norm, name_map=NAME_MAP)
 
 
-def _attention(config: Config, at: Weights, norm: NormAt) -> Attention:
+def _attention(config: Config, at: WeightPath, norm: NormAt) -> Attention:
     norm_type = config.choice("qk_norm_type", ("per_layer", "per_head"))
     if not config.flag("use_qk_norm", default=True):
         return gqa(config, at)
@@ -109,13 +109,13 @@ def _indexer(config: Config, i: int, attention: Attention, norm: NormAt) -> Bloc
     nested.require("sparse_num_index_heads", num_heads)
     config.require("index_n_heads", num_heads)
 
-    def size(nested_key: str, flat_key: str, default: int, least: int = 1) -> int:
-        flat = config.size(flat_key, default=default, least=least)
-        return nested.size(nested_key, default=flat, least=least)
+    def size(nested_key: str, flat_key: str, default: int, minimum: int = 1) -> int:
+        flat = config.size(flat_key, default=default, minimum=minimum)
+        return nested.size(nested_key, default=flat, minimum=minimum)
 
     num_blocks = size("sparse_topk_blocks", "index_topk_blocks", default=16)
     block_size = size("sparse_block_size", "index_block_size", default=128)
-    local_blocks = size("sparse_local_block", "index_local_blocks", default=1, least=0)
+    local_blocks = size("sparse_local_block", "index_local_blocks", default=1, minimum=0)
     head_width = size("sparse_index_dim", "index_head_dim", default=128)
     selection = Selection(num_blocks, block_size, local_blocks)
     return BlockIndexer(attention.at / "indexer", num_heads, head_width, selection, attention.rope, norm)

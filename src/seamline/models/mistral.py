@@ -1,6 +1,6 @@
 """Mistral: Llama's layers with a sliding window. Mixtral has routed experts in place of the dense FFN."""
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -39,7 +39,7 @@ def _decoder(config: Config, name_map: WeightNameMap) -> Decoder:
     norm = rms_norm(config)
     window = window_of(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         slides = layer_type(config, i, (SLIDING, FULL), default=SLIDING) == SLIDING
         attention = gqa(config, at, window=window if slides else None)
         return pre_norm(at, norm, attention, *ffn(config, i, at / "mlp"))

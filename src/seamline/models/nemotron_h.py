@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from seamline.blocks.attention import Attention
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.mamba import Mamba2
 from seamline.blocks.rope import NO_ROPE
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
@@ -60,16 +60,16 @@ def nemotron_h(config: Config) -> Decoder:
     config.require("mamba_hidden_act", "silu")
     norm = rms_norm(config)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return _stages(config, i, norm(at / "norm"), at / "mixer")
 
-    def draft_layer(_: Weights) -> list[Stage]:
+    def draft_layer(_: WeightPath) -> list[Stage]:
         """The draft is several of this family's short layers."""
         layer_types = _draft_layer_types(config)
         draft_config = config.replace(layer_types=layer_types)
         stages = []
         for i in range(len(layer_types)):
-            at = Weights("mtp.layers") / i
+            at = WeightPath("mtp.layers") / i
             stages += _stages(draft_config, i, norm(at / "norm"), at / "mixer")
         return stages
 
@@ -77,7 +77,7 @@ def nemotron_h(config: Config) -> Decoder:
     return Decoder(config, layer, norm, name_map=NAME_MAP, next_n=draft)
 
 
-def _stages(config: Config, i: int, read: Read, at: Weights) -> list[Stage]:
+def _stages(config: Config, i: int, read: ReadRule, at: WeightPath) -> list[Stage]:
     block_type = layer_type(config, i, tuple(LAYER_TYPES.values()), default=LINEAR)
     if block_type == LINEAR:
         return [Stage(read, _mamba(config, at))]
@@ -94,7 +94,7 @@ def _stages(config: Config, i: int, read: Read, at: Weights) -> list[Stage]:
     return latent_moe_stages(read, moe, shared, at / "fc2_latent_proj")
 
 
-def _mamba(config: Config, at: Weights) -> Mamba2:
+def _mamba(config: Config, at: WeightPath) -> Mamba2:
     num_groups = config.size("mamba_n_groups", default=8)
     bias = config.flag("use_bias", default=False)
     return Mamba2(

@@ -6,7 +6,7 @@ Qwen3-VL adds an image's features to the residual, and has a rope of three axes 
 from collections.abc import Callable
 from typing import Any
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.rope import Rope
@@ -22,7 +22,7 @@ QWEN_RENAMES = [(r"\.mlp\.shared_expert\.", ".mlp.shared_experts.")]
 @family("Qwen2ForCausalLM")
 def qwen2(config: Config) -> Decoder:
     config = config.with_defaults(num_key_value_heads=32)
-    first_sliding = config.size("max_window_layers", default=28, least=0)
+    first_sliding = config.size("max_window_layers", default=28, minimum=0)
     return _decoder(config, lambda i: i >= first_sliding, qkv_bias=True, output_bias=False)
 
 
@@ -34,7 +34,7 @@ def qwen2_moe(config: Config) -> Decoder:
         moe_intermediate_size=1408,
         shared_expert_intermediate_size=5632,
     )
-    window_layers = config.size("max_window_layers", default=28, least=0)
+    window_layers = config.size("max_window_layers", default=28, minimum=0)
     qkv_bias = config.flag("qkv_bias", default=True)
     return _decoder(config, lambda i: i % 2 == 0 and i < window_layers, qkv_bias=qkv_bias, output_bias=False)
 
@@ -42,7 +42,7 @@ def qwen2_moe(config: Config) -> Decoder:
 @family("Qwen3ForCausalLM")
 def qwen3(config: Config) -> Decoder:
     config = config.with_defaults(head_dim=128, num_key_value_heads=32)
-    first_sliding = config.size("max_window_layers", default=28, least=0)
+    first_sliding = config.size("max_window_layers", default=28, minimum=0)
     return _decoder(config, lambda i: i >= first_sliding, qk_norm=rms_norm(config))
 
 
@@ -84,7 +84,7 @@ def _decoder(config: Config, slides_by_default: Callable[[int], bool], **attenti
         deepstack = config.section("vision_config").sizes("deepstack_visual_indexes", default=(8, 16, 24))
         image_features = 1 + len(deepstack)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         default = SLIDING if slides_by_default(i) else FULL
         slides = layer_type(config, i, (SLIDING, FULL), default) == SLIDING
         attention = gqa(config, at, rope=rope, window=window if slides else None, **attention_options)
@@ -99,7 +99,7 @@ def qwen_rope(config: Config, mrope_section: tuple[int, int, int]) -> Rope:
     return rope.on_three_axes(config, mrope_section) if config.has("vision_config") else rope
 
 
-def qwen_ffn(config: Config, i: int, at: Weights, experts_at: Weights | None = None) -> list[Block]:
+def qwen_ffn(config: Config, i: int, at: WeightPath, experts_at: WeightPath | None = None) -> list[Block]:
     """The shared expert has a gate. `experts_at` is for routed experts that lie outside the layer."""
     if not is_moe_layer(config, i):
         return [dense(config, at)]

@@ -1,6 +1,6 @@
 """Qwen3.5: Gated DeltaNet, and gated attention in every fourth layer. Intern-S2-Mobius shares banks of experts."""
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, OutputGate
 from seamline.checkpoint.config import Config
@@ -52,21 +52,21 @@ def _decoder(config: Config, num_banks: int | None = None) -> Decoder:
     rope = qwen_rope(config, mrope_section=(11, 11, 10))
     attention_interval = config.size("full_attention_interval", default=4)
 
-    def attention(at: Weights) -> Block:
+    def attention(at: WeightPath) -> Block:
         gate = OutputGate(Direct(at / "self_attn.g_proj"))
         return gqa(config, at, rope=rope, qk_norm=norm, gate=gate)
 
-    def mixer(i: int, at: Weights) -> Block:
+    def mixer(i: int, at: WeightPath) -> Block:
         default = FULL if (i + 1) % attention_interval == 0 else LINEAR
         if layer_type(config, i, (LINEAR, FULL), default) == LINEAR:
             return gated_delta_net(config, at, rms_norm(config), gate_function="silu")
         return attention(at)
 
-    def layer(i: int, at: Weights) -> list[Stage]:
-        bank = Weights("model") / "meta_mlp" / (i % num_banks) if num_banks else None
+    def layer(i: int, at: WeightPath) -> list[Stage]:
+        bank = WeightPath("model") / "meta_mlp" / (i % num_banks) if num_banks else None
         return pre_norm(at, norm, mixer(i, at), *qwen_ffn(config, i, at / "mlp", experts_at=bank))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         draft_config = config
         if num_banks:
             draft_config = config.replace(

@@ -48,7 +48,7 @@ def family(
     return register
 
 
-def describe(config: Config) -> Decoder:
+def build_decoder(config: Config) -> Decoder:
     """The decoder that a config describes. Nothing is loaded."""
     found = find_family(config)
     decoder = found.build(config.with_aliases(found.aliases))

@@ -1,6 +1,6 @@
 """Step-3.5, whose heads, window, rope and SwiGLU limits differ by layer; and Step3-VL, with its low-rank queries."""
 
-from seamline.blocks.block import Block, Weights
+from seamline.blocks.block import Block, WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.projections import Direct, LowRank, OutputGate
 from seamline.checkpoint.config import Config
@@ -54,7 +54,7 @@ def step3p5(config: Config) -> Decoder:
     score_scale = config.size("query_pre_attn_scalar", "head_dim") ** -0.5
     is_gated = config.flag("use_head_wise_attn_gate", default=True)
 
-    def attention(i: int, at: Weights) -> Block:
+    def attention(i: int, at: WeightPath) -> Block:
         attention_type = layer_type(config, i, (FULL, SLIDING), default=FULL)
         return gqa(
             _attention_config(config, i, attention_type),
@@ -65,10 +65,10 @@ def step3p5(config: Config) -> Decoder:
             window=window if attention_type == SLIDING else None,
         )
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         return pre_norm(at, norm, attention(i, at), *ffn_with_limits(config, i, at / "mlp"))
 
-    def draft_layer(at: Weights) -> list[Stage]:
+    def draft_layer(at: WeightPath) -> list[Stage]:
         return layer(config.stored_layers, at)
 
     draft = next_n(config, norm, draft_layer, renames=DRAFT_RENAMES, own_head=True, after_final_norm=False)
@@ -101,9 +101,9 @@ def step3_vl(config: Config) -> Decoder:
         first_k_dense_replace=1,
     )
     norm = rms_norm(config)
-    query_rank = config.size("share_q_dim", default=0, least=0) or config.size("head_dim")
+    query_rank = config.size("share_q_dim", default=0, minimum=0) or config.size("head_dim")
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         queries = LowRank(at / "self_attn.q_proj", at / "self_attn.wq", query_rank, norm(at / "self_attn.inter_norm"))
         return pre_norm(at, norm, gqa(config, at, queries=queries), *ffn(config, i, at / "mlp"))
 

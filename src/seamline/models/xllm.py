@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from seamline.blocks.block import Weights
+from seamline.blocks.block import WeightPath
 from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.heads import Heads
 from seamline.blocks.norm import GroupedNorm
 from seamline.blocks.projections import Direct, OutputGate, Projection, Routed
 from seamline.blocks.rope import Rope
-from seamline.blocks.rules import Read
+from seamline.blocks.rules import ReadRule
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.models.experts import ffn, router_of
@@ -29,9 +29,9 @@ NAME_MAP = WeightNameMap([(r"\.mlp\.gate\.bias$", ".mlp.gate.e_score_correction_
 @family("XllmForCausalLM", "K2HorizonForCausalLM", aliases=ALIASES)
 def xllm(config: Config) -> Decoder:
     config = config.with_defaults(max_position_embeddings=8192, norm_topk_prob=True)
-    num_value_experts = config.size("num_values", "mova_num_experts", default=0, least=0)
+    num_value_experts = config.size("num_values", "mova_num_experts", default=0, minimum=0)
     mlp_only_layers = config.sizes("mlp_only_layers", default=())
-    num_dense_layers = config.size("num_dense_layers", default=len(mlp_only_layers), least=0)
+    num_dense_layers = config.size("num_dense_layers", default=len(mlp_only_layers), minimum=0)
     is_zero_centered = num_value_experts > 0 and config.architecture == "XllmForCausalLM"
     ungrouped_norm = rms_norm(config, offset=1.0 if is_zero_centered else 0.0)
     rope = _rope(config)
@@ -44,17 +44,17 @@ def xllm(config: Config) -> Decoder:
     if is_gated or num_value_experts:
         config.require("attention_bias", False)
 
-    def norm(at: Weights) -> Read:
+    def norm(at: WeightPath) -> ReadRule:
         return GroupedNorm(ungrouped_norm(at), config.size("layernorm_num_groups", default=1))
 
-    def routed_values(at: Weights) -> Projection:
+    def routed_values(at: WeightPath) -> Projection:
         top_k = config.size("num_values_per_tok", "mova_num_experts_per_tok")
         routing = config.replace(
             n_routed_experts=num_value_experts, num_experts_per_tok=top_k, norm_topk_prob=top_k > 1
         )
         return Routed(at / "v_experts", router_of(routing, at / "v_router", bias_name="bias"))
 
-    def layer(i: int, at: Weights) -> list[Stage]:
+    def layer(i: int, at: WeightPath) -> list[Stage]:
         gate = OutputGate(Direct(at / "self_attn.gate_proj", scale=gate_scale), gate_function) if is_gated else None
         values = routed_values(at / "self_attn") if num_value_experts and i >= num_dense_layers else None
         attention = gqa(config, at, rope=rope, gate=gate, values=values, output_scale=1 / gate_scale)

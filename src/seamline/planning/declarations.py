@@ -125,4 +125,4 @@ class Declaration:
     plain_update: bool = True  # the update is a scaled add, which a fusion can take over
     selects: bool = False
     residual: Wire | None = None  # by default as wide as what it reads; streams and snapshots make it wider
-    tapped: int = 0  # how many of the residual's first columns are the model's hidden state
+    hidden_state_width: int = 0  # how many of the residual's first columns are the model's hidden state

@@ -12,7 +12,7 @@ MAX_RANKS = 4096
 LISTED = {"pp_layers": "pp_size", "rank_weights": "tp_size"}  # each list flag, and the flag that is its length
 
 
-class Batch(Enum):
+class BatchKind(Enum):
     """How one DP group holds its rows in one step. An idle group holds zero rows, whole."""
 
     WHOLE = "whole"  # every CP rank computes every row: decode, and any batch without prefill CP
@@ -49,7 +49,9 @@ class Layout:
         None, "Ranks that share a shared expert. Default: as the routed experts.", kind=int
     )
     pp_size: int = flag(1, "Pipeline parallelism: divide the layers into N parts.")
-    pp_layers: tuple[int, ...] = flag((), "The layers of each pipeline part. Default: equal shares.", kind=int, least=0)
+    pp_layers: tuple[int, ...] = flag(
+        (), "The layers of each pipeline part. Default: equal shares.", kind=int, minimum=0
+    )
     rank_weights: tuple[int, ...] = flag(
         (), "A whole number for each of the --tp-size ranks, to which its shards are proportional.", kind=int
     )
@@ -138,11 +140,11 @@ class Layout:
         return 2 if self.enable_two_batch_overlap and self.tp_size > 1 else 1
 
     @property
-    def batches(self) -> tuple[Batch, ...]:
+    def batches(self) -> tuple[BatchKind, ...]:
         """The kinds of batch that a DP group can meet."""
         if self.enable_prefill_cp and self.attn_cp_size > 1:
-            return (Batch.WHOLE, Batch.CP_PREFILL)
-        return (Batch.WHOLE,)
+            return (BatchKind.WHOLE, BatchKind.CP_PREFILL)
+        return (BatchKind.WHOLE,)
 
     def parts(self, size: int, stride: int = 1) -> Parts:
         """The shares in which a group of `size` ranks, `stride` apart, divides a weight.
@@ -156,11 +158,11 @@ class Layout:
             weights[rank // stride % size] += weight
         return parts_from_weights(weights)
 
-    def attention_span(self, batch: Batch) -> int:
+    def attention_span(self, batch: BatchKind) -> int:
         """How many ranks' home rows one rank's attention sees."""
-        return self.attention_tp if batch is Batch.CP_PREFILL else self.dp_group_ranks
+        return self.attention_tp if batch is BatchKind.CP_PREFILL else self.dp_group_ranks
 
-    def residual_span(self, batch: Batch) -> int:
+    def residual_span(self, batch: BatchKind) -> int:
         """How many ranks' home rows of the residual one rank holds."""
         at_home = self.enable_layernorm_sp or self.enable_attn_tp_input_scattered
         return 1 if at_home else self.attention_span(batch)

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from seamline.planning.declarations import Collective, Declaration, Exchange, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group
 
@@ -176,17 +176,17 @@ class StagePlan:
 class Plan:
     layout: Layout
     numerics: Numerics
-    stages: Mapping[Batch, tuple[StagePlan, ...]]
+    stages: Mapping[BatchKind, tuple[StagePlan, ...]]
 
     @cached_property
     def parts(self) -> tuple[int, ...]:
         """The pipeline part that computes each stage."""
-        return tuple(accumulate(stage.num_cuts for stage in self.stages[Batch.WHOLE]))
+        return tuple(accumulate(stage.num_cuts for stage in self.stages[BatchKind.WHOLE]))
 
     @cached_property
     def layers(self) -> int:
         """How many layers the model has. The head counts as the layer with this number."""
-        return self.stages[Batch.WHOLE][-1].declaration.layer
+        return self.stages[BatchKind.WHOLE][-1].declaration.layer
 
     def running(self, layers: tuple[int, int] | None) -> range:
         """The layers of a whole step, or of one run of a split prefill. The last run takes the head along."""
@@ -199,12 +199,12 @@ class Plan:
     def grains(self) -> int:
         """The most grains that any one update adds into a row. It depends on the model alone."""
         grains_by_update: Counter[int] = Counter()
-        for index, stage in enumerate(self.stages[Batch.WHOLE]):
+        for index, stage in enumerate(self.stages[BatchKind.WHOLE]):
             for branch in stage.declaration.branches:
                 grains_by_update[index + branch.joins_after] += branch.grains
         return max(grains_by_update.values())
 
-    def instructions_by_part(self, batch: Batch) -> Iterator[tuple[int, StagePlan, PlainInstruction]]:
+    def instructions_by_part(self, batch: BatchKind) -> Iterator[tuple[int, StagePlan, PlainInstruction]]:
         """Each instruction with the pipeline part that runs it. A handover is listed under the part that sends."""
         part = 0
         for stage in self.stages[batch]:

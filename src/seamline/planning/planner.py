@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from seamline.errors import LayoutError
 from seamline.planning.declarations import Branch, Collective, Declaration, Passed, Wire
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 from seamline.planning.placement import Group, Placement
 from seamline.planning.plan import (
@@ -40,7 +40,7 @@ from seamline.planning.plan import (
 from seamline.planning.shards import shares
 
 
-def make_plan(declare: Callable[[Batch], Sequence[Declaration]], layout: Layout, numerics: Numerics) -> Plan:
+def make_plan(declare: Callable[[BatchKind], Sequence[Declaration]], layout: Layout, numerics: Numerics) -> Plan:
     """`declare` gives the model's stages for one kind of batch."""
     stages = {batch: tuple(_plan_stages(declare(batch), layout, batch)) for batch in layout.batches}
     return Plan(layout, numerics, stages)
@@ -55,12 +55,12 @@ class _Value:
     due: int = 0  # for an owed output, the stage whose boundary settles it
 
 
-def _plan_stages(stages: Sequence[Declaration], layout: Layout, batch: Batch) -> Iterator[StagePlan]:
+def _plan_stages(stages: Sequence[Declaration], layout: Layout, batch: BatchKind) -> Iterator[StagePlan]:
     parts = _pipeline_parts(stages, layout)
     owed: list[_Value] = []
 
     for index, stage in enumerate(stages):
-        builder = _StageBuilder(layout.residual_span(batch), rows_are_dealt=batch is Batch.CP_PREFILL)
+        builder = _StageBuilder(layout.residual_span(batch), rows_are_dealt=batch is BatchKind.CP_PREFILL)
         is_first = index == 0
         num_cuts = 0 if is_first else parts[index] - parts[index - 1]
 

@@ -140,5 +140,5 @@ def _pairwise(choices: list[list[Flags]]) -> list[Flags]:
     return rows
 
 
-def _next_prime(least: int) -> int:
-    return next(number for number in count(least) if len(divisors(number)) == 2)
+def _next_prime(minimum: int) -> int:
+    return next(number for number in count(minimum) if len(divisors(number)) == 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from seamline.engine.records import RequestHandle
+from seamline.engine.api_types import RequestHandle
 from seamline.engine.requests.sampling_params import NEW_TOKENS
 from seamline.errors import ContextLengthError, InputError
 from seamline.server import limits

@@ -3,8 +3,8 @@
 import uuid
 from collections.abc import Iterator
 
+from seamline.engine.api_types import RequestHandle, Result, TokenText
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestHandle, Result, TokenText
 from seamline.server.logprobs import OutputLogprobs, TokenLogprobs, token_string
 from seamline.server.openai_reply import finish_fields
 from seamline.server.reasoning import ReasoningParser

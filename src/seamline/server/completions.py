@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
+from seamline.engine.api_types import RequestHandle, Result
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestHandle, Result
 from seamline.engine.requests.sampling_params import NEW_TOKENS
 from seamline.server import limits
 from seamline.server.generation_config import defaults_under_grammar

@@ -51,7 +51,7 @@ def too_many_clients() -> ApiError:
     return ApiError(429, message, headers={"Retry-After": "1"})
 
 
-class Connection(H11Protocol):
+class HttpConnection(H11Protocol):
     """uvicorn's, with a deadline for a request's headers. With httptools it would not limit their size either."""
 
     def __init__(self, header_seconds: float, **uvicorn_arguments: Any) -> None:
@@ -108,9 +108,9 @@ class Connection(H11Protocol):
 class Acceptor:
     """In place of the event loop's own, which accepts until no file is left, and then drops clients."""
 
-    def __init__(self, connections: set[Any], connect: Callable[[], Connection]) -> None:
-        """A `Connection` is in `connections` for as long as it is open."""
-        self._connections: set[Connection] = connections
+    def __init__(self, connections: set[Any], connect: Callable[[], HttpConnection]) -> None:
+        """A `HttpConnection` is in `connections` for as long as it is open."""
+        self._connections: set[HttpConnection] = connections
         self._connect = connect
         self._opening: set[asyncio.Task[None]] = set()
         self._max_connections = max_connections()

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from seamline.engine.records import Result
+from seamline.engine.api_types import Result
 from seamline.engine.requests.arguments import OPTIONS, is_batch
 from seamline.engine.requests.sampling_params import GRAMMAR_KEYS
 from seamline.errors import InputError

@@ -92,7 +92,7 @@ def _sampling_params(config: Json, vocab_size: int, eos_ids: frozenset[int]) -> 
 def _unapplied_keys(config: Json, max_model_len: int) -> list[str]:
     keys = [key for key, neutral in _UNAPPLIED_KEYS.items() if config.get(key, neutral) != neutral]
     if "max_length" in config and "max_new_tokens" not in config:
-        max_length = Integer(least=0).check("max_length", config["max_length"])
+        max_length = Integer(minimum=0).check("max_length", config["max_length"])
         if max_length < max_model_len:
             keys.append("max_length")
     return keys

@@ -16,7 +16,7 @@ from fastapi import FastAPI
 from seamline.engine.engine import Engine
 from seamline.errors import EngineError, InputError
 from seamline.processes import REPEAT_SECONDS
-from seamline.server.connections import BACKLOG, Acceptor, Connection, raise_file_limit
+from seamline.server.connections import BACKLOG, Acceptor, HttpConnection, raise_file_limit
 from seamline.server.options import ServerOptions
 
 logger = logging.getLogger("seamline")
@@ -73,7 +73,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         connect = partial(
-            Connection, options.client_timeout, config=config, server_state=self.server_state, app_state={}
+            HttpConnection, options.client_timeout, config=config, server_state=self.server_state, app_state={}
         )
         self._acceptor = Acceptor(self.server_state.connections, connect)
         self._accept_tasks: list[asyncio.Task[None]] = []

@@ -1,7 +1,7 @@
 """The server's own limits on a request. They are tighter than the engine's, since clients share its memory."""
 
+from seamline.engine.api_types import EngineInfo, RequestPolicy
 from seamline.engine.engine import Engine
-from seamline.engine.records import EngineInfo, RequestPolicy
 from seamline.errors import ContextLengthError, InputError
 from seamline.values import Integer
 

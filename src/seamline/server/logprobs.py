@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
+from seamline.engine.api_types import LogprobEntry, Result, TokenAligner, TokenText
 from seamline.engine.engine import Engine
-from seamline.engine.records import LogprobEntry, Result, TokenAligner, TokenText
 from seamline.server.schema_base import Json
 
 FLOOR = -9999.0  # OpenAI's

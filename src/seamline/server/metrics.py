@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from seamline.engine.api_types import RequestStats
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestStats
 
 MODEL_LABEL = "model_name"
 LATENCY_BUCKETS = [round(factor * 10.0**power, 4) for power in range(-3, 3) for factor in (1, 1.5, 2, 3, 5, 7)]

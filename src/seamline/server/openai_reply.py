@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from seamline.engine.records import Result
+from seamline.engine.api_types import Result
 from seamline.server.http_errors import ApiError
 from seamline.server.schema_base import Json
 from seamline.server.schemas import OpenAIRequest, StreamOptions

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from seamline.engine.api_types import RequestHandle, RequestPolicy
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestHandle, RequestPolicy
 from seamline.errors import InputError
 from seamline.server.schema_base import Json
 from seamline.server.schemas import OpenAIRequest

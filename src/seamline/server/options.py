@@ -15,7 +15,7 @@ from seamline.server.tool_calls import TOOL_CALL_FORMATS
 @dataclass(frozen=True)
 class ServerOptions:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other hosts in.")
-    port: int = flag(30000, "The port to listen on; 0 takes a free one.", least=0, most=65535)
+    port: int = flag(30000, "The port to listen on; 0 takes a free one.", minimum=0, maximum=65535)
     api_key: str | None = secret_flag("Require this bearer token, except for the health checks and /metrics.")
     allowed_origins: tuple[str, ...] = flag(
         (), "Web pages that may use the server through CORS, such as http://localhost:3000, or '*'.", kind=str
@@ -43,9 +43,9 @@ class ServerOptions:
         None, "A larger request gets a 413. Default: 8 MiB, or 64 MiB for a model that takes images.", kind=int
     )
     client_timeout: float = flag(
-        60.0, "Seconds that a client may take to send a request, or may leave a reply unread.", most=86400
+        60.0, "Seconds that a client may take to send a request, or may leave a reply unread.", maximum=86400
     )
-    drain_timeout: float = flag(30.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", least=0)
+    drain_timeout: float = flag(30.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", minimum=0)
     log_level: str = flag(
         "warning", "info also logs a line for each request.", choices=("debug", "info", "warning", "error")
     )

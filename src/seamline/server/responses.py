@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from seamline.engine.records import Result
+from seamline.engine.api_types import Result
 from seamline.server.http_errors import EXPECTED_ERRORS, as_api_error
 
 # A stream with a backlog never has to wait, so it gives way to the others after so much.

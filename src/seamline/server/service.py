@@ -12,8 +12,8 @@ from functools import partial
 from fastapi import Response
 from starlette.types import Send
 
+from seamline.engine.api_types import RequestHandle
 from seamline.engine.engine import Engine
-from seamline.engine.records import RequestHandle
 from seamline.server import limits
 from seamline.server.chat_format import ChatFormat
 from seamline.server.connections import max_open_requests, too_many_clients

@@ -47,14 +47,14 @@ class VisionConfig:
         vision.require("in_channels", CHANNELS)
         activation = vision.choice("hidden_act", _GELU_APPROXIMATIONS, default="gelu_pytorch_tanh")
         return cls(
-            placeholder=config.size("image_token_id", default=151655 if is_qwen3_vl else 248056, least=0),
-            depth=vision.size("depth", default=27, most=MAX_LAYERS),
+            placeholder=config.size("image_token_id", default=151655 if is_qwen3_vl else 248056, minimum=0),
+            depth=vision.size("depth", default=27, maximum=MAX_LAYERS),
             hidden_size=vision.size("hidden_size", default=1152),
             intermediate_size=vision.size("intermediate_size", default=4304),
             num_heads=vision.size("num_heads", default=16),
             gelu_approximation=_GELU_APPROXIMATIONS[activation],
             patch_size=vision.size("patch_size", default=16),
-            temporal_patch_size=vision.size("temporal_patch_size", default=2, most=MAX_FRAMES),
+            temporal_patch_size=vision.size("temporal_patch_size", default=2, maximum=MAX_FRAMES),
             merge_size=vision.size("spatial_merge_size", default=2),
             position_table_side=math.isqrt(vision.size("num_position_embeddings", default=2304)),
             rope_theta=vision.section("rope_parameters").number("rope_theta", default=10000.0),

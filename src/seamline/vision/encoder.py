@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import InputError
 from seamline.vision.config import PREFIX, VisionConfig
 from seamline.vision.processor import Floats
@@ -35,7 +35,7 @@ class Encoder:
         shapes = config.shapes
 
         def read_weight(name: str) -> Tensor:
-            return tensors.read(Piece.whole(PREFIX + name, *shapes[name]))
+            return tensors.read(TensorSlice.whole(PREFIX + name, *shapes[name]))
 
         self._tower = Tower(config, read_weight, SerialThreadPool(threads, check))
         self._check = check

@@ -44,7 +44,7 @@ class Processor:
         settings.require("temporal_patch_size", config.temporal_patch_size)
         settings.require("merge_size", config.merge_size)
         settings.require("do_resize", True)
-        resample = settings.size("resample", default=Image.Resampling.BICUBIC, least=0, most=max(Image.Resampling))
+        resample = settings.size("resample", default=Image.Resampling.BICUBIC, minimum=0, maximum=max(Image.Resampling))
         self._resample = Image.Resampling(resample)
         self._lookup_table = _lookup_table(file_name, settings)
 

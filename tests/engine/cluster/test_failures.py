@@ -8,6 +8,8 @@ import pytest
 from seamline.processes import REPEAT_SECONDS
 from tests.engine.cluster.cluster import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 sweep = pytest.mark.sweep
 WATCHDOG = 6  # a cut counts after half of it, so that the error names the link and not merely a stuck step
 

@@ -9,13 +9,15 @@ import pytest
 
 import seamline
 from seamline.checkpoint.config import Config
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.engine.cluster.cluster import KEY, eventually
 from tests.engine.cluster.user_script import GREEDY, score
 from tests.support.adapters import random_adapter
 from tests.support.drafts import drafted
 from tests.support.draws import draw_layout
 from tests.support.oracle import TOLERANCE, random_texts, reference_logprobs, texts_without_near_ties
+
+pytestmark = pytest.mark.slow
 
 sweep = pytest.mark.sweep
 EXACT = {"exact": True, "max_total_tokens": 512}
@@ -89,7 +91,7 @@ def listening(process):
 def test_tp_ep_and_pp_cross_three_hosts_whose_ports_get_visitors(cluster, tiny):
     """Each pipeline part has an attention group within a host, and one across two. The shards are unequal too."""
     hosts, layout = cluster(3), {"pp_size": 2, "tp_size": 4, "attn_dp_size": 2, "ep_size": 4, **DISPATCH}
-    unequal = {"rank_weights": [3, 2, 2, 1], "pp_layers": [describe(Config.read(tiny("qwen3_moe"))).layers - 1, 1]}
+    unequal = {"rank_weights": [3, 2, 2, 1], "pp_layers": [build_decoder(Config.read(tiny("qwen3_moe"))).layers - 1, 1]}
     scripts = hosts.engines(tiny("qwen3_moe"), audit=True, **EXACT, **layout, **unequal)
     assert [len(process.family()) - 1 for process in scripts] == [3, 3, 2]
     assert not [

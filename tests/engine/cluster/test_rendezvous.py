@@ -28,6 +28,8 @@ from tests.engine.cluster.cluster import KEY, PATIENCE, eventually, free_port
 from tests.support.adapters import written_by_module
 from tests.support.drafts import near_copy
 
+pytestmark = pytest.mark.slow
+
 own = threading.local()  # what one host has and the others do not
 
 

@@ -12,6 +12,8 @@ from seamline.errors import InputError
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.triton.backend import TritonBackend
 
+pytestmark = pytest.mark.slow
+
 SOME_CHECKS = (
     "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
     "kernels (mamba|route-sigmoid|route_a_nan|select_a_nan-True-key)",

@@ -6,7 +6,7 @@ import torch
 from seamline.checkpoint.adapter_base import check_base
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.locate import locate_adapter
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from tests.checkpoint.test_locate import MODEL, hub  # noqa: F401
@@ -22,7 +22,7 @@ def base(tiny):
 
 
 def load(base, adapter):
-    return prepare(Settings(str(base), lora_paths=(f"mine={adapter}",)))
+    return prepare_deployment(Settings(str(base), lora_paths=(f"mine={adapter}",)))
 
 
 def adding(*names):

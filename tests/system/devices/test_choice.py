@@ -12,7 +12,7 @@ import torch
 
 import seamline
 from seamline.engine.preparation import devices
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
 from seamline.kernels.program import OneByOne
 from seamline.kernels.reference.backend import ReferenceBackend
@@ -28,15 +28,15 @@ def gpus(monkeypatch):
     free = []
     monkeypatch.setattr(devices, "NVIDIA_DRIVERS", [Path("/")])
 
-    def probe(device, most, in_process):
-        return [devices.Device(each, index, "H100", 90, 227 << 10) for index, each in enumerate(free[:most])]
+    def probe(device, max_devices, in_process):
+        return [devices.Device(each, index, "H100", 90, 227 << 10) for index, each in enumerate(free[:max_devices])]
 
     monkeypatch.setattr(devices, "_probe", probe)
     return free
 
 
 def job_of(folder, **flags):
-    return prepare(Settings.from_flags(folder, **flags)).rank_config
+    return prepare_deployment(Settings.from_flags(folder, **flags)).rank_config
 
 
 @pytest.mark.parametrize(

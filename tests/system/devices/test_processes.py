@@ -6,6 +6,8 @@ import seamline
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, texts_without_near_ties
 from tests.system.devices.rehearsal import in_every_rank
 
+pytestmark = pytest.mark.slow
+
 DISPATCH = {"ep_size": 2, "moe_a2a_backend": "alltoall"}
 CP = {"attn_cp_size": 2, "enable_prefill_cp": True}
 

@@ -14,11 +14,13 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.checkpoint.config import Config
 from seamline.models.drafts import eagle3
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from tests.support import drafts
 from tests.support.oracle import GREEDY, TOLERANCE, _model, reference_logprobs, texts_without_near_ties
 from tests.support.plain.parts import attend, rope_turns, rotate, split
 from tests.support.tiny_checkpoints import SELECTION_MARGIN, ClosestSelection
+
+pytestmark = pytest.mark.slow
 
 SAMPLING = GREEDY | {"max_new_tokens": 12}
 COMMON = {"transport": "local", "threads": 1, "max_total_tokens": 256}
@@ -210,7 +212,7 @@ def test_eagle3_gives_the_logits_of_its_equations_with_a_tap_after_the_last_laye
 
 
 def test_eagle3_taps_a_low_a_middle_and_a_high_layer_by_default(tiny):
-    deep = describe(Config.read(tiny("llama"), '{"num_hidden_layers": 32}'))
+    deep = build_decoder(Config.read(tiny("llama"), '{"num_hidden_layers": 32}'))
     assert eagle3(Config.read(drafts.eagle3_for(tiny("llama"))), deep, own_embedding=False).taps == (2, 16, 29)
 
 

@@ -17,11 +17,11 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.fp8_scheme import Fp8Scheme
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.preparation import devices
-from seamline.engine.preparation.advising import search_spec
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
+from seamline.engine.preparation.layout_search_spec import search_spec
 from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import Settings
@@ -63,7 +63,7 @@ def config(rng, folder):
     if rng.random() < 0.3:
         search_spec(folder, {}, "h100", {})
     else:
-        prepare(Settings.from_flags(folder, **SMALL, **_layout(rng), speculative_algorithm=_draft(rng)))
+        prepare_deployment(Settings.from_flags(folder, **SMALL, **_layout(rng), speculative_algorithm=_draft(rng)))
 
 
 def _draft(rng):
@@ -77,7 +77,9 @@ def eagle3(rng, folder):
     taps = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}}
     draft = llama | taps | {"num_hidden_layers": 1, "draft_vocab_size": 100, "tie_word_embeddings": False}
     (folder / CONFIG).write_bytes(as_file(draft, rng, config_keys()))
-    prepare(Settings.from_flags(target, **SMALL, speculative_algorithm="EAGLE3", speculative_draft_model_path=folder))
+    prepare_deployment(
+        Settings.from_flags(target, **SMALL, speculative_algorithm="EAGLE3", speculative_draft_model_path=folder)
+    )
 
 
 def model(rng, folder):
@@ -153,7 +155,7 @@ def _read_all(tensors):
         if name == "d2t":
             tensors.integers(name)
         else:
-            piece = Piece.whole(name, *tensors._views[name].shape)
+            piece = TensorSlice.whole(name, *tensors._views[name].shape)
             if len(piece.shape) > 0 and min(piece.shape) > 0:  # as every shape is that a config implies
                 assert tensors.read(piece).shape == piece.shape
 
@@ -202,7 +204,7 @@ def adapter(rng, folder):
     shapes = {f"{query}.weight": (6, 4)} | {f"{EXPERTS}.{expert}.down_proj.weight": (5, 3) for expert in range(2)}
     opened = Adapter(folder, None, shapes)
     for name, shape in shapes.items():
-        if terms := opened.read(Piece.whole(name, *shape)):
+        if terms := opened.read(TensorSlice.whole(name, *shape)):
             assert (terms.lora_b @ terms.lora_a.float()).shape == shape
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.system.input import fuzz
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_first_seeds_of_every_target_are_read_or_refused_within_the_caps():
     """In a child, so that a crash in native code shows as one."""

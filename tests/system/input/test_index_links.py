@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from seamline.checkpoint.contents import INDEX
-from seamline.checkpoint.tensors import Piece, Tensors
+from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 
 WEIGHT = torch.arange(3.0)
@@ -42,7 +42,7 @@ def laid_out(root, folder, named, stored, links, index=None):
     ids=["subfolder", "link within", "linked folder", "hub", "hub's shared blobs", "another disk", "store of links"],
 )
 def test_a_models_own_files_are_read_through_links(layout, tmp_path):
-    assert torch.equal(Tensors.open(laid_out(tmp_path, *layout)).read(Piece.whole("w", 3)), WEIGHT)
+    assert torch.equal(Tensors.open(laid_out(tmp_path, *layout)).read(TensorSlice.whole("w", 3)), WEIGHT)
 
 
 @pytest.mark.parametrize(

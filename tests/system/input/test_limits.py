@@ -14,7 +14,7 @@ from seamline.checkpoint.tensors import Tensors
 from seamline.cli.prompts import read_lines
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.errors import InputError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
 from seamline.vision.sources import Sources
@@ -50,7 +50,7 @@ def test_a_header_of_empty_tensors_cannot_ask_for_much_work(names, cause, tmp_pa
 def test_a_count_that_costs_time_and_little_memory_is_limited(family, key, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES[family].config))
     with pytest.raises(InputError, match=f"{key} cannot be 65537. Use a whole number"):
-        describe(Config.read(tmp_path, json.dumps({key: 65537})))
+        build_decoder(Config.read(tmp_path, json.dumps({key: 65537})))
 
 
 @pytest.mark.parametrize("key", ["patch_size", "spatial_merge_size", "temporal_patch_size"])

@@ -24,6 +24,8 @@ from tests.support.images import PROCESSOR
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, error_of
 from tests.support.tiny_families import FAMILIES
 
+pytestmark = pytest.mark.slow
+
 FORMS = {
     "Notepad's UTF-8": ("utf-8-sig", "\r\n"),
     "PowerShell's UTF-16": ("utf-16", "\r\n"),

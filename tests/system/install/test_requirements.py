@@ -12,6 +12,8 @@ from packaging.utils import canonicalize_name
 
 from tests.system.install.tools import DEPENDENCIES, PYPROJECT, PYTHONS, ROOT, pip, run
 
+pytestmark = pytest.mark.slow
+
 CUDA = [Requirement(text) for text in PYPROJECT["project"]["optional-dependencies"]["cuda"]]
 
 

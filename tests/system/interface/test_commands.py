@@ -28,6 +28,8 @@ from tests.server.puppet import BOS, END_OF_TURN, EOS
 from tests.system.interface.inside import SMALL, json_of, output_of, watching
 from tests.system.interface.scores import start
 
+pytestmark = pytest.mark.slow
+
 PLANNING = ("plan", "check", "advise")
 QUICK = {
     "generate": f"{SMALL} --input-ids 11 12 --temperature 0 --max-new-tokens 2",

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from seamline.engine.preparation import arithmetic
+from seamline.engine.preparation import matmul_precision
 from seamline.executor.residual import ResidualStream
 from seamline.executor.tables import AllRows
 from seamline.kernels.cpu.backend import CpuBackend
@@ -19,6 +19,8 @@ from tests.support.oracle import GREEDY, TOLERANCE, random_texts, reference_logp
 from tests.system.interface.inside import inside_of, spied, watching
 from tests.system.interface.scores import scores, start, transformers_model, transformers_scores
 from tests.system.interface.test_http import client_of
+
+pytestmark = pytest.mark.slow
 
 TEXT, OTHER, THIRD = random_texts()
 ONE = GREEDY | {"max_new_tokens": 1}
@@ -61,7 +63,7 @@ def test_dtype_sets_the_width_and_auto_follows_the_checkpoint(tiny, narrow):
 
 
 def test_float32_over_a_narrow_cache_gives_the_bits_of_a_cpu_without_bfloat16_dots(narrow, monkeypatch):
-    monkeypatch.setattr(arithmetic, "_has_bfloat16_dots", lambda: False)
+    monkeypatch.setattr(matmul_precision, "_has_bfloat16_dots", lambda: False)
     flags = {"dtype": "float32", "kv_cache_dtype": "bfloat16"}
     assert held(narrow, **flags) == ({"bfloat16"}, {"bfloat16"})
     assert scores(narrow, exact=True, **flags) == scores(narrow, exact=True)

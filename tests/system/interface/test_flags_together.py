@@ -8,7 +8,7 @@ import pytest
 
 import seamline
 from seamline.cli.options import add_engine_arguments, settings_from, settle_lists
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.preparation.dtypes import precision_of
 from seamline.engine.preparation.memory import rank_memory
 from seamline.engine.settings import SYNONYMS, Settings, engine_flags
@@ -91,7 +91,7 @@ def test_the_draws_reach_every_flag_and_each_value_reaches_the_ranks(tiny, tmp_p
         reached |= given.keys()
         if given.get("enable_dp_attention"):
             given |= {"attn_dp_size": given["dp_size"], "dp_size": 1}
-        rank_config = prepare(settings).rank_config
+        rank_config = prepare_deployment(settings).rank_config
         received = (
             shown_flags(rank_config.settings)
             | shown_flags(rank_config.settings.layout)
@@ -114,7 +114,7 @@ def test_flags_that_do_not_contradict_give_the_right_answer_together(seed, tiny,
 
 def shape_of(folder, flags):
     """All that is settled before the ranks start, without the flags themselves. And the notes."""
-    deployed = prepare(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
+    deployed = prepare_deployment(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
     rank_config, plan, layout = deployed.rank_config, deployed.plan, deployed.plan.layout
     counters = [
         CountingLoader(precision_of(rank_config.settings, deployed.config)) for _ in range(layout.replica_ranks)

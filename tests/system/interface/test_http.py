@@ -16,7 +16,8 @@ from tests.server.served import WEATHER, Served, strict_json
 from tests.support.oracle import GREEDY
 from tests.system.interface.scores import start
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:tests.server.served")  # OpenAI's old route
+# OpenAI's old route
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:tests.server.served")]
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 SHORT = GREEDY | {"max_new_tokens": 3}

@@ -17,6 +17,8 @@ from tests.support.oracle import GREEDY, TOLERANCE, error_of, reference_logprobs
 from tests.system.interface.inside import watching
 from tests.system.interface.scores import TEXT, start
 
+pytestmark = pytest.mark.slow
+
 SHORT = GREEDY | {"max_new_tokens": 3}
 
 

@@ -12,13 +12,15 @@ from seamline.blocks.decoder import Decoder, Stage
 from seamline.blocks.moe import COMBINE
 from seamline.checkpoint.config import Config
 from seamline.executor.workspace import Workspace
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.declarations import Collective
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from tests.models.test_spellings import copy_of
 from tests.support.oracle import GREEDY, TOLERANCE, assert_matches_expected, error_of, random_texts
 from tests.system.interface.inside import inside_of, watching
 from tests.system.interface.scores import TEXT, scores, start, transformers_model, transformers_scores
+
+pytestmark = pytest.mark.slow
 
 CP = {"enable_prefill_cp": True}
 FAULTS = {
@@ -63,7 +65,7 @@ def test_the_layout_does_not_have_the_fault(fault, tiny):
 
 def test_routed_and_shared_experts_are_reduced_by_one_collective(tiny):
     with seamline.Engine(tiny("deepseek_v3"), tp_size=2, attn_dp_size=2, ep_size=2, transport="local") as engine:
-        head = engine.deployment.plan.stages[Batch.WHOLE][-1]
+        head = engine.deployment.plan.stages[BatchKind.WHOLE][-1]
     collectives = [exchange.collective for step in head.plain_instructions() for exchange in head.exchanges(step)]
     assert collectives == [Collective.REDUCE_SCATTER, Collective.ALL_GATHER, Collective.ALL_TO_ALL]
 
@@ -89,7 +91,7 @@ def test_a_pipeline_cut_after_any_layer_loses_nothing(family, parts, tiny):
 
 @pytest.mark.parametrize("family", ["llama", "hunyuan_v4", "glm5_next"])
 def test_two_parts_lose_nothing_at_any_cut(family, tiny):
-    layers = describe(Config.read(tiny(family))).layers
+    layers = build_decoder(Config.read(tiny(family))).layers
     for cut in range(layers + 1):
         assert_matches_expected(tiny(family), tp_size=2, pp_size=2, pp_layers=[cut, layers - cut], threads=1)
 

@@ -5,6 +5,8 @@ import pytest
 import seamline
 from tests.support.oracle import GREEDY, assert_matches_expected, random_texts
 
+pytestmark = pytest.mark.slow
+
 DP_CP = {"attn_dp_size": 2, "attn_cp_size": 2}
 PREFILL = {"enable_prefill_cp": True}
 TP8, TP4_EP4 = {"tp_size": 8, **DP_CP, **PREFILL}, {"tp_size": 4, "ep_size": 4, **DP_CP, **PREFILL}

@@ -20,7 +20,7 @@ from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.kernels.reference.rounding import dequantize, quantize
 from seamline.loading.packing import PackingLoader
 from seamline.loading.precision import Precision
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
 from seamline.planning.numerics import DEFAULT_NUMERICS, Numerics
 from seamline.planning.placement import Group
@@ -29,6 +29,8 @@ from seamline.transport.shared_memory import SharedMemoryTransport, SharedRegion
 from seamline.transport.status_table import StatusTable
 from tests.support.families import RUNNABLE
 from tests.support.sweeps import one_in
+
+pytestmark = pytest.mark.slow
 
 LAYOUTS = (
     Layout(tp_size=7),
@@ -89,7 +91,7 @@ def reassembled(folder, block, x, layout, numerics=DEFAULT_NUMERICS):
 
 @functools.cache
 def decoder_in(folder):
-    return describe(Config.read(folder))
+    return build_decoder(Config.read(folder))
 
 
 @functools.cache

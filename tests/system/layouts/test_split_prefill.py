@@ -2,12 +2,14 @@ from contextlib import closing
 
 import pytest
 
-from seamline.engine.preparation.deployment import prepare
+from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
 from seamline.engine.supervision.launch import start_workers
 from seamline.executor.descriptor import Segment, StepDescriptor
 from seamline.kernels.sampling import SampleRequest
 from tests.support.oracle import random_texts
+
+pytestmark = pytest.mark.slow
 
 LAYOUTS = (
     {},
@@ -26,7 +28,7 @@ def scoring(text, start, stop, slot, layers=None):
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "longcat_flash", "falcon_h1", "hunyuan_v4", "dots3"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["one rank", "cp dwdp overlap", "pipeline"])
 def test_a_prefill_paused_at_every_layer_with_decodes_between_gives_the_unsplit_bits(family, layout, tiny):
-    deployment = prepare(Settings.from_flags(tiny(family), transport="local", audit=True, **layout))
+    deployment = prepare_deployment(Settings.from_flags(tiny(family), transport="local", audit=True, **layout))
     long, short = random_texts(2)
     layers = range(deployment.decoder.layers)
     decodes = [scoring(short, 5 + layer, 6 + layer, 1) for layer in layers]

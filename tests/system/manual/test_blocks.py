@@ -11,6 +11,8 @@ from tests.system.manual import parsing, recipes, stand_ins
 from tests.system.manual.pages import PAGES, ROOT, Block, blocks, spans
 from tests.system.manual.shell import Shell
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 CHECKOUT = ("benchmarks", "docs", "examples", "pyproject.toml", "tests")
 

@@ -8,7 +8,7 @@ from seamline.advice.search import SearchProblem
 from seamline.advice.serving import Candidate
 from seamline.advice.timing import Bottleneck, StepTime
 from seamline.cli.pages import render
-from seamline.cli.plan_report import Line, Report
+from seamline.cli.plan_report import Line, PlanReport
 from seamline.cli.plan_text import all_lines, legend, summary
 from seamline.cli.wording import runs
 from seamline.planning.layout import Layout
@@ -28,7 +28,7 @@ class StackedBar:
         return sum(self.parts.values())
 
 
-def plan_page(model: str, report: Report, candidate: Candidate, problem: SearchProblem) -> str:
+def plan_page(model: str, report: PlanReport, candidate: Candidate, problem: SearchProblem) -> str:
     layout, hardware, workload = candidate.layout, problem.hardware, problem.workload
     ranks_drawn = min(layout.tp_size, MAX_RANKS_DRAWN)
     return render(

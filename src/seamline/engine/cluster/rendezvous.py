@@ -30,9 +30,9 @@ from seamline.engine.cluster.host_group import HostGroup
 from seamline.engine.cluster.host_link import HostLink
 from seamline.engine.cluster.listener import Listener, listen
 from seamline.engine.cluster.torchrun import TorchrunStore
-from seamline.engine.preparation.arithmetic import shared_arithmetics
-from seamline.engine.preparation.deployment import Deployment, prepare
+from seamline.engine.preparation.deployment import Deployment, prepare_deployment
 from seamline.engine.preparation.hosts import TORCHRUN, Address, host_of, ranks_on
+from seamline.engine.preparation.matmul_precision import shared_arithmetics
 from seamline.engine.preparation.memory import CacheConfig
 from seamline.engine.ranks.channel import frame
 from seamline.engine.ranks.messages import HostExit
@@ -229,7 +229,7 @@ def _has_disconnected(link: HostLink) -> bool:
 
 
 def _decide_config(host_group: HostGroup, settings: Settings, progress: Progress) -> tuple[Deployment, ClusterConfig]:
-    deployment = prepare(settings, progress)
+    deployment = prepare_deployment(settings, progress)
     capacities = {0: HostCapacity.of(deployment)}
     for link in host_group.links:
         capacities[link.host] = _receive(link, HostCapacity)
@@ -277,7 +277,7 @@ def _join_host_0(host_group: HostGroup, settings: Settings, address: Address, ke
 def _report_capacity(host_group: HostGroup, settings: Settings, progress: Progress) -> tuple[Deployment, ClusterConfig]:
     (link,) = host_group.links
     try:
-        deployment = prepare(settings, progress)
+        deployment = prepare_deployment(settings, progress)
         link.channel.send(frame(HostCapacity.of(deployment)))
     except Exception as error:
         link.channel.send(frame(HostExit.from_error(error)))

@@ -11,10 +11,10 @@ from seamline.advice.command_line import plan_flags
 from seamline.advice.search import Search
 from seamline.advice.serving import Estimate
 from seamline.engine.preparation.adapters import open_adapters
-from seamline.engine.preparation.advising import SearchSpec, search_spec
 from seamline.engine.preparation.draft_and_adapter_memory import memory_with_companions
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.dtypes import with_dtypes
+from seamline.engine.preparation.layout_search_spec import SearchSpec, search_spec
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.preparation.model_files import find_draft
 from seamline.engine.settings import Settings

@@ -14,14 +14,14 @@ from seamline.engine.preparation.devices import choose_devices
 from seamline.engine.preparation.draft_and_adapter_memory import memory_with_companions, needs_spare_slots
 from seamline.engine.preparation.draft_model import DraftModel, PlannedDraft, open_draft, plan_draft
 from seamline.engine.preparation.dtypes import with_dtypes
-from seamline.engine.preparation.idle_flags import idle_flags
+from seamline.engine.preparation.exchange_groups import topology_of
+from seamline.engine.preparation.ineffective_flags import ineffective_flags
 from seamline.engine.preparation.memory import CacheConfig, size_caches
 from seamline.engine.preparation.model_files import find_draft, find_model, find_tokenizer
-from seamline.engine.preparation.topology import topology_of
 from seamline.engine.preparation.weight_check import check_weights
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.checker import check
 from seamline.planning.plan import Plan
 from seamline.transport.interface import Topology
@@ -59,7 +59,7 @@ class Deployment:
     draft_model: DraftModel | None = None
 
 
-def prepare(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
+def prepare_deployment(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
     """Whatever the config alone can refuse is refused before any weight is downloaded.
 
     `progress` gets the bytes downloaded so far, and their total.
@@ -88,7 +88,7 @@ def _plan_deployment(settings: Settings, folder: Path, tokenizer_folder: Path, s
     """All that can be done without the model's weights. Each file is added to `stamps` before it is read."""
     _stamp_files(settings, folder, (*DESCRIPTION, *COMPANIONS), stamps)
     config = Config.read(folder, settings.json_model_override_args)
-    decoder = describe(config)
+    decoder = build_decoder(config)
     if settings.reads_weights and config.unloadable:
         raise CheckpointError(config.unloadable)
     settings = with_dtypes(settings, config)
@@ -102,9 +102,9 @@ def _plan_deployment(settings: Settings, folder: Path, tokenizer_folder: Path, s
     for each_plan in plans:
         check(each_plan)
 
-    notes = idle_flags(settings, config, decoder)
-    draft_scans_hidden_states = draft and draft.draft.taps and draft.draft.decoder.scans
-    if draft_scans_hidden_states and not settings.disable_radix_cache:
+    notes = ineffective_flags(settings, config, decoder)
+    draft_recurs_on_hidden_states = draft and draft.draft.taps and draft.draft.decoder.is_recurrent
+    if draft_recurs_on_hidden_states and not settings.disable_radix_cache:
         # The draft has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
         settings = replace(settings, disable_radix_cache=True)
         notes.append("No cached prefix is reused, since the draft layer is recurrent.")

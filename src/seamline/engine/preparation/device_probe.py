@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 
-def probe(kind: str, most: int | None) -> list[dict[str, Any]] | None:
-    """The first devices of a kind, or without `most` this thread's current one. None if PyTorch knows no such kind."""
+def probe(kind: str, max_devices: int | None) -> list[dict[str, Any]] | None:
+    """The first devices of a kind, or without `max_devices` this thread's current one. None if PyTorch knows no such kind."""
     try:
         torch.device(kind)
     except RuntimeError:
@@ -16,9 +16,9 @@ def probe(kind: str, most: int | None) -> list[dict[str, Any]] | None:
     present = torch.accelerator.current_accelerator(check_available=True)
     if present is None or present.type != kind:
         return []
-    if most is None:
+    if max_devices is None:
         return [_describe(kind, torch.accelerator.current_device_index())]
-    return [_describe(kind, index) for index in range(min(most, torch.accelerator.device_count()))]
+    return [_describe(kind, index) for index in range(min(max_devices, torch.accelerator.device_count()))]
 
 
 def _describe(kind: str, index: int) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from seamline.engine.preparation.arithmetic import arithmetics_of, shared_arithmetics
 from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.hosts import ranks_on
+from seamline.engine.preparation.matmul_precision import arithmetics_of, shared_arithmetics
 from seamline.engine.settings import Settings
 from seamline.errors import InputError
 
@@ -145,19 +145,19 @@ def _find_devices(device: str, settings: Settings) -> list[Device]:
     return found
 
 
-def _probe(device: str, most: int, in_process: bool) -> list[Device] | None:
+def _probe(device: str, max_devices: int, in_process: bool) -> list[Device] | None:
     """Asking a device takes some of its memory for good, so a process that runs no rank leaves it to a subprocess."""
     if in_process:
         from seamline.engine.preparation.device_probe import probe
 
         found = probe(device, None)
     else:
-        found = json.loads(_probe_in_subprocess(device, most))
+        found = json.loads(_probe_in_subprocess(device, max_devices))
     return None if found is None else [Device(**properties) for properties in found]
 
 
-def _probe_in_subprocess(device: str, most: int) -> str:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("device_probe.py")), device, str(most)]
+def _probe_in_subprocess(device: str, max_devices: int) -> str:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("device_probe.py")), device, str(max_devices)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
     if process.returncode:

@@ -45,7 +45,7 @@ def needs_spare_slots(settings: Settings, decoder: Decoder, draft: PlannedDraft 
     """Whether each request needs a second slot of state, in which a recurrence tries a draft."""
     if not settings.speculative_algorithm:
         return False
-    return decoder.scans or (draft is not None and draft.draft.decoder.scans)
+    return decoder.is_recurrent or (draft is not None and draft.draft.decoder.is_recurrent)
 
 
 def _draft_memory(settings: Settings, planned: PlannedDraft, buffers: BufferConfig | None) -> list[RankMemory]:

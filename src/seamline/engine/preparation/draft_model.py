@@ -12,7 +12,7 @@ from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.loading.counting import FLOAT32_BYTES
 from seamline.models.drafts import EAGLE3_NAME_MAP, eagle3
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.plan import Plan
 
 MAX_VOCABULARY_PADDING = 1024  # by which the vocabularies of two models with one tokenizer may differ
@@ -31,7 +31,7 @@ class DraftModel:
 
     target_vocabulary: int
     is_recurrent: bool = False
-    # The target's hidden states that feed it, as in EAGLE. The draft's row at position p takes those of p, and token p + 1.
+    # The target's hidden states that feed it, as in EAGLE. Its row at position p takes those of p, and token p + 1.
     taps: tuple[int, ...] = ()
     own_tap: int = 0  # the draft's own hidden state, which replaces those after the first drafted token
     input_embed_bytes: int = 0  # of a row. The target's taps lie at its start, and its own tap at its end
@@ -68,7 +68,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
             target_ids = _read_target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
     return DraftModel(
         target_vocabulary=target.vocabulary,
-        is_recurrent=draft.decoder.scans,
+        is_recurrent=draft.decoder.is_recurrent,
         taps=draft.taps,
         own_tap=draft.own_tap,
         input_embed_bytes=FLOAT32_BYTES * draft.input_embed_width,
@@ -88,7 +88,7 @@ def _describe_draft(settings: Settings, config: Config, target: Decoder, folder:
             own_embedding = "model.embed_tokens.weight" in Tensors.open(folder, EAGLE3_NAME_MAP).names
         return eagle3(config, target, own_embedding=own_embedding)
 
-    standalone = describe(config)
+    standalone = build_decoder(config)
     if abs(standalone.vocabulary - target.vocabulary) > MAX_VOCABULARY_PADDING:
         raise CheckpointError(
             f"The draft has {standalone.vocabulary} tokens and the model {target.vocabulary}. "

@@ -138,7 +138,7 @@ def _fit_caches(settings: Settings, decoder: Decoder, ranks: Sequence[RankMemory
     pages = min(pages, MAX_PAGES)
 
     snapshots = 0
-    if decoder.recurrent and not settings.disable_radix_cache:
+    if decoder.has_request_state and not settings.disable_radix_cache:
         # The budget has already set one request's state aside.
         remaining_bytes = free_bytes - pages * page_bytes - (running - 1) * budget.state_bytes_per_request
         snapshot_bytes = int(min(free_bytes * SNAPSHOT_SHARE, remaining_bytes))

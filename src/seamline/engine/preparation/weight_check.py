@@ -33,7 +33,7 @@ def needed_tensors(decoder: Decoder) -> Shapes:
 
 def _may_be_unused(config: Config, decoder: Decoder) -> Callable[[str], bool]:
     """What a checkpoint may hold unused: draft layers, layers that an override cut off, and a tied head's copy."""
-    draft_layers = max(config.size(key, default=0, least=0) for key in DRAFT_LAYER_KEYS)
+    draft_layers = max(config.size(key, default=0, minimum=0) for key in DRAFT_LAYER_KEYS)
     unused_layers = range(decoder.layers, max(decoder.layers, config.stored_layers) + draft_layers)
 
     def may_be_unused(name: str) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 from seamline.engine.ranks.channel import Channel, frame
 from seamline.errors import EngineError, InputError
-from seamline.executor.descriptor import Answers
+from seamline.executor.descriptor import IndexedReplies
 
 
 class LoadProgress(msgspec.Struct, array_like=True, tag=0):
@@ -26,7 +26,7 @@ class Ready(msgspec.Struct, array_like=True, tag=1):
 class StepOutput(msgspec.Struct, array_like=True, tag=2):
     """From a rank, for each step."""
 
-    replies: Answers  # those whose home is this rank
+    replies: IndexedReplies  # those whose home is this rank
     sent_bytes: dict[str, int]  # all that the rank has handed to the transport since the start, by collective
 
 

@@ -11,14 +11,14 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.adapters import reopen_adapters
-from seamline.engine.preparation.arithmetic import BFLOAT16_DOT
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.preparation.draft_model import plan_draft
 from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.preparation.matmul_precision import BFLOAT16_DOT
 from seamline.engine.settings import Settings
 from seamline.executor.audit import Audit
 from seamline.executor.buckets import fullest_bucket
-from seamline.executor.descriptor import Answers, StepDescriptor
+from seamline.executor.descriptor import IndexedReplies, StepDescriptor
 from seamline.executor.recorder import Recorder
 from seamline.executor.runner import ModelRunner, RunStep
 from seamline.executor.stage import LoadedStage
@@ -32,7 +32,7 @@ from seamline.kernels.backend import Backend
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.loading.lora import LoraLoader
 from seamline.loading.packing import PackingLoader
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.plan import Plan
 from seamline.transport.interface import Transport
 
@@ -55,7 +55,7 @@ class Rank:
         with rank_config.stamps.checked():
             self._run_target, self._run_draft = self._load_models(progress)
 
-    def step(self, descriptor: StepDescriptor) -> Generator[None, None, Answers]:
+    def step(self, descriptor: StepDescriptor) -> Generator[None, None, IndexedReplies]:
         """Run one step, and return the replies whose home is this rank.
 
         It is a generator so that ranks can share one thread: it yields where it would wait for another of them.
@@ -76,7 +76,7 @@ class Rank:
         folder = Path(rank_config.folder)
         draft_folder = Path(rank_config.draft_folder) if rank_config.draft_folder else None
         config = Config.read(folder, settings.json_model_override_args)
-        decoder = describe(config)
+        decoder = build_decoder(config)
         plan = decoder.plan(settings.layout, settings.numerics)
         draft = plan_draft(settings, config, decoder, draft_folder)
 

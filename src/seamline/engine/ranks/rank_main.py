@@ -11,7 +11,7 @@ from seamline.engine.ranks.channel import Channel, frame
 from seamline.engine.ranks.messages import LoadProgress, Ready, StepOutput, report_failure
 from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.engine.ranks.transport_setup import TransportFactory
-from seamline.executor.descriptor import Answers, StepDescriptor
+from seamline.executor.descriptor import IndexedReplies, StepDescriptor
 from seamline.transport.interface import Network
 from seamline.transport.process_groups import serve_store
 from seamline.transport.status_table import RankStatus
@@ -55,11 +55,11 @@ def run_rank(
         report_failure(channel, error)
 
 
-def _run_step(rank: Rank, descriptor: StepDescriptor) -> Answers:
+def _run_step(rank: Rank, descriptor: StepDescriptor) -> IndexedReplies:
     """`Rank.step` is a generator, so that ranks can share a thread. Alone in its process, it runs straight through."""
     try:
         next(rank.step(descriptor))
     except StopIteration as end:
-        replies: Answers = end.value
+        replies: IndexedReplies = end.value
         return replies
     raise AssertionError("a step yields only to ranks of its own process")

@@ -1,1 +1,1 @@
-"""From a caller's arguments to requests (`parser`), and from their progress to results (`output_builder`)."""
+"""From a caller's arguments to requests (`request_parser`), and from their progress to results."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from seamline.engine.records import TokenText
+from seamline.engine.api_types import TokenText
 from seamline.engine.requests.stop_strings import StopFinder
 
 

@@ -110,7 +110,7 @@ class GrammarCache:
     def _compile(self, grammar: Grammar) -> CompiledGrammar | str:
         from llguidance import LLMatcher
 
-        from seamline.engine.requests.grammar_trial import LIMITS
+        from seamline.engine.requests.grammar_precheck import LIMITS
 
         try:
             index = self._vocabulary_index()

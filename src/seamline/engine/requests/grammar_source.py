@@ -17,7 +17,7 @@ _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?://|#).*|/(?:\\.|[^/\\\n])*+/
 
 def checked_source(grammar: Grammar) -> str:
     """It has compiled in a process of its own, so it is safe to compile in this one."""
-    from seamline.engine.requests.grammar_trial import first_fault
+    from seamline.engine.requests.grammar_precheck import first_fault
 
     try:
         source, schemas = _translate(grammar)
@@ -85,7 +85,7 @@ def _rewrite_schemas_in(lark: str) -> tuple[str, list[object]]:
 
 def _locate_fault(schemas: list[object]) -> InputError | None:
     """llguidance does not say where in a schema it failed, so the parts are tried one by one, the innermost first."""
-    from seamline.engine.requests.grammar_trial import first_fault
+    from seamline.engine.requests.grammar_precheck import first_fault
 
     fields = []
     sources = []

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seamline.engine.records import FinishReason, LogprobEntry, Result
+from seamline.engine.api_types import FinishReason, LogprobEntry, Result
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.request import Acceptance, HiddenStates, Logprobs, Request
 from seamline.engine.requests.tokenizer import Tokenizer

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from seamline.engine.records import FinishReason, RequestStats
+from seamline.engine.api_types import FinishReason, RequestStats
 from seamline.engine.requests.detokenizer import TextRules
 from seamline.engine.requests.grammar_matcher import GrammarMatcher
-from seamline.engine.requests.prompt_images import PromptImages
+from seamline.engine.requests.image_placeholders import PromptImages
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.requests.token_bans import banned_tokens
 from seamline.executor.descriptor import Segment

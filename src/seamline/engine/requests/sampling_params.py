@@ -24,7 +24,7 @@ MAX_BIASES = 1024  # they travel to every rank for every token
 MAX_GRAMMAR_CHARACTERS = 1 << 17
 GREEDY_BELOW = 1e-6  # dividing float32 logits by less could overflow
 GRAMMAR_KEYS = ("json_schema", "regex", "lark")
-NEW_TOKENS = Integer(least=0)
+NEW_TOKENS = Integer(minimum=0)
 # llguidance's options for JSON. Where any white space is allowed, a small model may write nothing else.
 JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -149,7 +149,7 @@ def _check_temperature(name: str, value: object) -> float:
 
 def _check_top_k(vocab_size: int, name: str, value: object) -> int:
     """SGLang keeps all tokens at -1, and transformers and vLLM at 0."""
-    top_k = Integer(least=-1).check(name, value)
+    top_k = Integer(minimum=-1).check(name, value)
     return top_k if 0 < top_k < vocab_size else -1
 
 

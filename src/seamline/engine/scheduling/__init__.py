@@ -7,7 +7,7 @@ A request passes through the files in this order:
     waiting_queue     holds it until it is its turn
     admission         gives it cache pages, which makes it a `running_request`, or preempts it
     batch_builder     puts its tokens into steps, which `scheduler` joins over a replica's DP groups
-    output_processor  appends the sampled tokens, and queues it for its next step or frees its pages
+    reply_processor  appends the sampled tokens, and queues it for its next step or frees its pages
 
 `request_status` lists the states on that way. `drafters` and `draft_length` serve speculative decoding.
 `scheduler_factory` builds all of these for a deployment.

@@ -5,13 +5,13 @@ from seamline.engine.requests.request import Request
 from seamline.engine.scheduling.admission import Admission
 from seamline.engine.scheduling.batch_builder import BatchBuilder
 from seamline.engine.scheduling.drafters import DraftConfig
-from seamline.engine.scheduling.output_processor import OutputProcessor
+from seamline.engine.scheduling.reply_processor import ReplyProcessor
 from seamline.engine.scheduling.running_request import RunQueues
 from seamline.engine.scheduling.waiting_queue import CallId
 
 
 class DPGroup:
-    """`Admission` gives requests their pages, `BatchBuilder` puts them into steps, `OutputProcessor` takes the replies.
+    """`Admission` gives requests their pages, `BatchBuilder` puts them into steps, `ReplyProcessor` takes the replies.
 
     The last two meet only in the run queues: one takes requests out, and the other puts them back.
     """
@@ -21,7 +21,7 @@ class DPGroup:
         queues = RunQueues()
         self._admission = Admission(pool, slots, queues, drafting)
         self.batch_builder = BatchBuilder(pool, self._admission, queues)
-        self.output_processor = OutputProcessor(pool, self._admission, queues, drafting, exact=exact)
+        self.reply_processor = ReplyProcessor(pool, self._admission, queues, drafting, exact=exact)
         self.pool = pool
         self.waiting = self._admission.waiting
         self.running = self._admission.running

@@ -26,7 +26,7 @@ class DraftConfig:
     max_draft_tokens: int  # --speculative-num-steps
     token_budget: int  # of one step
     model: DraftModel | None = None  # None for n-gram lookup
-    target_scans: bool = False  # whether the target has recurrent state that a rejected draft would spoil
+    target_is_recurrent: bool = False  # whether the target has recurrent state that a rejected draft would spoil
     spare_slot_offset: int = 0  # a request's spare slot is its own slot plus this
 
 
@@ -84,7 +84,7 @@ class ModelDrafter(Drafter):
         self.in_flight = False
         # The positions whose accepted tokens it has been fed. A draft model's recurrent state has no snapshots, so
         # such a model cannot skip a cached prefix.
-        self.num_fed = 0 if model.scans else num_cached
+        self.num_fed = 0 if model.is_recurrent else num_cached
         self._num_feedable = self.num_fed  # the positions whose input is known
         self._token_shift = 1 if model.taps else 0
         self._state_slot = state_slot
@@ -159,7 +159,7 @@ class ModelDrafter(Drafter):
         position = self.num_fed + len(self.tokens) - 1
         segment = Segment(self.tokens[-1:], position, pages=[], state_slot=self._state_slot, sample_requests=[])
         segment.input_embeds = self._own_features.rjust(self.model.input_embed_bytes, b"\0")
-        if self.model.scans:
+        if self.model.is_recurrent:
             segment.state_slot = self._spare_slot
             if len(self.tokens) == 1:
                 segment.restore = self._state_slot

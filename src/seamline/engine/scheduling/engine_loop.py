@@ -210,7 +210,7 @@ class EngineLoop:
     def _gather_stats(self) -> Stats:
         groups = self._groups
         pools = [group.pool for group in groups]
-        acceptances = [group.output_processor.acceptance for group in groups]
+        acceptances = [group.reply_processor.acceptance for group in groups]
         return Stats(
             waiting=sum(len(group.waiting) for group in groups),
             running=sum(len(group.running) for group in groups),

@@ -63,7 +63,7 @@ class RunningRequest:
             self.drafter = self.model_drafter
         else:
             self.drafter = NgramDrafter(self.request)
-        if config.target_scans:
+        if config.target_is_recurrent:
             self.spare_slot = spare_slot
 
     def schedule_prefill(self, end: int) -> Segment:

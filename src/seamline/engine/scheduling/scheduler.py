@@ -65,7 +65,7 @@ class Scheduler:
             return
         start = 0
         for group, batch in zip(self.groups, step.batches, strict=True):
-            processor = group.output_processor
+            processor = group.reply_processor
             process = processor.process_draft if step.draft else processor.process
             for running, segment in batch:
                 end = start + segment.num_replies

@@ -25,7 +25,7 @@ def _dp_group(deployment: Deployment) -> DPGroup:
     settings, sizes = deployment.rank_config.settings, deployment.rank_config.sizes
     snapshots = SnapshotPool(range(sizes.running, sizes.running + sizes.snapshots)) if sizes.snapshots else None
     # A recurrent model can go on from a cached prefix only with a snapshot of its state there.
-    can_reuse = sizes.snapshots > 0 or not deployment.decoder.recurrent
+    can_reuse = sizes.snapshots > 0 or not deployment.decoder.has_request_state
     pool = PagePool(sizes.pages, reuse_prefixes=can_reuse and not settings.disable_radix_cache, snapshots=snapshots)
     return DPGroup(pool, sizes.running, exact=settings.exact, drafting=_draft_config(deployment))
 
@@ -36,7 +36,7 @@ def _draft_config(deployment: Deployment) -> DraftConfig | None:
         return None
     draft_tokens = settings.speculative_num_steps or (MODEL_DRAFT_TOKENS if model else LOOKUP_DRAFT_TOKENS)
     first_spare_slot = sizes.running + sizes.snapshots
-    return DraftConfig(draft_tokens, sizes.rows, model, deployment.decoder.scans, first_spare_slot)
+    return DraftConfig(draft_tokens, sizes.rows, model, deployment.decoder.is_recurrent, first_spare_slot)
 
 
 def _split_prefill_ranges(layers: int, layers_per_range: int | None) -> list[tuple[int, int]]:

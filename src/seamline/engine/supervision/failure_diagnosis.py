@@ -14,9 +14,9 @@ from seamline.engine.ranks.channel import frame
 from seamline.engine.ranks.messages import Failed, ProcessExited, Report, StatusReply, StatusRequest
 from seamline.engine.ranks.rank_processes import EXIT_SECONDS, RankProcesses
 from seamline.engine.settings import Settings
-from seamline.engine.supervision.load_monitor import LoadMonitor
 from seamline.engine.supervision.rank_sockets import Connection, RankSockets
 from seamline.engine.supervision.step_tracker import StepTracker
+from seamline.engine.supervision.weight_loading_monitor import WeightLoadingMonitor
 from seamline.errors import EngineError, InputError
 
 LOCAL_REPORT_SECONDS = 0.2  # how much later than its peers' failures the report of a rank's death may arrive
@@ -65,7 +65,7 @@ class FailureDiagnosis:
         error.add_note(failed.traceback)
         return error
 
-    def loading_timed_out(self, monitor: LoadMonitor) -> EngineError:
+    def loading_timed_out(self, monitor: WeightLoadingMonitor) -> EngineError:
         return EngineError(monitor.describe_timeout(self._name_of_rank))
 
     def step_timed_out(self, steps: StepTracker, replica: int) -> EngineError:

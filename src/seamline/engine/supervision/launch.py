@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from seamline.engine.preparation.auto_layout import auto_settings
-from seamline.engine.preparation.deployment import Deployment, RankConfig, prepare
+from seamline.engine.preparation.deployment import Deployment, RankConfig, prepare_deployment
 from seamline.engine.preparation.hosts import check_hosts
 from seamline.engine.settings import CLUSTER_KEY_VARIABLE, Keys, Settings
 from seamline.engine.supervision.workers import Workers
@@ -43,7 +43,7 @@ def deploy(
     cluster_key = settings.keys.cluster_key or os.environ.get(CLUSTER_KEY_VARIABLE, "")
     settings = replace(settings, keys=Keys())  # the settings are sent to the ranks, which must get no key
     if settings.nnodes == 1:
-        return prepare(settings, progress), None
+        return prepare_deployment(settings, progress), None
     from seamline.engine.cluster.rendezvous import rendezvous
 
     return rendezvous(settings, cluster_key.strip(), progress)

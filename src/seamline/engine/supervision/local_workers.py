@@ -16,7 +16,7 @@ from seamline.engine.ranks.rank import Rank, open_backend
 from seamline.engine.supervision.step_tracker import StepTracker
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
-from seamline.executor.descriptor import Answers, Reply, StepDescriptor
+from seamline.executor.descriptor import IndexedReplies, Reply, StepDescriptor
 from seamline.processes import disown_after_fork, is_forked
 from seamline.transport.interface import Transport
 from seamline.transport.local_links import LocalLinks, Posts
@@ -40,7 +40,7 @@ class _LocalRank:
     global_rank: int
     rank: Rank
     transfers: _TransferCounter
-    steps: deque[Generator[None, None, Answers]] = field(default_factory=deque)  # the first may have begun
+    steps: deque[Generator[None, None, IndexedReplies]] = field(default_factory=deque)  # the first may have begun
 
 
 @dataclass(slots=True)

@@ -14,9 +14,9 @@ from seamline.engine.ranks.channel import Channel, frame
 from seamline.engine.ranks.messages import Failed, HostSignalled, LoadProgress, ProcessExited, Ready, Report, StepOutput
 from seamline.engine.ranks.rank_processes import RankProcesses
 from seamline.engine.supervision.failure_diagnosis import FailureDiagnosis
-from seamline.engine.supervision.load_monitor import LoadMonitor
 from seamline.engine.supervision.rank_sockets import Connection, RankSockets
 from seamline.engine.supervision.step_tracker import StepTracker
+from seamline.engine.supervision.weight_loading_monitor import WeightLoadingMonitor
 from seamline.engine.supervision.workers import Workers
 from seamline.errors import EngineError
 from seamline.executor.descriptor import Reply, StepDescriptor
@@ -33,7 +33,7 @@ class ProcessWorkers(Workers):
         self._host_group = host_group or HostGroup()
         self._links = {link.host: link for link in self._host_group.links}
         self._steps = StepTracker(settings.layout)
-        self._load_monitor = LoadMonitor(settings.layout.ranks, settings.watchdog_timeout, progress)
+        self._load_monitor = WeightLoadingMonitor(settings.layout.ranks, settings.watchdog_timeout, progress)
         self._stop_message: str | None = None  # why the workers were closed
         self._stop_error: BaseException | None = None  # what the other hosts will be told
         self._sockets_lock = threading.RLock()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
-from seamline.executor.descriptor import Answers, Reply
+from seamline.executor.descriptor import IndexedReplies, Reply
 from seamline.planning.layout import Layout
 from seamline.transport.status_table import StatusTable
 
@@ -21,7 +21,7 @@ class _PendingStep:
     number: int  # within its replica, from 0
     started_at: float  # when it was submitted, or when the step before it ended if that is later
     num_unfinished_ranks: int
-    replies: Answers = field(default_factory=list)
+    replies: IndexedReplies = field(default_factory=list)
 
 
 class StepTracker:
@@ -43,7 +43,7 @@ class StepTracker:
         self._in_flight[replica].append(step)
         self._num_submitted[replica] += 1
 
-    def add_replies(self, rank: int, replies: Answers, sent_bytes: dict[str, int]) -> None:
+    def add_replies(self, rank: int, replies: IndexedReplies, sent_bytes: dict[str, int]) -> None:
         """A rank has finished its next step. In a pipeline that need not be its replica's oldest."""
         steps = self._in_flight[rank // self._ranks_per_replica]
         step = steps[self._num_finished[rank] - steps[0].number]

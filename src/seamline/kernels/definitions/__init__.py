@@ -9,8 +9,8 @@ To add a kernel:
 A Triton version is optional: override the method in kernels/triton/.
 """
 
-from seamline.kernels.definitions.attention import Attention
-from seamline.kernels.definitions.experts import Experts
+from seamline.kernels.definitions.attention import AttentionKernels
+from seamline.kernels.definitions.experts import ExpertKernels
 from seamline.kernels.definitions.matmul import Matmuls
 from seamline.kernels.definitions.norms import Norms
 from seamline.kernels.definitions.recurrences import Recurrences
@@ -19,5 +19,5 @@ from seamline.kernels.definitions.selection import SparseSelection
 from seamline.kernels.definitions.streams import ResidualStreams
 
 
-class Kernels(RowWise, Norms, Matmuls, Attention, SparseSelection, Experts, Recurrences, ResidualStreams):
+class Kernels(RowWise, Norms, Matmuls, AttentionKernels, SparseSelection, ExpertKernels, Recurrences, ResidualStreams):
     """All kernels, as a block calls them. They run as their references, unless a backend's subclass binds them."""

@@ -12,7 +12,7 @@ from seamline.kernels.reference.attention import gather_cache, listed_mask
 from seamline.kernels.reference.rows import index_per_row, live, scatter_live, write_live
 
 
-class Attention(KernelSet):
+class AttentionKernels(KernelSet):
     @kernel
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float, out: Rows) -> None:
         """`out[i] = scale * [cos | sin](positions[i] * frequencies)`, the product being rounded to float32."""

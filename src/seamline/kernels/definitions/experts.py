@@ -13,7 +13,7 @@ from seamline.kernels.reference.rounding import as_grain
 from seamline.kernels.reference.rows import covering_index, indices_along, live, live_mask, write_live
 
 
-class Experts(KernelSet):
+class ExpertKernels(KernelSet):
     @kernel
     def route(self, logits: Rows, routing: Routing, ids: Rows, weights: Rows) -> None:
         """Write each row's `k` experts, best first, and their weights. Any NaN gives NaN weights, but valid ids."""

@@ -26,7 +26,7 @@ class SparseSelection(KernelSet):
         Where there is a choice to make and a score is not finite, the list is empty, so that the request fails.
         """
         lists = 1 if weights else queries.data.shape[1]
-        result = context.positions.new_zeros(len(live(queries)), lists, rule.most)
+        result = context.positions.new_zeros(len(live(queries)), lists, rule.max_selected)
         for chunk in gather_cache(queries, cache, context, multiple=rule.block):
             products = queries.data[chunk.rows] @ chunk.entries[:, :, 0, : cache.key_width].mT
             tokens = indices_along(products, -1)
@@ -52,7 +52,7 @@ class SparseSelection(KernelSet):
 
             listed = tokens.where(kept_tokens, len(tokens)).sort().values
             listed = listed.where(listed < len(tokens), -1)
-            result[chunk.rows] = pad(listed, (0, rule.most), value=-1)[..., : rule.most]
+            result[chunk.rows] = pad(listed, (0, rule.max_selected), value=-1)[..., : rule.max_selected]
         write_live(out, result)
 
     @kernel

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows
-from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, TILE_ELEMENTS, Launcher, View, padded, triton_dtype
+from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, TILE_ELEMENTS, Launcher, RowsArgument, padded, triton_dtype
 from seamline.kernels.triton.tiles import INF, at, tree_sum
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -158,15 +158,15 @@ def _tile_rows(
 
 @triton.jit
 def _attend(
-    queries: View,
+    queries: RowsArgument,
     paged: Paged,
     window: tl.tensor,
-    selected: View,
+    selected: RowsArgument,
     edges: tl.tensor,
     head_tiles: tl.tensor,
     scale: tl.tensor,
     sinks: tl.tensor,
-    out: View,
+    out: RowsArgument,
     log_sums: tl.tensor,
     OPERAND: tl.constexpr,
     VALUES_AT: tl.constexpr,
@@ -258,7 +258,9 @@ def _attend(
 
 
 @triton.jit
-def _merge(partial: View, log_sums: tl.tensor, out: View, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _merge(
+    partial: RowsArgument, log_sums: tl.tensor, out: RowsArgument, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     """Weigh each split's result by its share of the softmax's total, whose logarithm is in `log_sums`."""
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(out.live):

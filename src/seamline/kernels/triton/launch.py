@@ -19,7 +19,7 @@ MIN_DOT = 16  # tl.dot's shortest inner axis
 TILE_ELEMENTS = 2048  # what one program of a row kernel takes, unless a single row is wider
 
 
-class View(NamedTuple):
+class RowsArgument(NamedTuple):
     """`Rows` as a kernel takes them. Rows without heads have one."""
 
     data: tl.tensor  # a Tensor, which the kernel sees as a pointer
@@ -30,7 +30,7 @@ class View(NamedTuple):
     head_stride: int
 
     @classmethod
-    def of(cls, rows: Rows) -> "View":
+    def of(cls, rows: Rows) -> "RowsArgument":
         data = rows.data
         if data.ndim == 3:
             return cls(data, rows.count, data.shape[1], rows.width, data.stride(0), data.stride(1))
@@ -79,7 +79,7 @@ class Launcher(Kernels):
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
         """In exact mode the compiler may not fuse multiplies with adds, which it could do in one variant only."""
         if all(grid):
-            views = tuple(View.of(each) if isinstance(each, Rows) else each for each in arguments)
+            views = tuple(RowsArgument.of(each) if isinstance(each, Rows) else each for each in arguments)
             self.ops.append(Launch(kernel, grid, views, options | {"enable_fp_fusion": not self._exact}))
 
     def _launch_by_lines(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seamline.kernels.fp8 import fp8_block
 from seamline.kernels.operands import Matrix, Rows, Unfinalized
-from seamline.kernels.triton.launch import MIN_DOT, TILE_ELEMENTS, Launcher, View, padded
+from seamline.kernels.triton.launch import MIN_DOT, TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.product import Epilogue, Product, Tiling, apply_epilogue, loras_of, multiply
 from seamline.kernels.triton.tiles import at, tile_of
 
@@ -33,7 +33,7 @@ class MatmulKernels(Launcher):
         tiling = Tiling.of(matrix, len(out.data), operand, out.data.dtype)
         tiles = triton.cdiv(len(out.data), tiling.rows) * triton.cdiv(matrix.width, tiling.outputs)
         x = self._cast(x, operand, min_rows=MIN_DOT + 1)
-        self._launch(_dense, (tiles, View.of(out).heads), x, product, loras, out, self.limit, **tiling.options)
+        self._launch(_dense, (tiles, RowsArgument.of(out).heads), x, product, loras, out, self.limit, **tiling.options)
 
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
         """A pair is one choice of one row. Pairs are sorted by expert, so that a tile of them meets one matrix."""
@@ -95,7 +95,9 @@ def _into_float32(x: Tensor, weights: Tensor, out: Tensor) -> None:
 
 
 @triton.jit
-def _epilogue(product: View, epilogue: Epilogue, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _epilogue(
+    product: RowsArgument, epilogue: Epilogue, out: RowsArgument, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row, _, column, _, mask = tile_of(out, LINES, COLUMNS)
     y = tl.load(at(product, row, 0) + column, mask)
     up = tl.load(at(product, row, 0) + epilogue.width + column, mask) if epilogue.gated else y
@@ -104,10 +106,10 @@ def _epilogue(product: View, epilogue: Epilogue, out: View, LINES: tl.constexpr,
 
 @triton.jit
 def _dense(
-    x: View,
+    x: RowsArgument,
     product: Product,
     loras: tl.tuple,
-    out: View,
+    out: RowsArgument,
     limit: tl.tensor,
     OPERAND: tl.constexpr,
     GRAIN: tl.constexpr,
@@ -127,14 +129,16 @@ def _dense(
 
 
 @triton.jit
-def _slots_of(ids: View, first_expert: tl.tensor, pair: tl.tensor) -> tl.tensor:
+def _slots_of(ids: RowsArgument, first_expert: tl.tensor, pair: tl.tensor) -> tl.tensor:
     """Each pair's expert, counted from the first that is held. A dead row's is negative."""
     row = pair // ids.width
     return tl.load(at(ids, row, 0) + pair % ids.width, row < tl.load(ids.live), -1) - first_expert
 
 
 @triton.jit
-def _sort_pairs(ids: View, first_expert: tl.tensor, order: tl.tensor, edges: tl.tensor, SEARCH: tl.constexpr) -> None:
+def _sort_pairs(
+    ids: RowsArgument, first_expert: tl.tensor, order: tl.tensor, edges: tl.tensor, SEARCH: tl.constexpr
+) -> None:
     """List in `order[edges[slot]:edges[slot + 1]]` the pairs of this program's expert."""
     slot, pairs = tl.program_id(0), tl.load(ids.live) * ids.width
     listed = 0
@@ -152,13 +156,13 @@ def _sort_pairs(ids: View, first_expert: tl.tensor, order: tl.tensor, edges: tl.
 
 @triton.jit
 def _grouped(
-    x: View,
+    x: RowsArgument,
     product: Product,
     loras: tl.tuple,
-    factors: View,
-    out: View,
+    factors: RowsArgument,
+    out: RowsArgument,
     limit: tl.tensor,
-    ids: View,
+    ids: RowsArgument,
     first_expert: tl.tensor,
     held: tl.tensor,
     order: tl.tensor,

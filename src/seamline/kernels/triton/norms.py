@@ -8,20 +8,20 @@ from torch import Tensor
 
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.program import Op
-from seamline.kernels.triton.launch import Launcher, View
+from seamline.kernels.triton.launch import Launcher, RowsArgument
 from seamline.kernels.triton.tiles import at, overwrite, tile_of, tree_sum
 
 
-class Parts(NamedTuple):
+class UnfinalizedArgument(NamedTuple):
     """An `Unfinalized` as a kernel takes it."""
 
-    parts: View
-    ids: View
+    parts: RowsArgument
+    ids: RowsArgument
     held: tuple[int, int]
 
     @classmethod
-    def of(cls, x: Unfinalized) -> "Parts":
-        return cls(View.of(x.parts), View.of(x.ids), (x.held.start, x.held.stop))
+    def of(cls, x: Unfinalized) -> "UnfinalizedArgument":
+        return cls(RowsArgument.of(x.parts), RowsArgument.of(x.ids), (x.held.start, x.held.stop))
 
 
 class Finalizing(NamedTuple):
@@ -56,7 +56,7 @@ class NormKernels(Launcher):
 
     def finalize(self, x: Unfinalized, plus: Rows | None, out: Rows) -> None:
         if out.data.numel():
-            self._launch_by_lines(_finalize, out, Parts.of(x), plus, out, split=True, CHOICES=x.ids.width)
+            self._launch_by_lines(_finalize, out, UnfinalizedArgument.of(x), plus, out, split=True, CHOICES=x.ids.width)
             self._finalizing = Finalizing(self.ops[-1], x, plus, out)
 
     def add_norm(self, x: Rows, then: AddNorm) -> None:
@@ -65,7 +65,7 @@ class NormKernels(Launcher):
         before = self._finalizing
         if before and before.out is x and self.ops[-1] is before.op and not before.reads(then.out):
             self.ops.pop()
-            parts, plus = Parts.of(before.x), before.plus
+            parts, plus = UnfinalizedArgument.of(before.x), before.plus
         arguments = parts, plus, x, then.residual, float(then.scale), then.weight, float(then.eps), then.out
         self._launch_by_lines(_add_norm, x, *arguments, CHOICES=parts.ids.width if parts else 0)
 
@@ -77,7 +77,13 @@ def _normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, column: tl.tensor, 
 
 @triton.jit
 def _finalized(
-    x: Parts, plus: View, row: tl.tensor, column: tl.tensor, live: tl.tensor, mask: tl.tensor, CHOICES: tl.constexpr
+    x: UnfinalizedArgument,
+    plus: RowsArgument,
+    row: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    mask: tl.tensor,
+    CHOICES: tl.constexpr,
 ) -> tl.tensor:
     if plus is None:
         total = tl.zeros(mask.shape, x.parts.data.dtype.element_ty)
@@ -91,7 +97,7 @@ def _finalized(
 
 @triton.jit
 def _rms_norm(
-    x: View, weight: tl.tensor, eps: tl.tensor, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    x: RowsArgument, weight: tl.tensor, eps: tl.tensor, out: RowsArgument, LINES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
@@ -100,7 +106,7 @@ def _rms_norm(
 
 @triton.jit
 def _layer_norm(
-    x: View, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    x: RowsArgument, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
@@ -109,7 +115,7 @@ def _layer_norm(
 
 
 @triton.jit
-def _squares(x: View, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _squares(x: RowsArgument, out: RowsArgument, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, head, column, live, mask = tile_of(x, LINES, COLUMNS)
     values = tl.load(at(x, row, head) + column, mask, 0.0)
     tl.store(at(out, row, 0) + head, tree_sum(values * values), live)
@@ -117,8 +123,8 @@ def _squares(x: View, out: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 @triton.jit
 def _norm_across(
-    x: View,
-    squares: View,
+    x: RowsArgument,
+    squares: RowsArgument,
     first_head: tl.tensor,
     group: tl.tensor,
     weight: tl.tensor,
@@ -137,7 +143,12 @@ def _norm_across(
 
 @triton.jit
 def _finalize(
-    parts: Parts, plus: View, out: View, CHOICES: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    parts: UnfinalizedArgument,
+    plus: RowsArgument,
+    out: RowsArgument,
+    CHOICES: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, _, column, live, mask = tile_of(out, LINES, COLUMNS)
     tl.store(at(out, row, 0) + column, _finalized(parts, plus, row, column, live, mask, CHOICES), mask)
@@ -145,14 +156,14 @@ def _finalize(
 
 @triton.jit
 def _add_norm(
-    parts: Parts,
-    plus: View,
-    x: View,
-    residual: View,
+    parts: UnfinalizedArgument,
+    plus: RowsArgument,
+    x: RowsArgument,
+    residual: RowsArgument,
     scale: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
-    out: View,
+    out: RowsArgument,
     CHOICES: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,

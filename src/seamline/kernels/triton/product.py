@@ -23,7 +23,7 @@ LORA_RANKS = tl.constexpr(32)  # of an adapter, in one pass over the inputs
 PIPELINE_BYTES = 160 << 10
 
 
-class Weights(NamedTuple):
+class WeightsArgument(NamedTuple):
     """A stack [slots, outputs, inputs], with FP8's scales [slots, outputs, blocks]. One matrix serves every slot."""
 
     data: Tensor
@@ -34,7 +34,7 @@ class Weights(NamedTuple):
     block: tl.constexpr
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Weights":
+    def of(cls, matrix: Matrix) -> "WeightsArgument":
         def slot_stride(stack: Tensor) -> int:
             return stack.stride(0) if len(matrix.data) > 1 else 0
 
@@ -55,13 +55,17 @@ class LoraRows(NamedTuple):
     adapter_id: int
 
 
-def loras_of(matrix: Matrix, adapters: Tensor | None) -> tuple[tuple[LoraRows, Weights, Weights], ...] | None:
+def loras_of(
+    matrix: Matrix, adapters: Tensor | None
+) -> tuple[tuple[LoraRows, WeightsArgument, WeightsArgument], ...] | None:
     """For each adapter that changes the matrix: its rows, `lora_a` and `lora_b`."""
     loras = []
     for adapter_id, lora in enumerate(matrix.loras, 1):
         if lora:
             assert adapters is not None
-            loras.append((LoraRows(adapters, adapter_id), Weights.of(lora.lora_a), Weights.of(lora.lora_b)))
+            loras.append(
+                (LoraRows(adapters, adapter_id), WeightsArgument.of(lora.lora_a), WeightsArgument.of(lora.lora_b))
+            )
     return tuple(loras) or None
 
 
@@ -106,12 +110,12 @@ class Epilogue(NamedTuple):
 class Product(NamedTuple):
     """A `Matrix` as a kernel takes it, but for its LoRA weights."""
 
-    weights: Weights
+    weights: WeightsArgument
     epilogue: Epilogue
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Product":
-        return cls(Weights.of(matrix), Epilogue.of(matrix))
+        return cls(WeightsArgument.of(matrix), Epilogue.of(matrix))
 
 
 class Tiling(NamedTuple):
@@ -190,7 +194,7 @@ def apply_epilogue(y: tl.tensor, up: tl.tensor, epilogue: Epilogue, output: tl.t
 
 @triton.jit
 def _weights_at(
-    weights: Weights, slot: tl.tensor, output: tl.tensor, first: tl.tensor, mask: tl.tensor, WHOLE: tl.constexpr
+    weights: WeightsArgument, slot: tl.tensor, output: tl.tensor, first: tl.tensor, mask: tl.tensor, WHOLE: tl.constexpr
 ) -> tl.tensor:
     """A tile from input `first` on. It is WHOLE if that is a multiple of its depth."""
     column = first + tl.arange(0, mask.shape[1])[None, :]
@@ -208,7 +212,7 @@ def _weights_at(
 def _dot(
     x: tl.tensor,
     live: tl.tensor,
-    weights: Weights,
+    weights: WeightsArgument,
     slot: tl.tensor,
     output: tl.tensor,
     up_offset: tl.tensor,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from seamline.kernels.operands import Routing, Rows
-from seamline.kernels.triton.launch import Launcher, View, padded
+from seamline.kernels.triton.launch import Launcher, RowsArgument, padded
 from seamline.kernels.triton.tiles import INF, as_grain, at, softmax_of, tile_of, tree_sum
 
 SCORES_PER_WARP = 256
@@ -43,11 +43,11 @@ def _argmax(values: tl.tensor, allowed: tl.tensor, column: tl.tensor) -> tuple[t
 
 @triton.jit
 def _route(
-    logits: View,
+    logits: RowsArgument,
     bias: tl.tensor,
     scale: tl.tensor,
-    ids: View,
-    weights: View,
+    ids: RowsArgument,
+    weights: RowsArgument,
     SOFTMAX: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -95,11 +95,11 @@ def _route(
 
 @triton.jit
 def _identity_experts(
-    x: View,
-    ids: View,
-    weights: View,
+    x: RowsArgument,
+    ids: RowsArgument,
+    weights: RowsArgument,
     first_id: tl.tensor,
-    out: View,
+    out: RowsArgument,
     limit: tl.tensor,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,

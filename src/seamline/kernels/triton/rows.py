@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import Pages, Rows
-from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
+from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.tiles import activate, as_grain, at, overwrite, tile_of
 
 
@@ -23,7 +23,7 @@ class RowKernels(Launcher):
             self._launch_by_lines(_add, x, x, into, float(scale), first, split=True)
             return
         columns = min(padded(x.width), 4 * TILE_ELEMENTS)
-        grid = len(into.data), triton.cdiv(x.width, columns), View.of(x).heads
+        grid = len(into.data), triton.cdiv(x.width, columns), RowsArgument.of(x).heads
         self._launch(_add_by_index, grid, x, into, float(scale), index, SEARCH=TILE_ELEMENTS, COLUMNS=columns)
 
     def gate(self, x: Rows, gates: Rows, function: str) -> None:
@@ -39,7 +39,9 @@ class RowKernels(Launcher):
 
 
 @triton.jit
-def _take(x: View, out: View, first: tl.tensor, index: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _take(
+    x: RowsArgument, out: RowsArgument, first: tl.tensor, index: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row, head, column, live, mask = tile_of(out, LINES, COLUMNS)
     source = row
     if index is not None:
@@ -50,7 +52,7 @@ def _take(x: View, out: View, first: tl.tensor, index: tl.tensor, LINES: tl.cons
 
 
 @triton.jit
-def _fill(out: View, values: tl.tensor, limit: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _fill(out: RowsArgument, values: tl.tensor, limit: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, head, column, _, mask = tile_of(out, LINES, COLUMNS)
     if values is None:
         tl.store(at(out, row, head) + column, 0, mask)
@@ -60,7 +62,9 @@ def _fill(out: View, values: tl.tensor, limit: tl.tensor, LINES: tl.constexpr, C
 
 
 @triton.jit
-def _add(x: View, into: View, scale: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _add(
+    x: RowsArgument, into: RowsArgument, scale: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     addend = tl.load(at(x, row, head) + column, mask).to(into.data.dtype.element_ty)
     if first is not None:
@@ -71,7 +75,7 @@ def _add(x: View, into: View, scale: tl.tensor, first: tl.tensor, LINES: tl.cons
 
 @triton.jit
 def _add_by_index(
-    x: View, into: View, scale: tl.tensor, index: tl.tensor, SEARCH: tl.constexpr, COLUMNS: tl.constexpr
+    x: RowsArgument, into: RowsArgument, scale: tl.tensor, index: tl.tensor, SEARCH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Each target row finds its own addends, so that no two programs write one place and the order is fixed."""
     target, head, count = tl.program_id(0), tl.program_id(2), tl.load(x.live)
@@ -92,7 +96,12 @@ def _add_by_index(
 
 @triton.jit
 def _gate(
-    x: View, gates: View, FUNCTION: tl.constexpr, GATE_STRIDE: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    x: RowsArgument,
+    gates: RowsArgument,
+    FUNCTION: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     place = at(x, row, head) + column
@@ -101,7 +110,9 @@ def _gate(
 
 
 @triton.jit
-def _rope(pairs: View, angles: View, INTERLEAVED: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _rope(
+    pairs: RowsArgument, angles: RowsArgument, INTERLEAVED: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     """`pairs` is the first half of the columns."""
     row, head, pair, _, mask = tile_of(pairs, LINES, COLUMNS)
     cos = tl.load(at(angles, row, 0) + pair, mask)
@@ -115,7 +126,13 @@ def _rope(pairs: View, angles: View, INTERLEAVED: tl.constexpr, LINES: tl.conste
 
 @triton.jit
 def _store(
-    wider: View, keys: View, values: View, slots: tl.tensor, cache: View, LINES: tl.constexpr, COLUMNS: tl.constexpr
+    wider: RowsArgument,
+    keys: RowsArgument,
+    values: RowsArgument,
+    slots: tl.tensor,
+    cache: RowsArgument,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, head, column, live, _ = tile_of(wider, LINES, COLUMNS)
     entry = at(cache, tl.load(slots + row, live, 0), head) + column

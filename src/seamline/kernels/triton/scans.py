@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import DeltaGates, MambaHeads, Recurrence, Rows
-from seamline.kernels.triton.launch import Launcher, View, padded
+from seamline.kernels.triton.launch import Launcher, RowsArgument, padded
 from seamline.kernels.triton.tiles import activate, at, at_least, at_most, softplus, tree_sum
 
 SEARCH = tl.constexpr(512)
@@ -80,14 +80,14 @@ def _own_rows(order: Sequences) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def _conv(
-    x: View,
+    x: RowsArgument,
     weight: tl.tensor,
     tap_stride: tl.tensor,
     column_stride: tl.tensor,
     bias: tl.tensor,
     order: Sequences,
     state: tl.tensor,
-    out: View,
+    out: RowsArgument,
     EARLIER: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -117,7 +117,7 @@ def _conv(
 
 @triton.jit
 def _slice_of(
-    state: tl.tensor, slot: tl.tensor, size: tl.tensor, out: View, SIZE: tl.constexpr, COLUMNS: tl.constexpr
+    state: tl.tensor, slot: tl.tensor, size: tl.tensor, out: RowsArgument, SIZE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's head, columns [COLUMNS, 1] and entries [1, SIZE], and their places in the state with a mask."""
     head, entry = tl.program_id(1), tl.arange(0, SIZE)[None, :]
@@ -128,10 +128,10 @@ def _slice_of(
 
 @triton.jit
 def _mamba_scan(
-    x: View,
-    b: View,
-    c: View,
-    dt: View,
+    x: RowsArgument,
+    b: RowsArgument,
+    c: RowsArgument,
+    dt: RowsArgument,
     groups: tl.tensor,
     a: tl.tensor,
     d: tl.tensor,
@@ -140,7 +140,7 @@ def _mamba_scan(
     max_dt: tl.tensor,
     order: Sequences,
     state: tl.tensor,
-    out: View,
+    out: RowsArgument,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -163,19 +163,19 @@ def _mamba_scan(
 
 @triton.jit
 def _delta_scan(
-    q: View,
-    k: View,
-    v: View,
+    q: RowsArgument,
+    k: RowsArgument,
+    v: RowsArgument,
     groups: tl.tensor,
-    beta: View,
-    forget: View,
+    beta: RowsArgument,
+    forget: RowsArgument,
     forget_bias: tl.tensor,
     rates: tl.tensor,
     floor: tl.tensor,
     scale: tl.tensor,
     order: Sequences,
     state: tl.tensor,
-    out: View,
+    out: RowsArgument,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:

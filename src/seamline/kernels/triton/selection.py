@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seamline.kernels.operands import Context, Pages, Rows, Selection
 from seamline.kernels.triton.attention import Paged, entries_of, reach_of
-from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, Launcher, View, padded, triton_dtype
+from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, Launcher, RowsArgument, padded, triton_dtype
 from seamline.kernels.triton.tiles import INF, at, at_least, softmax_of, tree_sum
 
 BLOCKS = tl.constexpr(64)  # scored at once
@@ -87,15 +87,15 @@ def _list_winners(
 
 @triton.jit
 def _select(
-    queries: View,
-    weights: View,
+    queries: RowsArgument,
+    weights: RowsArgument,
     paged: Paged,
     units: tl.tensor,
     size: tl.tensor,
     local: tl.tensor,
     scratch: tl.tensor,
     max_blocks: tl.tensor,
-    out: View,
+    out: RowsArgument,
     OPERAND: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -144,7 +144,7 @@ def _pool(
     token_stride: tl.tensor,
     column_stride: tl.tensor,
     size: tl.tensor,
-    out: View,
+    out: RowsArgument,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:

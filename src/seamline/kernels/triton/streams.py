@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from seamline.kernels.operands import Connections, Rows
-from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, View, padded
+from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.tiles import INF, at, overwrite, softmax_of, tile_of, tree_sum
 
 
@@ -31,14 +31,21 @@ class StreamKernels(Launcher):
 
 
 @triton.jit
-def _softmax(x: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _softmax(x: RowsArgument, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, head, column, _, mask = tile_of(x, LINES, COLUMNS)
     place = at(x, row, head) + column
     overwrite(place, softmax_of(tl.load(place, mask, -INF)), mask)
 
 
 @triton.jit
-def _blend(x: View, plus: View, weights: View, out: View, HEADS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _blend(
+    x: RowsArgument,
+    plus: RowsArgument,
+    weights: RowsArgument,
+    out: RowsArgument,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     row = tl.program_id(0)
     if row < tl.load(out.live):
         head, column = tl.arange(0, HEADS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -59,15 +66,15 @@ def _logits(mixes: tl.tensor, scale: tl.tensor, bias: tl.tensor, column: tl.tens
 
 @triton.jit
 def _connect(
-    mixes: View,
+    mixes: RowsArgument,
     scales: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
     output_scale: tl.tensor,
     output_eps: tl.tensor,
     iterations: tl.tensor,
-    reading: View,
-    writing: View,
+    reading: RowsArgument,
+    writing: RowsArgument,
     FLOWS: tl.constexpr,
     STREAMS: tl.constexpr,
 ) -> None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from seamline.kernels.interface import GRID
-from seamline.kernels.triton.launch import View
+from seamline.kernels.triton.launch import RowsArgument
 
 # From here up every float32 is a multiple of GRID, and up to twice this every multiple of GRID is a float32.
 ON_GRID = tl.constexpr(GRID * 2.0**23)
@@ -12,7 +12,7 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def tile_of(x: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+def tile_of(x: RowsArgument, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's rows and heads [LINES, 1], its columns [1, COLUMNS], and which rows and elements are live."""
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -22,7 +22,7 @@ def tile_of(x: View, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.ten
 
 
 @triton.jit
-def at(x: View, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+def at(x: RowsArgument, row: tl.tensor, head: tl.tensor) -> tl.tensor:
     return x.data + tl.cast(row, tl.int64) * x.row_stride + tl.cast(head, tl.int64) * x.head_stride
 
 

@@ -19,14 +19,14 @@ from functools import lru_cache
 
 from seamline.errors import ProofError
 from seamline.planning.checker.holdings import Flaw, Ranks
-from seamline.planning.checker.simulation import CrossGroupExchange, Simulation, Value
+from seamline.planning.checker.simulation import CrossGroupExchange, Simulation, SymbolicValue
 from seamline.planning.declarations import Declaration, Exchange
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.placement import Group
 from seamline.planning.plan import Communicate, Plan
 from seamline.planning.shared_work import RoutedExperts
 
-Kind = Batch | None
+Kind = BatchKind | None
 IDLE = None  # a DP group with no rows, which runs the instructions of a whole batch
 
 
@@ -70,7 +70,7 @@ class _Run:
         self._generator = simulation.run()
         self.resume(None)
 
-    def resume(self, sent: Sequence[Value] | None) -> None:
+    def resume(self, sent: Sequence[SymbolicValue] | None) -> None:
         try:
             self.waiting_at = next(self._generator) if sent is None else self._generator.send(sent)
         except Flaw as flaw:
@@ -80,14 +80,14 @@ class _Run:
 
 
 @lru_cache(maxsize=256)
-def _ranks_that_run(batch: Batch, mix: tuple[Kind, ...], dp_group_ranks: int) -> Ranks:
+def _ranks_that_run(batch: BatchKind, mix: tuple[Kind, ...], dp_group_ranks: int) -> Ranks:
     part_size = len(mix) * dp_group_ranks
     members, idle = [], []
     for rank in range(part_size):
         kind = mix[rank // dp_group_ranks]
         if kind is IDLE:
             idle.append(rank)
-            kind = Batch.WHOLE
+            kind = BatchKind.WHOLE
         if kind is batch:
             members.append(rank)
     return Ranks(tuple(members), part_size, frozenset(idle))
@@ -114,7 +114,7 @@ def _expect_same_exchange(one: _Run, other: _Run, every_mix: bool) -> None:
     )
 
 
-def _comparable(value: Value | None, every_mix: bool) -> object:
+def _comparable(value: SymbolicValue | None, every_mix: bool) -> object:
     if value is None:
         return None
     if every_mix:

@@ -8,7 +8,7 @@ from seamline.planning.checker import holdings
 from seamline.planning.checker.holdings import Flaw, Holdings, Ranks
 from seamline.planning.checker.shared_work import check_shared_work
 from seamline.planning.declarations import Branch, Collective, Declaration, Exchange, Prologue, Wire
-from seamline.planning.layout import Batch
+from seamline.planning.layout import BatchKind
 from seamline.planning.plan import (
     INPUT,
     RESIDUAL,
@@ -31,7 +31,7 @@ from seamline.planning.plan import (
     Update,
 )
 
-HOME_ORDER, TOKEN_ORDER = 0, 1  # values of `Value.order`
+HOME_ORDER, TOKEN_ORDER = 0, 1  # values of `SymbolicValue.order`
 
 
 class Output(NamedTuple):
@@ -48,13 +48,13 @@ class Input(NamedTuple):
     prologue: Prologue | None
 
 
-Term = Output | Input
+Summand = Output | Input
 
 
-class Value(NamedTuple):
+class SymbolicValue(NamedTuple):
     """An input, or a sum of outputs that is still owed. All its terms lie on the same rows."""
 
-    terms: dict[Term, Holdings]
+    terms: dict[Summand, Holdings]
     wire: Wire
     owed: bool = False
     unfinalized: bool = False
@@ -70,7 +70,7 @@ class CrossGroupExchange(NamedTuple):
 
     stage: int
     exchange: Exchange
-    value: Value | None  # what a boundary sends. `check_shared_work` follows what travels inside a branch
+    value: SymbolicValue | None  # what a boundary sends. `check_shared_work` follows what travels inside a branch
 
 
 class _BranchId(NamedTuple):
@@ -81,7 +81,7 @@ class _BranchId(NamedTuple):
 class Simulation:
     """Each method that runs an instruction raises a `Flaw` if that is wrong."""
 
-    def __init__(self, plan: Plan, batch: Batch, ranks: Ranks) -> None:
+    def __init__(self, plan: Plan, batch: BatchKind, ranks: Ranks) -> None:
         self.layout = plan.layout
         self.batch = batch
         self.stages = plan.stages[batch]
@@ -97,7 +97,7 @@ class Simulation:
         self._num_updates = 0  # how many stages' outputs the residual holds
         self._selected = False  # whether the residual has only the rows that need logits
         self._fetched: _BranchId | None = None  # the branch whose weights are held or on their way
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, SymbolicValue] = {}
         self._passed_spans: dict[tuple[str, Wire], int | None] = {}  # of the values that branches have given
         self._computed: set[int] = set()  # this stage's branches so far
         self._due: dict[int, list[Output]] = {}  # by the stage whose boundary must add them
@@ -106,7 +106,7 @@ class Simulation:
     def stage(self) -> Declaration:
         return self.stages[self.index].declaration
 
-    def run(self) -> Generator[CrossGroupExchange | None, Sequence[Value], None]:
+    def run(self) -> Generator[CrossGroupExchange | None, Sequence[SymbolicValue], None]:
         """Yields at each exchange with other DP groups, to be told what all its members send; then yields None."""
         for index, stage in enumerate(self.stages):
             self.index = index
@@ -138,14 +138,14 @@ class Simulation:
         holdings.expect_tiling(self.ranks, group)
         return group.size > 1 and self.layout.dp_group_ranks % group.extent > 0
 
-    def _communicate(self, communicate: Communicate) -> Generator[CrossGroupExchange, Sequence[Value], None]:
+    def _communicate(self, communicate: Communicate) -> Generator[CrossGroupExchange, Sequence[SymbolicValue], None]:
         collective, exchange = communicate.collective, communicate.exchange
         if collective in (Collective.ALL_TO_ALL, Collective.SEND):
             raise Flaw(f"a boundary has no {collective.value}")
         value = self._use(communicate.value)
         if communicate.wire != value.wire:
             raise Flaw(f"{communicate.value} is {value.wire} but travels as {communicate.wire}")
-        sent: Sequence[Value] = (value,)
+        sent: Sequence[SymbolicValue] = (value,)
         if self._crosses_dp_groups(exchange):
             sent = yield CrossGroupExchange(self.index, exchange, value)
         terms = {}
@@ -153,7 +153,7 @@ class Simulation:
             with self._naming(term):
                 senders = [each.terms[term] for each in sent]
                 terms[term] = holdings.exchanged(self.ranks, collective, communicate.group, *senders)
-        self._put(communicate.result, Value(terms, value.wire, value.owed))
+        self._put(communicate.result, SymbolicValue(terms, value.wire, value.owed))
 
     def _run_locally(self, instruction: PlainInstruction) -> None:
         match instruction:
@@ -192,7 +192,7 @@ class Simulation:
         if self._selected != self.stage.selects:
             raise Flaw("the rows that need logits are not selected")
         rows = holdings.placed(self.ranks, self._residual_span, 1)
-        self._put(INPUT, Value({Input(None): rows}, self.stage.reads))
+        self._put(INPUT, SymbolicValue({Input(None): rows}, self.stage.reads))
 
     def _select(self) -> None:
         self._expect_updated()
@@ -203,7 +203,7 @@ class Simulation:
     def _keep(self, keep: Keep) -> None:
         value = self._use(keep.value)
         terms = {term: holdings.kept(self.ranks, held, keep.span) for term, held in value.terms.items()}
-        self._put(keep.result, Value(terms, value.wire, value.owed))
+        self._put(keep.result, SymbolicValue(terms, value.wire, value.owed))
 
     def _finalize(self, finalize: Finalize) -> None:
         value = self._use(finalize.value, unfinalized=True, order=None)
@@ -221,13 +221,13 @@ class Simulation:
             raise Flaw("the branch has no prologue")
         if value.terms.keys() != {Input(None)}:
             raise Flaw(f"{run.value} is not the stage's input")
-        self._put(run.result, Value({Input(prologue): value.rows}, prologue.wire, order=value.order))
+        self._put(run.result, SymbolicValue({Input(prologue): value.rows}, prologue.wire, order=value.order))
 
     def _reorder(self, reorder: Reorder) -> None:
         value = self._use(reorder.value, order=None)
         holdings.expect_rows(self.ranks, value.rows, self.layout.dp_group_ranks)
         order = value.order
-        if self.batch is Batch.CP_PREFILL:  # in any other batch the two orders are the same
+        if self.batch is BatchKind.CP_PREFILL:  # in any other batch the two orders are the same
             order += 1 if reorder.to_tokens else -1
         self._put(reorder.result, value._replace(order=order))
 
@@ -244,7 +244,7 @@ class Simulation:
             raise Flaw(f"{branch.name} is computed twice")
         self._computed.add(compute.branch)
 
-        order = TOKEN_ORDER if branch.ordered and self.batch is Batch.CP_PREFILL else HOME_ORDER
+        order = TOKEN_ORDER if branch.ordered and self.batch is BatchKind.CP_PREFILL else HOME_ORDER
         self._expect_input(branch, compute.value, order)
         if branch.fetch:
             branch_id = _BranchId(self.index, compute.branch)
@@ -261,7 +261,7 @@ class Simulation:
         output = Output(self.index, branch.name, branch.leaves.addends)
         self._due.setdefault(self.index + 1 + branch.joins_after, []).append(output)
         held = holdings.placed(self.ranks, branch.leaves.span, output.addends)
-        value = Value({output: held}, branch.wire, owed=True, unfinalized=branch.unfinalized, order=order)
+        value = SymbolicValue({output: held}, branch.wire, owed=True, unfinalized=branch.unfinalized, order=order)
         self._put(compute.result, value)
 
     def _expect_input(self, branch: Branch, name: str | None, order: int) -> None:
@@ -279,7 +279,7 @@ class Simulation:
         if branch.takes % branch.leaves.span:
             raise Flaw(f"{branch.name} leaves a span of {branch.leaves.span} but sees only {branch.takes}")
 
-    def _sum(self, value: Value, into: Value) -> Value:
+    def _sum(self, value: SymbolicValue, into: SymbolicValue) -> SymbolicValue:
         if not (value.owed and into.owed):
             raise Flaw("an input is added as if it were an output")
         if value.wire != into.wire:
@@ -287,7 +287,7 @@ class Simulation:
         added = {term: holdings.widened(held, into.rows) for term, held in value.terms.items()}
         return into._replace(terms=into.terms | added)
 
-    def _update(self, value: Value) -> None:
+    def _update(self, value: SymbolicValue) -> None:
         if self._num_updates != self.index - 1:
             raise Flaw("the residual is updated twice" if self.index else "no stage comes before it")
         self._expect_complete_sum(value, self._due.pop(self.index, []), self._residual_span)
@@ -298,7 +298,7 @@ class Simulation:
             raise Flaw(f"{self._name_value(value)} is {value.wire.width} wide but the residual is {hidden.width}")
         self._num_updates += 1
 
-    def _expect_complete_sum(self, value: Value, due: list[Output], span: int) -> None:
+    def _expect_complete_sum(self, value: SymbolicValue, due: list[Output], span: int) -> None:
         for term in value.terms:
             if term not in due:
                 raise Flaw(f"{self._name_term(term)} is not due here")
@@ -375,7 +375,7 @@ class Simulation:
             missing = self.stages[self._num_updates].declaration.name
             raise Flaw(f"the residual is stale: the update of {missing} is missing")
 
-    def _use(self, name: str, unfinalized: bool = False, order: int | None = HOME_ORDER) -> Value:
+    def _use(self, name: str, unfinalized: bool = False, order: int | None = HOME_ORDER) -> SymbolicValue:
         """A value that must be in this form and order (None takes any). Using an owed value consumes it."""
         value = self._values.get(name)
         if value is None:
@@ -390,7 +390,7 @@ class Simulation:
             del self._values[name]
         return value
 
-    def _put(self, name: str, value: Value) -> None:
+    def _put(self, name: str, value: SymbolicValue) -> None:
         if name in self._values and self._values[name].owed:
             raise Flaw(f"it overwrites {self._name_value(self._values[name])}, which is still owed")
         self._values[name] = value
@@ -401,19 +401,19 @@ class Simulation:
         return self.stages[stage].declaration.branches[number]
 
     @contextmanager
-    def _naming(self, term: Term) -> Iterator[None]:
+    def _naming(self, term: Summand) -> Iterator[None]:
         """Say which term a flaw is in."""
         try:
             yield
         except Flaw as flaw:
             raise Flaw(f"in {self._name_term(term)}, {flaw}", flaw.rank) from None
 
-    def _name_term(self, term: Term) -> str:
+    def _name_term(self, term: Summand) -> str:
         if isinstance(term, Output):
             return f"{term.branch} of {self.stages[term.stage].declaration.name}"
         return f"the input as {term.prologue.name}" if term.prologue else "the plain input"
 
-    def _name_value(self, value: Value) -> str:
+    def _name_value(self, value: SymbolicValue) -> str:
         return " + ".join(self._name_term(term) for term in value.terms)
 
     def _name_weights(self, branch_id: _BranchId) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 MIN_LOAD_TIMEOUT_SECONDS = 600.0  # longer than a step may take, since a disk may be slow
 
 
-class LoadMonitor:
+class WeightLoadingMonitor:
     def __init__(self, num_ranks: int, watchdog_timeout: float, progress: Callable[[float], None] | None) -> None:
         """`progress` is called with the loaded fraction of all ranks' weights."""
         self._fractions = [0.0] * num_ranks

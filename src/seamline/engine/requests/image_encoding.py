@@ -10,7 +10,7 @@ from seamline.checkpoint.dummy import DummyTensors
 from seamline.checkpoint.tensors import Tensors
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.requests.prompt_images import EncodedImage
+from seamline.engine.requests.image_placeholders import EncodedImage
 from seamline.errors import CheckpointError, InputError
 from seamline.values import error_prefix
 from seamline.vision.config import PREFIX, VisionConfig

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
-from seamline.engine.records import FinishReason, Result
+from seamline.engine.api_types import FinishReason, Result
 from seamline.engine.requests.output_builder import OutputBuilder
 from seamline.engine.requests.request import Request
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.scheduling.engine_loop import EngineLoop
 
 # What the loop's thread tells the caller's after a token: a request's index, its tokens of output, and its end if any.
-Update = tuple[int, int, FinishReason | None]
+RequestUpdate = tuple[int, int, FinishReason | None]
 
 
 class Call:
@@ -21,7 +21,7 @@ class Call:
         self,
         loop: EngineLoop,
         tokenizer: Tokenizer,
-        deliver: Callable[[Update], None],
+        deliver: Callable[[RequestUpdate], None],
         *,
         stream: bool,
         incremental: bool,
@@ -47,7 +47,7 @@ class Call:
         self._num_submitted += len(requests)
         self._loop.submit(requests)
 
-    def result_for(self, update: Update) -> Result:
+    def result_for(self, update: RequestUpdate) -> Result:
         index, completion_tokens, finish_reason = update
         builder = self._unfinished[index]
         if finish_reason:
@@ -64,5 +64,5 @@ class Call:
             self._loop.abort([builder.request for builder in self._unfinished.values()])
 
 
-def _notify(deliver: Callable[[Update], None], index: int, request: Request) -> None:
+def _notify(deliver: Callable[[RequestUpdate], None], index: int, request: Request) -> None:
     deliver((index, request.completion_tokens, request.finish))

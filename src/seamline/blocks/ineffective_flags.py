@@ -7,7 +7,7 @@ from seamline.blocks.block import Block
 from seamline.blocks.mlp import MLP, SharedExpert
 from seamline.blocks.moe import MoE
 from seamline.flags import flag_name
-from seamline.planning.layout import Batch, Layout
+from seamline.planning.layout import BatchKind, Layout
 from seamline.planning.numerics import Numerics
 
 _DEFAULTS = vars(Layout()) | vars(Numerics())
@@ -19,7 +19,7 @@ class _Rule(NamedTuple):
     flags: tuple[str, ...]  # that have no effect if it applies
 
 
-def idle_flags(blocks: Sequence[Block], layout: Layout, numerics: Numerics) -> list[str]:
+def ineffective_flags(blocks: Sequence[Block], layout: Layout, numerics: Numerics) -> list[str]:
     """One sentence for each flag that was set and changes nothing. The first reason that applies is given."""
     given = vars(layout) | vars(numerics)
     reasons: dict[str, str] = {}
@@ -43,7 +43,7 @@ def _rules(blocks: Sequence[Block], layout: Layout) -> list[_Rule]:
         _Rule(MLP not in kinds, "the model has no dense FFN", ("moe_dense_tp_size",)),
         _Rule(SharedExpert not in kinds, "the model has no shared experts", ("shared_experts_tp_size",)),
         _Rule(layout.attn_cp_size == 1, "--attn-cp-size is 1", ("enable_prefill_cp", "cp_strategy")),
-        _Rule(Batch.CP_PREFILL not in layout.batches, "--enable-prefill-cp is not set", ("cp_strategy",)),
+        _Rule(BatchKind.CP_PREFILL not in layout.batches, "--enable-prefill-cp is not set", ("cp_strategy",)),
         _Rule(layout.dp_group_ranks == 1, "each rank attends for its own rows alone", residual_at_home),
         _Rule(layout.tp_size == 1, "a part of one rank has no exchanges to overlap", ("enable_two_batch_overlap",)),
     ]

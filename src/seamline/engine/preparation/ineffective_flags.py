@@ -1,4 +1,4 @@
-"""Notes on engine flags that were set and have no effect. They are no error. `blocks.idle_flags` has the layout's."""
+"""Warnings for engine flags that were set and have no effect. `blocks.ineffective_flags` has the layout's."""
 
 import difflib
 import json
@@ -26,9 +26,9 @@ _KEYS_READ_ELSEWHERE = (
 )
 
 
-def idle_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
+def ineffective_flags(settings: Settings, config: Config, decoder: Decoder) -> list[str]:
     """One sentence for each flag of the layout or the engine that was set and changes nothing."""
-    notes = list(decoder.idle_flags(settings.layout, settings.numerics))
+    notes = list(decoder.ineffective_flags(settings.layout, settings.numerics))
     for name, reason in _reasons_for_no_effect(settings, decoder).items():
         if getattr(settings, name) != getattr(Settings, name):  # the class has the default
             notes.append(f"{flag_name(name)} has no effect: {reason}.")
@@ -49,7 +49,7 @@ def _reasons_for_no_effect(settings: Settings, decoder: Decoder) -> dict[str, st
     reasons = {}
     if not decoder.features:
         reasons["max_image_pixels"] = reasons["max_image_tokens"] = "the model takes no images"
-    if not decoder.recurrent:
+    if not decoder.has_request_state:
         reasons["max_state_snapshots"] = "the model has no recurrent state"
     elif settings.disable_radix_cache:
         reasons["max_state_snapshots"] = "no prefix is cached"

@@ -19,7 +19,7 @@ from tests.support.oracle import assert_matches_expected
     ],
 )
 def test_only_the_flags_that_change_nothing_are_named(family, flags, idle):
-    notes = decoder_of(family).idle_flags(*Setup.from_flags(tp_size=2, **flags))
+    notes = decoder_of(family).ineffective_flags(*Setup.from_flags(tp_size=2, **flags))
     assert [note.split()[0] for note in notes] == idle
 
 

@@ -5,15 +5,15 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from seamline.engine.api_types import RequestPolicy
 from seamline.engine.preparation.deployment import Deployment
-from seamline.engine.records import RequestPolicy
 from seamline.engine.requests.arguments import PromptArguments, split_by_prompt
 from seamline.engine.requests.detokenizer import Detokenizer, TextRules
 from seamline.engine.requests.grammar_cache import GrammarCache
-from seamline.engine.requests.image_inputs import ImageInputs, MeasuredImages
-from seamline.engine.requests.output_limits import limit_hidden_states, limit_logprobs
-from seamline.engine.requests.prompt_images import PromptImages
+from seamline.engine.requests.image_encoding import ImageInputs, MeasuredImages
+from seamline.engine.requests.image_placeholders import PromptImages
 from seamline.engine.requests.request import HiddenStates, Logprobs, Request
+from seamline.engine.requests.result_size_limits import limit_hidden_states, limit_logprobs
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.engine.requests.tokenizer import Tokenizer
 from seamline.engine.settings import adapter_paths
@@ -54,7 +54,7 @@ class RequestParser:
         self._check_running = check_running
         self._vocab_size = decoder.vocabulary
         self._num_layers = decoder.layers
-        self._hidden_width = decoder.tapped
+        self._hidden_width = decoder.hidden_state_width
         self._context_length = sizes.context
         self._cache_tokens = sizes.pages * PAGE_TOKENS
         self._adapter_names = list(adapter_paths(settings))

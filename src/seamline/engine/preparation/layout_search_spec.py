@@ -6,7 +6,7 @@ from typing import Any
 
 from seamline.advice.hardware import Hardware, load_hardware
 from seamline.advice.local import measure_local
-from seamline.advice.search import LayoutFlags, SearchProblem, with_listed_sizes
+from seamline.advice.search import LayoutFlags, SearchProblem, ranks_needed_by, with_listed_sizes
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.stored_precision import as_stored
 from seamline.advice.workload import SchedulerLimits, Workload
@@ -15,11 +15,11 @@ from seamline.engine.preparation.cgroups import available_bytes
 from seamline.engine.preparation.cores import Machine
 from seamline.engine.preparation.devices import TRITON_CAPABILITY, check_device
 from seamline.engine.preparation.dtypes import precision_of
-from seamline.engine.preparation.idle_flags import ineffective_model_flags
+from seamline.engine.preparation.ineffective_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
 from seamline.engine.settings import Settings, resolve_synonyms, take_flags
 from seamline.errors import InputError
-from seamline.models.registry import describe
+from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
 from seamline.planning.shards import divisors
 
@@ -54,7 +54,7 @@ def search_spec(
     profile = None if hardware_name == "local" else load_hardware(hardware_name)
 
     config = read_config(settings)
-    decoder = describe(config)
+    decoder = build_decoder(config)
     is_quantised = stored_format or config.quantization
     if profile and is_quantised and settings.dtype == "auto" and config.dtype == "float32":
         # A quantised config often names no dtype, which elsewhere means float32.

@@ -15,7 +15,7 @@ from seamline.kernels.operands import PAGE_TOKENS
 from seamline.kernels.sampling import NOT_FINITE, SampleResult
 
 
-class OutputProcessor:
+class ReplyProcessor:
     def __init__(
         self, pool: PagePool, admission: Admission, queues: RunQueues, draft_config: DraftConfig | None, *, exact: bool
     ) -> None:
