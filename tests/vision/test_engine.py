@@ -175,11 +175,11 @@ def test_a_damaged_or_absent_tower_refuses_only_images(vision_model, tmp_path, c
     assert "lacks visual.merger.norm" in caplog.text
 
 
-def test_the_front_process_imports_pytorch_only_for_the_first_image(vision_model):
+def test_the_engine_process_imports_pytorch_only_for_the_first_image(vision_model):
     code = (
         "import sys, seamline.engine.requests.image_encoding as s, seamline.engine.preparation.deployment as d;"
         "import seamline.engine.settings as t;"
-        "assert s.ImageInputs(d.prepare(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
+        "assert s.ImageInputs(d.prepare_deployment(t.Settings(sys.argv[1], device='cpu')), lambda: None).usable;"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, vision_model()], check=True)

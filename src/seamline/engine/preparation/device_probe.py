@@ -8,7 +8,7 @@ import torch
 
 
 def probe(kind: str, max_devices: int | None) -> list[dict[str, Any]] | None:
-    """The first devices of a kind, or without `max_devices` this thread's current one. None if PyTorch knows no such kind."""
+    """The first `max_devices` of a kind, or else this thread's current one. None if PyTorch knows no such kind."""
     try:
         torch.device(kind)
     except RuntimeError:
