@@ -18,9 +18,9 @@ if(NOT CMAKE_CXX_COMPILER)
 endif()
 enable_language(CXX)
 if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12) OR
-   (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16))
+   (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 17))
   refuse_compiler(
-    "Seamline's kernels need GCC 12 or Clang 16 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+    "Seamline's kernels need GCC 12 or Clang 17 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
     "Install a newer one (on Ubuntu 22.04: apt install g++-12), and name it in the CXX environment variable.")
 endif()
 

@@ -1,5 +1,5 @@
 # The C++ tests. They need a compiler, CMake and Ninja, but not the Python module.
-# `test-clang` needs Clang 16 or later. `test-neon` needs an x86-64 machine with g++-aarch64-linux-gnu and qemu-user.
+# `test-clang` has run with Clang 19; 16 crashes on the bfloat16 kernels. `test-neon` needs an x86-64 machine with g++-aarch64-linux-gnu and qemu-user.
 .PHONY: test-native test-tsan test-clang test-neon check-headers
 
 CLANG ?= $(firstword $(shell command -v clang++) $(lastword $(wildcard /usr/bin/clang++-*)) clang++)

@@ -32,17 +32,18 @@ _FOLLOWED = """
     scoring_func topk_method use_routing_bias norm_topk_prob n_shared_experts shared_expert_intermediate_size
     first_k_dense_replace moe_layer_freq layer_types partial_rotary_factor original_max_position_embeddings
     rope_interleave indexer_rope_interleave apply_mla_qkv_lora_rescale mla_scale_q_lora mla_scale_kv_lora
-    use_gemma_norm use_qk_norm use_head_wise_attn_gate use_sparse_attention no_kda_lora
+    use_gemma_norm use_qk_norm use_head_wise_attn_gate use_sparse_attention no_kda_lora gated_mla learnable_sink
 """
 FOLLOWED = _FOLLOWED.split()
 
-# Published keys whose change transformers heeds, while it ignores a neighbour that says otherwise and that we follow.
+# Keys whose change transformers heeds, while it ignores a neighbour that says otherwise and that we follow.
 CONTRADICTED = {
     "bailing_v3": {"moe_intermediate_size": "moe_shared_expert_intermediate_size"},
     "sarvam_moe": {"moe_intermediate_size": "moe_shared_expert_intermediate_size"},
+    "sarvam_mla": {"moe_intermediate_size": "moe_shared_expert_intermediate_size"},
     "glm5_next": {"layer_types": "kda_layers", "mlp_layer_types": "first_k_dense_replace"},
     "kimi_linear": {"full_attn_layers": "kda_layers"},
-    "minimax_m3": {"partial_rotary_factor": "rotary_dim", "head_dim": "rotary_dim"},
+    "minimax_m3": dict.fromkeys(("partial_rotary_factor", "head_dim", "rope_parameters"), "rotary_dim"),
     "step3p5": {
         "head_dim": "attention_other_setting",
         "num_attention_groups": "attention_other_setting",
@@ -87,7 +88,9 @@ class Judge:
         ignored = self.scored[0] == scored[0] and torch.equal(self.scored[1], scored[1])
         if ignored and change.path[-1] in self.aliases.names(*FOLLOWED):
             return "followed where transformers ignores it"
-        if change.form == "published" and change.path[-1] in CONTRADICTED.get(self.name, ()):
+        # `save_pretrained` leaves out the neighbours, except for MiniMax-M3's rotary_dim.
+        has_neighbour = change.form == "published" or self.name == "minimax_m3"
+        if has_neighbour and change.path[-1] in CONTRADICTED.get(self.name, ()):
             return "contradicted by a key that transformers ignores"
         return f"FAULT: {fault}, and transformers ignores it" if ignored else f"FAULT: {fault}"
 
@@ -154,6 +157,14 @@ def test_a_time_step_without_an_upper_limit_loads_however_it_is_written(upper, k
 def test_a_key_that_is_changed_or_left_out_is_followed_or_refused_by_name(name, tmp_path):
     verdicts = judged(name, random.Random(name).sample(list(changes_of(name)), 12), tmp_path)
     assert verdicts["equal"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("glm5_next", "linear_lower_bound"), ("glm4_moe_lite", "head_dim"), ("nemotron_h", "layers_block_type")],
+)
+def test_keys_that_the_sweep_has_caught(name, key, tmp_path):
+    assert judged(name, [change for change in changes_of(name) if key in str(change)], tmp_path)["equal"]
 
 
 @pytest.mark.sweep

@@ -33,8 +33,9 @@ def deepseek_v3(config: Config) -> Decoder:
     return deepseek_decoder(config)
 
 
-@family("Glm4MoeLiteForCausalLM")
+@family("Glm4MoeLiteForCausalLM", aliases={"head_dim": "qk_rope_head_dim"})
 def glm4_moe_lite(config: Config) -> Decoder:
+    config = config.replace(qk_rope_head_dim=config.size("head_dim"))  # where a config has both, head_dim wins
     config = config.with_defaults(
         rms_norm_eps=1e-5,
         q_lora_rank=768,

@@ -46,8 +46,10 @@ def glm5_next(config: Config) -> Decoder:
     )
     kda_config = config.section("linear_attn_config")
     kda_config.require("safe_gate", True)
-    flat_lower_bound = config.number("gate_lower_bound", "linear_lower_bound", default=-5.0)
-    lower_bound = kda_config.number("gate_lower_bound", default=flat_lower_bound)
+    lower_bound = None  # a null linear_lower_bound means none, except beside the authors' linear_attn_config
+    if config.has("gate_lower_bound", "linear_lower_bound", "linear_attn_config"):
+        flat_lower_bound = config.number("gate_lower_bound", "linear_lower_bound", default=-5.0)
+        lower_bound = kda_config.number("gate_lower_bound", default=flat_lower_bound)
 
     def attention(at: WeightPath, reuses: bool = False) -> Block:
         pool_size = config.size("index_kpool", default=16)

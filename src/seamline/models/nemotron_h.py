@@ -44,6 +44,8 @@ RELU2 = Activation("relu2", gated=False)
 
 @family("NemotronHForCausalLM", aliases=ALIASES)
 def nemotron_h(config: Config) -> Decoder:
+    if not config.has("layer_types", "hybrid_override_pattern"):
+        raise CheckpointError("The config has no layers_block_type or hybrid_override_pattern. Correct config.json.")
     if not config.has("layer_types"):
         config = config.replace(layer_types=_parse_pattern(config, "hybrid_override_pattern"))
     config = config.with_defaults(
