@@ -14,6 +14,8 @@ from tests.support.draws import draw_batching, draw_layout
 from tests.support.oracle import GREEDY, TOLERANCE, _model, texts_without_near_ties
 from tests.support.tiny_configs import IMAGE
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = (
     "llama",
     "granite_moe",

@@ -25,6 +25,8 @@ from tests.models.reference_models import (
 )
 from tests.support.oracle import TOLERANCE, assert_matches_expected
 
+pytestmark = pytest.mark.slow
+
 MAX_PARAMETERS = 3_000_000
 
 # Keys that the models' own code or SGLang reads, and that Seamline follows even where transformers ignores them.

@@ -17,6 +17,8 @@ from tests.support.tiny_configs import LLAMA, LLAMA3_ROPE
 from tests.support.tiny_families import FAMILIES
 from tests.system.interface.scores import start
 
+pytestmark = pytest.mark.slow
+
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 512}
 BASE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 WITHOUT_ROPE = ("nemotron_h", "nemotron_h_latent", "kimi_linear", "glm5_next")

@@ -12,6 +12,8 @@ from seamline.engine.settings import Settings
 from seamline.models.registry import build_decoder
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts
 
+pytestmark = pytest.mark.slow
+
 STATEFUL = ["nemotron_h", "qwen3_5", "kimi_linear", "glm5_next", "bailing_linear", "mistral", "dots3"]
 CP = {"tp_size": 4, "attn_cp_size": 2, "enable_prefill_cp": True, "transport": "local"}
 

@@ -6,6 +6,8 @@ from seamline.errors import InputError
 from seamline.server.options import ServerOptions
 from tests.server.in_process import client_of
 
+pytestmark = pytest.mark.slow
+
 BODY = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
 PAGE = "https://chat.example"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}

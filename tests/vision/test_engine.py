@@ -22,6 +22,8 @@ from tests.support.images import SLOT, expanded, image_error, noise, processed, 
 from tests.support.oracle import GREEDY, TOLERANCE, random_texts
 from tests.support.tiny_configs import IMAGE
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 PREFILL_CP = {"attn_cp_size": 2, "enable_prefill_cp": True}
 CRAMPED = {"max_total_tokens": 80, "chunked_prefill_size": 13}  # so that a request with an image is preempted

@@ -50,7 +50,7 @@ def test_a_missing_or_old_compiler_is_named_and_a_better_one_is_then_taken(tmp_p
     old.write_text('#!/bin/sh\nexec g++ -w -U__GNUC__ -D__GNUC__=11 "$@"\n')
     old.chmod(0o755)
     assert "apt install g++)" in configure(tmp_path / "build", status=1, CXX=str(tmp_path / "absent"))
-    assert f"GCC 12 or Clang 16 or later, and {old} is 11." in configure(tmp_path / "build", status=1, CXX=str(old))
+    assert f"GCC 12 or Clang 17 or later, and {old} is 11." in configure(tmp_path / "build", status=1, CXX=str(old))
     assert "Generating done" in configure(tmp_path / "build", CXX="g++")
 
 
