@@ -1,5 +1,6 @@
 """One rank: it loads its shards of the model and of any draft, and runs the steps that it is sent."""
 
+import ctypes
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 
@@ -54,6 +55,7 @@ class Rank:
         self._traffic = TrafficCounter()
         with rank_config.stamps.checked():
             self._run_target, self._run_draft = self._load_models(progress)
+        ctypes.CDLL(None).malloc_trim(0)  # or glibc would keep the tens of megabytes that loading has freed
 
     def step(self, descriptor: StepDescriptor) -> Generator[None, None, IndexedReplies]:
         """Run one step, and return the replies whose home is this rank.
