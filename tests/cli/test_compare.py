@@ -32,8 +32,8 @@ def test_adapters_are_compared_too(tiny, monkeypatch, caplog):
     assert main(["compare", str(tiny("llama")), *flags, "--lora-paths", right]) == 0
     assert "The draft is left out" in caplog.text
 
-    def with_another_adapter_on_one_rank(settings, prepare=comparison.prepare):
+    def with_another_adapter_on_one_rank(settings, prepare=comparison.prepare_deployment):
         return prepare(replace(settings, lora_paths=(other,)) if settings.layout.ranks == 1 else settings)
 
-    monkeypatch.setattr(comparison, "prepare", with_another_adapter_on_one_rank)
+    monkeypatch.setattr(comparison, "prepare_deployment", with_another_adapter_on_one_rank)
     assert main(["compare", str(tiny("llama")), *flags, "--lora-paths", right]) == 1
