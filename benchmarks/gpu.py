@@ -17,7 +17,7 @@ import torch
 
 import seamline
 from seamline.advice.hardware import Hardware, built_in, load_hardware
-from seamline.engine.preparation.memory import precision_of
+from seamline.engine.preparation.dtypes import precision_of
 from seamline.loading.counting import CountingLoader
 
 _BOTH = {"dtype": "bfloat16", "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 8192}
