@@ -2,7 +2,7 @@ SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
-# A file's tests share engines and servers, so they stay on one worker. Each worker needs about 4 GB with a real model.
+# A file's tests share engines and servers, so they stay on one worker. A worker may hold a real model, hence the cap.
 PYTEST_IN_PARALLEL := $(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .DEFAULT_GOAL := help
