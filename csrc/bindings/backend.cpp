@@ -6,8 +6,10 @@
 
 #include <stdexcept>
 
+#include "bindings/format_reader.h"
 #include "bindings/kernel_reader.h"
 #include "bindings/module.h"
+#include "kernels/gemm/pack.h"
 
 namespace seamline {
 namespace {
@@ -41,40 +43,89 @@ void make_backend(Backend* self, std::shared_ptr<Pool> pool, const std::string& 
   new (self) Backend{std::move(pool), instruction_set_named(isa), rounds_inputs, {}};
 }
 
-// `rows` are floats, or for an fp8 matrix the bytes of its codes, with `scales` beside them.
-void pack(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first_output, nb::handle rows,
-          nb::handle scales) {
-  TensorReader reader("pack");
+Tensor read_rows(TensorReader& reader, nb::handle object, int64_t inputs) {
+  const Tensor rows = reader.tensor(object);
+  reader.require(rows.shape.size() == 2 && rows.shape[1] == inputs && rows.is_contiguous_from(1),
+                 "pieces [rows, inputs] with contiguous rows");
+  return rows;
+}
+
+char* read_destination(TensorReader& reader, const Packing& packing, nb::handle matrix, Range outputs) {
   const Tensor to = reader.tensor(matrix);
-  const Tensor from = reader.tensor(rows);
   reader.require(to.dtype == Dtype::uint8 && to.shape == std::vector{packing.bytes()} && to.is_contiguous_from(0),
                  "the bytes of one matrix");
-  reader.require(from.shape.size() == 2 && from.shape[1] == packing.inputs && first_output >= 0 &&
-                     first_output + from.shape[0] <= packing.outputs,
-                 "pieces [rows, inputs] that each lie within one matrix");
-  if (from.shape[0] * from.shape[1] == 0) return;
-  reader.require(from.is_contiguous_from(1), "contiguous rows");
+  reader.require(outputs.start >= 0 && outputs.stop <= packing.outputs, "pieces that each lie within one matrix");
+  return to.data;
+}
 
-  std::vector<PackCall> calls;
-  const auto add_call = [&](const Tensor& source, Format format) {
-    calls.push_back({packing, to.data, first_output, source.data, format, source.shape[0], source.strides[0]});
-  };
-  if (packing.format == Format::fp8) {
-    reader.require(!scales.is_none() && from.dtype == Dtype::uint8, "codes and scales for an fp8 matrix");
-    const Tensor block_scales = reader.tensor(scales);
-    const std::vector shape{from.shape[0], packing.blocks()};
-    reader.require(
-        block_scales.dtype == Dtype::float32 && block_scales.shape == shape && block_scales.is_contiguous_from(1),
-        "float32 scales [rows, blocks] with contiguous rows");
-    add_call(block_scales, Format::float32);
-    add_call(from, Format::fp8);
-  } else {
-    add_call(from, format_of(from.dtype));
+// `planes` are viewed as bytes.
+QuantizedRows read_quantized(TensorReader& reader, const Tensor& codes, nb::handle planes,
+                             const std::vector<int64_t>& row_bytes) {
+  QuantizedRows rows{.rows = codes.shape[0], .codes = {codes.data, codes.strides[0]}, .planes = {}};
+  reader.require(codes.dtype == Dtype::uint8 && nb::len(planes) == row_bytes.size(), "codes and each plane of scales");
+  for (size_t i = 0; i < row_bytes.size(); ++i) {
+    const Tensor plane = reader.tensor(nb::object(planes[i]));
+    const bool fits = plane.dtype == Dtype::uint8 && plane.shape == std::vector{rows.rows, row_bytes[i]};
+    reader.require(fits && plane.is_contiguous_from(1), "scales [rows, blocks] of the format's own types");
+    rows.planes.push_back({plane.data, plane.strides[0]});
   }
+  return rows;
+}
 
+std::vector<int64_t> unpacked_row_bytes(const StripLayout& strip) {
+  std::vector<int64_t> sizes;
+  for (const Plane& plane : strip.all_planes()) sizes.push_back(plane.entries * plane.item_bytes());
+  return sizes;
+}
+
+void on_pool(Backend& backend, const auto& work) {
   nb::gil_scoped_release unlocked;
   Pool::Lease lease(*backend.pool);
-  for (const PackCall& call : calls) backend.isa->pack(call, *backend.pool);
+  work(*backend.pool);
+}
+
+void pack_float_rows(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first, nb::handle rows) {
+  TensorReader reader("pack");
+  reader.require(packing.format != Format::fp8 && packing.format != Format::integer, "a float format for floats");
+  const Tensor from = read_rows(reader, rows, packing.inputs);
+  char* to = read_destination(reader, packing, matrix, {first, first + from.shape[0]});
+  const PackCall call{packing, to, first, from.shape[0], {from.data, from.strides[0]}, format_of(from.dtype)};
+  on_pool(backend, [&](Pool& pool) { pack_floats(call, pool); });
+}
+
+void pack_code_rows(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first, nb::handle codes,
+                    nb::handle planes, nb::handle group_of) {
+  TensorReader reader("pack");
+  const bool is_fp8 = packing.format == Format::fp8;
+  reader.require(is_fp8 || packing.format == Format::integer, "a quantised format for codes");
+  const Tensor from = read_rows(reader, codes, packing.inputs);
+  const Range outputs{first, first + from.shape[0]};
+  char* to = read_destination(reader, packing, matrix, outputs);
+  const StripLayout& strip = packing.strips[packing.gated && first >= packing.width()];
+  const bool spans_halves = packing.gated && first < packing.width() && outputs.stop > packing.width();
+  reader.require(!spans_halves || (packing.strips[0] == packing.strips[1] && !strip.groups),
+                 "pieces that each lie within one half, where those differ");
+
+  const std::vector row_bytes = is_fp8 ? std::vector{4 * packing.fp8_blocks()} : unpacked_row_bytes(strip);
+  QuantizedRows rows = read_quantized(reader, from, planes, row_bytes);
+  rows.group_of = reader.optional_integers(group_of);
+  reader.require(!strip.groups || rows.group_of.size == packing.inputs, "a group for each input");
+  on_pool(backend, [&](Pool& pool) { pack_codes(packing, to, first, rows, pool); });
+}
+
+void quantize_rows(Backend& backend, nb::handle format, nb::handle rows, nb::handle codes, nb::handle planes) {
+  TensorReader reader("quantize");
+  const int64_t inputs = reader.tensor(rows).shape.at(1);
+  const Tensor from = read_rows(reader, rows, inputs), to = read_rows(reader, codes, inputs);
+  const StripLayout strip = checked_strip(format, inputs);
+  reader.require(strip.can_be_searched() && to.shape == from.shape, "a format of --quantization, and room for codes");
+  const QuantizedRows out = read_quantized(reader, to, planes, unpacked_row_bytes(strip));
+  const QuantizeCall call{strip, inputs, {from.data, from.strides[0]}, format_of(from.dtype), out};
+  on_pool(backend, [&](Pool& pool) { backend.isa->quantize(call, pool); });
+}
+
+Packing new_packing(nb::handle format, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
+  return checked_packing(format, outputs, inputs, grain, gated);
 }
 
 }  // namespace
@@ -84,11 +135,13 @@ nb::class_<Backend> bind_backend(nb::module_& module) {
   module.def("page_bytes", page_bytes);
   module.def("map_memory", [](size_t bytes) { return to_numpy(map_memory(bytes, true), bytes); });
 
-  nb::class_<Packing>(module, "Packing").def(nb::new_(&checked_packing)).def_prop_ro("bytes", &Packing::bytes);
+  nb::class_<Packing>(module, "Packing").def(nb::new_(&new_packing)).def_prop_ro("bytes", &Packing::bytes);
   return nb::class_<Backend>(module, "Backend")
       .def("__init__", make_backend)
       .def("allocate", [](Backend& self, size_t bytes) { return to_numpy(self.arena.allocate(bytes), bytes); })
-      .def("pack", pack, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("pack_floats", pack_float_rows)
+      .def("pack_codes", pack_code_rows, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("quantize", quantize_rows);
 }
 
 }  // namespace seamline

@@ -3,22 +3,10 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "bindings/format_reader.h"
+
 namespace seamline {
 namespace {
-
-// So that no count of bytes overflows, and lets a small buffer pass for a huge one.
-bool can_be_counted(int64_t rows, int64_t columns) {
-  const double elements = static_cast<double>(std::max<int64_t>(rows, 1)) * std::max<int64_t>(columns, 1);
-  return elements <= 0x1p48;
-}
-
-// The block of a format such as "fp8/128", or 0 for any other format.
-int64_t fp8_block_of(const std::string& format) {
-  for (int64_t block = 8; block <= 4096; block *= 2) {
-    if (format == "fp8/" + std::to_string(block)) return block;
-  }
-  return 0;
-}
 
 // Whether the tensor has two axes, and each of its rows is so many contiguous bytes.
 bool has_rows_of(const Tensor& data, int64_t bytes) {
@@ -68,7 +56,7 @@ Integers KernelReader::integers(const Object& object) {
 Matrix KernelReader::matrix(const Object& object) {
   const Object activation = object.attr("activation");
   const bool gated = !activation.is_none() && activation.field<bool>("gated");
-  const Packing packing = checked_packing(object.field<std::string>("format"), object.field<int64_t>("outputs"),
+  const Packing packing = checked_packing(object.attr("format"), object.field<int64_t>("outputs"),
                                           object.field<int64_t>("inputs"), object.field<int64_t>("grain"), gated);
   const Tensor data = tensor(object.attr("data"));
   require(data.dtype == Dtype::uint8 && has_rows_of(data, packing.bytes()),
@@ -143,10 +131,7 @@ Format format_named(const std::string& name) {
   if (name == "float32") return Format::float32;
   if (name == "bfloat16") return Format::bfloat16;
   if (name == "float16") return Format::float16;
-  if (name == "int8") return Format::int8;
-  if (name == "int4") return Format::int4;
-  throw std::invalid_argument("There is no format " + name +
-                              ". Use float32, bfloat16, float16, int8, int4 or fp8/BLOCK.");
+  throw std::invalid_argument("There is no format " + name + ". Use float32, bfloat16 or float16.");
 }
 
 Format format_of(Dtype dtype) {
@@ -154,18 +139,6 @@ Format format_of(Dtype dtype) {
   if (dtype == Dtype::bfloat16) return Format::bfloat16;
   if (dtype == Dtype::float16) return Format::float16;
   throw std::invalid_argument("Weights and caches must be float32, bfloat16 or float16.");
-}
-
-Packing checked_packing(const std::string& format, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
-  const int64_t fp8_block = fp8_block_of(format);
-  const Packing packing{fp8_block ? Format::fp8 : format_named(format), outputs, inputs, grain, gated, fp8_block};
-  const TensorReader check("A matrix");
-  check.require(outputs >= 0 && inputs >= 0 && grain > 0, "sizes of zero or more, and a grain above zero");
-  check.require(can_be_counted(outputs, inputs), "at most 2^48 weights");
-  check.require(!gated || outputs % 2 == 0, "as many gate rows as up rows");
-  check.require(!is_quantized(packing.format) || grain % 8 == 0, "a grain that is a multiple of 8, to be quantised");
-  check.require(packing.format != Format::fp8 || grain % 2 == 0, "an even grain, to be held as fp8");
-  return packing;
 }
 
 PageLayout checked_page_layout(Format format, int64_t heads, int64_t key_width, int64_t value_width,

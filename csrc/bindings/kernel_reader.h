@@ -48,7 +48,6 @@ class KernelReader : public TensorReader {
 Function function_named(const std::string& name);
 Format format_named(const std::string& name);
 Format format_of(Dtype dtype);
-Packing checked_packing(const std::string& format, int64_t outputs, int64_t inputs, int64_t grain, bool gated);
 PageLayout checked_page_layout(Format format, int64_t heads, int64_t key_width, int64_t value_width,
                                bool values_in_keys);
 

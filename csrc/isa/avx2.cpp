@@ -34,13 +34,37 @@ INLINE Vec load_float16(const char* address) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(address)));
 }
 
-INLINE Ints dot_nibbles(Ints sum, Words w, Words x) {
-  return sum + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(w), __m256i(x)), _mm256_set1_epi16(1)));
+INLINE Ints load_int8(const char* address) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(address))); }
+INLINE Ints load_uint8(const char* address) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(address))); }
+
+INLINE void store_int8(void* address, Ints x) {
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  _mm_storeu_si64(address, _mm_packs_epi16(halves, halves));
 }
+
+INLINE Words look_up(const void* table, Words indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(table)));
+  return Words(_mm256_shuffle_epi8(twice, __m256i(indices)));
+}
+
+constexpr bool small_sums_in_halves = true;
+
+// Left alone, the compiler would add a block's products as a tree, for which a tile has no registers.
+INLINE Ints in_order(Ints sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
+INLINE Ints dot_small(Ints sum, Words w, Words x) {
+  return in_order(Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x)))));
+}
+
+INLINE Ints total_of_small(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 // The instruction wants w unsigned, so its signs move to x. Two products of at most 128 * 127 cannot saturate.
 INLINE Ints dot_bytes(Ints sum, Words w, Words x) {
-  return dot_nibbles(sum, Words(_mm256_abs_epi8(__m256i(w))), Words(_mm256_sign_epi8(__m256i(x), __m256i(w))));
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w)));
+  return in_order(sum + total_of_small(Ints(pairs)));
 }
 
 ISA_END

@@ -7,14 +7,24 @@ ISA_BEGIN
 constexpr char isa_name[] = "avx512";
 constexpr int byte_offset = 0;
 
-INLINE Ints dot_nibbles(Ints sum, Words w, Words x) {
-  return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(w), __m512i(x)), _mm512_set1_epi16(1)));
+constexpr bool small_sums_in_halves = true;
+
+// Left alone, the compiler would add a block's products as a tree, for which a tile has no registers.
+INLINE Ints in_order(Ints sum) {
+  asm("" : "+v"(sum));
+  return sum;
 }
+
+INLINE Ints dot_small(Ints sum, Words w, Words x) {
+  return in_order(Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(w), __m512i(x)))));
+}
+
+INLINE Ints total_of_small(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
 
 // The instruction wants w unsigned, so its signs move to x. Two products of at most 128 * 127 cannot saturate.
 INLINE Ints dot_bytes(Ints sum, Words w, Words x) {
   const __m512i signed_x = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(w)), __m512i{}, __m512i(x));
-  return dot_nibbles(sum, Words(_mm512_abs_epi8(__m512i(w))), Words(signed_x));
+  return in_order(sum + total_of_small(Ints(_mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(w)), signed_x))));
 }
 
 ISA_END

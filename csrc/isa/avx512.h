@@ -26,6 +26,23 @@ INLINE Vec load_float16(const char* address) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(address)));
 }
 
+INLINE Ints load_int8(const char* address) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(address))));
+}
+
+INLINE Ints load_uint8(const char* address) {
+  return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(address))));
+}
+
+INLINE void store_int8(void* address, Ints x) {
+  _mm_storeu_si128(static_cast<__m128i*>(address), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+}
+
+INLINE Words look_up(const void* table, Words indices) {
+  const __m512i copies = _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(table)));
+  return Words(_mm512_shuffle_epi8(copies, __m512i(indices)));
+}
+
 INLINE Doubles widen(Ints x, int half) {
   const __m512i words = __m512i(x);
   return _mm512_maskz_cvtepi32_pd(0xff,

@@ -9,12 +9,14 @@ ISA_BEGIN
 
 constexpr char isa_name[] = "avx512_bf16";
 constexpr int byte_offset = 128;
+constexpr bool small_sums_in_halves = false;
 
-INLINE Ints dot_nibbles(Ints sum, Words w, Words x) {
+INLINE Ints dot_small(Ints sum, Words w, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
 
-INLINE Ints dot_bytes(Ints sum, Words w, Words x) { return dot_nibbles(sum, w ^ 0x80808080, x); }
+INLINE Ints total_of_small(Ints sum) { return sum; }
+INLINE Ints dot_bytes(Ints sum, Words w, Words x) { return dot_small(sum, w ^ 0x80808080, x); }
 
 #define SEAMLINE_DOT_PAIRS
 INLINE Words round_to_pairs(Vec a, Vec b) { return Words(_mm512_cvtne2ps_pbh(b, a)); }

@@ -7,7 +7,7 @@
 #include "isa/instruction_set.h"
 #include "isa/primitives.h"
 #include "kernels/all.h"
-#include "kernels/gemm/pack.h"
+#include "kernels/gemm/quantize.h"
 #include "kernels/simd/reductions.h"
 
 ISA_BEGIN
@@ -43,7 +43,7 @@ inline std::unique_ptr<Op> make_op(const KernelCall& call, Pool& pool) {
 extern constinit const InstructionSet instruction_set{
     .name = isa_name,
     .make_op = make_op,
-    .pack = pack,
+    .quantize = quantize,
     .rows = {.add_norm = add_norm_row, .finalize = finalize_row},
     .argmax = argmax,
     .exp_and_sum = exp_and_sum,

@@ -11,8 +11,8 @@
 
 namespace seamline {
 
-struct KernelCall;  // kernels/all.h
-struct PackCall;    // kernels/gemm/layout.h
+struct KernelCall;    // kernels/all.h
+struct QuantizeCall;  // kernels/gemm/layout.h
 
 struct ArgMax {
   float value;
@@ -24,7 +24,7 @@ struct ArgMax {
 struct InstructionSet {
   const char* name;
   std::unique_ptr<Op> (*make_op)(const KernelCall& call, Pool& pool);
-  void (*pack)(const PackCall& call, Pool& pool);
+  void (*quantize)(const QuantizeCall& call, Pool& pool);
   RowRoutines rows;
   ArgMax (*argmax)(const float* x, int64_t size);
   // Writes exp((x - shift) * scale) to `out` unless it is null, and returns the sum.

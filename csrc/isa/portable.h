@@ -28,11 +28,33 @@ inline Vec load_float16(const char* address) {
   return wide;
 }
 
+inline Ints load_int8(const char* address) {
+  Ints wide{};
+  for (int i = 0; i < lanes; ++i) wide[i] = read<int8_t>(address + i);
+  return wide;
+}
+
+inline Ints load_uint8(const char* address) { return load_int8(address) & 255; }
+
+inline void store_int8(void* address, Ints x) {
+  for (int i = 0; i < lanes; ++i) static_cast<int8_t*>(address)[i] = x[i];
+}
+
+inline Words look_up(const void* table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * lanes)));
+  Bytes found = Bytes(indices);
+  for (int i = 0; i < 4 * lanes; ++i) found[i] = static_cast<const uint8_t*>(table)[found[i]];
+  return Words(found);
+}
+
+constexpr bool small_sums_in_halves = false;
+
 inline Ints dot_bytes(Ints sum, Words w, Words x) {
   for (int shift = 0; shift < 32; shift += 8) sum += (Ints(w << shift) >> 24) * (Ints(x << shift) >> 24);
   return sum;
 }
 
-inline Ints dot_nibbles(Ints sum, Words w, Words x) { return dot_bytes(sum, w, x); }
+inline Ints dot_small(Ints sum, Words w, Words x) { return dot_bytes(sum, w, x); }
+inline Ints total_of_small(Ints sum) { return sum; }
 
 ISA_END

@@ -11,6 +11,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/lookup.h"
 #include "kernels/matmul.h"
 #include "kernels/norms.h"
 #include "kernels/recurrences.h"
@@ -23,8 +24,8 @@
 
 namespace seamline {
 
-constexpr auto all_kernels = row_kernels + norm_kernels + matmul_kernels + rope_kernels + store_kernels +
-                             attention_kernels + selection_kernels + routing_kernels + expert_kernels +
+constexpr auto all_kernels = row_kernels + norm_kernels + lookup_kernels + matmul_kernels + rope_kernels +
+                             store_kernels + attention_kernels + selection_kernels + routing_kernels + expert_kernels +
                              recurrence_kernels + stream_kernels;
 
 // A call of any one kernel.

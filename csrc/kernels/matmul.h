@@ -1,4 +1,4 @@
-// Kernels that read a weight matrix: the matmul and the embedding lookup. gemm/ has the multiplication itself.
+// The matmul. gemm/ has the multiplication itself.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -23,28 +23,7 @@ struct Matmul {
   }
 };
 
-struct Lookup {
-  Matrix table;
-  Integers ids;
-  int64_t first_id;
-  Rows out;
-
-  static constexpr char name[] = "lookup";
-  static Lookup bind(KernelReader& r, Object table, Object ids, int64_t first_id, Object out) {
-    const Matrix matrix = r.matrix(table);
-    r.require(matrix.stack == 1, "a stack of one table");
-    return {
-        .table = matrix,
-        .ids = r.integers(ids),
-        .first_id = first_id,
-        .out = r.shaped(r.sums(out), 1, matrix.inputs),
-    };
-  }
-};
-
-constexpr KernelList<Matmul, Lookup> matmul_kernels;
-
-void run(const Lookup& call, Pool& pool);
+constexpr KernelList<Matmul> matmul_kernels;
 
 }  // namespace seamline
 

@@ -10,9 +10,8 @@
 namespace seamline {
 
 // How weights, keys or values are stored.
-enum class Format { float32, bfloat16, float16, int8, int4, fp8 };
+enum class Format { float32, bfloat16, float16, fp8, integer };
 
-constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
 constexpr int64_t float_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
 constexpr float infinity = std::numeric_limits<float>::infinity();

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import AddNorm, Rows, Unfinalized
 from seamline.kernels.sampling import SampleRequest
 from seamline.transport.interface import Route
@@ -26,16 +27,25 @@ class Program:
     def seconds(self) -> list[float]: ...
 
 class Packing:
-    def __init__(self, format: str, outputs: int, inputs: int, grain: int, gated: bool, /) -> None: ...
+    def __init__(self, format: Format, outputs: int, inputs: int, grain: int, gated: bool, /) -> None: ...
     @property
     def bytes(self) -> int: ...
 
 class Backend:
     def __init__(self, pool: Pool, isa: str, rounds_inputs: bool, /) -> None: ...
     def allocate(self, size: int, /) -> NDArray[np.uint8]: ...
-    def pack(
-        self, packing: Packing, matrix: Tensor, first_output: int, rows: Tensor, scales: Tensor | None, /
+    def pack_floats(self, packing: Packing, matrix: Tensor, first_output: int, rows: Tensor, /) -> None: ...
+    def pack_codes(
+        self,
+        packing: Packing,
+        matrix: Tensor,
+        first_output: int,
+        codes: Tensor,
+        planes: Sequence[Tensor],
+        group_of: Tensor | None,
+        /,
     ) -> None: ...
+    def quantize(self, format: Format, rows: Tensor, codes: Tensor, planes: Sequence[Tensor], /) -> None: ...
     def sample(
         self, logits: Tensor, requests: Sequence[SampleRequest], /
     ) -> list[tuple[int, float | None, list[tuple[float, int]]]]: ...

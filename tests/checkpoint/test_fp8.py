@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.fp8_scheme import BLOCK, CHANNEL, MICRO, Tile
+from seamline.checkpoint.schemes.config import Scheme as DeclaredScheme
+from seamline.checkpoint.section import Section
 from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
+from seamline.kernels.formats import FLOAT32, fp8
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.loading.counting import CountingLoader
 from seamline.loading.loader import Linear, rows_of
@@ -148,7 +150,7 @@ def test_converting_at_load_rounds_each_block_of_each_projection_and_nothing_els
 def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_wide(scheme, tiny, tmp_path):
     folder = quantized(tiny("qwen3_moe"), tmp_path, SCHEMES[scheme])[0] if scheme else tiny("qwen3_moe")
     config = Config.read(folder)
-    decoder, precision = build_decoder(config), Precision(*["float32"] * 3, "fp8", scheme=config.fp8)
+    decoder, precision = build_decoder(config), Precision(*["float32"] * 3, "fp8", scheme=config.scheme)
     plan, counter = decoder.plan(Layout(tp_size=3)), CountingLoader(precision)
     list(decoder.load(plan, 0, counter))
 
@@ -167,19 +169,21 @@ def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_w
 
 
 @pytest.mark.parametrize(
-    ("tile", "piece", "options", "format"),
+    ("scheme", "axis", "piece", "options", "format"),
     [
-        (BLOCK, range(256, 384), {"transposed": True}, "fp8/128"),  # DeepSeek-V3's keys
-        (BLOCK, range(448, 640), {"transposed": True}, "fp8/64"),  # GLM-5's
-        (MICRO, range(256, 384), {"transposed": True}, "float32"),
-        (CHANNEL, range(256, 384), {"transposed": True}, "float32"),
-        (BLOCK, range(7, 9), {"grain": 64}, "fp8/64"),
-        (CHANNEL, range(7, 9), {"grain": 64}, "fp8/4096"),
+        ("blocks of 128", 0, range(256, 384), {"transposed": True}, fp8(128)),  # DeepSeek-V3's keys
+        ("blocks of 128", 0, range(448, 640), {"transposed": True}, fp8(64)),  # GLM-5's
+        ("mxfp8", 0, range(256, 384), {"transposed": True}, FLOAT32),
+        ("channel", 0, range(256, 384), {"transposed": True}, FLOAT32),
+        ("blocks of 128", 1, range(192), {"grain": 64}, fp8(128)),
+        ("blocks of 128", 1, range(192, 384), {"grain": 64}, fp8(64)),
+        ("channel", 1, range(192, 384), {"grain": 64}, fp8(4096)),
     ],
 )
-def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
-    linear = Linear(rows_of(TensorSlice.whole("w", 1024, 512).along(0, piece)), **options)
-    assert Precision(*["bfloat16"] * 3, None).held_as(linear, "float32", [tile]) == format
+def test_a_block_is_as_long_as_the_scales_allow(scheme, axis, piece, options, format):
+    linear = Linear(rows_of(TensorSlice.whole("w", 1024, 512).along(axis, piece)), **options)
+    declared = DeclaredScheme.parse(Section(json.loads(json.dumps(SCHEMES[scheme].config))))
+    assert Precision(*["bfloat16"] * 3, None, scheme=declared).format_of(linear) == format
 
 
 @pytest.mark.parametrize(
@@ -200,7 +204,7 @@ def test_a_block_is_as_long_as_the_scales_allow(tile, piece, options, format):
 def test_the_config_tells_which_modules_were_left(key, entry, skipped):
     config = Config(FAMILIES["mixtral"].config | {"quantization_config": blocks(8, 16).config | {key: [entry]}})
     build_decoder(config)  # the list is in the family's own names
-    assert config.fp8.tile("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else Tile(8, 16))
+    assert config.scheme.format("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else fp8(16))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def test_any_box_reads_as_that_slice_of_the_stored_tensor(tmp_path, dtype):
     for name in list(SHAPES) * 40:
         piece = random_piece(name, rng)
         torch.testing.assert_close(tensors.read(piece), box(stored[name], piece), rtol=0, atol=0)
-        assert (tensors.dtype(name), piece.size) == (dtype, box(stored[name], piece).numel())
+        assert piece.size == box(stored[name], piece).numel()
+        assert tensors.format(name).codes == dtype.replace("64", "32")
 
 
 def test_a_second_narrowing_counts_in_the_stored_tensor():
@@ -259,7 +260,7 @@ def test_dummy_weights_are_the_same_however_they_are_cut(dtype):
     for name in list(SHAPES) * 40:
         piece = random_piece(name, rng)
         torch.testing.assert_close(tensors.read(piece), box(whole[name], piece), rtol=0, atol=0)
-        assert whole[name].dtype == getattr(torch, tensors.dtype(name)) == getattr(torch, dtype)
+        assert whole[name].dtype == getattr(torch, dtype)
 
 
 def test_dummy_weights_differ_by_name_and_row_and_keep_the_size_of_activations():

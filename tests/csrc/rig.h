@@ -9,6 +9,7 @@
 
 #include "isa/instruction_set.h"
 #include "kernels/all.h"
+#include "kernels/gemm/pack.h"
 
 namespace seamline {
 
@@ -59,15 +60,13 @@ class Rig {
     char* data = allocate<char>(stack * packing.bytes());
     const Pool::Lease lease(pool_);
     for (int64_t slot = 0; slot < stack; ++slot) {
-      const char* source = reinterpret_cast<const char*>(floats(packing.outputs * packing.inputs));
-      const int64_t row_bytes = packing.inputs * sizeof(float);
-      set_.pack({packing, data + slot * packing.bytes(), 0, source, Format::float32, packing.outputs, row_bytes},
-                pool_);
-      if (packing.format != Format::fp8) continue;
-      char* codes = allocate<char>(packing.outputs * packing.inputs);  // those floats served as its scales
-      for (int64_t i = 0; i < packing.outputs * packing.inputs; ++i) codes[i] = random_() & 0xbf;
-      set_.pack({packing, data + slot * packing.bytes(), 0, codes, Format::fp8, packing.outputs, packing.inputs},
-                pool_);
+      char* to = data + slot * packing.bytes();
+      if (packing.format == Format::fp8 || packing.format == Format::integer) {
+        pack_codes(packing, to, 0, quantized_rows(packing), pool_);
+      } else {
+        pack_floats({packing, to, 0, packing.outputs, float_rows(packing.outputs, packing.inputs), Format::float32},
+                    pool_);
+      }
     }
     const Activation activation{packing.gated ? Function::silu : Function::none};
     return {packing, data, stack, packing.bytes(), nullptr, nullptr, activation, rounds_inputs_};
@@ -96,6 +95,30 @@ class Rig {
   template <typename T>
   T* allocate(int64_t size) {
     return reinterpret_cast<T*>(blocks_.emplace_back(std::max<int64_t>(size * sizeof(T), 1)).data());
+  }
+
+  SourceRows float_rows(int64_t rows, int64_t columns) {
+    return {reinterpret_cast<char*>(floats(rows * columns)), 4 * columns};
+  }
+
+  SourceRows byte_rows(int64_t rows, int64_t columns, int mask) {
+    char* bytes = allocate<char>(rows * columns);
+    for (int64_t i = 0; i < rows * columns; ++i) bytes[i] = random_() & (wild_ ? 0xff : mask);
+    return {bytes, columns};
+  }
+
+  // Random bytes, or rounded floats if the format is one of --quantization's.
+  QuantizedRows quantized_rows(const Packing& packing) {
+    const int64_t rows = packing.outputs, inputs = packing.inputs;
+    if (packing.format == Format::fp8)
+      return {rows, byte_rows(rows, inputs, 0xbf), {float_rows(rows, packing.fp8_blocks())}};
+    const StripLayout& strip = packing.strips[0];
+    QuantizedRows out{
+        rows, byte_rows(rows, inputs, (1 << strip.bits) - 1), {}, integers(inputs, [](int64_t i) { return i % 3; })};
+    for (const Plane& plane : strip.all_planes())
+      out.planes.push_back(byte_rows(rows, plane.entries * plane.item_bytes(), 0x3f));
+    if (strip.can_be_searched()) set_.quantize({strip, inputs, float_rows(rows, inputs), Format::float32, out}, pool_);
+    return out;
   }
 
   Rows view(void* data, Dtype dtype, int64_t heads, int64_t width) const {

@@ -8,9 +8,56 @@ namespace {
 
 constexpr float limit = 0x1p19f;
 constexpr Format float_formats[] = {Format::float32, Format::bfloat16, Format::float16};
-constexpr Format formats[] = {Format::float32, Format::bfloat16, Format::float16,
-                              Format::int8,    Format::int4,     Format::fp8};
 constexpr Dtype sum_dtypes[] = {Dtype::float32, Dtype::float64};
+
+constexpr std::array<int8_t, 16> small_table = {-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28};
+constexpr std::array<int8_t, 16> wide_table = {0, 1, 2, 3, 4, 6, 8, 127, 0, -1, -2, -3, -4, -6, -8, -128};
+constexpr Plane bfloat16_scales{ScaleType::bfloat16, 5}, int8_scales{ScaleType::int8, 5},
+    outer_scales{ScaleType::bfloat16, 7};
+constexpr Plane nibbles{ScaleType::uint4, 4}, outer_float16{ScaleType::float16, 8};
+
+constexpr StripLayout int8{
+    .bits = 8, .zero = 128, .planes = {bfloat16_scales}, .scale_levels = 1, .rounds_inputs = true};
+constexpr StripLayout integer_formats[] = {
+    int8,
+    {.bits = 4,
+     .has_table = true,
+     .table = small_table,
+     .planes = {int8_scales, outer_scales},
+     .scale_levels = 2,
+     .rounds_inputs = true},
+    {.bits = 4,
+     .has_table = true,
+     .table = wide_table,
+     .planes = {{{ScaleType::e4m3, 4}}},
+     .scale_levels = 1,
+     .rounds_inputs = true},
+    {.bits = 2,
+     .planes = {nibbles, outer_float16, nibbles, outer_float16},
+     .scale_levels = 2,
+     .minimum_levels = 2,
+     .rounds_inputs = true},
+    {.bits = 5, .zero = 16, .planes = {{{ScaleType::e8m0, 3}}}, .scale_levels = 1},
+    {.bits = 3,
+     .planes = {{{ScaleType::float32, 0}, {ScaleType::uint8, 0}}},
+     .scale_levels = 1,
+     .zero_levels = 1,
+     .groups = 3},
+};
+
+Packing of_integers(StripLayout strip, int64_t outputs, int64_t inputs, int64_t grain, bool gated) {
+  strip.lay_out(inputs);
+  return {Format::integer, outputs, inputs, grain, gated, 0, {strip, strip}};
+}
+
+// The float formats, then fp8, then the integer ones.
+constexpr int num_formats = std::size(float_formats) + 1 + std::size(integer_formats);
+
+Packing in_format(int index, int64_t outputs, int64_t inputs, bool gated) {
+  constexpr int floats = std::size(float_formats);
+  if (index > floats) return of_integers(integer_formats[index - floats - 1], outputs, inputs, 32, gated);
+  return {index == floats ? Format::fp8 : float_formats[index], outputs, inputs, 32, gated, 16};
+}
 
 void rowwise(Rig& rig) {
   const Rows x = rig.input(3, 38), squares = rig.output(1, 3), angles = rig.output(1, 38);
@@ -37,15 +84,16 @@ void rowwise(Rig& rig) {
 }
 
 void matmuls(Rig& rig) {
-  for (Format format : formats) {
+  for (int format = 0; format < num_formats; ++format) {
     for (auto [outputs, inputs] : {std::pair{2, 1}, {38, 77}, {70, 200}, {0, 8}, {8, 0}}) {
       for (bool gated : {false, true}) {
-        Matrix matrix = rig.matrix({format, outputs, inputs, 32, gated, 16}, 2);
+        Matrix matrix = rig.matrix(in_format(format, outputs, inputs, gated), 2);
         matrix.scale = rig.floats(outputs);
         matrix.bias = rig.floats(outputs);
         rig.run(Matmul{rig.input(2, inputs), rig.output(2, matrix.width()), matrix, limit});
       }
-      Matrix matrix = rig.matrix({format, outputs, inputs, 24, false, 16});
+      Matrix matrix = rig.matrix(in_format(format, outputs, inputs, false));
+      matrix.grain = format % 2 ? 24 : 48;  // integer tiles take only the second
       rig.run(Lookup{matrix, rig.below(80), 3, rig.output(1, inputs)});
       float* scale = rig.floats(outputs);
       if (outputs > 32) scale[32] = 3e4f;  // the second panel's grains overflow the integer totals
@@ -64,7 +112,7 @@ void experts(Rig& rig) {
   for (Dtype dtype : sum_dtypes) {
     const Unfinalized parts{rig.output(3, 70, dtype), rig.ids(9, 3), {2, 7}};
     const Rows total = rig.output(1, 70, dtype);
-    rig.run(Experts{x, weights, up, rig.matrix({Format::int8, 70, 40, 16, false}, 5), parts, limit});
+    rig.run(Experts{x, weights, up, rig.matrix(of_integers(int8, 70, 40, 16, false), 5), parts, limit});
     rig.run(IdentityExperts{x, parts.ids, weights, total, 7, limit});
     rig.run(Finalize{parts, true, total, total});
   }

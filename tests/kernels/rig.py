@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from seamline.kernels.backend import Backend
-from seamline.kernels.fp8 import Fp8Rows, fp8_block
+from seamline.kernels.formats import FLOATS, Format, fp8
 from seamline.kernels.interface import grain_limit
+from seamline.kernels.load_formats import int4, int6, int8
 from seamline.kernels.operands import Activation, Matrix, Rows
 from seamline.kernels.reference.backend import ReferenceBackend
 from seamline.planning.shards import grain_of
@@ -25,6 +26,12 @@ REFERENCE = ReferenceBackend()
 DEAD_ROWS = 2
 UNWRITTEN = 77  # what an output holds before the kernel runs
 LIMIT = grain_limit(64)
+
+
+def format_named(name: str, grain: int) -> Format:
+    if name.startswith("fp8/"):
+        return fp8(int(name.removeprefix("fp8/")))
+    return FLOATS.get(name) or {"int4": int4, "int6": int6, "int8": int8}[name](grain)
 
 
 @cache
@@ -86,7 +93,7 @@ class Rig:
     def matrix(
         self,
         weights: Tensor,
-        format: str,
+        format: Format | str,
         grain: int | None = None,
         activation: Activation | None = None,
         **vectors: Tensor,
@@ -95,8 +102,7 @@ class Rig:
         stack, outputs, inputs = weights.shape
         grain = grain or grain_of(inputs)
         pieces = (piece for matrix in weights for piece in matrix.split(21))
-        if block := fp8_block(format):
-            pieces = (Fp8Rows.rounded(piece, block) for piece in pieces)
+        format = format_named(format, grain) if isinstance(format, str) else format
         gated = bool(activation and activation.gated)
         data = self.backend.pack(pieces, (stack, outputs, inputs), format, grain, gated)
         return Matrix(data, outputs, inputs, format, grain, activation=activation, **vectors)

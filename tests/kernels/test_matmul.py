@@ -6,9 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from seamline.kernels.fp8 import Fp8Rows
+from seamline.kernels.formats import BFLOAT16, fp8
 from seamline.kernels.interface import GRID
 from seamline.kernels.operands import Activation, Matrix, Rows
+from seamline.kernels.quantized_rows import QuantizedRows
+from seamline.kernels.reference.quantizer import quantize
 from tests.kernels.cases import FORMATS
 from tests.kernels.rig import INSTRUCTION_SETS, LIMIT, REFERENCE, Rig, assert_same_bits, cpu
 
@@ -41,7 +43,7 @@ def normal():
     return Rig(REFERENCE, 0).normal
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", ["int8", "int6", "int4"])
 def test_quantised_weights_lose_less_than_plain_rounding(format, normal):
     weights = normal(70, 200) * normal(70, 1).exp()
     ours, plain = ((as_stored(backend, weights, format) - weights).norm() for backend in (cpu(), REFERENCE))
@@ -49,7 +51,7 @@ def test_quantised_weights_lose_less_than_plain_rounding(format, normal):
 
 
 @pytest.mark.parametrize("grain", [8, 16, 128])
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", ["int8", "int6", "int4"])
 def test_a_quantised_matmul_uses_the_stored_weights_and_loses_only_the_rounding_of_its_inputs(format, grain, normal):
     x, weights = normal(15, 203), normal(70, 203)
     expected = x @ as_stored(cpu(), weights, format, grain).T
@@ -61,9 +63,9 @@ def test_a_quantised_matmul_uses_the_stored_weights_and_loses_only_the_rounding_
 def test_every_fp8_code_gives_the_bits_of_its_weight_in_float32(block, isa, normal):
     codes = torch.arange(256).byte()[:, None].repeat(1, 203)
     codes[:, 1:] = (torch.arange(256)[:, None] * torch.arange(202) % 251 & 0xF7).byte()  # only column 0 has NaNs
-    stored = Fp8Rows(codes.view(torch.float8_e4m3fn), normal(256, -(-203 // block)) / 500, block)
+    stored = QuantizedRows(fp8(block), codes, (normal(256, -(-203 // block)) / 500,))
     backend, x = cpu(isa, dtype="bfloat16"), normal(15, 203)
-    matrix = Matrix(backend.pack([stored], (1, 256, 203), f"fp8/{block}", 24, False), 256, 203, f"fp8/{block}", 24)
+    matrix = Matrix(backend.pack([stored], (1, 256, 203), fp8(block), 24, False), 256, 203, fp8(block), 24)
     for dtype in (torch.float32, torch.float64):
         rig, out = Rig(backend, 0), rows(torch.empty(15, 256, dtype=dtype))
         rig.kernels.matmul(rows(x), matrix, out)
@@ -72,8 +74,8 @@ def test_every_fp8_code_gives_the_bits_of_its_weight_in_float32(block, isa, norm
 
 
 def test_fp8_scales_of_another_block_are_refused(normal):
-    with pytest.raises(ValueError, match=r"pack expects float32 scales \[rows, blocks\]"):
-        cpu().pack([Fp8Rows.rounded(normal(4, 64), 32)], (1, 4, 64), "fp8/16", 16, False)
+    with pytest.raises(ValueError, match=r"pack expects scales \[rows, blocks\]"):
+        cpu().pack([quantize(normal(4, 64), fp8(32))], (1, 4, 64), fp8(16), 16, False)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -144,6 +146,6 @@ def test_a_matrix_that_was_packed_for_another_shape_is_refused():
     rig = Rig(cpu(), 1)
     packed = rig.matrix(rig.weights(1, 32, 32), "bfloat16")
     with pytest.raises(ValueError, match="matmul expects a matrix that this backend packed"):
-        rig.kernels.matmul(rig.input(64), Matrix(packed.data, 32, 64, "bfloat16", 32), rig.output(32))
+        rig.kernels.matmul(rig.input(64), Matrix(packed.data, 32, 64, BFLOAT16, 32), rig.output(32))
     with pytest.raises(ValueError, match="matmul expects buffers as wide as"):
         rig.kernels.matmul(rig.input(32), packed, rig.output(31))

@@ -1,6 +1,6 @@
 from itertools import product
 
-from seamline.planning.shards import column_share, grain_of, quantization_block, scaled, share, shares
+from seamline.planning.shards import column_share, grain_of, scaled, share, shares
 
 WIDTHS = [1, 15, 16, 72, 100, 576, 1536, 18433]
 
@@ -26,10 +26,6 @@ def test_column_shares_tile_the_columns_and_begin_on_grains():
         cut = [column_share(columns, parts, index) for index in range(parts)]
         assert [column for each in cut for column in each] == list(range(columns))
         assert all(each.start % grain_of(columns) == 0 for each in cut if each)
-
-
-def test_no_grain_cuts_a_quantization_block():
-    assert all(grain_of(columns) % quantization_block(grain_of(columns)) == 0 for columns in WIDTHS)
 
 
 def test_units_scale_to_their_columns():

@@ -7,14 +7,15 @@
 
 #include <algorithm>
 #include <span>
-#include <utility>
+#include <variant>
 
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/exact_totals.h"
+#include "kernels/gemm/float_product.h"
+#include "kernels/gemm/integer_product.h"
 #include "kernels/gemm/layout.h"
 #include "kernels/gemm/lora.h"
 #include "kernels/gemm/operands.h"
-#include "kernels/gemm/tiles.h"
 #include "runtime/pool.h"
 
 ISA_BEGIN
@@ -28,19 +29,26 @@ struct RowBlock {
 
 // Prepared inputs share the level 2 cache with two panels.
 constexpr int64_t row_block_bytes = 320 << 10;
-// How far a lone pass, which streams its weights at the speed of memory, prefetches.
-constexpr int64_t stream_distance = 2048;
 
 class Gemm {
  public:
   Gemm(const Matrix& matrix, Dtype out, float limit)
-      : matrix_(matrix), exact_(out == Dtype::float64), limit_(limit), panel_bytes_(matrix.panel_bytes()) {
-    with_operand(matrix, [&]<typename Operand>(Operand) { specialize<Operand>(); });
+      : matrix_(matrix),
+        product_(IntegerProduct::suits(matrix) ? Product(IntegerProduct(matrix)) : Product(FloatProduct(matrix))),
+        exact_(out == Dtype::float64),
+        limit_(limit),
+        panel_bytes_(matrix.panel_bytes()),
+        grain_(exact_ ? matrix.grain : std::max<int64_t>(matrix.inputs, 1)),
+        grains_(std::max<int64_t>(ceil_div(matrix.inputs, grain_), 1)),
+        lines_(std::visit([](const auto& product) { return product.lines(); }, product_)),
+        tile_rows_(std::visit([](const auto& product) { return product.tile_rows(); }, product_)) {
     const int64_t rows_that_fit = row_block_bytes / (std::max<int64_t>(lines_, 1) * cache_line);
     block_rows_ = std::max(rows_that_fit / max_tile_rows, int64_t{2}) * max_tile_rows;
   }
 
-  int64_t scratch_bytes() const { return PreparedInputs::size(block_rows_, lines_) * sizeof(uint32_t); }
+  int64_t scratch_bytes() const {
+    return prepared_bytes() + std::visit([](const auto& product) { return product.scratch_bytes(); }, product_);
+  }
   int64_t blocks_for(int64_t rows) const { return ceil_div(rows, block_rows_); }
 
   // Appends even blocks of the rows that meet matrix `slot` of the stack, and returns the new end.
@@ -55,6 +63,17 @@ class Gemm {
   }
 
   void run(std::span<const RowBlock> blocks, Pool& pool) const {
+    if (const auto* integers = std::get_if<IntegerProduct>(&product_)) return run(*integers, blocks, pool);
+    run(std::get<FloatProduct>(product_), blocks, pool);
+  }
+
+ private:
+  // A *product* prepares inputs, opens a panel, and multiplies tiles of the two.
+  using Product = std::variant<FloatProduct, IntegerProduct>;
+
+  int64_t prepared_bytes() const { return PreparedInputs::size(block_rows_, lines_) * sizeof(uint32_t); }
+
+  void run(const auto& product, std::span<const RowBlock> blocks, Pool& pool) const {
     constexpr int64_t bytes_per_nanosecond = 20, rows_per_pass = 8;
     const int64_t panels = matrix_.panels();
     const int64_t items = blocks.size() * panels;
@@ -67,67 +86,20 @@ class Gemm {
         const RowBlock& block = blocks[item / panels];
         const PreparedInputs x{reinterpret_cast<uint32_t*>(queue.scratch()), block.size};
         if (prepared != &block) {
-          prepare_(matrix_, block, x);
+          for (int64_t row = 0; row < block.size; ++row) product.prepare(block.rows[row].x, x.from_row(row));
           prepared = &block;
         }
         const int64_t next_item = std::min(item + 1, items - 1);
         const char* next_weights = blocks[next_item / panels].weights + next_item % panels * panel_bytes_;
-        multiply_panel(block, x, item % panels, next_weights);
+        const PanelVisit visit{block.weights, item % panels, next_weights, block.size,
+                               queue.scratch() + prepared_bytes()};
+        multiply_panel(product.open(visit), block, x, visit.panel);
       }
     });
   }
 
- private:
-  using TileFunction = void (*)(const PanelRange&, PreparedInputs, Prefetcher&, TileSums&, ExactTotals*);
-
-  template <typename Operand>
-  static void prepare(const Matrix& matrix, const RowBlock& block, PreparedInputs x) {
-    const int64_t inputs = matrix.inputs, inputs_per_scale = matrix.block();
-    for (int64_t row = 0; row < block.size; ++row) {
-      if constexpr (Operand::quantized) {
-        Operand::prepare(block.rows[row].x, inputs, inputs_per_scale, x.from_row(row));
-      } else {
-        Operand::prepare(block.rows[row].x, inputs, x.from_row(row));
-      }
-    }
-  }
-
-  template <typename Operand, int... index>
-  static constexpr TileFunction tile_table[] = {multiply_tile<Operand, index + 1>...};
-
-  template <typename Operand, int... index>
-  static const TileFunction* tile_functions(std::integer_sequence<int, index...>) {
-    return tile_table<Operand, index...>;
-  }
-
-  // Takes the sizes and functions that suit the matrix's format.
-  template <typename Operand>
-  void specialize() {
-    int64_t depth;
-    if constexpr (Operand::quantized) {
-      depth = matrix_.block();
-      lines_ = ceil_div(matrix_.inputs, depth);
-    } else {
-      depth = Operand::depth;
-      lines_ = Operand::lines(matrix_.inputs);
-    }
-    slices_ = ceil_div(matrix_.inputs, depth);
-    grain_slices_ = exact_ ? ceil_div(matrix_.grain, depth) : std::max<int64_t>(slices_, 1);
-    grains_ = std::max<int64_t>(ceil_div(slices_, grain_slices_), 1);
-    groups_ = matrix_.block() / 8;
-    prepare_ = prepare<Operand>;
-    tile_rows_ = tile_rows<Operand>;
-    tile_vectors_ = tile_vectors<Operand>;
-    tile_functions_ = tile_functions<Operand>(std::make_integer_sequence<int, tile_rows<Operand>>{});
-  }
-
-  void multiply_panel(const RowBlock& block, PreparedInputs x, int64_t panel, const char* next_weights) const {
-    const char* weights = block.weights + panel * panel_bytes_;
+  void multiply_panel(auto open_panel, const RowBlock& block, PreparedInputs x, int64_t panel) const {
     const int64_t tiles = ceil_div(block.size, tile_rows_);
-    const int64_t passes = tiles * panel_vectors / tile_vectors_(ceil_div(block.size, tiles));
-    // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
-    Prefetcher prefetcher = passes == 1 ? Prefetcher{weights + stream_distance, cache_line}
-                                        : Prefetcher{next_weights, ceil_div(cache_line, passes)};
     const Epilogue epilogue(matrix_, panel);
     ExactTotals totals(grains_, limit_);
     alignas(cache_line) TileSums sums;
@@ -135,12 +107,11 @@ class Gemm {
     for (int64_t tile = 0, first_row = 0; tile < tiles; ++tile) {
       const std::span rows(block.rows + first_row, ceil_div(block.size - first_row, tiles - tile));
       const auto multiply = [&](int64_t start, int64_t stop, ExactTotals* into) {
-        const PanelRange range{weights, start, stop, grain_slices_, groups_};
-        tile_functions_[rows.size() - 1](range, x.from_row(first_row), prefetcher, sums, into);
+        open_panel.multiply({{start, stop}, grain_, std::ssize(rows), x.from_row(first_row), sums, into});
       };
       const bool has_lora = std::ranges::any_of(rows, [](const GemmRow& row) { return row.lora.weights; });
       const auto sum_grain = [&](int64_t grain) {
-        multiply(grain * grain_slices_, std::min((grain + 1) * grain_slices_, slices_), nullptr);
+        multiply(grain * grain_, std::min((grain + 1) * grain_, matrix_.inputs), nullptr);
         if (has_lora) lora_expand(rows, panel, grain, sums);
       };
 
@@ -150,7 +121,7 @@ class Gemm {
       } else {
         epilogue.begin(rows, totals);
         if (!has_lora) {
-          multiply(0, slices_, &totals);
+          multiply(0, matrix_.inputs, &totals);
         } else {
           for (int64_t grain = 0; grain < grains_; ++grain) {
             sum_grain(grain);
@@ -171,16 +142,13 @@ class Gemm {
   }
 
   const Matrix& matrix_;
+  Product product_;
   bool exact_;
   float limit_;
   int64_t panel_bytes_;
-  int64_t lines_;                           // of one row's prepared inputs
-  int64_t slices_, grain_slices_, grains_;  // a quantised format counts its blocks in place of slices
-  int64_t groups_;                          // see PanelRange
+  int64_t grain_, grains_;
+  int64_t lines_;  // of one row's prepared inputs
   int64_t tile_rows_, block_rows_;
-  void (*prepare_)(const Matrix&, const RowBlock&, PreparedInputs);
-  int (*tile_vectors_)(int rows);
-  const TileFunction* tile_functions_;  // by rows less one
 };
 
 ISA_END

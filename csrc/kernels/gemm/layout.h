@@ -5,12 +5,13 @@
 // them, which is what dot instructions take and costs widening only a shift or a mask.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <numeric>
 #include <optional>
 #include <vector>
 
 #include "kernels/activation.h"
+#include "kernels/gemm/integer_layout.h"
 #include "runtime/buffers.h"
 #include "runtime/floats.h"
 #include "runtime/sizes.h"
@@ -24,14 +25,10 @@ constexpr int64_t float_offset(Format format, int64_t columns, int64_t input, in
 }
 
 // A matrix is a run of panels, each holding all inputs of 32 columns. A gated panel has 16 gates, then their 16 ups.
-//
-// A quantised panel is a run of blocks: a bfloat16 scale for each column, then the codes, in slices of four bytes a
-// column. Those are four int8 inputs, or eight int4 inputs plus 8, the first four in the low halves of the bytes.
-constexpr int64_t panel_columns = 32, gated_columns = panel_columns / 2;
-constexpr int64_t block_scale_bytes = 2 * panel_columns, code_slice_bytes = 4 * panel_columns;
-constexpr int64_t max_block = 32;
+// A panel of integers is two strips, which integer_layout.h describes.
+constexpr int64_t panel_columns = 2 * strip_columns, gated_columns = strip_columns;
 
-// An fp8 panel is a run of blocks too: a float32 scale for each column, then the E4M3 codes, in slices of two bytes a
+// An fp8 panel is a run of blocks: a float32 scale for each column, then the E4M3 codes, in slices of two bytes a
 // column. The last block may be short. A code is widened as a float16 with its bits, which is 256 times too small, so
 // the scales are kept that much larger.
 constexpr int64_t fp8_scale_bytes = 4 * panel_columns, fp8_slice_bytes = 2 * panel_columns;
@@ -43,27 +40,28 @@ struct Packing {
   Format format;
   int64_t outputs, inputs, grain;
   bool gated;
-  int64_t fp8_block = 0;  // the inputs that share a scale: a multiple of 8
+  int64_t fp8_block = 0;                   // the inputs that share a scale: a multiple of 8
+  std::array<StripLayout, 2> strips = {};  // of integers. They differ only if the matrix is gated
 
   int64_t width() const { return gated ? outputs / 2 : outputs; }
   int64_t panel_width() const { return gated ? gated_columns : panel_columns; }
   int64_t panels() const { return ceil_div(width(), panel_width()); }
-  // The inputs that share a scale, in a quantised or fp8 matrix.
-  int64_t block() const { return format == Format::fp8 ? fp8_block : std::gcd(grain, max_block); }
-  int64_t blocks() const { return ceil_div(inputs, block()); }
-  int64_t block_bytes() const {
-    if (format == Format::fp8) return fp8_scale_bytes + block() / 2 * fp8_slice_bytes;
-    const int64_t inputs_per_slice = format == Format::int8 ? 4 : 8;
-    return block_scale_bytes + block() / inputs_per_slice * code_slice_bytes;
-  }
+  int64_t fp8_blocks() const { return ceil_div(inputs, fp8_block); }
+  int64_t fp8_block_bytes() const { return fp8_scale_bytes + fp8_block / 2 * fp8_slice_bytes; }
 
   int64_t panel_bytes() const {
-    if (is_quantized(format)) return blocks() * block_bytes();
-    if (format == Format::fp8) return blocks() * fp8_scale_bytes + ceil_div(inputs, 2) * fp8_slice_bytes;
+    if (format == Format::integer) return strips[0].bytes + strips[1].bytes;
+    if (format == Format::fp8) return fp8_blocks() * fp8_scale_bytes + ceil_div(inputs, 2) * fp8_slice_bytes;
     const int64_t padded_inputs = round_up(inputs, format == Format::bfloat16 ? 2 : 1);
     return padded_inputs * panel_columns * float_bytes(format);
   }
-  int64_t bytes() const { return panels() * panel_bytes(); }
+  int64_t strip_offset(int64_t panel, int half) const { return panel * panel_bytes() + half * strips[0].bytes; }
+
+  // With groups, the panels are followed by each input's group as a uint16: for the gates and the ups, or just once.
+  int64_t group_index_bytes() const { return strips[0].groups || strips[1].groups ? 2 * inputs : 0; }
+  int64_t group_index_offset(int half) const { return panels() * panel_bytes() + gated * half * group_index_bytes(); }
+
+  int64_t bytes() const { return round_up(group_index_offset(1) + group_index_bytes(), cache_line); }
 
   int64_t panel_of(int64_t output) const { return output % width() / panel_width(); }
   int64_t column_of(int64_t output) const {
@@ -102,14 +100,38 @@ struct LoraTable {
   }
 };
 
-// Some of one matrix's rows, on their way from a checkpoint into its packing.
+// Some rows of a checkpoint's tensor.
+struct SourceRows {
+  char* data;
+  int64_t stride;
+
+  char* row(int64_t index) const { return data + index * stride; }
+};
+
+// Some of one matrix's rows in floats, on their way into its packing.
 struct PackCall {
   Packing packing;
   char* matrix;
-  int64_t first_output;
-  const char* source;
+  int64_t first_output, rows;
+  SourceRows source;
   Format source_format;
-  int64_t rows, row_stride;
+};
+
+// Quantised rows before they are packed: a byte for each code, and a byte or more for each number of a plane.
+struct QuantizedRows {
+  int64_t rows;
+  SourceRows codes;
+  std::vector<SourceRows> planes;
+  Integers group_of = {};
+};
+
+// Floats on their way to integers. The format has only scales: bfloat16, or int8 under a second level of bfloat16.
+struct QuantizeCall {
+  StripLayout format;
+  int64_t inputs;
+  SourceRows source;
+  Format source_format;
+  QuantizedRows out;
 };
 
 }  // namespace seamline

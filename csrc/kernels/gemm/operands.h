@@ -1,5 +1,5 @@
-// An *operand* is what the tiles need to know of one format: how to prepare a row of inputs, load weights, and multiply
-// the two.
+// An *operand* is what the tiles need to know of one float format: how to prepare a row of inputs, load weights, and
+// multiply the two.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,7 @@ struct PreparedInputs {
 
 // A float format has `depth` inputs in a slice, which it multiplies in `parts` passes of one input word each.
 struct WithFloatInputs {
-  static constexpr bool quantized = false, rounds_inputs = false;
+  static constexpr bool rounds_inputs = false;
 
   static int64_t lines(int64_t inputs) { return ceil_div(inputs, PreparedInputs::line_words); }
 
@@ -58,7 +58,7 @@ struct Bfloat16 : WithFloatInputs {
 #ifdef SEAMLINE_DOT_PAIRS
 // Rounds the inputs to bfloat16 too, for twice the products an instruction.
 struct Bfloat16Dot {
-  static constexpr bool quantized = false, rounds_inputs = true;
+  static constexpr bool rounds_inputs = true;
   static constexpr Format format = Format::bfloat16;
   static constexpr int depth = 2, parts = 1, column_bytes = 4;
 
@@ -95,73 +95,13 @@ struct Fp8 : WithFloatInputs {
   }
 };
 
-// A quantised format rounds its inputs to int8. Inputs have outliers, which cost their neighbours precision, so they
-// get a scale for each half of the largest block. A block takes one line: its codes, its scales, and the sums that
-// cancel the offset in the weights. Integer sums are exact, so every instruction set agrees on them.
-template <int offset>
-struct WithByteInputs {
-  static constexpr bool quantized = true;
-  static constexpr int64_t half_block = max_block / 2;
-  static constexpr int scale_word = max_block / 4, correction_word = scale_word + 2;
-
-  static void prepare(const float* x, int64_t inputs, int64_t block, PreparedInputs row) {
-    for (int64_t start = 0, index = 0; start < inputs; start += block, ++index) {
-      const int64_t size = std::min(block, inputs - start);
-      for (int half = 0; half * half_block < block; ++half)
-        prepare_half(x + start + half * half_block, size - half * half_block, row.line(index), half);
-    }
-  }
-
-  INLINE static void prepare_half(const float* x, int64_t left, uint32_t* line, int half) {
-    using Bytes = int8_t __attribute__((vector_size(lanes)));
-    constexpr int vectors = half_block / lanes;
-    Vec values[vectors];
-    Ints largest_bits{}, sum{};
-    UNROLLED for (int v = 0; v < vectors; ++v) {
-      values[v] = load(x + v * lanes, left - v * lanes);
-      largest_bits = larger(largest_bits, magnitude_bits(values[v]));
-    }
-    const float largest = Vec(reduce_lanes(largest_bits, larger))[0];  // a NaN among the inputs lives on in the scale
-    const float inverse = largest > 0x1p-120f ? 127 / largest : 0;
-    UNROLLED for (int v = 0; v < vectors; ++v) {
-      const Words rounded = Words(fma(values[v], splat(inverse), splat(rounder)));
-      const Ints codes = Ints(rounded << 24) >> 24;  // the low byte, with its sign
-      store(line + (half * half_block + v * lanes) / 4, __builtin_convertvector(codes, Bytes));
-      sum += codes;
-    }
-    write(line + scale_word + half, largest * (1.0f / 127));
-    write(line + correction_word + half, -offset * reduce_lanes(sum, Plus{})[0]);
-  }
-};
-
-// `codes` loads the weights that meet one word of inputs: the first or second of a group of eight.
-struct Int8 : WithByteInputs<byte_offset> {
-  static constexpr int group_bytes = 2 * code_slice_bytes;
-  INLINE static Words codes(const char* address, int word) { return load<Words>(address + word * code_slice_bytes); }
-  INLINE static Ints multiply_add(Words w, uint32_t x, Ints sum) { return dot_bytes(sum, w, splat_word(x)); }
-};
-
-struct Int4 : WithByteInputs<8> {
-  static constexpr int group_bytes = code_slice_bytes;
-  INLINE static Words codes(const char* address, int word) { return (load<Words>(address) >> (4 * word)) & 0x0f0f0f0f; }
-  INLINE static Ints multiply_add(Words w, uint32_t x, Ints sum) { return dot_nibbles(sum, w, splat_word(x)); }
-};
-
-// These two call body(Operand{}) with the operand of a format that is known only at run time.
+// Calls body(Operand{}) with the operand of a float format that is known only at run time.
 template <typename Body>
 void with_float_operand(Format format, bool rounds_inputs, const Body& body) {
   if (format == Format::float32) return body(Float32{});
   if (format == Format::float16) return body(Float16{});
   if (rounds_inputs) return body(Bfloat16Dot{});
   body(Bfloat16{});
-}
-
-template <typename Body>
-void with_operand(const Matrix& matrix, const Body& body) {
-  if (matrix.format == Format::int8) return body(Int8{});
-  if (matrix.format == Format::int4) return body(Int4{});
-  if (matrix.format == Format::fp8) return body(Fp8{});
-  with_float_operand(matrix.format, matrix.rounds_inputs, body);
 }
 
 ISA_END

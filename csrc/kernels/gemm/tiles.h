@@ -1,4 +1,4 @@
-// The register tiles: a few rows times a few vectors of columns.
+// The register tiles on floats: a few rows times a few vectors of columns.
 //
 // Every sum has a lane to itself and takes its inputs in order. So its bits depend on its own row and column alone,
 // and not on the shape of the tile, which is free to suit the batch and the instruction set.
@@ -51,26 +51,20 @@ INLINE void store_sums(const Vec (&sums)[rows][vectors], float* out, int64_t row
   }
 }
 
-// A quantised tile keeps a block's integer sums beside the float ones.
-template <typename Operand>
-constexpr int tile_capacity = Operand::quantized ? sum_registers / 2 : sum_registers;
-
-template <typename Operand>
-constexpr int tile_rows = std::clamp(tile_capacity<Operand> / (lanes == 4 ? 4 : 2), 1, max_tile_rows);
+constexpr int float_tile_rows = std::clamp(sum_registers / (lanes == 4 ? 4 : 2), 1, max_tile_rows);
 
 // As much of a panel's width as fits beside `rows` rows. A narrower tile makes several passes down the panel.
-template <typename Operand>
 constexpr int tile_vectors(int rows) {
-  const unsigned fitting = std::min(tile_capacity<Operand> / rows, (registers - 1) / (rows + 1));
+  const unsigned fitting = std::min(sum_registers / rows, (registers - 1) / (rows + 1));
   return std::min<int>(panel_vectors, std::bit_floor(fitting));
 }
 
-// What one tile multiplies: some slices (or blocks, if quantised) of one panel, in grains that each begin at zero.
+// What one tile multiplies: some slices of one panel, in grains that each begin at zero.
 struct PanelRange {
   const char* panel;
   int64_t first, stop;
-  int64_t grain;   // its length
-  int64_t groups;  // of eight inputs, in a quantised or fp8 block
+  int64_t grain;             // its length
+  int64_t slices_per_block;  // of fp8
 };
 
 // Adds slices [first, stop) of a float operand, which begin at `weights`. columns(address, v) is what vector v loads.
@@ -106,7 +100,7 @@ INLINE void multiply_grain(Vec (&sums)[rows][vectors], const PanelRange& range, 
 template <std::same_as<Fp8> Operand, int rows, int vectors>
 INLINE void multiply_grain(Vec (&sums)[rows][vectors], const PanelRange& range, int column, int64_t first, int64_t stop,
                            PreparedInputs x, Prefetcher& prefetcher) {
-  const int64_t slices_per_block = range.groups * 8 / Fp8::depth;
+  const int64_t slices_per_block = range.slices_per_block;
   for (int64_t block = first / slices_per_block; first < stop; ++block) {
     const int64_t end = std::min(stop, (block + 1) * slices_per_block);
     const char* scales = range.panel + block * (fp8_scale_bytes + slices_per_block * fp8_slice_bytes) + 4 * column;
@@ -119,55 +113,11 @@ INLINE void multiply_grain(Vec (&sums)[rows][vectors], const PanelRange& range, 
   }
 }
 
-// The same for int8 and int4, by blocks. Each half of a block is summed in integers, and then scaled.
-template <typename Operand, int rows, int vectors>
-  requires(Operand::quantized)
-INLINE void multiply_grain(Vec (&sums)[rows][vectors], const PanelRange& range, int column, int64_t first, int64_t stop,
-                           PreparedInputs x, Prefetcher& prefetcher) {
-  const int64_t groups = range.groups;
-  const int64_t block_bytes = block_scale_bytes + groups * Operand::group_bytes;
-  for (int64_t block = first; block < stop; ++block) {
-    const char* scales = range.panel + block * block_bytes + 2 * column;
-    const char* codes = range.panel + block * block_bytes + block_scale_bytes + 4 * column;
-    const uint32_t* line = x.line(block);
-    prefetcher.advance<block_scale_bytes / cache_line>();
-
-    for (int64_t group = 0, half = 0; group < groups; ++half) {
-      Ints dots[rows][vectors];
-      UNROLLED for (int r = 0; r < rows; ++r) {
-        const Ints correction =
-            Ints(splat_word(line[r * PreparedInputs::line_words + Operand::correction_word + half]));
-        UNROLLED for (int v = 0; v < vectors; ++v) dots[r][v] = correction;
-      }
-      for (const int64_t end = std::min(groups, group + Operand::half_block / 8); group < end; ++group) {
-        prefetcher.advance<Operand::group_bytes / cache_line>();
-        UNROLLED for (int word = 0; word < 2; ++word) {
-          Words w[vectors];
-          UNROLLED for (int v = 0; v < vectors; ++v) w[v] = Operand::codes(codes + v * sizeof(Words), word);
-          UNROLLED for (int r = 0; r < rows; ++r) {
-            const uint32_t inputs = line[r * PreparedInputs::line_words + 2 * group + word];
-            UNROLLED for (int v = 0; v < vectors; ++v) dots[r][v] = Operand::multiply_add(w[v], inputs, dots[r][v]);
-          }
-        }
-        codes += Operand::group_bytes;
-      }
-      UNROLLED for (int v = 0; v < vectors; ++v) {
-        const Vec scale = load_bfloat16(scales + 2 * v * lanes);
-        UNROLLED for (int r = 0; r < rows; ++r) {
-          const Vec both_scales =
-              scale * Vec(splat_word(line[r * PreparedInputs::line_words + Operand::scale_word + half]));
-          sums[r][v] = fma(__builtin_convertvector(dots[r][v], Vec), both_scales, sums[r][v]);
-        }
-      }
-    }
-  }
-}
-
 // Leaves its sums in `out`, or adds each grain to `totals` if there are any.
 template <typename Operand, int rows>
 void multiply_tile(const PanelRange& range, PreparedInputs x, Prefetcher& shared_prefetcher, TileSums& out,
                    ExactTotals* totals) {
-  constexpr int vectors = tile_vectors<Operand>(rows);
+  constexpr int vectors = tile_vectors(rows);
   Prefetcher prefetcher = shared_prefetcher;  // a copy, which can stay in registers
   for (int column = 0; column < panel_columns; column += vectors * lanes) {
     int64_t first = range.first;

@@ -62,6 +62,8 @@ INLINE void store(float* address, Vec value, int64_t left) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Words splat_word(uint32_t x) { return x - Words{}; }
 
+INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
 template <int... lane>
 INLINE Ints lane_numbers(std::integer_sequence<int, lane...>) {
   return Ints{lane...};

@@ -66,8 +66,7 @@ class Hardware:
 
     def flops(self, format: str, ranks: int) -> float:
         """The arithmetic that one of so many ranks gets, on weights of that format."""
-        base_format = format.partition("/")[0]  # fp8/128 is fp8
-        peak = self.tflops.get(base_format, self.tflops["bfloat16"])
+        peak = self.tflops.get(format, self.tflops["bfloat16"])
         return peak * 1e12 * self.arithmetic_efficiency / self.ranks_per_device(ranks)
 
     def runtime_bytes(self, ranks: int) -> int:

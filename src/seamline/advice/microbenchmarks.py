@@ -11,6 +11,8 @@ from statistics import median
 import torch
 
 from seamline.kernels.cpu.backend import CpuBackend
+from seamline.kernels.formats import FLOATS
+from seamline.kernels.load_formats import int4, int8
 from seamline.kernels.operands import Matrix, Rows
 from seamline.kernels.program import Op, Program
 from seamline.transport.interface import Route, Topology
@@ -23,7 +25,7 @@ GRAIN = 32
 STREAMED_BYTES = 384 << 20  # well beyond a last-level cache
 PREFILL_ROWS = 256
 REPEATS = 100  # of an op too short to time alone
-FORMATS = ("bfloat16", "float16", "float32", "int8", "int4")
+FORMATS = FLOATS | {"int8": int8(GRAIN), "int4": int4(GRAIN)}
 
 
 def measure(threads: int, cores: Sequence[int] | None, dtype: str) -> dict[str, object]:
@@ -34,7 +36,8 @@ def measure(threads: int, cores: Sequence[int] | None, dtype: str) -> dict[str, 
     backend = CpuBackend(threads, cores, dtype)
     weights = torch.ones(WIDTH, WIDTH)
 
-    def new_matrix(format: str, width: int = WIDTH) -> Matrix:
+    def new_matrix(name: str, width: int = WIDTH) -> Matrix:
+        format = FORMATS[name]
         data = backend.pack([weights[:width, :width]], (1, width, width), format, GRAIN, gated=False)
         return Matrix(data, width, width, format, GRAIN)
 

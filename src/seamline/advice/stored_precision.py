@@ -4,21 +4,28 @@ from dataclasses import dataclass
 
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.files import brief
-from seamline.loading.loader import Role
+from seamline.kernels.formats import NVFP4, WHOLE, Format, Scales, fp8, integers
+from seamline.loading.loader import Linear, Role
 from seamline.loading.precision import Precision
 from seamline.models.registry import build_decoder
 
 _FORMAT_BY_WORD = {"fp4": "fp4", "fp8": "fp8", "e4m3": "fp8"}  # a word within a quant_method or quant_algo
+_TYPICAL_FORMATS = {
+    "fp8": fp8(WHOLE),
+    "fp4": NVFP4,
+    "int8": integers("int8", 8, Scales("float16", 32)),
+    "int4": integers("int4", 4, Scales("float16", 32)),
+}
 
 
 @dataclass(frozen=True)
 class StoredPrecision(Precision):
     """The layers' weights are in `bulk_format`. Such checkpoints leave the vocabulary and the routers as they were."""
 
-    bulk_format: str = "bfloat16"
+    bulk_format: str = "fp8"
 
-    def format_of_floats(self, stored: str, role: Role, grain: int) -> str:
-        return self.bulk_format if role is Role.BULK else super().format_of_floats(stored, role, grain)
+    def format_of(self, linear: Linear) -> Format:
+        return _TYPICAL_FORMATS[self.bulk_format] if linear.role is Role.BULK else super().format_of(linear)
 
 
 def as_stored(precision: Precision, config: Config, bulk_format: str | None = None) -> tuple[Precision, list[str]]:

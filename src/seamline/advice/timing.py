@@ -190,7 +190,7 @@ class _StageTimer:
         activation_bytes = products * (stack.inputs + stack.outputs) * self._hardware.activation_bytes
         traffic = Bottleneck.WEIGHTS if weight_bytes >= activation_bytes else Bottleneck.ACTIVATIONS
         flops = 2 * products * stack.inputs * stack.outputs
-        self._add_kernel(seconds, name, flops, weight_bytes + activation_bytes, traffic, stack.format)
+        self._add_kernel(seconds, name, flops, weight_bytes + activation_bytes, traffic, stack.format.arithmetic)
 
     def _add_attention(self, seconds: Breakdown, name: str, cache_read: CacheRead, share: float) -> None:
         """A decode reads all its keys for one row. A prefill's rows share them, and see half the prompt on average."""

@@ -12,7 +12,7 @@ from seamline.blocks.heads import Heads
 from seamline.blocks.indexer import BlockIndexer
 from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import NormAt
-from seamline.blocks.projections import OutputGate, Projection
+from seamline.blocks.projections import OutputGate, Projection, load_fused
 from seamline.blocks.rope import Rope
 from seamline.executor.stage import Reader, Shard
 from seamline.executor.tracer import Tracer
@@ -151,14 +151,16 @@ class Attention(Block):
             weights.append((self.at / name).weight(total, self.inputs or self.hidden).along(0, columns))
             if self.qkv_bias:
                 biases.append((self.at / name).bias(total).along(0, columns))
-        fused_proj = loader.matrix(Linear(rows_of(*weights), scales=[self.input_scale] * len(fused), biases=biases))
+        fused_proj = load_fused(
+            Linear(rows_of(*weights), scales=[self.input_scale] * len(fused), biases=biases), loader
+        )
         q_proj = self.queries.load(self.hidden, q_total, q_columns, loader) if self.queries else None
         v_proj = self.values.load(self.hidden, kv_total, kv_columns, loader) if self.values else None
 
         def project(x: Rows, out: Rows, tracer: Tracer) -> None:
             start = len(q_columns) if q_proj else 0
-            stop = start + fused_proj.outputs
-            tracer.kernels.matmul(x, fused_proj, out.columns(start, stop))
+            stop = start + sum(len(columns) for _, _, columns in fused)
+            fused_proj(x, out.columns(start, stop), tracer)
             if q_proj:
                 q_proj(x, out.columns(0, start), tracer)
             if v_proj:

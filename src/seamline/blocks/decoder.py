@@ -213,6 +213,6 @@ def _embedding_and_head_weights(config: Config, name_map: WeightNameMap | None) 
     embedding, head = views.get(f"{EMBEDDING}.weight"), views.get(f"{HEAD}.weight")
     if head and not embedding:
         return HEAD, HEAD
-    if head and embedding and not are_equal(embedding.stored, head.stored):
+    if head and embedding and not are_equal(embedding.parts, head.parts):
         return EMBEDDING, HEAD
     return EMBEDDING, EMBEDDING

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from seamline.blocks.norm import RMSNorm
-from seamline.blocks.projections import Direct, OutputGate, Projection
+from seamline.blocks.projections import Direct, OutputGate, Projection, load_fused
 from seamline.blocks.recurrent import Recurrent
 from seamline.executor.stage import Shard
 from seamline.executor.tracer import Tracer
@@ -37,7 +37,7 @@ class DeltaNet(Recurrent):
         for name, total, columns in (("q", k_total, k_columns), ("k", k_total, k_columns), ("v", v_total, v_columns)):
             proj_weights.append((at / f"{name}_proj").weight(total, self.hidden).along(0, columns))
             conv_weights.append((at / f"{name}_conv1d").weight(total, 1, self.taps).along(0, columns))
-        qkv_proj = loader.matrix(Linear(rows_of(*proj_weights)))
+        qkv_proj = load_fused(Linear(rows_of(*proj_weights)), loader)
         conv_weight = loader.vector(*conv_weights, then=lambda weight: weight[:, 0].T)  # [kernel size, channels]
         conv_bias = loader.constant([0.0] * conv_channels)
 
@@ -62,7 +62,7 @@ class DeltaNet(Recurrent):
             convolved = tracer.like(x, conv_channels)
             beta = tracer.like(x, len(v_heads))
             forget = tracer.like(x, len(gate_columns))
-            kernels.matmul(x, qkv_proj, projected)
+            qkv_proj(x, projected, tracer)
             beta_proj(x, beta, tracer)
             forget_proj(x, forget, tracer)
             kernels.conv(projected, conv_weight, conv_bias, recurrence, conv_state, convolved)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from seamline.blocks.block import WeightPath
 from seamline.blocks.kv_cache import KVCache
 from seamline.blocks.norm import NormAt
+from seamline.blocks.projections import load_fused
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
 from seamline.executor.tracer import Tracer
@@ -93,7 +94,7 @@ class TokenIndexer(Indexer):
         entry_weights = [(at / "weights_proj").weight(num_heads, hidden), (at / "wk").weight(head_dim, hidden)]
         if self.pooled:
             entry_weights.append((at / "index_kpool_compress_gate").itself(head_dim, hidden))
-        entry_proj = loader.matrix(Linear(rows_of(*entry_weights), role=Role.SENSITIVE))
+        entry_proj = load_fused(Linear(rows_of(*entry_weights), role=Role.SENSITIVE), loader)
         q_weight = (at / "wq_b").weight(num_heads * head_dim, q_latent_width)
         q_proj = loader.matrix(Linear(rows_of(q_weight), role=Role.SENSITIVE))
         k_norm_weight = loader.vector((at / "k_norm").weight(head_dim))
@@ -105,7 +106,7 @@ class TokenIndexer(Indexer):
             position_bias = loader.vector((at / "index_kpool_compress_ape").itself(block_size, head_dim))
 
         def make_entry(x: Rows, out: Rows, span: int, tracer: Tracer) -> None:
-            tracer.kernels.matmul(x, entry_proj, out)
+            entry_proj(x, out, tracer)
             key = out.columns(num_heads, num_heads + head_dim)
             tracer.kernels.layer_norm(key, k_norm_weight, k_norm_bias, self.eps)
             rotate(key.heads(1, head_dim).columns(rope_start, head_dim), span, tracer)

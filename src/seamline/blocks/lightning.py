@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from seamline.blocks.cross_rank_norm import run_norms
 from seamline.blocks.norm import NormAt
-from seamline.blocks.projections import Direct, OutputGate
+from seamline.blocks.projections import Direct, OutputGate, load_fused
 from seamline.blocks.recurrent import Recurrent
 from seamline.blocks.rope import Rope
 from seamline.errors import CheckpointError
@@ -44,7 +44,7 @@ class Lightning(Recurrent):
         size = len(columns)
 
         qkv_weights = [(at / f"{name}_proj").weight(total, self.hidden).along(0, columns) for name in "qkv"]
-        qkv_proj = loader.matrix(Linear(rows_of(*qkv_weights)))
+        qkv_proj = load_fused(Linear(rows_of(*qkv_weights)), loader)
         q_norm = replace(self.norm(at / "q_norm"), scale=head_dim**-0.5).load(head_dim, loader)
         k_norm = self.norm(at / "k_norm").load(head_dim, loader)
         rotate = self.rope.load(loader, ordered=True)
@@ -62,7 +62,7 @@ class Lightning(Recurrent):
         def run(x: Rows, tracer: Tracer) -> Rows:
             kernels = tracer.kernels
             qkv = tracer.like(x, 3 * size)
-            kernels.matmul(x, qkv_proj, qkv)
+            qkv_proj(x, qkv, tracer)
             q, k, v = (part.heads(num_heads, head_dim) for part in qkv.split(size, size, size))
             q_norm(q, q, tracer)
             k_norm(k, k, tracer)

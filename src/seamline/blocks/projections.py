@@ -14,6 +14,17 @@ from seamline.loading.loader import Linear, Loader, Role, rows_of
 from seamline.planning.shards import scaled
 
 
+def load_fused(linear: Linear, loader: Loader) -> Reader:
+    """Several projections of one input, side by side. Neighbours that share a format share a matmul."""
+    matrices = [loader.matrix(part) for part in loader.precision.alike_parts(linear)]
+
+    def project(x: Rows, out: Rows, tracer: Tracer) -> None:
+        for matrix, columns in zip(matrices, out.split(*(each.outputs for each in matrices)), strict=True):
+            tracer.kernels.matmul(x, matrix, columns)
+
+    return project
+
+
 class Projection(ABC):
     @abstractmethod
     def load(self, hidden: int, total: int, columns: range, loader: Loader) -> Reader:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -15,7 +15,8 @@ from seamline.checkpoint.adapter_config import MERGE, AdapterConfig
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.header import FLOAT_BYTES, StoredTensor, read_header
 from seamline.checkpoint.tensors import Tensors, TensorSlice
-from seamline.checkpoint.weight_names import MAX_STACKED, View, WeightNameMap
+from seamline.checkpoint.weight_names import MAX_STACKED, WeightNameMap
+from seamline.checkpoint.weights import Gathered, Plain
 from seamline.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Factors:
 
 class _AdaptedWeight(NamedTuple):
     pair: LoraPair
-    row_ranges: tuple[range, ...] | None  # its rows among those of a fused module
+    row_ranges: Sequence[range] | None  # its rows among those of a fused module
 
 
 class Adapter:
@@ -67,7 +68,7 @@ class Adapter:
         self.folder = folder
         self.config = AdapterConfig(folder)
         self._stored = read_header(folder / ADAPTER_WEIGHTS)
-        tensors = Tensors(folder, {name: View(name, stored) for name, stored in self._stored.items()})
+        tensors = Tensors(folder, {name: Plain(name, stored) for name, stored in self._stored.items()})
         shapes_by_factor = {name: stored.shape for name, stored in self._stored.items()}
 
         @lru_cache(maxsize=8)  # All of a stack's experts are cut from the same few tensors.
@@ -135,7 +136,7 @@ class Adapter:
 
     def _match(self, pairs: dict[str, LoraPair], name_map: WeightNameMap, shapes: Shapes) -> dict[str, _AdaptedWeight]:
         """The pairs by the model's names. Each goes through the name map as if it were the weight that it changes."""
-        views = name_map.views({name: self._as_weight(pair) for name, pair in pairs.items()})
+        views = name_map.views({name: Plain(name, self._as_weight(pair)) for name, pair in pairs.items()})
         skipped = pairs.keys() - {view.stored_name for view in views.values()}
         unknown = {view.stored_name for name, view in views.items() if name not in shapes}
         if skipped or unknown:
@@ -152,7 +153,7 @@ class Adapter:
                     f"Its factors for {pair.module} multiply to {list(view.shape)}, "
                     f"but {name} has shape {list(shapes[name])}. {_WRONG_BASE}"
                 )
-            weights[name] = _AdaptedWeight(pair, view.row_ranges)
+            weights[name] = _AdaptedWeight(pair, view.rows if isinstance(view, Gathered) else None)
         return weights
 
     def _as_weight(self, pair: LoraPair) -> StoredTensor:

@@ -3,62 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seamline.checkpoint.header import E8M0_DTYPES, FP8, StoredTensor
-from seamline.checkpoint.weight_names import View
 
 if TYPE_CHECKING:
     import torch
 
 SCRATCH_BYTES = 1 << 20  # for rows of which only some columns are kept. It stays in the CPU's cache.
 
-_TORCH_DTYPE_NAMES = {FP8: "float8_e4m3fn"} | dict.fromkeys(E8M0_DTYPES, "float8_e8m0fnu")
+_TORCH_DTYPE_NAMES = {"I32": "int32", "I64": "int64"} | dict.fromkeys((FP8, *E8M0_DTYPES), "uint8")
 
 
-def read_box(view: View, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
-    """The values of a view within `ranges`. `shape` is the view's, but for any axes of length 1."""
+def read_box(stored: StoredTensor, ranges: tuple[range, ...]) -> torch.Tensor:
+    """No range may be empty. Floats of 8 bits come as their bytes."""
     import torch
 
-    if not all(ranges):
-        return torch.empty(_extent(ranges), dtype=_torch_dtype(view.stored))
-    if view.row_ranges is None and not view.transposed:
-        return _read_stored_box(view.stored, shape, ranges)
-
-    parts = []
-    for rows in stored_row_ranges(view, ranges[0]):
-        part_ranges = (rows, *ranges[1:])
-        if view.transposed:
-            parts.append(_read_stored_box(view.stored, view.stored.shape, part_ranges[::-1]).T)
-        else:
-            parts.append(_read_stored_box(view.stored, view.stored.shape, part_ranges))
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def stored_row_ranges(view: View, rows: range) -> Iterator[range]:
-    """Where some consecutive rows of a view lie in the stored tensor, or in its transpose."""
-    rows_before = 0
-    for row_range in view.row_ranges or (range(view.shape[0]),):
-        start = max(rows.start - rows_before, 0)
-        stop = max(rows.stop - rows_before, 0)
-        overlap = row_range[start:stop]
-        if overlap:
-            yield overlap
-        rows_before += len(row_range)
-
-
-def _read_stored_box(stored: StoredTensor, shape: tuple[int, ...], ranges: tuple[range, ...]) -> torch.Tensor:
-    import torch
-
-    dtype = _torch_dtype(stored)
+    dtype: torch.dtype = getattr(torch, _TORCH_DTYPE_NAMES.get(stored.dtype, stored.dtype))
     extent = _extent(ranges)
     box_bytes = torch.empty(math.prod(extent) * dtype.itemsize, dtype=torch.uint8, device="cpu")
     # With the bytes of an element as one more axis, every type is read alike.
-    _read_bytes(stored, (*shape, dtype.itemsize), (*ranges, range(dtype.itemsize)), box_bytes.numpy())
+    _read_bytes(stored, (*stored.shape, dtype.itemsize), (*ranges, range(dtype.itemsize)), box_bytes.numpy())
     return box_bytes.view(dtype).view(extent)
 
 
@@ -85,10 +53,3 @@ def _read_bytes(
 
 def _extent(ranges: tuple[range, ...]) -> tuple[int, ...]:
     return tuple(len(part) for part in ranges)
-
-
-def _torch_dtype(stored: StoredTensor) -> torch.dtype:
-    import torch
-
-    dtype: torch.dtype = getattr(torch, _TORCH_DTYPE_NAMES.get(stored.dtype, stored.dtype))
-    return dtype

@@ -11,12 +11,12 @@ from seamline.checkpoint import rope_settings
 from seamline.checkpoint.config_keys import NEUTRAL_VALUES, NO_FAMILY_ALIASES, VALUE_ALIASES, KeyAliases
 from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
 from seamline.checkpoint.files import brief, parse_json, read_json
-from seamline.checkpoint.fp8_scheme import Fp8Scheme
-from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.scales import pair_with_scales
+from seamline.checkpoint.schemes.assembly import assemble
+from seamline.checkpoint.schemes.config import Scheme
 from seamline.checkpoint.section import LAYER_KEYS, MAX_SIZE, OVERRIDES, REMEDY, Section, with_changes
-from seamline.checkpoint.weight_names import View, WeightNameMap
+from seamline.checkpoint.weight_names import WeightNameMap
+from seamline.checkpoint.weights import Weight
 from seamline.errors import CheckpointError
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -42,7 +42,7 @@ class Config(Section):
         self.folder = folder
         # A quantization_config lists modules by the checkpoint's own names. `build_decoder` sets this map.
         self.name_map = WeightNameMap()
-        self._cached_views: list[tuple[WeightNameMap, dict[str, View]]] = []
+        self._cached_views: list[tuple[WeightNameMap, dict[str, Weight]]] = []
 
     @classmethod
     def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
@@ -156,30 +156,29 @@ class Config(Section):
         if self.has("dtype") and not self.text("dtype").startswith(("auto", "float8")):
             return self.choice("dtype", _DTYPES)
         bytes_by_dtype = Counter[str]()
-        for name in pair_with_scales(self._stored_tensors):
-            tensor = self._stored_tensors[name]
-            bytes_by_dtype[tensor.dtype] += tensor.size_bytes
+        for weight in self._weights.values():
+            bytes_by_dtype[weight.parts[0].dtype] += weight.parts[0].size_bytes
         commonest = max(_DTYPES, key=lambda dtype: bytes_by_dtype[dtype])
         if bytes_by_dtype[commonest]:
             return commonest
         return "bfloat16" if self.quantization or self.has("dtype") else "float32"
 
-    def views(self, name_map: WeightNameMap) -> dict[str, View]:
+    def views(self, name_map: WeightNameMap) -> dict[str, Weight]:
         """The folder's tensors under a map's names. Empty if they cannot be read, which `Tensors.open` explains."""
         for cached_map, views in self._cached_views:
             if cached_map == name_map:
                 return views
         try:
-            views = name_map.views(self._stored_tensors)
+            views = name_map.views(self._weights)
         except CheckpointError:
             views = {}
         self._cached_views.append((name_map, views))
         return views
 
     @cached_property
-    def _stored_tensors(self) -> dict[str, StoredTensor]:
+    def _weights(self) -> dict[str, Weight]:
         with suppress(CheckpointError):
-            return stored_in(self.folder) if self.folder else {}
+            return assemble(stored_in(self.folder), self.scheme) if self.folder else {}
         return {}
 
     @property
@@ -188,11 +187,17 @@ class Config(Section):
         return self.section("quantization_config").values
 
     @property
-    def fp8(self) -> Fp8Scheme | None:
+    def scheme(self) -> Scheme | None:
         """None if the weights are plain floats, or of a scheme that cannot be loaded."""
         with suppress(CheckpointError):
-            return Fp8Scheme.parse(self.section("quantization_config"), self.name_map)
+            return Scheme.parse(self.section("quantization_config"), self.name_map)
         return None
+
+    @property
+    def has_integer_weights(self) -> bool:
+        """Whether the checkpoint is quantised to integers or FP4."""
+        scheme = self.scheme
+        return scheme is not None and scheme.has_integers
 
     @property
     def unloadable(self) -> str | None:
@@ -200,7 +205,7 @@ class Config(Section):
         if not self.quantization:
             return None
         try:
-            Fp8Scheme.parse(self.section("quantization_config"))
+            Scheme.parse(self.section("quantization_config"))
         except CheckpointError as error:
             method = brief(self.quantization.get("quant_method"))
             return (

@@ -27,11 +27,11 @@ def digest_of_weights(tensors: Mapping[str, StoredTensor]) -> str:
 
 
 @lru_cache(maxsize=4)
-def are_equal(one: StoredTensor, other: StoredTensor) -> bool:
-    """Whether two tensors have the same type, shape and bytes."""
-    if one.dtype != other.dtype or one.shape != other.shape:
+def are_equal(ones: tuple[StoredTensor, ...], others: tuple[StoredTensor, ...]) -> bool:
+    """Whether the tensors have the same types, shapes and bytes."""
+    if [(each.dtype, each.shape) for each in ones] != [(each.dtype, each.shape) for each in others]:
         return False
-    return _digest_of_tensor(one) == _digest_of_tensor(other)
+    return list(map(_digest_of_tensor, ones)) == list(map(_digest_of_tensor, others))
 
 
 def _digest_of_tensor(tensor: StoredTensor) -> bytes:

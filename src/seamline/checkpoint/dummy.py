@@ -8,7 +8,8 @@ import zlib
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.tensors import TensorSlice
-from seamline.kernels.fp8 import Fp8Rows
+from seamline.kernels.formats import Format
+from seamline.kernels.quantized_rows import QuantizedRows, from_floats, nearest_codes
 
 if TYPE_CHECKING:
     import torch
@@ -25,9 +26,6 @@ class DummyTensors:
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
-
-    def dtype(self, name: str) -> str:
-        return self._dtype
 
     def read(self, piece: TensorSlice) -> torch.Tensor:
         import torch
@@ -53,16 +51,27 @@ class DummyTensors:
             return values.mul_(piece.shape[-1] ** -0.5)  # so that a matrix keeps the size of its input
         return values.mul_(0.05).add_(1)  # a norm's weight is near 1
 
-    def read_fp8(self, piece: TensorSlice, block: int, transposed: bool = False) -> Fp8Rows:
+    def read_quantized(self, piece: TensorSlice, format: Format, transposed: bool = False) -> QuantizedRows:
+        """Every block has the same scale, a power of two, so it does not matter where blocks begin."""
         import torch
 
-        scale = piece.shape[-1] ** -0.5 / 128  # the noise stays below 2
-        codes = (self.read(piece).float() / scale).to(torch.float8_e4m3fn)
-        if transposed:
-            codes = codes.T
-        num_rows, num_columns = codes.shape
-        scales = torch.full((num_rows, math.ceil(num_columns / block)), scale)
-        return Fp8Rows(codes, scales, block)
+        values = self.read(piece).float()
+        values = values.T if transposed else values
+        rows, inputs = values.shape
+        largest_value = max(format.table) * format.unit if format.table else (1 << (format.bits - 1)) - 1
+        exponent = math.ceil(math.log2(2 * piece.shape[-1] ** -0.5 / largest_value))  # the noise stays below 2
+        zero_point = 1 << (format.bits - 1) if format.zero_points else 0
+        codes = nearest_codes(format, values * 2.0**-exponent + zero_point)
+
+        outermost_scale = 2.0 ** (-exponent if format.scales[-1].divides else exponent)
+        numbers = [1.0] * (len(format.scales) - 1) + [outermost_scale]
+        numbers += [0.0] * len(format.minima) + [zero_point] * len(format.zero_points)
+        planes = []
+        for level, number in zip(format.planes, numbers, strict=True):
+            planes.append(from_floats(torch.full((rows, format.entries(level, inputs)), number), level.dtype))
+        columns = piece.ranges[-1]
+        group_of = torch.arange(columns.start, columns.stop).int() % format.groups if format.groups else None
+        return QuantizedRows(format, codes, tuple(planes), group_of)
 
     @functools.cached_property
     def _noise(self) -> torch.Tensor:

@@ -6,7 +6,7 @@ which is a length and a JSON object, is read and checked here.
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,12 @@ class StoredTensor:
     @property
     def path(self) -> Path:
         return self.file.path
+
+    def entry(self, index: int) -> "StoredTensor":
+        """The tensor at one index of the first axis."""
+        size_bytes = self.size_bytes // self.shape[0]
+        offset_bytes = self.offset_bytes + index * size_bytes
+        return replace(self, shape=self.shape[1:], offset_bytes=offset_bytes, size_bytes=size_bytes)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

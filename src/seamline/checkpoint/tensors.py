@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seamline.checkpoint.boxes import read_box
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import CONFIG, MISMATCH
-from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
-from seamline.checkpoint.header import FLOAT_BYTES, FP8, INTEGER_BYTES
+from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES
 from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.scale_grid import ScaleGrid
-from seamline.checkpoint.weight_names import OPTIONAL_PREFIXES, View, WeightNameMap
+from seamline.checkpoint.schemes.assembly import assemble
+from seamline.checkpoint.weight_names import OPTIONAL_PREFIXES, WeightNameMap
+from seamline.checkpoint.weights import Gathered, Weight
 from seamline.errors import CheckpointError
-from seamline.kernels.fp8 import Fp8Rows
+from seamline.kernels.formats import Format
+from seamline.kernels.quantized_rows import QuantizedRows
 
 if TYPE_CHECKING:
     import torch
@@ -59,56 +59,28 @@ class TensorSlice:
 
 
 class Tensors:
-    """The tensors of a folder, as blocks name them. Only `read` and `read_fp8` import torch."""
+    """A checkpoint's weights, as blocks name them. Only `read` and `read_quantized` import torch."""
 
-    def __init__(self, folder: Path, views: Mapping[str, View], scheme: Fp8Scheme | None = None) -> None:
+    def __init__(self, folder: Path, views: Mapping[str, Weight]) -> None:
         self._folder = folder
         self._views = dict(views)
-        groups = scheme.groups if scheme else ()
-        blocks = [group.tile for group in groups if group.tile.columns != WHOLE]
-        # Where the config names no block, transformers takes the usual one.
-        self._declared_blocks = blocks or [BLOCK]
 
     @classmethod
     def open(cls, folder: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
-        """The `config` gives the size of FP8 blocks. By default it is the folder's own, if there is one."""
-        name_map = name_map or WeightNameMap()
-        views = name_map.views(stored_in(folder))
+        """The `config` tells how the weights are quantised. By default it is the folder's own, if there is one."""
         if config is None and (folder / CONFIG).exists():
             config = Config.read(folder)
-        return cls(folder, views, config.fp8 if config else None)
+        weights = assemble(stored_in(folder), config.scheme if config else None)
+        return cls(folder, (name_map or WeightNameMap()).views(weights))
 
     @property
     def names(self) -> KeysView[str]:
         return self._views.keys()
 
-    def dtype(self, name: str) -> str:
-        """The name in torch of the dtype that `read` gives: float32, bfloat16, float16 or float64."""
+    def format(self, name: str, transposed: bool = False) -> Format:
+        """How a weight is stored, or what its transpose can be held as without loss."""
         view = self._view(name)
-        if self.tile(name):
-            return "float32"
-        if view.stored.dtype not in FLOAT_BYTES:
-            raise CheckpointError(
-                f"{view.stored_name} in {view.stored.path} is stored as {view.stored.dtype}, which Seamline cannot "
-                "load. Use an FP8 (E4M3) checkpoint, or the unquantised model with --quantization to make it smaller."
-            )
-        return view.stored.dtype
-
-    def tile(self, name: str) -> Tile | None:
-        """How many weights share a scale, counted from the first row and column, if the tensor is FP8."""
-        view = self._view(name)
-        if view.stored.dtype != FP8:
-            return None
-        tile = ScaleGrid.of(view, self._declared_blocks).tile
-        if view.transposed:
-            tile = tile.transposed()
-        if tile.rows == WHOLE:
-            return tile
-        # A part of a fused module may begin or end within a stored tile.
-        tile_rows = tile.rows
-        for rows in view.row_ranges or ():
-            tile_rows = math.gcd(tile_rows, rows.start, rows.stop)
-        return Tile(tile_rows, tile.columns)
+        return view.transposed().format if transposed else view.format
 
     def verify(self, needed: Mapping[str, tuple[int, ...]], skippable: Callable[[str], bool]) -> None:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
@@ -129,32 +101,35 @@ class Tensors:
     def keep_open(self, names: Iterable[str]) -> None:
         """For tensors that are read long after the start, when their files may have been replaced or deleted."""
         for view in map(self._view, names):
-            view.stored.file.keep_open()
-            if view.scales:
-                view.scales.stored.file.keep_open()
+            for stored in view.parts:
+                stored.file.keep_open()
 
     def read(self, piece: TensorSlice) -> torch.Tensor:
-        """A copy of the piece as `dtype(name)`. It need not be contiguous."""
-        view = self._checked_view(piece.name, piece.shape)
-        if view.stored.dtype == FP8:
-            return self.read_fp8(piece, 1).float()
-        return read_box(view, piece.shape, piece.ranges)
+        """A copy of the piece in floats: as stored, or float32 if it is quantised. It need not be contiguous."""
+        import torch
 
-    def read_fp8(self, piece: TensorSlice, block: int, transposed: bool = False) -> Fp8Rows:
-        """The codes and scales of a piece, or of its transpose. Each `block` of a row must lie within one tile."""
+        view = self._checked_view(piece.name, piece.shape)
+        if not piece.size:
+            stored_dtype = view.parts[0].dtype
+            is_plain = stored_dtype in FLOAT_BYTES and not view.format.is_quantized
+            return torch.empty(piece.extent, dtype=getattr(torch, stored_dtype if is_plain else "float32"))
+        if view.shape == piece.shape:
+            return view.read(piece.ranges)
+        ranges = tuple(piece.ranges[0] if size > 1 else range(1) for size in view.shape)  # a wrapped vector
+        return view.read(ranges).flatten()
+
+    def read_quantized(self, piece: TensorSlice, format: Format, transposed: bool = False) -> QuantizedRows:
+        """A piece that is not empty, or its transpose. `format` is its own, aligned to where its inputs begin."""
         view = self._checked_view(piece.name, piece.shape)
         rows, columns = piece.ranges
-        codes = read_box(view, view.shape, (rows, columns))
-        grid = ScaleGrid.of(view, self._declared_blocks)
-        # Each block takes the scale of its first weight.
         if transposed:
-            return Fp8Rows(codes.T, grid.read(rows[::block], columns).T, block)
-        return Fp8Rows(codes, grid.read(rows, columns[::block]), block)
+            return view.transposed().read_quantized(columns, rows, format)
+        return view.read_quantized(rows, columns, format)
 
     def integers(self, name: str) -> list[int]:
         """A vector of int32 or int64."""
         view = self._view(name)
-        stored = view.stored
+        stored = view.parts[0]
         if stored.dtype not in INTEGER_BYTES or len(stored.shape) != 1:
             raise CheckpointError(
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
@@ -165,26 +140,26 @@ class Tensors:
         values: list[int] = np.frombuffer(data, dtype=f"<i{INTEGER_BYTES[stored.dtype]}").tolist()
         return values
 
-    def _view(self, name: str) -> View:
+    def _view(self, name: str) -> Weight:
         if name not in self._views:
             raise CheckpointError(f"{self._folder} lacks the tensor {name}. {MISMATCH}")
         return self._views[name]
 
-    def _checked_view(self, name: str, shape: tuple[int, ...]) -> View:
-        self.dtype(name)  # refuses a tensor that is missing, or of a type that cannot be loaded
+    def _checked_view(self, name: str, shape: tuple[int, ...]) -> Weight:
+        self.format(name)  # refuses a tensor that is missing, or of a type that cannot be loaded
         view = self._views[name]
         if view.shape != tuple(shape) and not _is_wrapped_vector(view, shape):
-            part = "" if view.shape == view.stored.shape else f" for {name}"
+            part = f" for {name}" if isinstance(view, Gathered) else ""
             raise CheckpointError(
-                f"{view.stored_name} in {view.stored.path} has shape {list(view.shape)}{part}, "
+                f"{view.stored_name} in {view.path} has shape {list(view.shape)}{part}, "
                 f"but the config implies {list(shape)}. {MISMATCH}"
             )
         return view
 
 
-def _is_wrapped_vector(view: View, shape: tuple[int, ...]) -> bool:
+def _is_wrapped_vector(view: Weight, shape: tuple[int, ...]) -> bool:
     """Some checkpoints give a vector axes of length 1 around it."""
-    if view.row_ranges is not None or view.scales or len(shape) != 1:
+    if isinstance(view, Gathered) or view.format.is_quantized or len(shape) != 1:
         return False
     return shape[0] == math.prod(view.shape) and shape[0] in view.shape
 

@@ -7,12 +7,11 @@ difference is declared in the family's own file, as a `WeightNameMap`.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from seamline.checkpoint.contents import MISMATCH
-from seamline.checkpoint.header import StoredTensor
-from seamline.checkpoint.scales import pair_with_scales
+from seamline.checkpoint.weights import Gathered, Weight
 from seamline.errors import CheckpointError
 
 MAX_STACKED = 1 << 18  # matrices in all of a checkpoint's stacks of experts, where a trillion parameters make 70,000
@@ -32,26 +31,7 @@ _COMMON_SKIPPED = (
 _EXPERT_STACK = re.compile(r"(?P<owner>.*?)(\.experts)?\.(?P<projection>(gate|up|gate_up|down)_proj)(\.weight)?")
 
 
-@dataclass(frozen=True)
-class View:
-    """Some rows of a stored tensor, or of its transpose."""
-
-    stored_name: str
-    stored: StoredTensor
-    transposed: bool = False
-    row_ranges: tuple[range, ...] | None = None  # by default, all rows
-    scales: "View | None" = None  # of the whole stored tensor, if it is FP8
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.stored.shape[::-1] if self.transposed else self.stored.shape
-        if self.row_ranges is None:
-            return shape
-        num_rows = sum(len(rows) for rows in self.row_ranges)
-        return (num_rows, *shape[1:])
-
-
-NamedViews = list[tuple[str, View]]
+NamedViews = list[tuple[str, Weight]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +46,7 @@ class Fused:
     parts: Mapping[str, int]
     groups: int = 1
 
-    def split(self, name: str, view: View) -> Iterator[tuple[str, View]]:
+    def split(self, name: str, view: Weight) -> Iterator[tuple[str, Weight]]:
         """The parts of a tensor of this module. Any other tensor is passed through."""
         owner, module, parameter = name.rpartition(f".{self.name}.")
         if not module or parameter not in ("weight", "bias") or not view.shape:
@@ -85,7 +65,7 @@ class Fused:
         for part, share in self.parts.items():
             size = num_rows * share // total_shares
             row_ranges = tuple(range(start + offset, start + offset + size) for start in group_starts)
-            yield f"{owner}.{part}.{parameter}", replace(view, row_ranges=row_ranges)
+            yield f"{owner}.{part}.{parameter}", Gathered(view, row_ranges)
             offset += size
 
 
@@ -102,16 +82,16 @@ class WeightNameMap:
     padded: Mapping[str, int] = field(default_factory=dict)  # vectors, by their name's end, and how much of each counts
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # for a tensor that may be missing, the one to read then
 
-    def views(self, tensors: Mapping[str, StoredTensor]) -> dict[str, View]:
-        """A checkpoint's tensors, by the names that blocks know."""
-        named_views = _unstack_experts(self._renamed_views(tensors))
+    def views(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        """A checkpoint's weights, by the names that blocks know."""
+        named_views = _unstack_experts(self._renamed_views(weights))
         for fused in (_GATE_UP, *self.fused):
             parts: NamedViews = []
             for name, view in named_views:
                 parts.extend(fused.split(name, view))
             named_views = parts
 
-        views: dict[str, View] = {}
+        views: dict[str, Weight] = {}
         for name, view in named_views:
             if name in views:
                 raise CheckpointError(
@@ -133,29 +113,26 @@ class WeightNameMap:
     def _compiled_renames(self) -> list[tuple[re.Pattern[str], str]]:
         return [(re.compile(pattern), replacement) for pattern, replacement in (*_COMMON_RENAMES, *self.renames)]
 
-    def _renamed_views(self, tensors: Mapping[str, StoredTensor]) -> NamedViews:
+    def _renamed_views(self, weights: Mapping[str, Weight]) -> NamedViews:
         skipped = re.compile("|".join((*_COMMON_SKIPPED, *self.skipped)))
         named_views = []
-        for stored_name, scales_name in pair_with_scales(tensors).items():
-            name = self.rename(stored_name)
-            if skipped.search(name):
-                continue
-            scales = View(scales_name, tensors[scales_name]) if scales_name else None
-            view = View(stored_name, tensors[stored_name], scales=scales)
-            named_views.append((name, self._without_padding(name, view)))
+        for own_name, weight in weights.items():
+            name = self.rename(own_name)
+            if not skipped.search(name):
+                named_views.append((name, self._without_padding(name, weight)))
         return named_views
 
-    def _without_padding(self, name: str, view: View) -> View:
+    def _without_padding(self, name: str, view: Weight) -> Weight:
         size = self.padded.get(name.rpartition(".")[2])
         if size and len(view.shape) == 1 and view.shape[0] > size:
-            return replace(view, row_ranges=(range(size),))
+            return Gathered(view, [range(size)])
         return view
 
 
 def _unstack_experts(named_views: NamedViews) -> NamedViews:
     """Replace each `[experts, outputs, inputs]` tensor by a matrix for each expert."""
     unstacked = []
-    stacks: dict[tuple[str, str], View] = {}
+    stacks: dict[tuple[str, str], Weight] = {}
     for name, view in named_views:
         may_be_stack = len(view.shape) == 3 and view.shape[0] > 0
         match = _EXPERT_STACK.fullmatch(name) if may_be_stack else None
@@ -172,11 +149,11 @@ def _unstack_experts(named_views: NamedViews) -> NamedViews:
     for (owner, projection), stack in stacks.items():
         transposed = _has_inputs_first(stacks.get((owner, "gate_up_proj")), stacks.get((owner, "down_proj")))
         for expert in range(stack.shape[0]):
-            unstacked.append((f"{owner}.experts.{expert}.{projection}.weight", _expert_view(stack, expert, transposed)))
+            unstacked.append((f"{owner}.experts.{expert}.{projection}.weight", stack.entry(expert, transposed)))
     return unstacked
 
 
-def _has_inputs_first(gate_up: View | None, down: View | None) -> bool:
+def _has_inputs_first(gate_up: Weight | None, down: Weight | None) -> bool:
     """With inputs first, an expert's gate and up are `[hidden, 2 * width]` and its down is `[width, hidden]`.
 
     No pair of stacks with outputs first has such shapes.
@@ -185,15 +162,3 @@ def _has_inputs_first(gate_up: View | None, down: View | None) -> bool:
         return False
     _, width, hidden = down.shape
     return gate_up.shape[1:] == (hidden, 2 * width)
-
-
-def _expert_view(stack: View, expert: int, transposed: bool) -> View:
-    scales = stack.scales
-    if scales and scales.shape[:1] == stack.shape[:1]:  # otherwise all experts share them
-        scales = View(scales.stored_name, _first_axis_entry(scales.stored, expert))
-    return View(stack.stored_name, _first_axis_entry(stack.stored, expert), transposed, scales=scales)
-
-
-def _first_axis_entry(stack: StoredTensor, index: int) -> StoredTensor:
-    size_bytes = stack.size_bytes // stack.shape[0]
-    return StoredTensor(stack.file, stack.dtype, stack.shape[1:], stack.offset_bytes + index * size_bytes, size_bytes)

@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from seamline.kernels.fp8 import Fp8Rows
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op, Program
+from seamline.kernels.quantized_rows import QuantizedRows
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
 if TYPE_CHECKING:  # planning a model imports this file, and must not import torch
@@ -24,12 +25,18 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(
-        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
+        self,
+        weights: Iterable[Tensor | QuantizedRows],
+        shape: tuple[int, int, int],
+        format: Format,
+        grain: int,
+        gated: bool,
     ) -> Tensor:
         """Pack weights into a `Matrix.data` of `shape` [stack, outputs, inputs].
 
-        `weights` yields the stack's rows in order, in pieces [rows, inputs] of any float dtype that each lie within
-        one matrix, so that loading never holds much more than the packed result. An fp8 format takes `Fp8Rows`.
+        `weights` yields the stack's rows in order, in pieces [rows, inputs], so that loading never holds much more
+        than the packed result. A piece lies within one matrix, and within one half if their formats differ.
+        Floats of any dtype are rounded to the format, while `QuantizedRows` are in it already.
         """
 
     @abstractmethod

@@ -8,6 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from seamline.errors import CheckpointError
+from seamline.kernels.formats import Format
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,8 +77,8 @@ class Matrix:
     data: Tensor  # uint8 [stack, bytes]; the stack axis may be strided
     outputs: int  # before a gate halves them
     inputs: int
-    format: str  # float32, bfloat16, float16, int8, int4, or fp8/BLOCK (see fp8.py)
-    grain: int  # of the inputs; a quantised format has blocks of quantization_block(grain) inputs
+    format: Format
+    grain: int  # of the inputs
     scale: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None  # float32 [outputs]
     activation: Activation | None = None

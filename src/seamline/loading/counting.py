@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 from seamline.checkpoint.section import MAX_SIZE
 from seamline.checkpoint.tensors import TensorSlice
-from seamline.kernels.fp8 import fp8_block
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
 from seamline.loading.loader import Linear, Loader
 from seamline.loading.precision import Precision
 from seamline.loading.shape_tensor import ShapeTensor
 
-# The integer and 4-bit formats include their scales. Plain "fp8" is a scheme that is only costed, never loaded.
-BITS_PER_VALUE = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "fp4": 4.5, "int4": 4.5}
+BITS_PER_VALUE = {"float32": 32, "bfloat16": 16, "float16": 16}
 FLOAT32_BYTES = 4
 
 
@@ -27,7 +26,7 @@ class MatrixStack:
     members: int
     outputs: int
     inputs: int
-    format: str
+    format: Format
     grain: int
     gated: bool
     choice: tuple[int, int] | None  # a row meets k of the n members that all ranks hold; without it, all of these
@@ -35,15 +34,11 @@ class MatrixStack:
 
     @property
     def bytes(self) -> int:
-        return int(self.members * self.bytes_per_member)
+        return self.members * self.bytes_per_member
 
     @property
-    def bytes_per_member(self) -> float:
-        block = fp8_block(self.format)
-        if block:
-            scale_bytes = FLOAT32_BYTES * ceil(self.inputs / block)
-            return self.outputs * (self.inputs + scale_bytes)
-        return self.outputs * self.inputs * BITS_PER_VALUE[self.format] / 8
+    def bytes_per_member(self) -> int:
+        return self.format.bytes(self.outputs, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -85,8 +80,7 @@ class CountingLoader(Loader):
         keeps_rings: bool = True,
     ) -> None:
         """With `names`, `shapes` also lists every matrix's tensors, which takes long where there are many experts."""
-        super().__init__(rows, context, keeps_rings)
-        self._precision = precision
+        super().__init__(precision, rows, context, keeps_rings)
         self._lists_matrices = names
         self._cache_shapes: dict[Pages, CacheShape] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the checkpoint's tensors, by name
@@ -109,7 +103,7 @@ class CountingLoader(Loader):
 
     def matrix(self, linear: Linear) -> Matrix:
         members, outputs, inputs = linear.shape
-        format = self._precision.expected_format(linear)
+        format = self.precision.format_of(linear)
         grain = linear.input_grain
         stack = MatrixStack(members, outputs, inputs, format, grain, linear.gated, linear.choice, linear.source)
         self.stacks.append(stack)
@@ -117,7 +111,7 @@ class CountingLoader(Loader):
             for member in linear.members:
                 self._list(linear.pieces(member))
         self.vector(*linear.biases)
-        data: Any = ShapeTensor((members, ceil(stack.bytes_per_member)), "uint8")
+        data: Any = ShapeTensor((members, stack.bytes_per_member), "uint8")
         return Matrix(data, outputs, inputs, format, grain, activation=linear.activation)
 
     def side_by_side(self, *linears: Linear) -> tuple[Any, list[Matrix]]:
@@ -135,7 +129,7 @@ class CountingLoader(Loader):
         return ShapeTensor((len(values),), dtype)
 
     def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
-        format = self._precision.cache
+        format = self.precision.cache
         width = key_width if in_keys else key_width + value_width
         bytes_per_token = int(heads * width * BITS_PER_VALUE[format] / 8)
         if ring:

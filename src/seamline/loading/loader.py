@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from math import ceil
 from typing import TYPE_CHECKING
@@ -18,6 +18,8 @@ from seamline.planning.shards import grain_of
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from seamline.loading.precision import Precision
 
 
 class Role(Enum):
@@ -73,6 +75,17 @@ class Linear:
         """Whether its outputs are a gate's and then an up projection's."""
         return self.activation is not None and self.activation.gated
 
+    def only(self, pieces: slice) -> Linear:
+        """The matrices that some consecutive pieces make, without the activation."""
+        return replace(
+            self,
+            pieces=lambda member: self.pieces(member)[pieces],
+            scales=self.scales[pieces],
+            biases=self.biases[pieces],
+            bias_scales=self.bias_scales[pieces],
+            activation=None,
+        )
+
 
 def rows_of(*pieces: TensorSlice) -> Callable[[int], Sequence[TensorSlice]]:
     """The `pieces` of a `Linear` that is a single matrix."""
@@ -86,13 +99,14 @@ def ring_pages(window: int, step_rows: int, context: int) -> int:
 
 
 class Loader(ABC):
-    def __init__(self, rows: int, context: int, keeps_rings: bool) -> None:
+    def __init__(self, precision: Precision, rows: int, context: int, keeps_rings: bool) -> None:
         """A step of a DP group has at most `rows` rows, and a request at most `context` tokens.
 
         With `keeps_rings`, each request keeps a sliding window's keys in a ring buffer of its own. Otherwise they lie
         in ordinary pages, which prefixes share. A draft needs that: it runs behind the target, so no snapshot has
         its state.
         """
+        self.precision = precision
         self.rows = rows
         self.context = context
         self.keeps_rings = keeps_rings

@@ -9,6 +9,7 @@ from torch import Tensor
 from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.backend import Backend
+from seamline.kernels.formats import FLOAT32, FLOATS, Format
 from seamline.kernels.operands import Activation, LoraWeights, Matrix, Pages
 from seamline.loading.loader import Linear, Loader, Role
 from seamline.planning.shards import grain_of
@@ -16,7 +17,7 @@ from seamline.planning.shards import grain_of
 
 class LoraLoader(Loader):
     def __init__(self, base: Loader, adapters: Sequence[Adapter], backend: Backend, dtype: str) -> None:
-        super().__init__(base.rows, base.context, base.keeps_rings)
+        super().__init__(base.precision, base.rows, base.context, base.keeps_rings)
         self._base = base
         self._adapters = adapters
         self._backend = backend
@@ -83,10 +84,10 @@ class LoraLoader(Loader):
                 lora_a[index, rank_range] = a
                 lora_b[index, rows, rank_range] = b
 
-        format = "float32" if linear.role is Role.DECISIVE else self._dtype
+        format = FLOAT32 if linear.role is Role.DECISIVE else FLOATS[self._dtype]
         return LoraWeights(self._pack(lora_a, format, None), self._pack(lora_b, format, linear.activation))
 
-    def _pack(self, weights: Tensor, format: str, activation: Activation | None) -> Matrix:
+    def _pack(self, weights: Tensor, format: Format, activation: Activation | None) -> Matrix:
         members, outputs, inputs = weights.shape
         grain = grain_of(inputs)
         gated = activation is not None and activation.gated

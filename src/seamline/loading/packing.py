@@ -1,17 +1,18 @@
 """The loader of a real rank: it reads the rank's slices of the checkpoint, and has the backend pack them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.fp8_scheme import Tile
 from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 from seamline.kernels.backend import Backend
-from seamline.kernels.fp8 import Fp8Rows, fp8_block
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import Matrix, Pages
+from seamline.kernels.quantized_rows import QuantizedRows
 from seamline.loading.loader import Linear, Loader
 from seamline.loading.precision import Precision
 
@@ -31,10 +32,12 @@ class PackingLoader(Loader):
         keeps_rings: bool = True,
     ) -> None:
         """Each KV cache gets so many `pages`, and each recurrent state or ring so many slots as `states` says."""
-        super().__init__(rows, context, keeps_rings)
+        files = (
+            tensors if isinstance(tensors, Tensors) else None
+        )  # random weights are as the config leads one to expect
+        super().__init__(replace(precision, files=files), rows, context, keeps_rings)
         self._tensors = tensors
         self._backend = backend
-        self._precision = precision
         self._num_pages = pages
         self._num_slots = states
         self._packed: dict[tuple[TensorSlice, ...], Tensor] = {}  # by source, so that tied weights are packed once
@@ -47,7 +50,8 @@ class PackingLoader(Loader):
         _, outputs, inputs = linear.shape
         scale = self._per_output(linear, linear.scales)
         bias = self._load_bias(linear)
-        return Matrix(data, outputs, inputs, self._format(linear), linear.input_grain, scale, bias, linear.activation)
+        format = self.precision.format_of(linear)
+        return Matrix(data, outputs, inputs, format, linear.input_grain, scale, bias, linear.activation)
 
     def side_by_side(self, *linears: Linear) -> tuple[Tensor, list[Matrix]]:
         joint_source = tuple(piece for linear in linears for piece in linear.source)
@@ -71,7 +75,7 @@ class PackingLoader(Loader):
 
     def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
         count = self._num_slots * ring if ring else self._num_pages
-        pages = self._backend.pages(count, heads, key_width, value_width, in_keys, self._precision.cache)
+        pages = self._backend.pages(count, heads, key_width, value_width, in_keys, self.precision.cache)
         if ring:
             self.states.append(pages.data.unflatten(0, (self._num_slots, ring)))
         return pages
@@ -82,43 +86,35 @@ class PackingLoader(Loader):
         return state
 
     def _read_and_pack(self, linear: Linear) -> Tensor:
-        format = self._format(linear)
-        weight_rows = self._read_rows(linear, fp8_block(format))
+        format = self.precision.format_of(linear)
+        weight_rows = self._read_rows(linear, format)
         return self._backend.pack(weight_rows, linear.shape, format, linear.input_grain, linear.gated)
 
-    def _read_rows(self, linear: Linear, block: int | None) -> Iterator[Tensor | Fp8Rows]:
-        """The stack's rows in order, a few at a time. With a `block`, as FP8 with a scale for so many inputs."""
-        tiles = self._fp8_tiles(linear, 0)
+    def _read_rows(self, linear: Linear, format: Format) -> Iterator[Tensor | QuantizedRows]:
+        """The stack's rows in order, a few at a time. Codes that stay as they are do not pass through floats."""
+        stored = self.precision.stored_formats(linear)
+        keeps_codes = self.precision.keeps_codes(linear)
         for member in linear.members:
-            if self._fp8_tiles(linear, member) != tiles:
+            self._check_stored_alike(linear, member, stored)
+            for index, piece in enumerate(linear.pieces(member)):
+                for chunk in _row_chunks(piece, linear.transposed):
+                    if keeps_codes and chunk.size:
+                        yield self._tensors.read_quantized(chunk, format.halves[index > 0], linear.transposed)
+                    elif chunk.size:
+                        yield self._read_floats(chunk, linear.transposed)
+
+    def _check_stored_alike(self, linear: Linear, member: int, first_formats: Sequence[Format]) -> None:
+        for first, own in zip(first_formats, self.precision.stored_formats(linear, member), strict=True):
+            if own != first and (own.is_quantized or first.is_quantized):
                 raise CheckpointError(
                     f"{linear.pieces(member)[0].name} is not quantised as {linear.pieces(0)[0].name} is. "
                     "Use a checkpoint that treats all experts of a layer alike."
                 )
-            for piece in linear.pieces(member):
-                for chunk in _row_chunks(piece, linear.transposed):
-                    if block and any(tiles):
-                        yield self._tensors.read_fp8(chunk, block, linear.transposed)
-                    elif block:
-                        yield Fp8Rows.rounded(self._read_floats(chunk, linear.transposed), block)
-                    else:
-                        yield self._read_floats(chunk, linear.transposed)
 
     def _read_floats(self, piece: TensorSlice, transposed: bool) -> Tensor:
         """[outputs, inputs]."""
         values = self._tensors.read(piece).reshape(piece.extent[-2:])
         return values.T if transposed else values
-
-    def _format(self, linear: Linear) -> str:
-        if isinstance(self._tensors, DummyTensors):
-            return self._precision.expected_format(linear)
-        return self._precision.format_from(self._tensors, linear)
-
-    def _fp8_tiles(self, linear: Linear, member: int) -> list[Tile | None]:
-        """For each piece, the tile that shares a scale, or None if it is not stored as FP8."""
-        if isinstance(self._tensors, DummyTensors):  # random weights are as the config leads one to expect
-            return self._precision.expected_tiles(linear)
-        return [self._tensors.tile(piece.name) for piece in linear.pieces(member)]
 
     def _load_bias(self, linear: Linear) -> Tensor | None:
         if not linear.biases:

@@ -3,95 +3,124 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import gcd
 from typing import Self
 
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.fp8_scheme import BLOCK, WHOLE, Fp8Scheme, Tile
+from seamline.checkpoint.schemes.config import Scheme
 from seamline.checkpoint.tensors import Tensors
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
-from seamline.kernels.fp8 import MAX_BLOCK, MIN_BLOCK, fp8_format
+from seamline.kernels import load_formats
+from seamline.kernels.formats import BFLOAT16, FLOAT32, FLOATS, MIN_BLOCK, WHOLE, Format
 from seamline.loading.loader import Linear, Role
+
+_BITS = {"int4": 4, "int8": 8}
 
 
 @dataclass(frozen=True)
 class Precision:
     stored: str  # the dtype of the checkpoint's weights, as its config says
-    dtype: str  # of the matmuls' inputs
+    dtype: str  # of the matmuls' inputs. Under bfloat16, those of integer weights are rounded to int8
     cache: str  # the dtype of the KV cache
     quantization: str | None  # --quantization
-    scheme: Fp8Scheme | None = field(default=None, kw_only=True)  # of an FP8 checkpoint
+    scheme: Scheme | None = field(default=None, kw_only=True)  # of a quantised checkpoint
     files: Tensors | None = field(default=None, kw_only=True)  # the checkpoint, if it is there to be asked
+    keeps_floats: bool = field(default=False, kw_only=True)  # as they are stored, even under bfloat16
 
     def with_files(self, config: Config, name_map: WeightNameMap | None) -> Self:
         """If the config's folder has weights that can be loaded, they tell what to expect, whatever the config says."""
         if not config.folder or config.unloadable:
             return self
-        views = config.views(name_map or WeightNameMap())
-        return replace(self, files=Tensors(config.folder, views, self.scheme))
+        return replace(self, files=Tensors(config.folder, config.views(name_map or WeightNameMap())))
 
-    def expected_format(self, linear: Linear) -> str:
-        """The format that a matrix will have: by the files if they can tell, and otherwise by the config."""
+    def format_of(self, linear: Linear) -> Format:
+        """The format in which a matrix is held."""
+        stored = self.stored_formats(linear)
+        if linear.role is Role.DECISIVE:
+            return FLOAT32
+        if not self._stays_quantized(stored):
+            return self._rounded_at_load(linear) or self._floats(stored)
+        return self._without_loss(linear, stored)
+
+    def keeps_codes(self, linear: Linear) -> bool:
+        """Whether a matrix is held with the very codes and scales that the checkpoint has."""
+        return self._stays_quantized(self.stored_formats(linear)) and self.format_of(linear).is_quantized
+
+    def stored_formats(self, linear: Linear, member: int = 0) -> list[Format]:
+        """Of each piece: by the files if they can tell, and otherwise by the config."""
+        names = [piece.name for piece in linear.pieces(member)]
         if self.files:
             with suppress(CheckpointError):  # the check of the tensors names one that is missing or unreadable
-                return self.format_from(self.files, linear)
-        return self.held_as(linear, self.stored, self.expected_tiles(linear))
+                return [self.files.format(name, linear.transposed) for name in names]
+        floats = FLOATS[self.stored]
+        if self.scheme is None or linear.role is not Role.BULK:  # checkpoints seldom quantise any but the bulk
+            return [floats] * len(names)
+        return [self.scheme.format(name, linear.transposed) or floats for name in names]
 
-    def format_from(self, tensors: Tensors, linear: Linear) -> str:
-        """The format of a matrix that is read from these tensors."""
-        names = [piece.name for piece in linear.pieces(0)]
-        dtypes = {tensors.dtype(name) for name in names}
-        common_dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
-        return self.held_as(linear, common_dtype, [tensors.tile(name) for name in names])
+    def alike_parts(self, linear: Linear) -> list[Linear]:
+        """A matrix without an activation, cut wherever two of its pieces are best held in different formats."""
+        count = len(linear.pieces(0))
+        formats = [self.format_of(linear.only(slice(index, index + 1))) for index in range(count)]
+        starts = [index for index in range(count) if index == 0 or not _can_share(formats[index - 1], formats[index])]
+        return [linear.only(slice(start, stop)) for start, stop in zip(starts, [*starts[1:], count], strict=True)]
 
-    def expected_tiles(self, linear: Linear) -> list[Tile | None]:
-        """Each piece's FP8 tile, from the config alone. FP8 checkpoints seldom quantise any but the bulk."""
-        pieces = linear.pieces(0)
-        if self.scheme is None or linear.role is not Role.BULK:
-            return [None] * len(pieces)
-        return [self.scheme.tile(piece.name) for piece in pieces]
+    def _stays_quantized(self, stored: Sequence[Format]) -> bool:
+        """--quantization rounds integers again only to make them narrower."""
+        if not any(format.is_quantized for format in stored):
+            return False
+        if self.quantization not in _BITS:
+            return True
+        return any(format.is_integer and format.bits <= _BITS[self.quantization] for format in stored)
 
-    def held_as(self, linear: Linear, stored: str, tiles: Sequence[Tile | None]) -> str:
-        """The format of a matrix whose pieces are FP8 with these `tiles`, or floats that `stored` can hold."""
-        stays_fp8 = any(tiles) and self.quantization in (None, "fp8") and linear.role is not Role.DECISIVE
-        if stays_fp8:
-            block = _longest_block(linear, tiles)
-            if block >= MIN_BLOCK and linear.input_grain % 2 == 0:
-                return fp8_format(block)
-            return "float32"  # which holds the very same weights
+    def _without_loss(self, linear: Linear, stored: Sequence[Format]) -> Format:
+        """Where no quantised format fits, float32 holds the very same weights."""
+        if not all(_fits_every_shard(linear, format) for format in stored):
+            return FLOAT32
+        held = [format.aligned(*_first_inputs(linear)) for format in stored]
+        if not any(format.is_integer for format in held):
+            return min(held, key=lambda format: format.block)
+        if not all(format.is_integer for format in held):
+            return FLOAT32
 
-        becomes_fp8 = self.quantization == "fp8" and not self.scheme and linear.role is Role.BULK
-        if becomes_fp8:
-            block = gcd(BLOCK.columns, linear.grain or WHOLE)
-            if block >= MIN_BLOCK:
-                return fp8_format(block)
+        first, *others = (replace(format, rounds_inputs=self.dtype == "bfloat16") for format in held)
+        if linear.gated:
+            return first if _can_share(first, others[0]) else replace(first, up=others[0])
+        return first if all(_can_share(first, other) for other in others) else FLOAT32
 
-        return self.format_of_floats(stored, linear.role, linear.input_grain)
+    def _rounded_at_load(self, linear: Linear) -> Format | None:
+        """None if the matrix is left in floats."""
+        grain = linear.grain or WHOLE
+        if not self.quantization or grain % MIN_BLOCK:
+            return None
+        if self.quantization == "fp8":
+            return load_formats.fp8_at_load(grain) if linear.role is Role.BULK and not self.scheme else None
+        if self.quantization == "int8" or linear.role is Role.SENSITIVE:
+            return load_formats.int8(grain)
+        return load_formats.int4(grain)
 
-    def format_of_floats(self, stored: str, role: Role, grain: int) -> str:
-        """The format of a matrix that is not held as FP8."""
-        if role is Role.DECISIVE:
-            return "float32"
-        if self.quantization and self.quantization != "fp8" and grain % 8 == 0:
-            return "int8" if role is Role.SENSITIVE else self.quantization
-        return "bfloat16" if self.dtype == "bfloat16" else stored
+    def _floats(self, stored: Sequence[Format]) -> Format:
+        if self.dtype == "bfloat16" and not self.keeps_floats:
+            return BFLOAT16
+        return stored[0] if len(set(stored)) == 1 and not stored[0].is_quantized else FLOAT32
 
 
-def _longest_block(linear: Linear, tiles: Sequence[Tile | None]) -> int:
-    """The longest FP8 block that stays within one tile of each piece, wherever a shard or a head begins."""
-    tile_inputs = []
-    for tile in tiles:
-        if tile:
-            tile_inputs.append(tile.rows if linear.transposed else tile.columns)
-        else:
-            tile_inputs.append(1)
-    if set(tile_inputs) == {WHOLE}:
-        return MAX_BLOCK
+def _can_share(one: Format, other: Format) -> bool:
+    """Whether two pieces can lie in one matrix. With act-order, each has groups of its own."""
+    return one == other and not one.groups
 
-    head_edges = []
-    if linear.transposed:  # each member is then a head, whose inputs are a range of the tensor's rows
-        for member in linear.members:
-            for piece in linear.pieces(member):
-                head_edges += [piece.ranges[0].start, piece.ranges[0].stop]
-    return gcd(MAX_BLOCK, *tile_inputs, linear.grain or WHOLE, *head_edges)
+
+def _fits_every_shard(linear: Linear, format: Format) -> bool:
+    """It must not depend on the layout, since integer weights and floats are multiplied differently."""
+    if not format.is_quantized:
+        return False
+    if format.groups:
+        return True
+    edges = _first_inputs(linear) if linear.transposed else [linear.grain or WHOLE]
+    return format.aligned(*edges).block >= MIN_BLOCK and linear.input_grain % 2 == 0
+
+
+def _first_inputs(linear: Linear) -> list[int]:
+    """Where the pieces' inputs begin in their tensors. A transposed stack has a head's rows for each member."""
+    if not linear.transposed:
+        return [piece.ranges[-1].start for piece in linear.pieces(0)]
+    return [piece.ranges[0].start for member in linear.members for piece in linear.pieces(member)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import gcd
 
 LARGEST_GRAIN = 128
 SMALLEST_GRAIN = 16
@@ -64,11 +63,6 @@ def column_share(columns: int, parts: Parts, index: int) -> range:
     grains = share(grains_in(columns), parts, index)
     padded = scaled(grains, grain_of(columns))
     return range(min(padded.start, columns), min(padded.stop, columns))
-
-
-def quantization_block(grain: int) -> int:
-    """Columns that share one scale. It divides the grain, so no shard edge cuts a block."""
-    return gcd(grain, 32)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from seamline.kernels.fp8 import Fp8Rows, fp8_format
 from seamline.kernels.operands import (
     PAGE_TOKENS,
     Activation,
     AddNorm,
     Context,
     LoraWeights,
-    Matrix,
     Routing,
     Rows,
     Unfinalized,
@@ -56,16 +54,10 @@ def attend_beyond_what_int32_counts(rig):
     return [out]
 
 
-def eight_bits_wide(rig, weights, block, grain, activation=None):
-    pieces = [Fp8Rows.rounded(matrix, block) for matrix in weights]
-    data = rig.backend.pack(pieces, weights.shape, fp8_format(block), grain, bool(activation))
-    return Matrix(data, *weights.shape[1:], fp8_format(block), grain, activation=activation)
-
-
 @case(*({"block": block, "dtype": dtype} for block in (8, 128) for dtype in (F32, F64)))
 def fp8_experts_and_matmul(rig, block, dtype):
-    up = eight_bits_wide(rig, rig.weights(3, 2 * 150, 200), block, 64, Activation())
-    down = eight_bits_wide(rig, rig.weights(3, 70, 150), block, 48)
+    up = rig.matrix(rig.weights(3, 2 * 150, 200), f"fp8/{block}", 64, Activation())
+    down = rig.matrix(rig.weights(3, 70, 150), f"fp8/{block}", 48)
     parts, out = Unfinalized(rig.output(2, 70, dtype=dtype), rig.integers(4, 2), range(3)), rig.output(70, dtype=dtype)
     rig.kernels.experts(rig.input(200), rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid()), up, down, parts)
     rig.kernels.matmul(rig.input(150), replace(down, data=down.data[1:2]), out)

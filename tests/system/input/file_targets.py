@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from safetensors.torch import save
+from seamline.checkpoint.fp8_scheme import Fp8Scheme
 
 import seamline
 from seamline.advice.hardware import PROFILES, load_hardware
@@ -16,7 +17,6 @@ from seamline.checkpoint.adapter import Adapter
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.fp8_scheme import Fp8Scheme
 from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.cli.prompts import Defaults, read_lines, requests_for
 from seamline.engine.preparation import devices
@@ -175,7 +175,7 @@ def index(rng, folder):
     files["d2t"] = rng.choice(["", "", "", "./", "../", "up/", "up/model/", f"{folder}/"]) + "a.safetensors"
     (inner / INDEX).write_bytes(as_file({"metadata": {}, "weight_map": files}, rng))
     tensors = Tensors.open(inner)
-    assert all(view.stored.path.resolve().is_relative_to(inner.resolve()) for view in tensors._views.values())
+    assert all(view.path.resolve().is_relative_to(inner.resolve()) for view in tensors._views.values())
     _read_all(tensors)
 
 

@@ -8,11 +8,22 @@ from seamline.loading.precision import Precision
 
 
 def precision_of(settings: Settings, config: Config) -> Precision:
-    """A float16 checkpoint keeps its weights and cache in float16, and multiplies in float32."""
+    """A float16 checkpoint keeps its weights and cache in float16, and multiplies in float32.
+
+    If it is quantised to integers, it is meant to be fast, and its inputs may be rounded as under bfloat16.
+    """
     model_dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     cache_dtype = model_dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    matmul_dtype = "bfloat16" if model_dtype == "bfloat16" else "float32"
-    return Precision(config.dtype, matmul_dtype, cache_dtype, settings.quantization, scheme=config.fp8)
+    has_integers = config.has_integer_weights
+    rounds_inputs = model_dtype == "bfloat16" or (model_dtype == "float16" and has_integers)
+    return Precision(
+        config.dtype,
+        "bfloat16" if rounds_inputs else "float32",
+        cache_dtype,
+        settings.quantization,
+        scheme=config.scheme,
+        keeps_floats=has_integers,
+    )
 
 
 def with_dtypes(settings: Settings, config: Config) -> Settings:

@@ -11,9 +11,11 @@ from seamline.kernels.backend import Backend
 from seamline.kernels.cpu.kernels import CpuKernels
 from seamline.kernels.cpu.program import CpuProgram
 from seamline.kernels.definitions import Kernels
-from seamline.kernels.fp8 import Fp8Rows
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import Pages
 from seamline.kernels.program import Op
+from seamline.kernels.quantized_rows import QuantizedRows, storage_dtype
+from seamline.kernels.reference.quantizer import quantize
 from seamline.kernels.sampling import SampleRequest, SampleResult
 
 _PACKED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -37,27 +39,44 @@ class CpuBackend(Backend):
         self._native = _native.Backend(self._pool, self.isa, dtype == "bfloat16")
 
     def pack(
-        self, weights: Iterable[Tensor | Fp8Rows], shape: tuple[int, int, int], format: str, grain: int, gated: bool
+        self,
+        weights: Iterable[Tensor | QuantizedRows],
+        shape: tuple[int, int, int],
+        format: Format,
+        grain: int,
+        gated: bool,
     ) -> Tensor:
         stack, outputs, inputs = shape
         packing = _native.Packing(format, outputs, inputs, grain, gated)
         data = torch.from_numpy(self._native.allocate(stack * packing.bytes)).view(stack, packing.bytes)
         filled = 0
-        for piece in filter(len, weights):
+        for piece in filter(len, weights if inputs else ()):
             if filled >= stack * outputs:
                 raise ValueError(f"pack expects {stack * outputs} rows, and was given more.")
-            if isinstance(piece, Fp8Rows):
-                rows = piece.codes.view(torch.uint8)
-                scales = piece.scales.contiguous()
-            else:
-                rows = piece if piece.dtype in _PACKED_FLOATS else piece.float()
-                scales = None
-            if rows.stride(-1) != 1:
-                rows = rows.contiguous()
             slot, first = divmod(filled, outputs)
-            self._native.pack(packing, data[slot], first, rows, scales)
+            if not format.is_quantized:
+                assert isinstance(piece, Tensor)
+                self._native.pack_floats(packing, data[slot], first, _as_native_floats(piece))
+            else:
+                rows = piece if isinstance(piece, QuantizedRows) else self._quantize(piece, format)
+                planes = [plane.contiguous().flatten().view(torch.uint8).view(len(plane), -1) for plane in rows.planes]
+                group_of = None if rows.group_of is None else rows.group_of.int()
+                self._native.pack_codes(packing, data[slot], first, _with_dense_rows(rows.codes), planes, group_of)
             filled += len(piece)
         return data
+
+    def _quantize(self, weights: Tensor, format: Format) -> QuantizedRows:
+        """For integers, C++ searches for the scales that lose the least."""
+        if not format.is_integer:
+            return quantize(weights, format)
+        rows, inputs = weights.shape
+        codes = torch.empty(rows, inputs, dtype=torch.uint8)
+        planes = [
+            torch.empty(rows, format.entries(level, inputs), dtype=storage_dtype(level.dtype))
+            for level in format.planes
+        ]
+        self._native.quantize(format, _as_native_floats(weights), codes, [plane.view(torch.uint8) for plane in planes])
+        return QuantizedRows(format, codes, tuple(planes))
 
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
         page_bytes = _native.page_bytes(dtype, heads, key_width, value_width, in_keys)
@@ -78,3 +97,11 @@ class CpuBackend(Backend):
     def start_sampling(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Callable[[], list[SampleResult]]:
         results = [SampleResult(*fields) for fields in self._native.sample(logits, requests)]
         return lambda: results
+
+
+def _as_native_floats(rows: Tensor) -> Tensor:
+    return _with_dense_rows(rows if rows.dtype in _PACKED_FLOATS else rows.float())
+
+
+def _with_dense_rows(rows: Tensor) -> Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()

@@ -28,5 +28,5 @@ class Matmuls(KernelSet):
         """`out[i]` is row `ids[i] - first_id` of the table's weights, or zero where it has no such row."""
         rows = index_per_row(out, ids) - first_id
         in_table = (rows >= 0) & (rows < table.outputs)
-        found = weights_of(table, 0)[rows.where(in_table, 0)].float() if table.outputs else live(out)
+        found = weights_of(table, 0, rows.where(in_table, 0)) if table.outputs else live(out)
         write_live(out, found.where(in_table[:, None], 0))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from seamline.kernels.fp8 import Fp8Rows, fp8_block, planes_of
 from seamline.kernels.operands import Matrix
 from seamline.kernels.reference.activations import activate
+from seamline.kernels.reference.planes import unpack
 from seamline.kernels.reference.rounding import as_grain
 
 
@@ -19,7 +19,7 @@ def linear(
     factor: Tensor | float = 1.0,
 ) -> Tensor:
     """x [rows, ..., inputs] through matrix `slot` of the stack, times `factor`. A float64 result is an exact sum."""
-    weights = weights_of(matrix, slot).float()
+    weights = weights_of(matrix, slot)
     scale = 1.0 if matrix.scale is None else matrix.scale
     if dtype == torch.float64:
         total = x.new_zeros(*x.shape[:-1], matrix.outputs, dtype=torch.float64)
@@ -37,21 +37,14 @@ def linear(
     return y * factor
 
 
-def storage_dtype(format: str) -> torch.dtype:
-    """How the reference stores a format other than fp8. Integer formats are rounded, and then kept as float32."""
-    dtype: torch.dtype = torch.float32 if "int" in format else getattr(torch, format)
-    return dtype
-
-
-def weights_of(matrix: Matrix, slot: int) -> Tensor | Fp8Rows:
-    """A view [outputs, inputs] of one matrix of the stack."""
-    if fp8_block(matrix.format):
-        return planes_of(matrix)[slot]
+def weights_of(matrix: Matrix, slot: int, rows: Tensor | slice = slice(None)) -> Tensor:
+    """Some rows of one matrix of the stack, as float32 [rows, inputs]."""
+    if matrix.format.is_quantized:
+        return unpack(matrix, slot, rows)
     shape = (matrix.outputs, matrix.inputs)
-    dtype = storage_dtype(matrix.format)
     if 0 in shape:
-        return matrix.data.new_empty(shape, dtype=dtype)
-    return matrix.data[slot].view(dtype).view(shape)
+        return matrix.data.new_empty(shape, dtype=torch.float32)[rows]
+    return matrix.data[slot].view(getattr(torch, matrix.format.codes)).view(shape)[rows].float()
 
 
 def _add_lora(y: Tensor, x: Tensor, adapters: Tensor | None, matrix: Matrix, slot: int, inputs: slice) -> Tensor:
@@ -60,8 +53,8 @@ def _add_lora(y: Tensor, x: Tensor, adapters: Tensor | None, matrix: Matrix, slo
         if lora is None:
             continue
         assert adapters is not None
-        lora_a = weights_of(lora.lora_a, slot % len(lora.lora_a.data)).float()
-        lora_b = weights_of(lora.lora_b, slot % len(lora.lora_b.data)).float()
+        lora_a = weights_of(lora.lora_a, slot % len(lora.lora_a.data))
+        lora_b = weights_of(lora.lora_b, slot % len(lora.lora_b.data))
         uses_adapter = (adapters[: len(y)] == adapter_id).view(-1, *[1] * (y.ndim - 1))
         term = x[..., inputs] @ lora_a[:, inputs].T @ lora_b.T
         y = y + term.where(uses_adapter, 0)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.fp8 import fp8_block
+from seamline.kernels.formats import BFLOAT16
 from seamline.kernels.operands import Matrix, Rows, Unfinalized
 from seamline.kernels.triton.launch import MIN_DOT, TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.product import Epilogue, Product, Tiling, apply_epilogue, loras_of, multiply
@@ -68,7 +68,7 @@ class MatmulKernels(Launcher):
         launch_product(inputs, down or up, weights, out.parts)
 
     def _operand(self, matrix: Matrix) -> torch.dtype:
-        is_16_bit = matrix.format == "bfloat16" or fp8_block(matrix.format)
+        is_16_bit = matrix.format == BFLOAT16 or matrix.format.is_quantized
         return torch.bfloat16 if self._rounds_inputs and is_16_bit else torch.float32
 
     def _cast(self, x: Rows, dtype: torch.dtype, min_rows: int) -> Rows:

@@ -12,9 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seamline.kernels.fp8 import fp8_block, planes_of
 from seamline.kernels.operands import Activation, Matrix
-from seamline.kernels.reference.linear import storage_dtype
+from seamline.kernels.reference.planes import planes_of
 from seamline.kernels.triton.launch import MIN_DOT, padded, triton_dtype
 from seamline.kernels.triton.tiles import activate, as_grain, at_least, at_most
 
@@ -38,12 +37,12 @@ class WeightsArgument(NamedTuple):
         def slot_stride(stack: Tensor) -> int:
             return stack.stride(0) if len(matrix.data) > 1 else 0
 
-        block = fp8_block(matrix.format)
-        if block:
-            planes = planes_of(matrix)
-            codes, scales = planes.codes, planes.scales
-            return cls(codes, slot_stride(codes), matrix.inputs, scales, slot_stride(scales), tl.constexpr(block))
-        dtype = storage_dtype(matrix.format)
+        if matrix.format.is_quantized:
+            (planes,) = planes_of(matrix)
+            codes, (scales,) = planes.codes.view(torch.float8_e4m3fn), planes.planes
+            block = tl.constexpr(matrix.format.block)
+            return cls(codes, slot_stride(codes), matrix.inputs, scales, slot_stride(scales), block)
+        dtype = getattr(torch, matrix.format.codes)
         data = matrix.data.view(dtype) if matrix.data.numel() else matrix.data.new_empty(0, dtype=dtype)
         return cls(data, slot_stride(data), matrix.inputs, None, 0, tl.constexpr(0))
 
@@ -144,7 +143,7 @@ class Tiling(NamedTuple):
             depth = 128 if grain else 64
         if grain:
             depth = min(depth, padded(grain, MIN_DOT))
-        if 0 < (fp8_block(matrix.format) or 0) < depth:  # then a scale for each weight waits in shared memory too
+        if matrix.format.is_quantized and matrix.format.block < depth:  # then each weight's scale is in shared memory
             depth = min(depth, 64)
         is_gated = matrix.width < matrix.outputs
         weight_rows = 2 * outputs if is_gated else outputs

@@ -10,27 +10,11 @@ from typing import NamedTuple
 
 from seamline.checkpoint.files import brief
 from seamline.checkpoint.patterns import Pattern
+from seamline.checkpoint.schemes.tiles import BLOCK, CHANNEL, MICRO, TENSOR, Tile
 from seamline.checkpoint.section import Section
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
-
-WHOLE = 0  # a tile's side that spans the whole matrix. Every number divides it
-
-
-class Tile(NamedTuple):
-    """The weights that share one scale."""
-
-    rows: int
-    columns: int
-
-    def transposed(self) -> Tile:
-        return Tile(self.columns, self.rows)
-
-
-TENSOR = Tile(WHOLE, WHOLE)
-CHANNEL = Tile(1, WHOLE)
-BLOCK = Tile(128, 128)
-MICRO = Tile(1, 32)
+from seamline.kernels.formats import Format, fp8
 
 _TILE_BY_METHOD = {"fp8": TENSOR, "mxfp8": MICRO, "fbgemm_fp8": CHANNEL}
 _TILE_BY_MODELOPT_ALGORITHM = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK, "MXFP8": MICRO}
@@ -75,14 +59,17 @@ class QuantGroup(NamedTuple):
     targets: ModuleList | None  # None is every projection
     tile: Tile
 
+    def format(self, transposed: bool = False) -> Format:
+        return fp8(self.tile.rows if transposed else self.tile.columns)
+
 
 @dataclass(frozen=True, eq=False)
-class Fp8Scheme:
+class Scheme:
     groups: tuple[QuantGroup, ...]
     skipped: ModuleList
 
     @classmethod
-    def parse(cls, scheme: Section, name_map: WeightNameMap | None = None) -> Fp8Scheme:
+    def parse(cls, scheme: Section, name_map: WeightNameMap | None = None) -> Scheme:
         """Raises CheckpointError, which names the setting, for any other scheme."""
         name_map = name_map or WeightNameMap()
         method = scheme.text("quant_method", default="modelopt" if scheme.has("quant_algo") else None).lower()
@@ -106,14 +93,18 @@ class Fp8Scheme:
             tile = _TILE_BY_METHOD[method]
         return cls((QuantGroup(None, tile),), skipped)
 
-    def tile(self, weight: str) -> Tile | None:
+    @property
+    def has_integers(self) -> bool:
+        return any(group.format().is_integer for group in self.groups)
+
+    def format(self, weight: str, transposed: bool = False) -> Format | None:
         """What to expect of a projection's weight, before the files are there to tell. None is plain floats."""
         module = weight.removesuffix(".weight")
         if module in self.skipped:
             return None
         for group in self.groups:
             if group.targets is None or module in group.targets:
-                return group.tile
+                return group.format(transposed)
         return None
 
 

@@ -1,0 +1,112 @@
+// The register tiles on integers: a few rows of int8 inputs times one strip.
+//
+// The registers hold one run's integer sums. Those are then scaled, and added to float sums in the cache. As on floats,
+// a sum's bits depend on its own row and column alone.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/gemm/int8_inputs.h"
+#include "kernels/gemm/product.h"
+#include "kernels/gemm/strips.h"
+
+ISA_BEGIN
+
+// Signed bytes cost x86 some registers more.
+template <bool is_small>
+constexpr int integer_tile_rows =
+    std::clamp((is_small || registers > 16 ? sum_registers : sum_registers - 4) / strip_vectors, 1, max_tile_rows);
+
+// A weight is `scales * (byte - centre) + offsets`.
+struct OpenStrip {
+  const char* codes;
+  std::array<int8_t, 16> table;
+  const StripRow *scales, *offsets;  // the second may be null
+  int block_shift;
+  int first_column;
+};
+
+template <int rows>
+using StripSums = Vec (&)[rows][panel_vectors];
+
+// Adds run `index` of one unit.
+template <typename Codes, bool is_small, int run, int index, int rows>
+INLINE void add_run(const OpenStrip& strip, int64_t unit, const uint32_t* line, StripSums<rows> sums) {
+  constexpr int64_t row_words = PreparedInputs::line_words;
+  const char* codes = strip.codes + unit * Codes::unit_bytes;
+  Ints dots[rows][strip_vectors];
+  UNROLLED for (int r = 0; r < rows; ++r) {
+    UNROLLED for (Ints& dot : dots[r]) dot = Ints(splat_word(line[r * row_words + correction_word + index]));
+  }
+  UNROLLED for (int word = index * run / 4; word < (index + 1) * run / 4; ++word) {
+    Words w[strip_vectors];
+    UNROLLED for (int v = 0; v < strip_vectors; ++v) w[v] =
+        Codes::word(codes + v * sizeof(Words), word, strip.table.data());
+    UNROLLED for (int r = 0; r < rows; ++r) {
+      const Words x = splat_word(line[r * row_words + word]);
+      UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+        dots[r][v] = is_small ? dot_small(dots[r][v], w[v], x) : dot_bytes(dots[r][v], w[v], x);
+      }
+    }
+  }
+
+  const StripRow& scales = strip.scales[(unit * unit_inputs + index * run) >> strip.block_shift];
+  UNROLLED for (int r = 0; r < rows; ++r) {
+    const Vec input_scale = Vec(splat_word(line[r * row_words + scale_word + index]));
+    UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+      const Vec dot = to_floats(is_small ? total_of_small(dots[r][v]) : dots[r][v]);
+      sums[r][v] = fma(dot, scales.vectors[v] * input_scale, sums[r][v]);
+    }
+  }
+}
+
+// Starts the sums over some inputs with what the blocks' offsets add.
+template <int run, int rows>
+void begin_sums(const OpenStrip& strip, Range inputs, PreparedInputs x, StripSums<rows> out) {
+  Vec sums[rows][strip_vectors] = {};
+  for (int64_t start = inputs.start; strip.offsets && start < inputs.stop; start += run) {
+    const StripRow& offsets = strip.offsets[start >> strip.block_shift];
+    const uint32_t* input_sums = x.line(uint64_t(start) / unit_inputs) + sum_word + uint64_t(start) % unit_inputs / run;
+    UNROLLED for (int r = 0; r < rows; ++r) {
+      const Vec input_sum = Vec(splat_word(input_sums[r * PreparedInputs::line_words]));
+      UNROLLED for (int v = 0; v < strip_vectors; ++v) sums[r][v] = fma(offsets.vectors[v], input_sum, sums[r][v]);
+    }
+  }
+  UNROLLED for (int r = 0; r < rows; ++r) { UNROLLED for (int v = 0; v < strip_vectors; ++v) out[r][v] = sums[r][v]; }
+}
+
+template <int rows>
+void add_to_totals(StripSums<rows> sums, int first_column, ExactTotals& totals) {
+  Vec grain[rows][strip_vectors];
+  UNROLLED for (int r = 0; r < rows; ++r) { UNROLLED for (int v = 0; v < strip_vectors; ++v) grain[r][v] = sums[r][v]; }
+  totals.add(grain, first_column / lanes);
+}
+
+template <typename Codes, bool is_small, int run, int rows>
+void multiply_strip(const OpenStrip& shared_strip, const TileCall& call, Prefetcher& shared_prefetcher) {
+  const OpenStrip strip = shared_strip;  // copies, which can stay in registers
+  Prefetcher prefetcher = shared_prefetcher;
+  const PreparedInputs x = call.x;
+  const auto sums = reinterpret_cast<Vec(*)[rows][panel_vectors]>(call.sums[0] + strip.first_column);
+
+  int64_t first = call.inputs.start;
+  do {
+    const int64_t stop = std::min(first + call.grain, call.inputs.stop);
+    begin_sums<run, rows>(strip, {first, stop}, x, *sums);
+    for (int64_t start = first; start < stop; start += run) {
+      const int64_t unit = uint64_t(start) / unit_inputs;
+      if (run == unit_inputs || start % unit_inputs == 0) {
+        prefetcher.advance<Codes::bits>();
+        add_run<Codes, is_small, run, 0, rows>(strip, unit, x.line(unit), *sums);
+      } else {
+        add_run<Codes, is_small, run, unit_inputs / run - 1, rows>(strip, unit, x.line(unit), *sums);
+      }
+    }
+    if (call.totals) add_to_totals<rows>(*sums, strip.first_column, *call.totals);
+    first += call.grain;
+  } while (first < call.inputs.stop);
+  shared_prefetcher = prefetcher;
+}
+
+ISA_END

@@ -1,0 +1,138 @@
+// Rounds floats to integer codes, under the scales that leave the least squared error.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/gemm/layout.h"
+#include "kernels/simd/vector.h"
+#include "runtime/pool.h"
+
+ISA_BEGIN
+
+// One block of weights, of one output in each lane.
+using WeightBlock = std::span<const Vec>;
+
+// The values that codes stand for. The lowest is the furthest from zero.
+struct EvenLevels {
+  float lowest;
+
+  INLINE Vec nearest(Vec x) const {
+    const Vec value = (x + rounder) - rounder, highest = splat(-lowest - 1);
+    return value > lowest ? (value < highest ? value : highest) : splat(lowest);
+  }
+  INLINE Ints code_of(Vec x) const { return __builtin_convertvector(nearest(x) - lowest, Ints); }
+
+  // The scales that are tried put a block's extreme weight here.
+  float place_of_extreme(int candidate) const {
+    return lowest + (lowest < -32 ? 0.5f * candidate : 0.4f * (candidate - 3));
+  }
+};
+
+// The same from an ascending table.
+struct TableLevels {
+  float lowest;
+  std::array<int8_t, 16> table;
+  std::array<int32_t, 15> doubled_midpoints;
+
+  explicit TableLevels(const std::array<int8_t, 16>& table) : lowest(table[0]), table(table) {
+    for (int i = 0; i < 15; ++i) doubled_midpoints[i] = table[i] + table[i + 1];
+  }
+
+  INLINE Ints code_of(Vec x) const {
+    Ints code{};
+    UNROLLED for (int32_t midpoint : doubled_midpoints) code -= x + x > float(midpoint);
+    return code;
+  }
+  INLINE Vec nearest(Vec x) const { return to_floats(Ints(look_up(table.data(), Words(code_of(x))) << 24) >> 24); }
+  float place_of_extreme(int candidate) const { return lowest * (1.16f - 0.03f * candidate); }
+};
+
+INLINE Vec inverse_of(Vec scale) { return Vec(magnitude_bits(scale)) > 0x1p-120f ? 1.0f / scale : Vec{}; }
+INLINE Vec further_from_zero(Vec a, Vec b) { return magnitude_bits(a) > magnitude_bits(b) ? a : b; }
+
+// Each candidate is refitted to the codes that it gives. With `in_bfloat16`, all of them are representable in that.
+template <typename Levels>
+Vec best_scale(WeightBlock weights, const Levels& levels, bool in_bfloat16) {
+  constexpr int candidates = 12;
+  const auto representable = [in_bfloat16](Vec scale) { return in_bfloat16 ? round_to_bfloat16(scale) : scale; };
+  Vec extreme{};
+  for (Vec weight : weights) extreme = further_from_zero(weight, extreme);
+  Vec best = representable(extreme / levels.lowest);
+  Vec min_error = splat(infinity);
+  for (int candidate = 0; candidate < candidates; ++candidate) {
+    const Vec trial = representable(extreme / levels.place_of_extreme(candidate));
+    const Vec inverse = inverse_of(trial);
+    Vec error{}, value_dot_error{}, value_dot_value{};
+    for (Vec weight : weights) {
+      const Vec value = levels.nearest(weight * inverse);
+      const Vec residual = fma(value, -trial, weight);
+      error = fma(residual, residual, error);
+      value_dot_error = fma(value, residual, value_dot_error);
+      value_dot_value = fma(value, value, value_dot_value);
+    }
+    const Vec scale = representable(trial + value_dot_error / value_dot_value);
+    const Vec change = scale - trial;
+    error += change * (change * value_dot_value - 2.0f * value_dot_error);
+    best = error < min_error ? scale : best;
+    min_error = error < min_error ? error : min_error;
+  }
+  return best;
+}
+
+// Rounds up to `lanes` rows, from `first_row` on. A *span* is the inputs that share the outermost scale.
+template <typename Levels>
+void quantize_rows(const QuantizeCall& call, const Levels& levels, int64_t first_row, int64_t rows) {
+  constexpr int64_t max_span = 256, max_blocks = max_span / 8;
+  const bool has_two_levels = call.format.scale_levels == 2;
+  const int64_t block = call.format.block(), span = int64_t{1} << call.format.scales().back().block_shift;
+  const int64_t item = float_bytes(call.source_format);
+
+  for (int64_t start = 0; start < call.inputs; start += span) {
+    const int64_t size = std::min(span, call.inputs - start), blocks = ceil_div(size, block);
+    Vec weights[max_span], scales[max_blocks];
+    std::fill_n(weights, blocks * block, Vec{});
+    for (int64_t row = 0; row < rows; ++row) {
+      const char* from = call.source.row(first_row + row) + start * item;
+      for (int64_t i = 0; i < size; ++i) weights[i][row] = read_float(call.source_format, from + i * item);
+    }
+
+    Vec largest{};
+    for (int64_t b = 0; b < blocks; ++b) {
+      scales[b] = best_scale(WeightBlock(weights + b * block, block), levels, !has_two_levels);
+      largest = further_from_zero(scales[b], largest);
+    }
+    const Vec outermost = has_two_levels ? round_to_bfloat16(largest / -128.0f) : largest;
+    for (int64_t row = 0; row < rows; ++row) {
+      write(call.out.planes.back().row(first_row + row) + 2 * (start / span), to_bfloat16(outermost[row]));
+    }
+
+    for (int64_t b = 0; b < blocks; ++b) {
+      Vec scale = outermost;
+      if (has_two_levels) {
+        const Vec inner = EvenLevels{-128}.nearest(scales[b] * inverse_of(outermost));
+        scale *= inner;
+        for (int64_t row = 0; row < rows; ++row) {
+          write<int8_t>(call.out.planes[0].row(first_row + row) + start / block + b, inner[row]);
+        }
+      }
+      const Vec inverse = inverse_of(scale);
+      for (int64_t i = b * block; i < std::min(size, (b + 1) * block); ++i) {
+        const Ints codes = levels.code_of(weights[i] * inverse);
+        for (int64_t row = 0; row < rows; ++row) call.out.codes.row(first_row + row)[start + i] = codes[row];
+      }
+    }
+  }
+}
+
+inline void quantize(const QuantizeCall& call, Pool& pool) {
+  constexpr int64_t nanoseconds_per_weight = 4;
+  const int64_t rows = call.out.rows;
+  pool.for_each(ceil_div(rows, lanes), rows * call.inputs * nanoseconds_per_weight, [&](int64_t item, char*) {
+    const int64_t first = item * lanes, count = std::min<int64_t>(lanes, rows - first);
+    if (call.format.has_table) return quantize_rows(call, TableLevels(call.format.table), first, count);
+    quantize_rows(call, EvenLevels{float(-call.format.zero)}, first, count);
+  });
+}
+
+ISA_END

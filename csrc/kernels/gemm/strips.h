@@ -1,0 +1,219 @@
+// Reads a strip of integer weights: its codes as bytes, its scales as floats, or the weights themselves.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "kernels/gemm/layout.h"
+#include "kernels/gemm/tiles.h"
+#include "kernels/simd/vector.h"
+#include "runtime/memory.h"
+
+ISA_BEGIN
+
+constexpr int strip_vectors = strip_columns / lanes;
+constexpr int64_t unpacked_unit_bytes = unit_words * code_slice_bytes;
+constexpr int max_small_value = 32;
+
+// What a format's unpacked bytes are. *Small* ones are unsigned, at most 64, and quicker to multiply on x86.
+// The others are signed.
+struct ByteForm {
+  bool is_small;
+  int zero;    // the byte whose value is zero
+  int centre;  // the byte that the integer tiles take as zero. The scales make up for a difference
+  int reach;   // no byte is further from the centre
+  std::array<int8_t, 16> table = {};  // from codes to bytes
+
+  explicit ByteForm(const StripLayout& layout) {
+    const int half_range = 1 << (layout.bits - 1);
+    if (layout.has_table) {
+      reach = std::max(-std::ranges::min(layout.table), +std::ranges::max(layout.table));
+      is_small = reach <= max_small_value;
+      zero = centre = is_small ? reach : 0;
+      std::ranges::transform(layout.table, table.begin(), [&](int value) { return value + zero; });
+    } else {
+      is_small = half_range <= max_small_value;
+      zero = is_small ? layout.zero : layout.zero - half_range;
+      centre = !is_small ? 0 : layout.bits <= 4 ? zero : half_range;
+      reach = layout.bits <= 4 ? 2 * half_range - 1 : half_range;
+    }
+  }
+};
+
+// How one word of a unit is unpacked. With 8 bits and no table, it lies so already.
+template <int code_bits, bool has_table = false>
+struct Codes {
+  static constexpr int bits = code_bits;
+  static constexpr int64_t unit_bytes = bits * code_slice_bytes;
+
+  INLINE static Words word(const char* unit, int index, const int8_t* table) {
+    const BitField low = low_field(bits, index), high = high_field(bits, index);
+    Words codes = (load<Words>(unit + low.slice * code_slice_bytes) >> low.shift) & low.mask();
+    if (high.bits) {
+      const Words slice = load<Words>(unit + high.slice * code_slice_bytes);
+      const int shift = high.shift - low.bits;
+      codes |= (shift < 0 ? slice << -shift : slice >> shift) & (high.mask() << low.bits);
+    }
+    return has_table ? look_up(table, codes) : codes;
+  }
+};
+
+using UnpackedCodes = Codes<8>;
+
+template <typename Codes>
+void unpack_codes(const char* codes, int64_t units, std::array<int8_t, 16> table, char* out, Prefetcher& shared) {
+  Prefetcher prefetcher = shared;
+  for (int64_t unit = 0; unit < units; ++unit, codes += Codes::unit_bytes, out += unpacked_unit_bytes) {
+    prefetcher.advance<Codes::bits>();
+    UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+      Words words[unit_words];
+      UNROLLED for (int i = 0; i < unit_words; ++i) words[i] = Codes::word(codes + v * sizeof(Words), i, table.data());
+      UNROLLED for (int i = 0; i < unit_words; ++i) store(out + i * code_slice_bytes + v * sizeof(Words), words[i]);
+    }
+  }
+  shared = prefetcher;
+}
+
+// The strip's codes as bytes: in `spare`, unless they are bytes already.
+inline const char* unpacked_codes(const StripLayout& layout, const ByteForm& form, const char* strip, char* spare,
+                                  Prefetcher& prefetcher) {
+  constexpr decltype(&unpack_codes<Codes<2>>) from_two_bits[] = {unpack_codes<Codes<2>>, unpack_codes<Codes<3>>,
+                                                                 unpack_codes<Codes<4>>, unpack_codes<Codes<5>>,
+                                                                 unpack_codes<Codes<6>>};
+  const char* codes = strip + layout.codes_offset;
+  if (layout.bits == 8) return codes;
+  const auto unpack = layout.has_table ? unpack_codes<Codes<4, true>> : from_two_bits[layout.bits - 2];
+  unpack(codes, layout.units, form.table, spare, prefetcher);
+  return spare;
+}
+
+// Vector v of one entry of a plane that begins at `numbers`.
+template <ScaleType type>
+INLINE Vec load_scales(const char* numbers, int64_t entry, int v) {
+  constexpr Plane plane{type, 0};
+  const char* address = numbers + plane.entry_offset(entry) + v * lanes * plane.item_bytes();
+  if constexpr (type == ScaleType::float32) return load(address);
+  if constexpr (type == ScaleType::bfloat16) return load_bfloat16(address);
+  if constexpr (type == ScaleType::float16) return load_float16(address);
+  if constexpr (type == ScaleType::int8) return to_floats(load_int8(address));
+  const Ints bytes = load_uint8(address);
+  if constexpr (type == ScaleType::uint8) return to_floats(bytes);
+  if constexpr (type == ScaleType::uint4) return to_floats(bytes >> int(entry & 1) * 4 & 15);
+  if constexpr (type == ScaleType::e8m0)
+    return bytes == 255 ? splat(not_a_number) : Vec(larger(bytes << 23, Ints{} + (1 << 22)));
+  const Ints magnitude = bytes & 127;
+  const Vec size = magnitude < 8 ? to_floats(magnitude) * 0x1p-9f : Vec((magnitude << 20) + (120 << 23));
+  return magnitude == 127 ? splat(not_a_number) : Vec(Words(size) | Words(bytes & 128) << 24);
+}
+
+// Calls body(std::integral_constant<ScaleType, type>).
+template <int index = 0, typename Body>
+INLINE void with_scale_type(ScaleType type, const Body& body) {
+  if constexpr (ScaleType(index) != ScaleType::e8m0) {
+    if (type != ScaleType(index)) return with_scale_type<index + 1>(type, body);
+  }
+  body(std::integral_constant<ScaleType, ScaleType(index)>{});
+}
+
+// A float for each column of a strip.
+struct StripRow {
+  Vec vectors[strip_vectors];
+};
+
+// out[entry] = the plane's entry times, or over, factors[entry >> shift]. `factors` may be the end of `out`.
+template <ScaleType type, bool divides>
+void scale_plane(const char* numbers, int64_t entries, const StripRow* factors, int shift, StripRow* out) {
+  for (int64_t entry = 0; entry < entries; ++factors) {
+    const StripRow factor = *factors;
+    for (const int64_t end = std::min(entries, entry + (int64_t{1} << shift)); entry < end; ++entry) {
+      UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+        const Vec number = load_scales<type>(numbers, entry, v);
+        out[entry].vectors[v] = divides ? number / factor.vectors[v] : number * factor.vectors[v];
+      }
+    }
+  }
+}
+
+// For each finest block, the product of some levels, times a power of two.
+inline void expand(std::span<const Plane> levels, const char* strip, float factor, StripRow* out) {
+  constexpr int for_all_entries = 62;
+  const Plane &inner = levels.front(), &outer = levels.back();
+  StripRow constant;
+  UNROLLED for (Vec& each : constant.vectors) each = splat(outer.divides ? 1 / factor : factor);
+  StripRow* const outer_out = out + inner.entries - outer.entries;
+  with_scale_type(outer.type, [&](auto type) {
+    scale_plane<type, false>(strip + outer.offset, outer.entries, &constant, for_all_entries, outer_out);
+  });
+  if (levels.size() == 1) return;
+  with_scale_type(inner.type, [&](auto type) {
+    const auto scale = outer.divides ? scale_plane<type, true> : scale_plane<type, false>;
+    scale(strip + inner.offset, inner.entries, outer_out, outer.block_shift - inner.block_shift, out);
+  });
+}
+
+// One strip's codes and scales, on their way to a tile.
+struct StripScratch {
+  char* codes;
+  StripRow *scales, *offsets, *zeros;
+
+  StripScratch(const StripLayout& layout, BumpAllocator& memory)
+      : codes(memory.allocate<char>(layout.units * unpacked_unit_bytes)),
+        scales(memory.allocate<StripRow>(layout.entries())),
+        offsets(memory.allocate<StripRow>(layout.entries())),
+        zeros(memory.allocate<StripRow>(layout.entries())) {}
+
+  // Afterwards a weight is `scales * (value - zeros) + offsets`, of which only the format's own terms are filled.
+  void expand_planes(const StripLayout& layout, const char* strip) const {
+    expand(layout.scales(), strip, layout.unit, scales);
+    if (layout.minimum_levels) expand(layout.minima(), strip, -1, offsets);
+    if (layout.zero_levels) expand(layout.zero_points(), strip, 1, zeros);
+  }
+};
+
+// Writes one strip of a matrix as half of a float32 panel. The arithmetic is that of `QuantizedRows.float`.
+inline void dequantize_strip(const Packing& packing, const char* matrix, int64_t panel, int half,
+                             const StripScratch& scratch, Prefetcher& prefetcher, float* float_panel) {
+  const StripLayout& layout = packing.strips[half];
+  const char* strip = matrix + packing.strip_offset(panel, half);
+  const char* group_index = layout.groups ? matrix + packing.group_index_offset(half) : nullptr;
+  const ByteForm form(layout);
+  const char* bytes = unpacked_codes(layout, form, strip, scratch.codes, prefetcher);
+  scratch.expand_planes(layout, strip);
+
+  const StripRow *scales = scratch.scales, *zeros = layout.zero_levels ? scratch.zeros : nullptr;
+  const StripRow* offsets = layout.minimum_levels ? scratch.offsets : nullptr;
+  const int64_t inputs = packing.inputs, last_entry = layout.entries() - 1, shift = layout.planes[0].block_shift;
+  const Ints zero = Ints{} + form.zero;
+  for (int64_t input = 0; input < inputs; ++input) {
+    const int64_t entry =
+        group_index ? std::min<int64_t>(read<uint16_t>(group_index + 2 * input), last_entry) : input >> shift;
+    const int to_top = 24 - 8 * (input & 3);
+    UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+      const Words word = load<Words>(bytes + (input >> 2) * code_slice_bytes + v * sizeof(Words));
+      Vec weight = to_floats((Ints(word << to_top) >> 24) - zero);
+      if (zeros) weight -= zeros[entry].vectors[v];
+      weight *= scales[entry].vectors[v];
+      if (offsets) weight += offsets[entry].vectors[v];
+      store(float_panel + input * panel_columns + half * strip_columns + v * lanes, weight);
+    }
+  }
+}
+
+// Room to dequantise a panel of integers.
+struct DequantizeScratch {
+  StripScratch strips[2];
+  float* panel;
+
+  DequantizeScratch(const Packing& packing, BumpAllocator& memory)
+      : strips{{packing.strips[0], memory}, {packing.strips[1], memory}},
+        panel(memory.allocate<float>(packing.inputs * panel_columns)) {}
+
+  static int64_t bytes(const Packing& packing) {
+    BumpAllocator measure;
+    if (packing.format == Format::integer) DequantizeScratch(packing, measure);
+    return measure.used();
+  }
+};
+
+ISA_END

@@ -1,0 +1,87 @@
+// The embedding lookup: rows of a packed matrix, which are columns of its panels.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/gemm/strips.h"
+#include "kernels/kernel.h"
+
+namespace seamline {
+
+struct Lookup {
+  Matrix table;
+  Integers ids;
+  int64_t first_id;
+  Rows out;
+
+  static constexpr char name[] = "lookup";
+  static Lookup bind(KernelReader& r, Object table, Object ids, int64_t first_id, Object out) {
+    const Matrix matrix = r.matrix(table);
+    r.require(matrix.stack == 1, "a stack of one table");
+    return {
+        .table = matrix,
+        .ids = r.integers(ids),
+        .first_id = first_id,
+        .out = r.shaped(r.sums(out), 1, matrix.inputs),
+    };
+  }
+};
+
+constexpr KernelList<Lookup> lookup_kernels;
+
+}  // namespace seamline
+
+ISA_BEGIN
+
+template <typename T>
+void read_fp8_column(const Matrix& table, const char* panel, int64_t column, T* out) {
+  for (int64_t start = 0; start < table.inputs; start += table.fp8_block, panel += table.fp8_block_bytes()) {
+    const float scale = read<float>(panel + 4 * column);
+    const char* codes = panel + fp8_scale_bytes + 2 * column;
+    for (int64_t i = 0; i < std::min(table.fp8_block, table.inputs - start); ++i) {
+      const int8_t code = read<int8_t>(codes + i / 2 * fp8_slice_bytes + i % 2);
+      out[start + i] = from_float16((code << 7) & fp8_in_float16) * scale;
+    }
+  }
+}
+
+template <typename T>
+void read_output(const Matrix& table, int64_t output, char* scratch_memory, T* out) {
+  const int64_t column = table.column_of(output);
+  const char* panel = table.data + table.panel_of(output) * table.panel_bytes();
+  Format format = table.format;
+  if (format == Format::fp8) return read_fp8_column(table, panel, column, out);
+  if (format == Format::integer) {
+    BumpAllocator memory(scratch_memory);
+    const DequantizeScratch scratch(table, memory);
+    const int half = column / strip_columns;
+    Prefetcher prefetcher{table.data + table.strip_offset(table.panel_of(output), half) + cache_line * 8, cache_line};
+    dequantize_strip(table, table.data, table.panel_of(output), half, scratch.strips[half], prefetcher, scratch.panel);
+    panel = reinterpret_cast<const char*>(scratch.panel);
+    format = Format::float32;
+  }
+  for (int64_t input = 0; input < table.inputs; ++input) {
+    out[input] = read_float(format, panel + float_offset(format, panel_columns, input, column));
+  }
+}
+
+inline void reserve(const Lookup& call, Pool& pool) { pool.reserve(DequantizeScratch::bytes(call.table)); }
+
+inline void run(const Lookup& call, Pool& pool) {
+  constexpr int64_t nanoseconds_per_weight = 2;
+  const Rows& out = call.out;
+  const int64_t rows = live_rows(out, call.ids.size);
+  pool.for_each(rows, (rows - 1) * out.width * nanoseconds_per_weight, [&](int64_t row, char* scratch) {
+    const int64_t output = call.ids[row] - call.first_id;
+    if (output < 0 || output >= call.table.outputs) {
+      std::memset(out.at<char>(row), 0, out.head_bytes());
+    } else if (out.dtype == Dtype::float32) {
+      read_output(call.table, output, scratch, out.at<float>(row));
+    } else {
+      read_output(call.table, output, scratch, out.at<double>(row));
+    }
+  });
+}
+
+ISA_END

@@ -1,0 +1,1 @@
+"""Quantised safetensors checkpoints: what their configs declare, and how several tensors make one weight."""

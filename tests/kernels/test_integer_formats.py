@@ -1,0 +1,175 @@
+"""Drawn integer formats, with every kind of code and scale, against their weights in float32."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from seamline.kernels.formats import FLOAT32, FP4_TABLE, SCALE_BITS, Format, Scales, integers
+from seamline.kernels.load_formats import INT4_TABLE
+from seamline.kernels.operands import Activation, Matrix, Rows
+from seamline.kernels.quantized_rows import QuantizedRows, from_floats
+from tests.kernels.rig import INSTRUCTION_SETS, REFERENCE, Rig, assert_same_bits, cpu
+
+WIDE_TABLE = (-128, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 127)
+FLOAT_SCALES = ["float32", "bfloat16", "float16", "e4m3", "e8m0"]
+SEEDS = range(60)
+
+
+def draw_format(rng, may_have_groups=True):
+    bits = rng.choice([2, 3, 4, 4, 4, 5, 6, 8])
+    table = rng.choice([(), FP4_TABLE, INT4_TABLE, WIDE_TABLE]) if bits == 4 else ()
+    block = rng.choice([8, 16, 16, 32, 32, 32, 128, 4096])
+
+    def levels():
+        if rng.random() < 0.5:
+            return (Scales(rng.choice(FLOAT_SCALES), block),)
+        outer = Scales(rng.choice(FLOAT_SCALES), min(4096, block * rng.choice([1, 2, 8])), divides=rng.random() < 0.3)
+        return Scales(rng.choice(list(SCALE_BITS)), block), outer
+
+    return Format(
+        "drawn",
+        "integer",
+        bits,
+        zero=0 if table else rng.choice([0, 1 << (bits - 1)]),
+        table=table,
+        unit=rng.choice([0.5, 1.0]) if table else 1.0,
+        scales=levels(),
+        minima=levels() if rng.random() < 0.4 else (),
+        zero_points=(Scales(rng.choice(["uint4", "uint8"]), block),) if not table and rng.random() < 0.3 else (),
+        groups=5 if may_have_groups and rng.random() < 0.15 else 0,
+    )
+
+
+def draw_rows(format, outputs, inputs, seed):
+    generator = torch.Generator().manual_seed(seed)
+    planes = []
+    for level in format.planes:
+        shape = (outputs, format.entries(level, inputs))
+        if level.dtype in FLOAT_SCALES:
+            numbers = (0.05 + torch.rand(shape, generator=generator)) / 8
+            if level.dtype != "e8m0":
+                numbers *= torch.randn(shape, generator=generator).sign()
+        else:
+            low, high = {"int8": (-128, 128), "uint8": (0, 256), "uint4": (0, 16)}[level.dtype]
+            numbers = torch.randint(low, high, shape, generator=generator)
+        planes.append(from_floats(numbers, level.dtype))
+    codes = torch.randint(1 << format.bits, (outputs, inputs), generator=generator).byte()
+    group_of = torch.randint(format.groups, (inputs,), generator=generator).int() if format.groups else None
+    return QuantizedRows(format, codes, tuple(planes), group_of)
+
+
+def packed(backend, parts, format, grain, activation=None):
+    shape = (1, sum(map(len, parts)), (parts[0].codes if format.is_quantized else parts[0]).shape[1])
+    pieces = [part[start : start + 21] for part in parts for start in range(0, len(part), 21)]
+    data = backend.pack(pieces, shape, format, grain, activation is not None)
+    return Matrix(data, *shape[1:], format, grain, activation=activation)
+
+
+def rows(data):
+    return Rows(data, torch.tensor(len(data)).int())
+
+
+def product(backend, x, matrix, dtype=torch.float32):
+    rig, out = Rig(backend, 0), rows(torch.empty(len(x), matrix.width, dtype=dtype))
+    rig.kernels.matmul(rows(x), matrix, out)
+    return rig.run(lambda _: [out])[0]
+
+
+def normal(*shape):
+    return Rig(REFERENCE, 0).normal(*shape)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_packing_loses_nothing_and_floats_give_the_bits_of_the_float32_copy(seed):
+    rng = random.Random(seed)
+    format, inputs = draw_format(rng), rng.choice([1, 40, 256, 300])
+    stored, x = draw_rows(format, 45, inputs, seed), normal(8, inputs) / 1e6
+    for backend in (REFERENCE, *map(cpu, INSTRUCTION_SETS)):
+        matrix, copy = packed(backend, [stored], format, 24), packed(backend, [stored.float()], FLOAT32, 24)
+        rig, out = Rig(backend, 0), rows(torch.empty(45, inputs))
+        rig.kernels.lookup(matrix, torch.arange(45).int(), 0, out)
+        assert torch.equal(rig.run(lambda _, out=out: [out])[0], stored.float())
+        for dtype in (torch.float32, torch.float64):
+            assert torch.equal(product(backend, x, matrix, dtype), product(backend, x, copy, dtype))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_int8_inputs_lose_only_their_rounding_with_the_same_bits_in_any_batch_and_on_any_cpu(seed):
+    rng = random.Random(seed)
+    format, grain = replace(draw_format(rng), rounds_inputs=True), rng.choice([16, 32, 48, 128])
+    stored, x = draw_rows(format, 45, 300, seed), normal(15, 300) / 1e5
+    expected = x.double() @ stored.float().double().T
+    for dtype in (torch.float32, torch.float64):
+        results = []
+        for backend in map(cpu, INSTRUCTION_SETS):
+            matrix = packed(backend, [stored], format, grain)
+            results.append(product(backend, x, matrix, dtype))
+            results.append(torch.cat([product(backend, part, matrix, dtype) for part in x.split([1, 2, 3, 4, 5])]))
+        assert_same_bits(results[1:], results[:1] * (len(results) - 1))
+        assert (results[0] - expected).norm() < 0.008 * expected.norm()
+
+
+@pytest.mark.parametrize("seed", SEEDS[:20])
+def test_the_halves_of_a_gated_matrix_may_differ(seed):
+    rng = random.Random(seed)
+    gate, up = (replace(draw_format(rng), rounds_inputs=seed % 4 > 0) for _ in range(2))
+    parts = [draw_rows(gate, 40, 160, seed), draw_rows(up, 40, 160, seed + 1)]
+    x, activation = normal(9, 160), Activation("identity")
+    expected = (x @ parts[0].float().T) * (x @ parts[1].float().T)
+    for backend in (REFERENCE, *map(cpu, INSTRUCTION_SETS)):
+        matrix = packed(backend, parts, replace(gate, up=up), 32, activation)
+        for count in (1, 9):
+            assert (product(backend, x[:count], matrix) - expected[:count]).norm() < 0.03 * expected[:count].norm()
+
+
+@pytest.mark.parametrize("block", [16, 32])
+@pytest.mark.parametrize(
+    ("bits", "zero", "table"),
+    [
+        (4, 0, ()),
+        (5, 0, ()),
+        (5, 16, ()),
+        (6, 0, ()),
+        (6, 32, ()),
+        (8, 128, ()),
+        (4, 0, INT4_TABLE),
+        (4, 0, WIDE_TABLE),
+    ],
+)
+def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(bits, zero, table, block):
+    format = replace(integers("any", bits, Scales("float32", block)), zero=zero, table=table, rounds_inputs=True)
+    codes = torch.tensor([[0], [(1 << bits) - 1]]).byte().repeat(1, 64)
+    stored = QuantizedRows(format, codes, (torch.ones(2, 64 // block),))
+    x = torch.linspace(-1, 1, 41)[:, None].repeat(1, 64)
+    x[:, ::32] = 1
+    for backend in map(cpu, INSTRUCTION_SETS):
+        matrix = packed(backend, [stored], format, 32)
+        tolerance = 64 / 126 * stored.float().abs().max()
+        torch.testing.assert_close(product(backend, x, matrix), x @ stored.float().T, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e8m0"])
+def test_every_scale_of_8_bits_has_its_value(dtype):
+    format = integers("any", 4, Scales(dtype, 32))
+    stored = QuantizedRows(format, torch.full((256, 32), 9).byte(), (torch.arange(256).byte()[:, None],))
+    for backend in map(cpu, INSTRUCTION_SETS):
+        rig, out = Rig(backend, 0), rows(torch.empty(256, 32))
+        rig.kernels.lookup(packed(backend, [stored], format, 32), torch.arange(256).int(), 0, out)
+        torch.testing.assert_close(rig.run(lambda _, out=out: [out])[0], stored.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bits": 7}, "8 bits a code"),
+        ({"scales": (Scales("float16", 24),)}, "a power of two"),
+        ({"minima": (Scales("float16", 64),)}, "one finest block"),
+        ({"table": (1, 2, 3)}, "a table of 16 bytes"),
+        ({"scales": (Scales("float16", 32),) * 3}, "at most two levels"),
+    ],
+)
+def test_a_format_that_the_kernels_cannot_take_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        cpu().pack([], (1, 4, 64), replace(integers("any", 4, Scales("float16", 32)), **changes), 32, False)
