@@ -222,7 +222,6 @@ def test_only_a_workload_that_was_asked_for_outgrows_the_context(advise):
         ("--concurrency 0", "--concurrency cannot be 0"),
         (f"--output-len {10**400}", "--output-len cannot be"),
         ("--hardware tpu", "--hardware cannot be"),
-        ("--quantization int4", "--quantization int4 does not run on cuda"),
         ("--transport shm", "--transport shm does not run on cuda"),
         ("--device cpu", "--device cpu is not the device of NVIDIA H100"),
         ("--tp-size 0", "--tp-size cannot be 0"),

@@ -121,7 +121,9 @@ def code_values(format: Format, codes: Tensor) -> Tensor:
     if not format.is_integer:
         return as_floats(codes, format.codes)
     if format.table:
-        return (torch.tensor(format.table, device=codes.device) * format.unit)[codes.int()]
+        # Each value is made on the device, since a CUDA graph cannot capture a copy from the host.
+        values = [codes.new_full((), value * format.unit, dtype=torch.float32) for value in format.table]
+        return torch.stack(values)[codes.int()]
     return codes.float() - format.zero
 
 

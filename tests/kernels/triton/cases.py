@@ -1,5 +1,6 @@
 """More calls, which reach the paths that only the Triton kernels have. Importing this adds them to `CASES`."""
 
+import random
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from seamline.kernels.operands import (
     Unfinalized,
 )
 from tests.kernels.cases import CASES, F32, F64, case, each
+from tests.kernels.drawn_formats import draw_format, draw_rows, packed
 
 __all__ = ["CASES"]
 
@@ -62,6 +64,25 @@ def fp8_experts_and_matmul(rig, block, dtype):
     rig.kernels.experts(rig.input(200), rig.each_row(lambda rows: rig.normal(rows, 2).sigmoid()), up, down, parts)
     rig.kernels.matmul(rig.input(150), replace(down, data=down.data[1:2]), out)
     return [parts.parts, out]
+
+
+@case(*each("seed", *range(24)))
+def drawn_integers(rig, seed):
+    """A gated matrix, whose halves differ for odd seeds, an exact sum whose grains may cut blocks, and a lookup."""
+    rng = random.Random(seed)
+    gate, inputs, grain = draw_format(rng), rng.choice([40, 150]), rng.choice([22, 48, 64])
+    up = draw_format(rng) if seed % 2 else None
+    with torch.device("cpu"):
+        halves = [draw_rows(gate, 20, inputs, seed), draw_rows(up or gate, 20, inputs, seed + bool(up))]
+        to_unit_length = 1 / torch.cat([half.float() for half in halves]).norm(dim=1)
+    scale = to_unit_length.to(rig.backend.device)
+    gated = packed(rig.backend, halves, replace(gate, up=up), grain, Activation())
+    plain = packed(rig.backend, halves[:1], gate, grain)
+    outputs = rig.output(20), rig.output(20, dtype=F64), rig.output(inputs)
+    rig.kernels.matmul(rig.input(inputs), replace(gated, scale=scale / 2), outputs[0])
+    rig.kernels.matmul(rig.input(inputs), replace(plain, scale=scale[:20]), outputs[1])
+    rig.kernels.lookup(plain, rig.integers(30).data, 3, outputs[2])
+    return outputs
 
 
 @case(*({"format": format, "dtype": dtype} for format in ("float32", "bfloat16") for dtype in (F32, F64)))

@@ -23,8 +23,7 @@ from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, text
 from tests.support.tiny_checkpoints import build
 
 ROWS = 35  # enough for the larger tiles
-# The engine has integer weights only on a CPU, and the reference's packing holds them as float32.
-NAMES = [name for name in CASES if not re.search("-int[48]", name)]
+NARROW = "bfloat16|fp8|int[468]|drawn"  # in the name of a case whose inputs are rounded under bfloat16
 TYPICAL = ("qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_5")  # a GQA MoE, MLA, Mamba and a delta net
 CHECKPOINTS = tempfile.TemporaryDirectory()
 
@@ -43,8 +42,8 @@ def kernels(device: str) -> Checks:
             ours = results(name, TritonBackend(device, dtype, False), count)
             assert_close(ours, results(name, REFERENCE, count), dtype)
 
-    for name in NAMES:
-        for dtype in ("float32", "bfloat16") if re.search("bfloat16|fp8", name) else ("float32",):
+    for name in CASES:
+        for dtype in ("float32", "bfloat16") if re.search(NARROW, name) else ("float32",):
             yield f"{name} in {dtype}", partial(check, name, dtype)
 
 
@@ -52,7 +51,7 @@ def rows(device: str) -> Checks:
     """Exact mode is right too, and a row has the same bits in any batch, though the batch's size picks the tiles."""
 
     def check(name):
-        dtype = "bfloat16" if re.search("bfloat16|fp8", name) else "float32"
+        dtype = "bfloat16" if re.search(NARROW, name) else "float32"
         backend = TritonBackend(device, dtype, True)
         together = results(name, backend, ROWS)
         assert_close(together, results(name, REFERENCE, ROWS), dtype)
@@ -60,7 +59,7 @@ def rows(device: str) -> Checks:
             apart = results(name, backend, ROWS, picked)
             assert_same_bits([output[: len(picked)] for output in apart], [output[picked] for output in together])
 
-    return ((name, partial(check, name)) for name in NAMES if CASES[name].rowwise)
+    return ((name, partial(check, name)) for name in CASES if CASES[name].rowwise)
 
 
 def assert_close(ours, theirs, dtype):

@@ -17,10 +17,11 @@ pytestmark = pytest.mark.slow
 SOME_CHECKS = (
     "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
     "kernels (mamba|route-sigmoid|route_a_nan|select_a_nan-True-key)",
+    "kernels drawn_integers-[135] in float32",
     "rows fp8_experts_and_matmul-128-float64",
     "models llama",
 )
-SOME_LAUNCHES = "cases (attend_beyond.* 53|experts-bfloat16-float64 53)"
+SOME_LAUNCHES = "cases (attend_beyond.* 53|experts-bfloat16-float64 53|lookup-int4 1)"
 
 
 def run(module, *arguments):

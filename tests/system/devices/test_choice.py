@@ -51,7 +51,6 @@ def job_of(folder, **flags):
         ({"device": "cuda", "kernels": "cpu"}, "--kernels cpu does not run on cuda"),
         ({"device": "mps", "kernels": "triton"}, "--kernels triton does not run on mps"),
         ({"device": "cuda", "transport": "shm"}, "--transport shm does not run on cuda"),
-        ({"device": "cuda", "quantization": "int4"}, "--quantization int4 does not run on cuda"),
         ({"device": "cpu", "transport": "nccl"}, "use --device cuda"),
         ({"pad_steps": True, "transport": "shm"}, "gloo or local"),
     ],

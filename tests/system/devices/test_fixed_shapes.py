@@ -1,12 +1,16 @@
 """The reference kernels as a device runs them: on whole buffers, and with no help from the host."""
 
+import random
+
 import pytest
 import torch
 
 from seamline.kernels.reference.backend import ReferenceBackend
+from seamline.kernels.reference.linear import weights_of
 from seamline.kernels.reference.sampling import start_sampling
 from seamline.kernels.sampling import SampleRequest
 from tests.kernels.cases import CASES
+from tests.kernels.drawn_formats import draw_format, draw_rows, packed
 from tests.kernels.rig import REFERENCE, Rig
 from tests.system.devices.rehearsal import HostReadError, fix_shapes, forbid_host_reads, without_the_host
 
@@ -30,6 +34,14 @@ def test_dead_rows_are_neither_written_nor_felt(name, monkeypatch):
 def test_a_kernel_runs_on_a_device_that_has_no_values(name):
     """A tensor that was left on the CPU would raise too."""
     assert all(out.is_meta for out in Rig(ReferenceBackend("meta"), 3).run(CASES[name].call))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_format_is_unpacked_on_its_device_with_nothing_from_the_host(seed):
+    format = draw_format(random.Random(seed))
+    matrix = packed(ReferenceBackend("meta"), [draw_rows(format, 5, 40, seed)], format, 8)
+    with without_the_host():
+        assert weights_of(matrix, 0).is_meta
 
 
 def test_sampling_reads_nothing_until_it_is_asked():

@@ -26,8 +26,6 @@ _SUPPORTED_DEVICES = {  # of the flags that do not run everywhere
     "--transport shm": ["cpu"],
     "--transport gloo": ["cpu"],
     "--transport nccl": ["cuda"],
-    "--quantization int8": ["cpu"],
-    "--quantization int4": ["cpu"],
 }
 
 
@@ -111,11 +109,7 @@ def _check_flags(device: str, kernels: str, settings: Settings) -> None:
             f"--device cannot be {device!r}. Name only its kind, such as cuda. "
             "Ranks take the devices in order, and CUDA_VISIBLE_DEVICES chooses among GPUs."
         )
-    for flag in (
-        f"--kernels {kernels}",
-        f"--transport {settings.transport}",
-        f"--quantization {settings.quantization}",
-    ):
+    for flag in (f"--kernels {kernels}", f"--transport {settings.transport}"):
         supported = _SUPPORTED_DEVICES.get(flag)
         if supported and device not in supported:
             raise InputError(f"{flag} does not run on {device}. Leave it out, or use --device {supported[0]}.")

@@ -15,7 +15,8 @@ def quantize(weights: Tensor, format: Format) -> QuantizedRows:
     """[rows, inputs]. The format has only scales: floats, or int8 under a second level of floats."""
     weights = weights.float()
     inputs = weights.shape[1]
-    largest_value = code_values(format, torch.arange(1 << format.bits)).max() if format.is_integer else LARGEST_FP8
+    every_code = torch.arange(1 << format.bits, device=weights.device)
+    largest_value = code_values(format, every_code).max() if format.is_integer else LARGEST_FP8
     scales = (_largest_of_each(weights, format.block) / largest_value).clamp_min(TINY)
 
     outermost_dtype = storage_dtype(format.scales[-1].dtype)

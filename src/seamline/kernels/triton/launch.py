@@ -80,7 +80,7 @@ class Launcher(Kernels):
         """In exact mode the compiler may not fuse multiplies with adds, which it could do in one variant only."""
         if all(grid):
             views = tuple(RowsArgument.of(each) if isinstance(each, Rows) else each for each in arguments)
-            self.ops.append(Launch(kernel, grid, views, options | {"enable_fp_fusion": not self._exact}))
+            self.ops.append(Launch(kernel, grid, views, {"enable_fp_fusion": not self._exact} | options))
 
     def _launch_by_lines(
         self, kernel: Any, like: Rows, *arguments: object, split: bool = False, **options: object

@@ -1,4 +1,4 @@
-"""Matmuls and experts. PyTorch does a plain dense matmul; FP8, stacks and all of exact mode use `product`."""
+"""Matmuls, experts and the embedding lookup. PyTorch does a plain dense matmul, and all others use `product`."""
 
 from functools import partial
 
@@ -12,6 +12,7 @@ from seamline.kernels.operands import Matrix, Rows, Unfinalized
 from seamline.kernels.triton.launch import MIN_DOT, TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.product import Epilogue, Product, Tiling, apply_epilogue, loras_of, multiply
 from seamline.kernels.triton.tiles import at, tile_of
+from seamline.kernels.triton.weights import WeightsArgument, load_weights
 
 UNSORTED_ROWS = 4  # up to here, rows share too few experts for sorting to pay
 # So many tiles of rows go through the weights together, for the L2 cache's sake.
@@ -25,15 +26,22 @@ class MatmulKernels(Launcher):
         product = Product.of(matrix)
         loras = loras_of(matrix, x.adapters)
         operand = self._operand(matrix)
-        weights = product.weights.data
+        weights = product.weights.codes.data
         plain = x.data.ndim == 2 and out.data.dtype == torch.float32 and weights.dtype == operand and not loras
         if plain and matrix.inputs and not self._exact:
-            self._through_pytorch(x, weights[0].view(matrix.outputs, matrix.inputs), product.epilogue, out)
+            self._through_pytorch(x, weights[0], product.epilogue, out)
             return
         tiling = Tiling.of(matrix, len(out.data), operand, out.data.dtype)
         tiles = triton.cdiv(len(out.data), tiling.rows) * triton.cdiv(matrix.width, tiling.outputs)
         x = self._cast(x, operand, min_rows=MIN_DOT + 1)
         self._launch(_dense, (tiles, RowsArgument.of(out).heads), x, product, loras, out, self.limit, **tiling.options)
+
+    def lookup(self, table: Matrix, ids: Tensor, first_id: int, out: Rows) -> None:
+        if not table.outputs:
+            self.fill(out)
+            return
+        arguments = WeightsArgument.of(table), table.outputs, ids, first_id, out
+        self._launch_by_lines(_lookup, out, *arguments, split=True, enable_fp_fusion=False)  # for the weights' own bits
 
     def experts(self, x: Rows, weights: Rows, up: Matrix, down: Matrix | None, out: Unfinalized) -> None:
         """A pair is one choice of one row. Pairs are sorted by expert, so that a tile of them meets one matrix."""
@@ -102,6 +110,24 @@ def _epilogue(
     y = tl.load(at(product, row, 0) + column, mask)
     up = tl.load(at(product, row, 0) + epilogue.width + column, mask) if epilogue.gated else y
     tl.store(at(out, row, 0) + column, apply_epilogue(y, up, epilogue, column), mask)
+
+
+@triton.jit
+def _lookup(
+    table: WeightsArgument,
+    outputs: tl.tensor,
+    ids: tl.tensor,
+    first_id: tl.tensor,
+    out: RowsArgument,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, _, column, live, mask = tile_of(out, LINES, COLUMNS)
+    output = tl.load(ids + row, live, 0).to(tl.int64) - first_id
+    in_table = (output >= 0) & (output < outputs)
+    first = tl.program_id(1) * COLUMNS
+    found = load_weights(table, 0, tl.where(in_table, output, 0), first, column < out.width, COLUMNS)
+    tl.store(at(out, row, 0) + column, tl.where(in_table, found.to(tl.float32), 0.0), mask)
 
 
 @triton.jit

@@ -12,39 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from seamline.kernels.formats import Format
 from seamline.kernels.operands import Activation, Matrix
-from seamline.kernels.reference.planes import planes_of
 from seamline.kernels.triton.launch import MIN_DOT, padded, triton_dtype
 from seamline.kernels.triton.tiles import activate, as_grain, at_least, at_most
+from seamline.kernels.triton.weights import WeightsArgument, load_weights
 
 FEW_ROWS = 32  # up to here a product waits for its weights, and wants many programs with deep pipelines
 LORA_RANKS = tl.constexpr(32)  # of an adapter, in one pass over the inputs
 PIPELINE_BYTES = 160 << 10
-
-
-class WeightsArgument(NamedTuple):
-    """A stack [slots, outputs, inputs], with FP8's scales [slots, outputs, blocks]. One matrix serves every slot."""
-
-    data: Tensor
-    stride: int
-    inputs: int
-    scales: Tensor | None
-    scales_stride: int
-    block: tl.constexpr
-
-    @classmethod
-    def of(cls, matrix: Matrix) -> "WeightsArgument":
-        def slot_stride(stack: Tensor) -> int:
-            return stack.stride(0) if len(matrix.data) > 1 else 0
-
-        if matrix.format.is_quantized:
-            (planes,) = planes_of(matrix)
-            codes, (scales,) = planes.codes.view(torch.float8_e4m3fn), planes.planes
-            block = tl.constexpr(matrix.format.block)
-            return cls(codes, slot_stride(codes), matrix.inputs, scales, slot_stride(scales), block)
-        dtype = getattr(torch, matrix.format.codes)
-        data = matrix.data.view(dtype) if matrix.data.numel() else matrix.data.new_empty(0, dtype=dtype)
-        return cls(data, slot_stride(data), matrix.inputs, None, 0, tl.constexpr(0))
 
 
 class LoraRows(NamedTuple):
@@ -54,17 +30,20 @@ class LoraRows(NamedTuple):
     adapter_id: int
 
 
-def loras_of(
-    matrix: Matrix, adapters: Tensor | None
-) -> tuple[tuple[LoraRows, WeightsArgument, WeightsArgument], ...] | None:
-    """For each adapter that changes the matrix: its rows, `lora_a` and `lora_b`."""
+class Lora(NamedTuple):
+    rows: LoraRows
+    a: WeightsArgument
+    b: WeightsArgument
+
+
+def loras_of(matrix: Matrix, adapters: Tensor | None) -> tuple[Lora, ...] | None:
+    """One for each adapter that changes the matrix."""
     loras = []
     for adapter_id, lora in enumerate(matrix.loras, 1):
         if lora:
             assert adapters is not None
-            loras.append(
-                (LoraRows(adapters, adapter_id), WeightsArgument.of(lora.lora_a), WeightsArgument.of(lora.lora_b))
-            )
+            factors = WeightsArgument.of(lora.lora_a), WeightsArgument.of(lora.lora_b)
+            loras.append(Lora(LoraRows(adapters, adapter_id), *factors))
     return tuple(loras) or None
 
 
@@ -110,11 +89,12 @@ class Product(NamedTuple):
     """A `Matrix` as a kernel takes it, but for its LoRA weights."""
 
     weights: WeightsArgument
+    up: WeightsArgument  # read only if the matrix is gated
     epilogue: Epilogue
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Product":
-        return cls(WeightsArgument.of(matrix), Epilogue.of(matrix))
+        return cls(WeightsArgument.of(matrix), WeightsArgument.of(matrix, up=True), Epilogue.of(matrix))
 
 
 class Tiling(NamedTuple):
@@ -128,7 +108,7 @@ class Tiling(NamedTuple):
         grain = matrix.grain if out == torch.float64 else 0
         if any(matrix.loras):
             max_rows = FEW_ROWS
-        elif grain:
+        elif grain or matrix.format.is_integer:
             max_rows = 64
         else:
             max_rows = 128
@@ -141,16 +121,23 @@ class Tiling(NamedTuple):
         else:
             outputs = 128
             depth = 128 if grain else 64
+        if matrix.format.is_integer:  # unpacking needs registers too
+            depth //= 2
         if grain:
             depth = min(depth, padded(grain, MIN_DOT))
-        if matrix.format.is_quantized and matrix.format.block < depth:  # then each weight's scale is in shared memory
-            depth = min(depth, 64)
+        reads_single_weights = any(map(_is_read_weight_by_weight, matrix.format.halves))
+        if reads_single_weights:  # each has an address of its own in registers
+            depth = min(depth, 32)
         is_gated = matrix.width < matrix.outputs
         weight_rows = 2 * outputs if is_gated else outputs
         stage_bytes = depth * (weight_rows + max(rows, 32)) * operand.itemsize
         options = {"OPERAND": triton_dtype(operand), "GRAIN": grain, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
-        stages = max(3, min(5, PIPELINE_BYTES // stage_bytes))
+        stages = 1 if reads_single_weights else max(3, min(5, PIPELINE_BYTES // stage_bytes))
         return cls(rows, outputs, options | {"num_warps": 8 if outputs == 128 else 4, "num_stages": stages})
+
+
+def _is_read_weight_by_weight(format: Format) -> bool:
+    return bool(format.groups) or format.bits in (3, 5, 6)
 
 
 @triton.jit
@@ -192,46 +179,30 @@ def apply_epilogue(y: tl.tensor, up: tl.tensor, epilogue: Epilogue, output: tl.t
 
 
 @triton.jit
-def _weights_at(
-    weights: WeightsArgument, slot: tl.tensor, output: tl.tensor, first: tl.tensor, mask: tl.tensor, WHOLE: tl.constexpr
-) -> tl.tensor:
-    """A tile from input `first` on. It is WHOLE if that is a multiple of its depth."""
-    column = first + tl.arange(0, mask.shape[1])[None, :]
-    tile = tl.load(weights.data + slot * weights.stride + output * weights.inputs + column, mask, 0.0)
-    if weights.scales is not None:
-        scales = weights.scales + slot * weights.scales_stride + output * tl.cdiv(weights.inputs, weights.block)
-        if WHOLE and weights.block >= mask.shape[1]:
-            tile = tile.to(tl.float32) * tl.load(scales + first // weights.block, first < weights.inputs, 0.0)
-        else:
-            tile = tile.to(tl.float32) * tl.load(scales + column // weights.block, mask, 0.0)
-    return tile
-
-
-@triton.jit
 def _dot(
     x: tl.tensor,
     live: tl.tensor,
     weights: WeightsArgument,
+    up_weights: WeightsArgument,
     slot: tl.tensor,
     output: tl.tensor,
-    up_offset: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
     OPERAND: tl.constexpr,
     DEPTH: tl.constexpr,
-    WHOLE: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The sums [outputs, rows] over so many inputs, and with an `up_offset` those of the outputs so much further on."""
+    """The sums [outputs, rows] over so many inputs, and those of `up_weights` unless it is None."""
     y = tl.zeros((output.shape[0], x.shape[0]), tl.float32)
     up = tl.zeros_like(y)
     for done in range(0, length, DEPTH):
         offset = done + tl.arange(0, DEPTH)[None, :]
-        inside = (offset < length) & (start + offset < weights.inputs)
+        inside = (offset < length) & (start + offset < weights.codes.inputs)
         inputs = tl.trans(tl.load(x[:, None] + start + offset, live[:, None] & inside, 0.0).to(OPERAND))
-        tile = _weights_at(weights, slot, output, start + done, inside, WHOLE)
+        tile = load_weights(weights, slot, output, start + done, inside, ALIGN)
         y = tl.dot(tile.to(OPERAND), inputs, y, input_precision="ieee")
-        if up_offset is not None:
-            tile = _weights_at(weights, slot, up_offset + output, start + done, inside, WHOLE)
+        if up_weights is not None:
+            tile = load_weights(up_weights, slot, output, start + done, inside, ALIGN)
             up = tl.dot(tile.to(OPERAND), inputs, up, input_precision="ieee")
     return y, up
 
@@ -249,22 +220,25 @@ def _partial_product(
     length: tl.tensor,
     OPERAND: tl.constexpr,
     DEPTH: tl.constexpr,
-    WHOLE: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tl.tensor:
     """The result [outputs, rows] of so many inputs: all of them, or one grain."""
-    up_offset = product.epilogue.width if product.epilogue.gated else None
-    y, up = _dot(x, live, product.weights, slot, output, up_offset, start, length, OPERAND, DEPTH, WHOLE)
+    if product.epilogue.gated:
+        y, up = _dot(x, live, product.weights, product.up, slot, output, start, length, OPERAND, DEPTH, ALIGN)
+    else:
+        y, up = _dot(x, live, product.weights, None, slot, output, start, length, OPERAND, DEPTH, ALIGN)
     for index in tl.static_range(product.epilogue.num_loras):
-        lora_rows, lora_a, lora_b = loras[index]
-        uses_lora = tl.load(lora_rows.adapters + row, live, 0) == lora_rows.adapter_id
-        for first in range(0, lora_b.inputs * tl.max(uses_lora.to(tl.int32)), LORA_RANKS):
+        uses_lora = tl.load(loras[index].rows.adapters + row, live, 0) == loras[index].rows.adapter_id
+        ranks = loras[index].b.codes.inputs
+        for first in range(0, ranks * tl.max(uses_lora.to(tl.int32)), LORA_RANKS):
             rank = first + tl.arange(0, LORA_RANKS)
-            read = tl.minimum(rank, lora_b.inputs - 1)[:, None]
-            latent = _dot(x, uses_lora, lora_a, slot, read, None, start, length, OPERAND, DEPTH, WHOLE)[0]
-            tile = _weights_at(lora_b, slot, output, first, rank[None, :] < lora_b.inputs, True)
+            read = tl.minimum(rank, ranks - 1)[:, None]
+            latent = _dot(x, uses_lora, loras[index].a, None, slot, read, start, length, OPERAND, DEPTH, ALIGN)[0]
+            in_rank = rank[None, :] < ranks
+            tile = load_weights(loras[index].b, slot, output, first, in_rank, LORA_RANKS)
             y = tl.where(uses_lora[None, :], tl.dot(tile.to(tl.float32), latent, y, input_precision="ieee"), y)
-            if up_offset is not None:
-                tile = _weights_at(lora_b, slot, up_offset + output, first, rank[None, :] < lora_b.inputs, True)
+            if product.epilogue.gated:
+                tile = load_weights(loras[index].b, slot, product.epilogue.width + output, first, in_rank, LORA_RANKS)
                 up = tl.where(uses_lora[None, :], tl.dot(tile.to(tl.float32), latent, up, input_precision="ieee"), up)
     return apply_epilogue(y, up, product.epilogue, output)
 
@@ -286,15 +260,14 @@ def multiply(
     DEPTH: tl.constexpr,
 ) -> None:
     """Write `factor` times the columns `output` of one matrix's result. `x` and `out` point at each row's start."""
-    slot, width, inputs = slot.to(tl.int64), product.epilogue.width, product.weights.inputs
+    slot, width, inputs = slot.to(tl.int64), product.epilogue.width, product.weights.codes.inputs
     read = tl.minimum(output, width - 1).to(tl.int64)[:, None]  # an output beyond the last repeats it, and is dropped
     if GRAIN > 0:
+        ALIGN: tl.constexpr = min(GRAIN & -GRAIN, DEPTH)  # the largest power of two that divides both
         result = tl.zeros((output.shape[0], x.shape[0]), tl.float64)
         for start in range(0, inputs, GRAIN):
-            grain = _partial_product(
-                x, row, live, product, loras, slot, read, start, GRAIN, OPERAND, DEPTH, GRAIN % DEPTH == 0
-            )
+            grain = _partial_product(x, row, live, product, loras, slot, read, start, GRAIN, OPERAND, DEPTH, ALIGN)
             result += as_grain(grain * factor, limit, tl.float64)
     else:
-        result = _partial_product(x, row, live, product, loras, slot, read, 0, inputs, OPERAND, DEPTH, True) * factor
+        result = _partial_product(x, row, live, product, loras, slot, read, 0, inputs, OPERAND, DEPTH, DEPTH) * factor
     tl.store(out[None, :] + output[:, None], result, live[None, :] & (output[:, None] < width))
