@@ -83,7 +83,7 @@ def measure(folder: Path, load: Load, **flags: object) -> Speed:
 def _work(engine: seamline.Engine, load: Load) -> tuple[float, float]:
     """A token looks up one row of the embedding, and in a prefill only the last meets the head."""
     deployment = engine.deployment
-    counter = CountingLoader(precision_of(deployment.rank_config.settings, deployment.config))
+    counter = CountingLoader(precision_of(deployment.rank_config.settings, deployment.config, deployment.decoder))
     for _ in deployment.decoder.load(deployment.plan, 0, counter):
         pass
     met = [(stack, stack.choice[0] / stack.choice[1] if stack.choice else 1) for stack in counter.stacks[1:]]

@@ -50,9 +50,13 @@ def ledger(routed=False):
 
 def _predicted_bytes(deployment, descriptors):
     settings = deployment.rank_config.settings
-    models = [Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config))]
+    models = [
+        Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config, deployment.decoder))
+    ]
     if draft := deployment.draft:
-        models.append(Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config)))
+        models.append(
+            Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config, draft.draft.decoder))
+        )
     totals = Counter()
     for descriptor in descriptors:
         totals += models[descriptor.draft].of(descriptor)

@@ -18,6 +18,8 @@ class FloatProduct {
     const char* weights;
     Prefetcher prefetcher;
 
+    int64_t tile_rows() const { return float_tile_rows; }
+
     void multiply(const TileCall& call) {
       const int pairs = product.depth_ - 1;
       const auto slices = [pairs](int64_t inputs) { return (inputs + pairs) >> pairs; };

@@ -99,7 +99,7 @@ class Gemm {
   }
 
   void multiply_panel(auto open_panel, const RowBlock& block, PreparedInputs x, int64_t panel) const {
-    const int64_t tiles = ceil_div(block.size, tile_rows_);
+    const int64_t tiles = ceil_div(block.size, open_panel.tile_rows());
     const Epilogue epilogue(matrix_, panel);
     ExactTotals totals(grains_, limit_);
     alignas(cache_line) TileSums sums;

@@ -99,7 +99,9 @@ struct StripLayout {
     const Plane& outermost = scales().back();
     const bool has_such_scales = outermost.type == ScaleType::bfloat16 && !outermost.divides &&
                                  (scale_levels == 1 || planes[0].type == ScaleType::int8);
-    const bool has_such_codes = has_table ? std::ranges::is_sorted(table) && unit == 1 : zero == 1 << (bits - 1);
+    const bool has_such_codes = has_table
+                                    ? std::ranges::is_sorted(table) && table[0] > -64 && table[15] < 64 && unit == 1
+                                    : zero == 1 << (bits - 1);
     return has_such_scales && has_such_codes && !minimum_levels && !zero_levels && !groups &&
            outermost.block_shift <= 8;
   }

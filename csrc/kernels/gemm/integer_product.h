@@ -77,14 +77,24 @@ class IntegerProduct {
    public:
     OpenPanel(const IntegerProduct& product, const PanelVisit& visit)
         : product_(product), visit_(visit), memory_(visit.scratch) {
-      const char* panel = visit.matrix + product.matrix_.strip_offset(visit.panel, 0);
-      const int64_t tiles = ceil_div(visit.rows, product.tile_rows());
-      // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
+      const auto& [first, second] = product.plans_;
+      const int64_t packed_rows = std::min(first.packed.size(), second.packed.size());
+      stays_packed_ = visit.rows <= 2 * packed_rows;
+      tile_rows_ = stays_packed_ ? packed_rows : product.tile_rows();
+      const int64_t tiles = ceil_div(visit.rows, tile_rows_);
       streams_ = tiles == 1;
-      const int64_t lines_read = tiles * 2 * product.plans_[0].layout.units * UnpackedCodes::bits;
-      prefetcher_ = streams_ ? Prefetcher{panel + stream_distance, cache_line}
-                             : Prefetcher{visit.next_panel, ceil_div(product.matrix_.panel_bytes(), lines_read + 1)};
+      if (streams_) {
+        prefetcher_ = {visit.matrix + product.matrix_.strip_offset(visit.panel, 0) + stream_distance, cache_line};
+        return;
+      }
+      // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
+      const int64_t lines_of_two_units =
+          stays_packed_ ? first.layout.bits + second.layout.bits : 2 * UnpackedCodes::bits;
+      const int64_t lines_read = tiles * first.layout.units * lines_of_two_units;
+      prefetcher_ = {visit.next_panel, ceil_div(product.matrix_.panel_bytes(), lines_read + 1)};
     }
+
+    int64_t tile_rows() const { return tile_rows_; }
 
     void multiply(const TileCall& call) {
       for (int half : {0, 1}) {
@@ -92,7 +102,7 @@ class IntegerProduct {
         TileCall own = call;
         if (half) own.x = product_.inputs_of_second_strip(call.x);
         Prefetcher idle{strips_[half].codes, 0};
-        const bool has_streamed = streams_ && tiles_[half].data() != product_.plans_[half].packed.data();
+        const bool has_streamed = streams_ && !stays_packed_ && product_.plans_[half].layout.bits < 8;
         tiles_[half][call.rows - 1](strips_[half], own, has_streamed ? idle : prefetcher_);
       }
     }
@@ -106,11 +116,10 @@ class IntegerProduct {
       for (int64_t done = 0; streams_ && done < layout.codes_offset; done += cache_line) prefetcher_.advance<1>();
       scratch.expand_planes(layout, strip);
 
-      const bool stays_packed = visit_.rows <= std::ssize(plan.packed);
       Prefetcher idle{strip, 0};
-      tiles_[half] = stays_packed ? plan.packed : plan.unpacked;
+      tiles_[half] = stays_packed_ ? plan.packed : plan.unpacked;
       strips_[half] = {
-          .codes = stays_packed
+          .codes = stays_packed_
                        ? strip + layout.codes_offset
                        : unpacked_codes(layout, plan.form, strip, scratch.codes, streams_ ? prefetcher_ : idle),
           .table = plan.form.table,
@@ -139,7 +148,8 @@ class IntegerProduct {
     const IntegerProduct& product_;
     PanelVisit visit_;
     BumpAllocator memory_;
-    bool streams_;
+    bool stays_packed_, streams_;
+    int64_t tile_rows_;
     Prefetcher prefetcher_;
     StripTiles tiles_[2];  // empty until the strip is opened, which waits for its first tile
     OpenStrip strips_[2];

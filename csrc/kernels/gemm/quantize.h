@@ -15,6 +15,7 @@ using WeightBlock = std::span<const Vec>;
 
 // The values that codes stand for. The lowest is the furthest from zero.
 struct EvenLevels {
+  static constexpr int candidates = 12;
   float lowest;
 
   INLINE Vec nearest(Vec x) const {
@@ -31,21 +32,27 @@ struct EvenLevels {
 
 // The same from an ascending table.
 struct TableLevels {
+  static constexpr int candidates = 8;
   float lowest;
   std::array<int8_t, 16> table;
-  std::array<int32_t, 15> doubled_midpoints;
+  std::array<uint8_t, 16> thresholds = {};  // a code is at least i where `in_halves` is above entry i
 
   explicit TableLevels(const std::array<int8_t, 16>& table) : lowest(table[0]), table(table) {
-    for (int i = 0; i < 15; ++i) doubled_midpoints[i] = table[i] + table[i + 1];
+    for (int i = 1; i < 16; ++i) thresholds[i] = table[i - 1] + table[i] + 127;
   }
 
+  // Twice x, rounded down, plus 128. Midpoints between whole numbers are then whole too.
+  INLINE static Ints in_halves(Vec x) { return __builtin_convertvector(fma(x, splat(2), splat(128)), Ints); }
+
   INLINE Ints code_of(Vec x) const {
+    const Ints halves = in_halves(larger(splat(-64), x < 64.0f ? x : splat(64)));
     Ints code{};
-    UNROLLED for (int32_t midpoint : doubled_midpoints) code -= x + x > float(midpoint);
+    UNROLLED for (int step : {8, 4, 2, 1}) code +=
+        (halves > Ints(look_up(thresholds.data(), Words(code + step)))) & step;
     return code;
   }
   INLINE Vec nearest(Vec x) const { return to_floats(Ints(look_up(table.data(), Words(code_of(x))) << 24) >> 24); }
-  float place_of_extreme(int candidate) const { return lowest * (1.16f - 0.03f * candidate); }
+  float place_of_extreme(int candidate) const { return lowest * (1.12f - 0.045f * candidate); }
 };
 
 INLINE Vec inverse_of(Vec scale) { return Vec(magnitude_bits(scale)) > 0x1p-120f ? 1.0f / scale : Vec{}; }
@@ -54,13 +61,12 @@ INLINE Vec further_from_zero(Vec a, Vec b) { return magnitude_bits(a) > magnitud
 // Each candidate is refitted to the codes that it gives. With `in_bfloat16`, all of them are representable in that.
 template <typename Levels>
 Vec best_scale(WeightBlock weights, const Levels& levels, bool in_bfloat16) {
-  constexpr int candidates = 12;
   const auto representable = [in_bfloat16](Vec scale) { return in_bfloat16 ? round_to_bfloat16(scale) : scale; };
   Vec extreme{};
   for (Vec weight : weights) extreme = further_from_zero(weight, extreme);
   Vec best = representable(extreme / levels.lowest);
   Vec min_error = splat(infinity);
-  for (int candidate = 0; candidate < candidates; ++candidate) {
+  for (int candidate = 0; candidate < Levels::candidates; ++candidate) {
     const Vec trial = representable(extreme / levels.place_of_extreme(candidate));
     const Vec inverse = inverse_of(trial);
     Vec error{}, value_dot_error{}, value_dot_value{};
@@ -86,15 +92,18 @@ void quantize_rows(const QuantizeCall& call, const Levels& levels, int64_t first
   constexpr int64_t max_span = 256, max_blocks = max_span / 8;
   const bool has_two_levels = call.format.scale_levels == 2;
   const int64_t block = call.format.block(), span = int64_t{1} << call.format.scales().back().block_shift;
-  const int64_t item = float_bytes(call.source_format);
+  const Format source_format = call.source_format;
+  const int64_t item = float_bytes(source_format);
 
   for (int64_t start = 0; start < call.inputs; start += span) {
     const int64_t size = std::min(span, call.inputs - start), blocks = ceil_div(size, block);
     Vec weights[max_span], scales[max_blocks];
+    int8_t codes[max_span][lanes];
+    const auto by_lane = reinterpret_cast<float(*)[lanes]>(weights);
     std::fill_n(weights, blocks * block, Vec{});
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = call.source.row(first_row + row) + start * item;
-      for (int64_t i = 0; i < size; ++i) weights[i][row] = read_float(call.source_format, from + i * item);
+      for (int64_t i = 0; i < size; ++i) by_lane[i][row] = read_float(source_format, from + i * item);
     }
 
     Vec largest{};
@@ -117,10 +126,12 @@ void quantize_rows(const QuantizeCall& call, const Levels& levels, int64_t first
         }
       }
       const Vec inverse = inverse_of(scale);
-      for (int64_t i = b * block; i < std::min(size, (b + 1) * block); ++i) {
-        const Ints codes = levels.code_of(weights[i] * inverse);
-        for (int64_t row = 0; row < rows; ++row) call.out.codes.row(first_row + row)[start + i] = codes[row];
-      }
+      for (int64_t i = b * block; i < (b + 1) * block; ++i)
+        store_int8(codes[i], levels.code_of(weights[i] * inverse) - 128);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      char* to = call.out.codes.row(first_row + row) + start;
+      for (int64_t i = 0; i < size; ++i) to[i] = codes[i][row] + 128;
     }
   }
 }

@@ -31,7 +31,7 @@ class Table:
 
     def linear(self, layout: Layout, rank: int) -> Linear:
         weight = self.at.weight(self.vocabulary, self.hidden).along(0, self.token_ids(layout, rank))
-        return Linear(rows_of(weight), role=Role.SENSITIVE)
+        return Linear(rows_of(weight), role=Role.VOCABULARY)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from seamline.kernels.formats import Format, Scales, fp8, integers
 
-# The 16 levels that lose the least on a block of normal weights whose extreme meets the first. They lie within 32 of
+# Weights crowd around zero, and so do these levels, which a local search fitted to a model's. They lie within 32 of
 # zero, which lets the kernels add a block's products in 16 bits.
-INT4_TABLE = (-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28)
+INT4_TABLE = (-32, -26, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 20, 25)
 
 _TWO_LEVELS = (Scales("int8", 32), Scales("bfloat16", 256))
 

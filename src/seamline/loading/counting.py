@@ -11,7 +11,7 @@ from seamline.checkpoint.section import MAX_SIZE
 from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.formats import Format
 from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
-from seamline.loading.loader import Linear, Loader
+from seamline.loading.loader import Linear, Loader, Role
 from seamline.loading.precision import Precision
 from seamline.loading.shape_tensor import ShapeTensor
 
@@ -87,6 +87,7 @@ class CountingLoader(Loader):
         self.stacks: list[MatrixStack] = []
         self.readings: list[CacheRead] = []
         self.rings: list[Ring] = []
+        self.largest_projection = 0  # in weights, of those that are in the bulk
         self.vector_bytes = 0
         self.cache_bytes_per_token = 0
         self.recurrence_bytes = 0  # for each request
@@ -107,6 +108,8 @@ class CountingLoader(Loader):
         grain = linear.input_grain
         stack = MatrixStack(members, outputs, inputs, format, grain, linear.gated, linear.choice, linear.source)
         self.stacks.append(stack)
+        if linear.role is Role.BULK:
+            self.largest_projection = max(self.largest_projection, linear.projection_size)
         if self._lists_matrices:
             for member in linear.members:
                 self._list(linear.pieces(member))

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from math import ceil
+from math import ceil, prod
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.tensors import TensorSlice
@@ -26,7 +26,8 @@ class Role(Enum):
     """How much quantisation a matrix can bear."""
 
     BULK = "bulk"  # any format
-    SENSITIVE = "sensitive"  # the vocabulary, indexers, and gates whose errors compound: at least 8 bits
+    VOCABULARY = "vocabulary"  # at least 6 bits
+    SENSITIVE = "sensitive"  # indexers, and gates whose errors compound: at least 8 bits
     DECISIVE = "decisive"  # a router, whose small errors change which experts run: always float32
 
 
@@ -65,6 +66,12 @@ class Linear:
         """The first member's pieces, which identify the weights. Tied weights have the same."""
         first_member = self.members.start if self.members else 0
         return tuple(self.pieces(first_member))
+
+    @property
+    def projection_size(self) -> int:
+        """The weights that all ranks together hold of its largest piece's tensor, with those of every expert."""
+        experts = self.choice[1] if self.choice else 1
+        return experts * max(prod(piece.shape) for piece in self.pieces(0))
 
     @property
     def input_grain(self) -> int:

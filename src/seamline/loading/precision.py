@@ -15,6 +15,9 @@ from seamline.kernels.formats import BFLOAT16, FLOAT32, FLOATS, MIN_BLOCK, WHOLE
 from seamline.loading.loader import Linear, Role
 
 _BITS = {"int4": 4, "int8": 8}
+# A small projection, such as a MoE's attention, loses about as much to rounding as a large one, and its bits cost
+# little. So int4 gives 6 bits to those that are at most an eighth of the largest.
+SMALL_SHARE = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Precision:
     scheme: Scheme | None = field(default=None, kw_only=True)  # of a quantised checkpoint
     files: Tensors | None = field(default=None, kw_only=True)  # the checkpoint, if it is there to be asked
     keeps_floats: bool = field(default=False, kw_only=True)  # as they are stored, even under bfloat16
+    largest_projection: int = field(default=0, kw_only=True)  # of the model's layers, which int4 needs to know
 
     def with_files(self, config: Config, name_map: WeightNameMap | None) -> Self:
         """If the config's folder has weights that can be loaded, they tell what to expect, whatever the config says."""
@@ -96,6 +100,9 @@ class Precision:
             return load_formats.fp8_at_load(grain) if linear.role is Role.BULK and not self.scheme else None
         if self.quantization == "int8" or linear.role is Role.SENSITIVE:
             return load_formats.int8(grain)
+        is_small = linear.projection_size * SMALL_SHARE <= self.largest_projection
+        if is_small or linear.role is Role.VOCABULARY:
+            return load_formats.int6(grain)
         return load_formats.int4(grain)
 
     def _floats(self, stored: Sequence[Format]) -> Format:

@@ -117,7 +117,8 @@ def shape_of(folder, flags):
     deployed = prepare_deployment(Settings.from_flags(folder, load_format="dummy", transport="local", **flags))
     rank_config, plan, layout = deployed.rank_config, deployed.plan, deployed.plan.layout
     counters = [
-        CountingLoader(precision_of(rank_config.settings, deployed.config)) for _ in range(layout.replica_ranks)
+        CountingLoader(precision_of(rank_config.settings, deployed.config, deployed.decoder))
+        for _ in range(layout.replica_ranks)
     ]
     memory = [rank_memory(counter, deployed.decoder, plan, rank) for rank, counter in enumerate(counters)]
     matrices = [counter.stacks for counter in counters]

@@ -66,7 +66,7 @@ def _draft_memory(settings: Settings, planned: PlannedDraft, buffers: BufferConf
 def _adapter_bytes(settings: Settings, config: Config, decoder: Decoder, adapters: Sequence[Adapter]) -> list[int]:
     """What the LoRA weights take on each rank, if all experts of a stack are adapted like its first."""
     plan = decoder.plan(settings.layout, settings.numerics)
-    precision = precision_of(settings, config)
+    precision = precision_of(settings, config, decoder)
     bytes_per_rank = []
     for rank in range(plan.layout.replica_ranks):
         counter = CountingLoader(precision)

@@ -68,7 +68,7 @@ def rank_memory(
 
 def precision_to_count(settings: Settings, config: Config, decoder: Decoder) -> Precision:
     """With this, a `CountingLoader` counts each weight as wide as its file holds it."""
-    precision = precision_of(settings, config)
+    precision = precision_of(settings, config, decoder)
     return precision.with_files(config, decoder.name_map) if settings.reads_weights else precision
 
 

@@ -114,7 +114,7 @@ class Rank:
         return PackingLoader(
             tensors,
             self._backend,
-            precision_of(settings, config),
+            precision_of(settings, config, decoder),
             pages=sizes.pages,
             states=sizes.running * slots_per_request + sizes.snapshots,
             rows=sizes.rows,
