@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from seamline.checkpoint.gguf.generation import SAMPLING
 from seamline.engine.requests.sampling_params import SamplingParams
 from seamline.errors import InputError
 from seamline.server.schema_base import Json
@@ -91,6 +92,7 @@ def _sampling_params(config: Json, vocab_size: int, eos_ids: frozenset[int]) -> 
 
 def _unapplied_keys(config: Json, max_model_len: int) -> list[str]:
     keys = [key for key, neutral in _UNAPPLIED_KEYS.items() if config.get(key, neutral) != neutral]
+    keys += [key for key in config if key.startswith(SAMPLING)]  # of a GGUF, which only llama.cpp has
     if "max_length" in config and "max_new_tokens" not in config:
         max_length = Integer(minimum=0).check("max_length", config["max_length"])
         if max_length < max_model_len:
