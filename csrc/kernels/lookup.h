@@ -56,8 +56,7 @@ void read_output(const Matrix& table, int64_t output, char* scratch_memory, T* o
     BumpAllocator memory(scratch_memory);
     const DequantizeScratch scratch(table, memory);
     const int half = column / strip_columns;
-    Prefetcher prefetcher{table.data + table.strip_offset(table.panel_of(output), half) + cache_line * 8, cache_line};
-    dequantize_strip(table, table.data, table.panel_of(output), half, scratch.strips[half], prefetcher, scratch.panel);
+    dequantize_strip(table, table.data, table.panel_of(output), half, scratch.strips[half], scratch.panel);
     panel = reinterpret_cast<const char*>(scratch.panel);
     format = Format::float32;
   }

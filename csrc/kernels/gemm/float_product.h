@@ -77,9 +77,8 @@ class FloatProduct {
   OpenPanel open_integers(const PanelVisit& visit) const {
     BumpAllocator memory(visit.scratch);
     const DequantizeScratch scratch(matrix_, memory);
-    Prefetcher idle{visit.next_panel, 0};
     for (int half : {0, 1})
-      dequantize_strip(matrix_, visit.matrix, visit.panel, half, scratch.strips[half], idle, scratch.panel);
+      dequantize_strip(matrix_, visit.matrix, visit.panel, half, scratch.strips[half], scratch.panel);
     const int64_t lines_read = ceil_div(visit.rows, float_tile_rows) * 2 * matrix_.inputs;
     const Prefetcher prefetcher{visit.next_panel, ceil_div(matrix_.panel_bytes(), lines_read + 1)};
     return {*this, reinterpret_cast<const char*>(scratch.panel), prefetcher};

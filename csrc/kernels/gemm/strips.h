@@ -171,33 +171,43 @@ struct StripScratch {
   }
 };
 
-// Writes one strip of a matrix as half of a float32 panel. The arithmetic is that of `QuantizedRows.float`.
+// Turns a strip's bytes into half of a float32 panel. The arithmetic is that of `QuantizedRows.float`.
+template <bool has_zeros, bool has_offsets>
+void widen_bytes(const StripLayout& layout, const char* bytes, int zero, const char* group_index, int64_t inputs,
+                 StripScratch scratch, float* out) {
+  const int64_t last_entry = layout.entries() - 1, shift = layout.planes[0].block_shift;
+  for (int64_t first = 0; first < inputs; first += 4, bytes += code_slice_bytes) {
+    Words words[strip_vectors];
+    UNROLLED for (int v = 0; v < strip_vectors; ++v) words[v] = load<Words>(bytes + v * sizeof(Words));
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const int64_t input = first + i;
+      if (input == inputs) return;
+      const int64_t entry =
+          group_index ? std::min<int64_t>(read<uint16_t>(group_index + 2 * input), last_entry) : first >> shift;
+      UNROLLED for (int v = 0; v < strip_vectors; ++v) {
+        Vec weight = to_floats((Ints(words[v] << (24 - 8 * i)) >> 24) - zero);
+        if (has_zeros) weight -= scratch.zeros[entry].vectors[v];
+        weight *= scratch.scales[entry].vectors[v];
+        if (has_offsets) weight += scratch.offsets[entry].vectors[v];
+        store(out + input * panel_columns + v * lanes, weight);
+      }
+    }
+  }
+}
+
 inline void dequantize_strip(const Packing& packing, const char* matrix, int64_t panel, int half,
-                             const StripScratch& scratch, Prefetcher& prefetcher, float* float_panel) {
+                             const StripScratch& scratch, float* float_panel) {
+  constexpr decltype(&widen_bytes<false, false>) widen[2][2] = {{widen_bytes<false, false>, widen_bytes<false, true>},
+                                                                {widen_bytes<true, false>, widen_bytes<true, true>}};
   const StripLayout& layout = packing.strips[half];
   const char* strip = matrix + packing.strip_offset(panel, half);
   const char* group_index = layout.groups ? matrix + packing.group_index_offset(half) : nullptr;
   const ByteForm form(layout);
+  Prefetcher prefetcher{strip + layout.codes_offset + 8 * cache_line, cache_line};
   const char* bytes = unpacked_codes(layout, form, strip, scratch.codes, prefetcher);
   scratch.expand_planes(layout, strip);
-
-  const StripRow *scales = scratch.scales, *zeros = layout.zero_levels ? scratch.zeros : nullptr;
-  const StripRow* offsets = layout.minimum_levels ? scratch.offsets : nullptr;
-  const int64_t inputs = packing.inputs, last_entry = layout.entries() - 1, shift = layout.planes[0].block_shift;
-  const Ints zero = Ints{} + form.zero;
-  for (int64_t input = 0; input < inputs; ++input) {
-    const int64_t entry =
-        group_index ? std::min<int64_t>(read<uint16_t>(group_index + 2 * input), last_entry) : input >> shift;
-    const int to_top = 24 - 8 * (input & 3);
-    UNROLLED for (int v = 0; v < strip_vectors; ++v) {
-      const Words word = load<Words>(bytes + (input >> 2) * code_slice_bytes + v * sizeof(Words));
-      Vec weight = to_floats((Ints(word << to_top) >> 24) - zero);
-      if (zeros) weight -= zeros[entry].vectors[v];
-      weight *= scales[entry].vectors[v];
-      if (offsets) weight += offsets[entry].vectors[v];
-      store(float_panel + input * panel_columns + half * strip_columns + v * lanes, weight);
-    }
-  }
+  widen[layout.zero_levels > 0][layout.minimum_levels > 0](layout, bytes, form.zero, group_index, packing.inputs,
+                                                           scratch, float_panel + half * strip_columns);
 }
 
 // Room to dequantise a panel of integers.
