@@ -7,7 +7,8 @@ from seamline.advice.plan_cost import cost_plan
 from seamline.advice.serving import Candidate
 from seamline.advice.shard_sizes import ShardSizes
 from seamline.advice.workload import SchedulerLimits
-from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.folder import flattened
 from seamline.loading.precision import Precision
 from seamline.models.registry import build_decoder
 from seamline.planning.sweep import Setup

@@ -120,8 +120,7 @@ def test_a_folder_is_found_by_itself_by_its_config_and_from_home(tmp_path, monke
     ("names", "cause"),
     [
         (["config.json", "pytorch_model.bin"], "only as pickles"),
-        (["config.json", "model.gguf"], "only as GGUF"),
-        (["model.gguf"], "only as GGUF"),
+        (["config.json", "model-Q4_0.gguf", "model-Q8_0.gguf"], "has 2 GGUF models"),
         (["config.json", "model-00001-of-00002.safetensors"], "Fetch the index"),
         (["config.json"], "--load-format dummy"),
         (["adapter_config.json", "adapter_model.safetensors"], "is an adapter"),

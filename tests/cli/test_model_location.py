@@ -41,8 +41,8 @@ def test_the_revision_is_the_models_and_the_download_dir_is_the_drafts_too(serve
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": MODEL}
     deployment = deploy(MODEL, revision="v1", download_dir=tmp_path / "mine", **draft)
     assert (deployment.decoder.layers, deployment.draft.draft.decoder.layers) == (2, 3)
-    assert deployment.folder.is_relative_to(tmp_path / "mine")
-    assert deployment.draft.config.folder.is_relative_to(tmp_path / "mine")
+    assert deployment.path.is_relative_to(tmp_path / "mine")
+    assert deployment.draft.config.checkpoint.path.is_relative_to(tmp_path / "mine")
     assert deployment.notes == []
     assert not (tmp_path / "cache").exists()
 
@@ -67,14 +67,14 @@ def test_a_launch_line_keeps_the_revision(served, capsys):
 
 def test_the_tokenizer_is_the_models_unless_a_folder_or_a_hub_id_is_given(served, tmp_path):
     model = folder_with(CONFIGS["llama"], tmp_path)
-    assert deploy(model).tokenizer_folder == tmp_path
+    assert deploy(model).tokenizer_path == tmp_path
 
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / "tokenizer.json").write_text("{}")
-    assert deploy(model, tokenizer_path=tmp_path / "other").tokenizer_folder == tmp_path / "other"
+    assert deploy(model, tokenizer_path=tmp_path / "other").tokenizer_path == tmp_path / "other"
 
     served.files = {"tokenizer.json": b"{}"}
-    downloaded = deploy(model, tokenizer_path=MODEL, download_dir=tmp_path / "mine").tokenizer_folder
+    downloaded = deploy(model, tokenizer_path=MODEL, download_dir=tmp_path / "mine").tokenizer_path
     assert downloaded.is_relative_to(tmp_path / "mine")
     assert files_of(downloaded) == served.files
 
@@ -87,7 +87,7 @@ def test_a_missing_tokenizer_is_refused_before_the_model_is_downloaded(served, t
 
 def test_a_revision_of_a_folder_is_noted(tmp_path):
     notes = deploy(folder_with(CONFIGS["llama"], tmp_path), revision="v1").notes
-    assert notes == ["--revision has no effect: the model is a folder on this machine."]
+    assert notes == ["--revision has no effect: the model is a folder or a file on this machine."]
 
 
 @pytest.mark.parametrize("name", ["revision", "download_dir", "tokenizer_path"])

@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.folder import flattened
 from seamline.errors import CheckpointError
 from seamline.models.registry import build_decoder
 from tests.models.config_changes import changes_of

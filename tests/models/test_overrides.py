@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.folder import flattened
 from seamline.checkpoint.rope_settings import ROPE_KEYS
 from seamline.errors import CheckpointError, InputError
 from seamline.models.registry import build_decoder

@@ -2,7 +2,8 @@
 
 import json
 
-from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.folder import flattened
 from seamline.models.registry import build_decoder
 from tests.support import tiny_families
 from tests.support.families import RUNNABLE

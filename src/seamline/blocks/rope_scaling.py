@@ -27,7 +27,7 @@ def read_frequencies(config: Config, width: int) -> ScaledFrequencies:
     rope.require("extrapolation_factor", 1)
     rope.require("apply_yarn_scaling", True)
     rope.require("apply_scale", True)
-    rope_type = rope.choice("rope_type", ("default", "linear", "llama3", "yarn"))
+    rope_type = rope.choice("rope_type", ("default", "linear", "llama3", "yarn", "per_pair"))
     theta = _positive(rope, "rope_theta", 10000.0, above=1)
     if width % 2:
         raise CheckpointError(f"Rope turns pairs of columns, but the config's heads are {width} wide.")
@@ -37,6 +37,8 @@ def read_frequencies(config: Config, width: int) -> ScaledFrequencies:
         return ScaledFrequencies(tuple(frequency / _positive(rope, "factor") for frequency in frequencies))
     if rope_type == "llama3":
         return ScaledFrequencies(_llama3(frequencies, rope))
+    if rope_type == "per_pair":
+        return ScaledFrequencies(_per_pair(frequencies, rope))
     if rope_type == "yarn":
         return _yarn(frequencies, config, theta)
     return ScaledFrequencies(frequencies)
@@ -61,6 +63,14 @@ def _llama3(frequencies: Frequencies, rope: Config) -> Frequencies:
         turns = frequency * original_context / math.tau
         ramp.append((high - turns) / (high - low))
     return _interpolate(frequencies, ramp, factor)
+
+
+def _per_pair(frequencies: Frequencies, rope: Config) -> Frequencies:
+    """Each pair is slowed by a factor of its own. A GGUF holds Llama 3's scaling in this form."""
+    factors = rope.numbers("factors")
+    if len(factors) != len(frequencies) or not all(factor > 1 / LARGEST_SETTING for factor in factors):
+        raise CheckpointError(f"The rope's factors must be {len(frequencies)} positive numbers, one for each pair.")
+    return tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
 
 
 def _yarn(frequencies: Frequencies, config: Config, theta: float) -> ScaledFrequencies:

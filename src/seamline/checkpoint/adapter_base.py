@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from seamline.checkpoint import hub
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import ADAPTER_CONFIG
+from seamline.checkpoint.hub_client import TAGGED_ID
 from seamline.errors import CheckpointError
 
 # Copies of one model differ in their owner, and in words like these.
-_PACKAGING_WORD = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic")
+_PACKAGING_WORD = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic|gguf|i1")
 
 
 def check_base(base: str, model: str, config: Config) -> None:
@@ -27,16 +27,23 @@ def _differs(base: str, model: str, config: Config) -> bool:
         base_config = Config.read(Path(base))
         # `save_pretrained` may write the name of another family's class, but it keeps the model type.
         same_type = bool(config.model_type) and base_config.model_type == config.model_type
-        return not same_type and base_config.architecture != config.architecture
+        # A GGUF lists each architecture that it may have been converted from.
+        return not same_type and base_config.architecture not in config.texts("architectures")
     except (CheckpointError, OSError, ValueError):  # not a folder on this machine
-        return _is_hub_id(base) and _is_hub_id(model) and _model_words(base) != _model_words(model)
+        return _is_hub_id(base) and _is_hub_id(model) and not _are_copies(base, model)
 
 
 def _is_hub_id(model: str) -> bool:
-    return "/" in model and bool(hub.REPO_ID.fullmatch(model)) and not os.access(model, os.F_OK)
+    return "/" in model and bool(TAGGED_ID.fullmatch(model)) and not os.access(model, os.F_OK)
+
+
+def _are_copies(base: str, model: str) -> bool:
+    """A copy's name may begin with the original's owner, as in someone/Qwen_Qwen3-8B-GGUF."""
+    with_owner = f"someone/{base.replace('/', '_')}"
+    return _model_words(model) in (_model_words(base), _model_words(with_owner))
 
 
 def _model_words(hub_id: str) -> list[str]:
     """The words of a hub id that tell which model it is."""
-    name = hub_id.partition("/")[2].lower()
+    name = hub_id.partition(":")[0].partition("/")[2].lower()
     return [word for word in re.split("[-_]", name) if not _PACKAGING_WORD.fullmatch(word)]

@@ -1,4 +1,4 @@
-"""A model's config.json with its overrides, and what it says of rope, ends of text and quantisation."""
+"""A model's config with its overrides, and what it says of rope, ends of text and quantisation."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from seamline.checkpoint import rope_settings
 from seamline.checkpoint.config_keys import NEUTRAL_VALUES, NO_FAMILY_ALIASES, VALUE_ALIASES, KeyAliases
-from seamline.checkpoint.contents import CONFIG, GENERATION_CONFIG, QUANT_CONFIG
-from seamline.checkpoint.files import brief, parse_json, read_json
-from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.schemes.assembly import assemble
+from seamline.checkpoint.contents import GENERATION_CONFIG
+from seamline.checkpoint.files import brief, parse_json
+from seamline.checkpoint.folder import flattened
+from seamline.checkpoint.interface import Checkpoint
+from seamline.checkpoint.opening import open_checkpoint
 from seamline.checkpoint.schemes.config import Scheme
 from seamline.checkpoint.section import LAYER_KEYS, MAX_SIZE, OVERRIDES, REMEDY, Section, with_changes
 from seamline.checkpoint.weight_names import WeightNameMap
@@ -32,27 +33,29 @@ class Config(Section):
         changes: Mapping[str, Any] | None = None,
         prefix: str = "",
         remedy: str = REMEDY,
-        folder: Path | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """`values` and `generation` are what config.json and generation_config.json hold, and `changes` overrides."""
         self._stored = Section(values)
         self._changes = dict(changes or {})
         super().__init__(_overridden(values, changes) if changes else values, prefix=prefix, remedy=remedy)
-        self.generation = dict(generation or {})
-        self.folder = folder
+        self._generation = dict(generation or {})
+        self.checkpoint = checkpoint
         # A quantization_config lists modules by the checkpoint's own names. `build_decoder` sets this map.
         self.name_map = WeightNameMap()
         self._cached_views: list[tuple[WeightNameMap, dict[str, Weight]]] = []
 
     @classmethod
-    def read(cls, folder: Path, overrides: str = "{}", remedy: str = REMEDY) -> "Config":
-        """The configs in a folder. The keys of `overrides`, a JSON object, replace those of config.json."""
-        stored = flattened(read_json(folder / CONFIG))
-        if stored.get("quantization_config") is None and (folder / QUANT_CONFIG).exists():
-            stored["quantization_config"] = _modelopt_scheme(read_json(folder / QUANT_CONFIG))
+    def read(cls, path: Path, overrides: str = "{}", remedy: str | None = None) -> "Config":
+        """The config of a folder or a GGUF file."""
+        return cls.of(open_checkpoint(path), overrides, remedy)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, overrides: str = "{}", remedy: str | None = None) -> "Config":
+        """The keys of `overrides`, a JSON object, replace the checkpoint's."""
+        stored = checkpoint.config
         changes = parse_json(overrides, OVERRIDES, """Write it like '{"num_hidden_layers": 2}'.""")
-        generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else None
-        return cls(stored, generation, flattened(changes), remedy=remedy, folder=folder)
+        return cls(stored, changes=flattened(changes), remedy=remedy or checkpoint.remedy, checkpoint=checkpoint)
 
     def with_aliases(self, aliases: KeyAliases) -> Self:
         """An override then also replaces a stored key that is one of the family's aliases for it."""
@@ -113,6 +116,11 @@ class Config(Section):
         return self.size(*LAYER_KEYS, default=0, minimum=0)
 
     @property
+    def generation(self) -> dict[str, Any]:
+        """It is read only now, since a GGUF's stop tokens depend on its whole vocabulary, which no rank needs."""
+        return self.checkpoint.generation if self.checkpoint else self._generation
+
+    @property
     def eos_ids(self) -> frozenset[int]:
         """The ids that end a completion, by either config.json or generation_config.json."""
         ids: set[int] = set()
@@ -164,7 +172,7 @@ class Config(Section):
         return "bfloat16" if self.quantization or self.has("dtype") else "float32"
 
     def views(self, name_map: WeightNameMap) -> dict[str, Weight]:
-        """The folder's tensors under a map's names. Empty if they cannot be read, which `Tensors.open` explains."""
+        """The checkpoint's tensors under a map's names. Empty if they cannot be read, which `Tensors.open` explains."""
         for cached_map, views in self._cached_views:
             if cached_map == name_map:
                 return views
@@ -178,7 +186,7 @@ class Config(Section):
     @cached_property
     def _weights(self) -> dict[str, Weight]:
         with suppress(CheckpointError):
-            return assemble(stored_in(self.folder), self.scheme) if self.folder else {}
+            return self.checkpoint.weights(self.scheme) if self.checkpoint else {}
         return {}
 
     @property
@@ -196,8 +204,15 @@ class Config(Section):
     @property
     def has_integer_weights(self) -> bool:
         """Whether the checkpoint is quantised to integers or FP4."""
+        if self.checkpoint and self.checkpoint.has_integer_tensors:
+            return True
         scheme = self.scheme
         return scheme is not None and scheme.has_integers
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of the checkpoint before it is loaded."""
+        return self.checkpoint.notes if self.checkpoint else []
 
     @property
     def unloadable(self) -> str | None:
@@ -215,15 +230,6 @@ class Config(Section):
         return None
 
 
-def flattened(values: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal config with the keys of its `text_config` at the top level."""
-    text_config = Section(values).section("text_config").values
-    text_nulls = dict.fromkeys(values.get("text_config") or ())
-    # Only the outer config says what the checkpoint is, and how it is tied.
-    outer = {key: values[key] for key in ("architectures", "tie_word_embeddings") if values.get(key) is not None}
-    return text_nulls | values | text_config | outer
-
-
 def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     plain_changes = {key: value for key, value in changes.items() if key not in rope_settings.STORED_SECTIONS}
     if any(key in changes for key in LAYER_KEYS):
@@ -233,13 +239,3 @@ def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
         plain_changes["vision_config"] = Section(stored).section("vision_config").values | changes["vision_config"]
     values = with_changes(stored, plain_changes, NO_FAMILY_ALIASES)
     return values | rope_settings.overridden_sections(Section(stored), changes)
-
-
-def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
-    """ModelOpt's own file as a `quantization_config`. None if it has quantised only the cache."""
-    scheme = Section.of_file(QUANT_CONFIG, values)
-    if scheme.has("quantization"):
-        scheme = scheme.section("quantization")
-    if not scheme.has("quant_algo"):
-        return None
-    return {"quant_method": "modelopt"} | scheme.values

@@ -42,6 +42,11 @@ SILENT_IF_MISSING = (
 MISMATCH = "Check that config.json and the weights belong to the same model."
 
 
+def has_safetensors(names: Collection[str]) -> bool:
+    """Whether these are the files of a whole model of transformers. Any GGUF among them is then passed over."""
+    return CONFIG in names and (SINGLE in names or INDEX in names)
+
+
 def require_config(model: str, names: Collection[str]) -> None:
     """Refuse a checkpoint whose file `names` lack a config. The message says what it seems to be instead."""
     if CONFIG in names:
@@ -50,9 +55,9 @@ def require_config(model: str, names: Collection[str]) -> None:
         raise CheckpointError(
             f"{model} is an adapter, not a whole model. Give its base model, and --lora-paths for it."
         )
-    if any(name.endswith(".gguf") for name in names):
-        raise gguf_error(model)
-    raise CheckpointError(f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it.")
+    raise CheckpointError(
+        f"{model} has no {CONFIG}. Give a model as transformers' save_pretrained writes it, or a GGUF."
+    )
 
 
 def entry_file(model: str, names: Collection[str]) -> str:
@@ -71,18 +76,9 @@ def entry_file(model: str, names: Collection[str]) -> str:
             f"{model} has its weights only as pickles, which can run code when loaded. "
             "Use a safetensors copy of the model; transformers' save_pretrained writes one."
         )
-    if any(name.endswith(".gguf") for name in names):
-        raise gguf_error(model)
     raise CheckpointError(
         f"{model} has no weights: neither {SINGLE} nor {INDEX} is there. "
         "Download them, or pass --load-format dummy to run on random ones."
-    )
-
-
-def gguf_error(model: str) -> CheckpointError:
-    return CheckpointError(
-        f"{model} has its weights only as GGUF. "
-        "Use the safetensors model that they were made from, with --quantization to make it smaller."
     )
 
 

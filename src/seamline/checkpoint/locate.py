@@ -1,17 +1,20 @@
-"""From the name of a model, a tokenizer or an adapter, which is a path or a hub id, to a folder on this machine.
+"""From the name of a model, a tokenizer or an adapter, which is a path or a hub id, to a path on this machine.
 
-A `revision` and a `download_dir` concern the hub alone. A folder is used as it is.
+A `revision` and a `download_dir` concern the hub alone. A folder or a GGUF file is used as it is.
 """
 
 import difflib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import contents, hub
 from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
 from seamline.checkpoint.files import is_plain_path
-from seamline.checkpoint.hub import Progress, Repository
+from seamline.checkpoint.gguf.file_names import listed, models_among
+from seamline.checkpoint.hub_client import REPO_ID, TAGGED_ID, Progress, Repository
+from seamline.checkpoint.opening import is_gguf
 from seamline.errors import CheckpointError
 
 
@@ -20,70 +23,80 @@ def locate(
     weights: bool,
     progress: Progress | None = None,
     *,
-    before_weights: Callable[[Path], object] = lambda folder: None,
+    before_weights: Callable[[Path], object] = lambda path: None,
     revision: str | None = None,
     download_dir: str | None = None,
 ) -> Path:
-    """The folder of `model`: a folder, a folder's config.json or a hub id. It need not hold a tokenizer.
+    """The folder or the GGUF file of `model`, which may also be a folder's config.json or a hub id.
 
-    From the hub comes the config alone, or with `weights` all that is needed to run the model. `progress` gets the
-    bytes downloaded and their total. If the weights are not there yet, `before_weights` gets the folder with the
-    config, and may refuse it.
+    From the hub comes the config or the GGUF's header alone, or with `weights` all that is needed to run the model.
+    `progress` gets the bytes downloaded and their total. If the weights are not there yet, `before_weights` gets the
+    path without them, and may refuse it.
     """
-    folder = _find_local(model, "model", _model_folder)
-    if folder is None:
-        return hub.fetch_model(Repository(model, revision, download_dir), weights, progress, before_weights)
-    has_weights = (folder / SINGLE).exists() or (folder / INDEX).exists()
+    path = _find_local(model, "model", _model_path, TAGGED_ID)
+    if path is None:
+        return hub.fetch_model(Repository.named(model, revision, download_dir), weights, progress, before_weights)
+    has_weights = path.is_file() or (path / SINGLE).exists() or (path / INDEX).exists()
     if weights and not has_weights:
-        before_weights(folder)
-        contents.entry_file(str(folder), _file_names(folder))  # raises, and says what the folder holds instead
-    return folder
+        before_weights(path)
+        contents.entry_file(str(path), _file_names(path))  # raises, and says what the folder holds instead
+    return path
 
 
 def locate_tokenizer(name: str, revision: str | None = None, download_dir: str | None = None) -> Path:
-    """The folder of a tokenizer: a folder, one of its tokenizer's files or a hub id. It needs no config or weights."""
-    folder = _find_local(name, "tokenizer", _tokenizer_folder)
-    return folder or hub.fetch_tokenizer(Repository(name, revision, download_dir))
+    """The folder or the GGUF file of a tokenizer. `name` may also be one of the folder's files, or a hub id."""
+    path = _find_local(name, "tokenizer", _tokenizer_path, TAGGED_ID)
+    return path or hub.fetch_tokenizer(Repository.named(name, revision, download_dir))
 
 
 def locate_adapter(adapter: str, *, download_dir: str | None = None) -> Path:
     """The folder of a PEFT adapter: a folder, a folder's adapter_config.json or a hub id."""
-    folder = _find_local(adapter, "adapter", _adapter_folder)
+    folder = _find_local(adapter, "adapter", _adapter_folder, REPO_ID)
     return folder or hub.fetch_adapter(Repository(adapter, cache_dir=download_dir))
 
 
-def _find_local(name: str, kind: str, folder_of: Callable[[Path], Path]) -> Path | None:
-    """The folder that `folder_of` finds at the path `name`. None if there is no such path and `name` is a hub id."""
+def _find_local(name: str, kind: str, find: Callable[[Path], Path], hub_id: re.Pattern[str]) -> Path | None:
+    """What `find` finds at the path `name`. None if there is no such path and `name` is a hub id."""
     if not name.strip() or "\0" in name:
         raise CheckpointError(f"{name!r} names no {kind}. Give a folder, or a hub id such as owner/name.")
     try:
         path = Path(name).expanduser()
         if not path.exists():
-            if hub.REPO_ID.fullmatch(name):
+            if hub_id.fullmatch(name):
                 return None
             raise CheckpointError(f"{name} does not exist, and is not a hub id such as owner/name. {_hint(path)}")
-        folder = folder_of(path).absolute()
+        found = find(path).absolute()
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot read {name}: {error}. Check the path and its permissions.") from None
-    if not is_plain_path(str(folder)):
-        raise CheckpointError(f"The path {str(folder)!r} is not plain UTF-8. Rename the folder, or give a link to it.")
-    return folder
+    if not is_plain_path(str(found)):
+        raise CheckpointError(f"The path {str(found)!r} is not plain UTF-8. Rename it, or give a link to it.")
+    return found
 
 
-def _model_folder(path: Path) -> Path:
+def _model_path(path: Path) -> Path:
+    if is_gguf(path):
+        return path
     if path.is_dir():
         folder = path
     elif path.name == CONFIG:
         folder = path.parent
-    elif path.suffix == ".gguf":
-        raise contents.gguf_error(str(path))
     else:
-        raise CheckpointError(f"{path} is a file. Give the folder that holds the model's {CONFIG} and weights.")
-    contents.require_config(str(folder), _file_names(folder))
+        raise CheckpointError(
+            f"{path} is a file, and no GGUF. Give the folder that holds the model's {CONFIG} and weights."
+        )
+    names = _file_names(folder)
+    ggufs = [] if contents.has_safetensors(names) else models_among(names)
+    if len(ggufs) > 1:
+        raise CheckpointError(f"{folder} has {len(ggufs)} GGUF models. Give the path of one: {listed(ggufs)}.")
+    if ggufs:
+        return folder / ggufs[0]
+    contents.require_config(str(folder), names)
     return folder
 
 
-def _tokenizer_folder(path: Path) -> Path:
+def _tokenizer_path(path: Path) -> Path:
+    if is_gguf(path):
+        return path
     if path.is_dir():
         folder = path
     elif path.name in contents.TOKENIZER_FILES:

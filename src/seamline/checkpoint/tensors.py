@@ -13,8 +13,7 @@ import numpy as np
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import CONFIG, MISMATCH
 from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES
-from seamline.checkpoint.index import stored_in
-from seamline.checkpoint.schemes.assembly import assemble
+from seamline.checkpoint.opening import open_checkpoint
 from seamline.checkpoint.weight_names import OPTIONAL_PREFIXES, WeightNameMap
 from seamline.checkpoint.weights import Gathered, Weight
 from seamline.errors import CheckpointError
@@ -61,17 +60,17 @@ class TensorSlice:
 class Tensors:
     """A checkpoint's weights, as blocks name them. Only `read` and `read_quantized` import torch."""
 
-    def __init__(self, folder: Path, views: Mapping[str, Weight]) -> None:
-        self._folder = folder
+    def __init__(self, path: Path, views: Mapping[str, Weight]) -> None:
+        self._path = path
         self._views = dict(views)
 
     @classmethod
-    def open(cls, folder: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
-        """The `config` tells how the weights are quantised. By default it is the folder's own, if there is one."""
-        if config is None and (folder / CONFIG).exists():
-            config = Config.read(folder)
-        weights = assemble(stored_in(folder), config.scheme if config else None)
-        return cls(folder, (name_map or WeightNameMap()).views(weights))
+    def open(cls, path: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
+        """Of a folder or a GGUF file. The `config` tells how they are quantised. By default it is the folder's own."""
+        if config is None and (path / CONFIG).exists():
+            config = Config.read(path)
+        weights = open_checkpoint(path).weights(config.scheme if config else None)
+        return cls(path, (name_map or WeightNameMap()).views(weights))
 
     @property
     def names(self) -> KeysView[str]:
@@ -86,7 +85,7 @@ class Tensors:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
         missing = [name for name in needed if name not in self._views]
         if missing:
-            raise CheckpointError(f"{self._folder} lacks {_first_few(missing)}. {MISMATCH}")
+            raise CheckpointError(f"{self._path} lacks {_first_few(missing)}. {MISMATCH}")
         for name, shape in needed.items():
             self._checked_view(name, shape)
 
@@ -96,7 +95,7 @@ class Tensors:
                 unexpected.add(view.stored_name)
         if unexpected:
             names = _first_few(sorted(unexpected))
-            raise CheckpointError(f"{self._folder} has {names}, for which this architecture has no place. {MISMATCH}")
+            raise CheckpointError(f"{self._path} has {names}, for which this architecture has no place. {MISMATCH}")
 
     def keep_open(self, names: Iterable[str]) -> None:
         """For tensors that are read long after the start, when their files may have been replaced or deleted."""
@@ -142,7 +141,7 @@ class Tensors:
 
     def _view(self, name: str) -> Weight:
         if name not in self._views:
-            raise CheckpointError(f"{self._folder} lacks the tensor {name}. {MISMATCH}")
+            raise CheckpointError(f"{self._path} lacks the tensor {name}. {MISMATCH}")
         return self._views[name]
 
     def _checked_view(self, name: str, shape: tuple[int, ...]) -> Weight:

@@ -1,4 +1,4 @@
-"""`seamline check`: proves one layout's plan, or every layout's. It reads only config.json."""
+"""`seamline check`: proves one layout's plan, or every layout's. It reads only the config."""
 
 import argparse
 import json
@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     decoder = build_decoder(config)
 
     notes = [*decoder.ineffective_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
+    notes += config.notes
     if config.unloadable:
         notes.append(config.unloadable)
     if settings.speculative_algorithm not in (None, "NGRAM"):

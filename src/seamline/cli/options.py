@@ -34,7 +34,9 @@ _EXTRA_CHOICES = {"moe_a2a_backend": ("deepep",)}  # SGLang's spellings, which S
 
 def add_engine_arguments(parser: argparse.ArgumentParser, *, json: bool = True) -> None:
     """MODEL, --json, and every flag of the layout and the engine."""
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="A hub id or a folder.")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="A hub id, a folder, a GGUF file or owner/repo:Q4_K_M."
+    )
     parser.add_argument("--model-path", metavar="MODEL", help="The same as MODEL.")
     if json:
         parser.add_argument("--json", action="store_true", help="Print the result as JSON.")

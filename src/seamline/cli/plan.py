@@ -1,4 +1,4 @@
-"""`seamline plan`: prints a layout's proved plan and the memory of each rank. It reads only config.json."""
+"""`seamline plan`: prints a layout's proved plan and the memory of each rank. It reads only the config."""
 
 import argparse
 import json

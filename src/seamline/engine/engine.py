@@ -74,7 +74,7 @@ class Engine:
         with on_host_0(deployment.rank_config, host_group):
             self.deployment = deployment
             self._loop = EngineLoop(make_schedulers(deployment))
-            self.tokenizer = Tokenizer(deployment.tokenizer_folder)
+            self.tokenizer = Tokenizer(deployment.tokenizer_path)
             self._image_inputs = ImageInputs(deployment, self._loop.check)
             self._parser = RequestParser(deployment, self.tokenizer, self._image_inputs, self._loop.check)
             self._prepare_pool = DaemonPool(PREPARE_THREADS, "seamline-prepare")

@@ -32,9 +32,7 @@ class PackingLoader(Loader):
         keeps_rings: bool = True,
     ) -> None:
         """Each KV cache gets so many `pages`, and each recurrent state or ring so many slots as `states` says."""
-        files = (
-            tensors if isinstance(tensors, Tensors) else None
-        )  # random weights are as the config leads one to expect
+        files = tensors if isinstance(tensors, Tensors) else precision.files
         super().__init__(replace(precision, files=files), rows, context, keeps_rings)
         self._tensors = tensors
         self._backend = backend

@@ -32,10 +32,10 @@ class Precision:
     largest_projection: int = field(default=0, kw_only=True)  # of the model's layers, which int4 needs to know
 
     def with_files(self, config: Config, name_map: WeightNameMap | None) -> Self:
-        """If the config's folder has weights that can be loaded, they tell what to expect, whatever the config says."""
-        if not config.folder or config.unloadable:
+        """If the checkpoint has weights that can be loaded, they tell what to expect, whatever the config says."""
+        if not config.checkpoint or config.unloadable:
             return self
-        return replace(self, files=Tensors(config.folder, config.views(name_map or WeightNameMap())))
+        return replace(self, files=Tensors(config.checkpoint.path, config.views(name_map or WeightNameMap())))
 
     def format_of(self, linear: Linear) -> Format:
         """The format in which a matrix is held."""

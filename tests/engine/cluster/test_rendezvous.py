@@ -78,7 +78,7 @@ def test_paths_threads_and_the_way_a_config_was_saved_may_differ(host, copy):
     (copy / "config.json").write_text(json.dumps(dict(reversed(config.items()))), encoding="utf-16")
     rank_configs = outcomes(host(2, copy, watchdog_timeout=300), host(1, threads=5), host(0))
     assert [rank_config.settings.node_rank for rank_config in rank_configs] == [2, 1, 0]
-    assert rank_configs[0].folder == str(copy)
+    assert rank_configs[0].path == str(copy)
 
 
 def test_other_flags_are_named_before_the_model_is_looked_for(host, tmp_path):
@@ -114,7 +114,7 @@ def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tiny("llama"))}
     flags |= {"lora_paths": [f"a={adapter}"], "nnodes": 2}
     moved = {"speculative_draft_model_path": str(copy), "lora_paths": [f"a={shutil.copytree(adapter, tmp_path / 'a')}"]}
-    assert [rank_config.draft_folder for rank_config in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(
+    assert [rank_config.draft_path for rank_config in outcomes(host(0, **flags), host(1, **flags | moved))][1] == str(
         copy
     )
     changed = {"speculative_draft_model_path": str(near_copy(copy)), "lora_paths": [f"a={other}"]}

@@ -1,1 +1,4 @@
-"""One short function for each of llama.cpp's architectures, which undoes what its converter does to a model."""
+"""llama.cpp's GGUF files, read as the checkpoints that they were converted from.
+
+The `gguf` package takes a tenth of a second to import, so only functions import it.
+"""

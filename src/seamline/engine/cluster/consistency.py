@@ -9,11 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import seamline
-from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANT_CONFIG
+from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from seamline.checkpoint.digest import digest_of_weights
 from seamline.checkpoint.files import brief, read_json
 from seamline.checkpoint.header import StoredTensor, read_header
-from seamline.checkpoint.index import stored_in
+from seamline.checkpoint.opening import open_checkpoint
 from seamline.engine.preparation.deployment import RankConfig
 from seamline.engine.settings import Settings, adapter_paths
 from seamline.errors import InputError
@@ -69,12 +69,12 @@ def model_facts(rank_config: RankConfig) -> Facts:
     has_weights = settings.load_format != "dummy"
     facts = _flag_facts(settings)
     with rank_config.stamps.checked():  # so that these are the same files as the ranks will load
-        facts |= _checkpoint_facts("the model", Path(rank_config.folder), has_weights)
-        if rank_config.draft_folder:
-            facts |= _checkpoint_facts("the draft", Path(rank_config.draft_folder), has_weights)
+        facts |= _checkpoint_facts("the model", Path(rank_config.path), has_weights)
+        if rank_config.draft_path:
+            facts |= _checkpoint_facts("the draft", Path(rank_config.draft_path), has_weights)
         for name, folder in zip(adapter_paths(settings), rank_config.adapter_folders, strict=True):
             title = f"adapter {name}"
-            facts |= _config_facts(title, Path(folder, ADAPTER_CONFIG))
+            facts |= _config_facts(title, read_json(Path(folder, ADAPTER_CONFIG)))
             facts |= _weight_facts(title, read_header(Path(folder, ADAPTER_WEIGHTS)))
     return facts
 
@@ -89,18 +89,17 @@ def _flag_facts(settings: Settings) -> Facts:
     return facts
 
 
-def _checkpoint_facts(title: str, folder: Path, has_weights: bool) -> Facts:
-    facts = _config_facts(title, folder / CONFIG)
-    if (folder / QUANT_CONFIG).exists():
-        facts[f"{title}'s {QUANT_CONFIG}"] = _format_value(read_json(folder / QUANT_CONFIG))
+def _checkpoint_facts(title: str, path: Path, has_weights: bool) -> Facts:
+    checkpoint = open_checkpoint(path)
+    facts = _config_facts(title, checkpoint.config)
     if has_weights:
-        facts |= _weight_facts(title, stored_in(folder))
+        facts |= _weight_facts(title, checkpoint.tensors)
     return facts
 
 
-def _config_facts(title: str, path: Path) -> Facts:
+def _config_facts(title: str, config: Mapping[str, object]) -> Facts:
     facts = {}
-    for key, value in read_json(path).items():
+    for key, value in config.items():
         if key not in IGNORED_CONFIG_KEYS:
             facts[f"{key} in {title}'s config"] = _format_value(value)
     return facts

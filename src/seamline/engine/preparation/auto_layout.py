@@ -67,7 +67,7 @@ def _added_bytes_counter(spec: SearchSpec) -> Callable[[Estimate], int]:
     config, decoder = spec.config, spec.problem.shard_sizes.decoder
     tokens = spec.problem.workload.cached_tokens
     resolved = with_dtypes(spec.settings, config)
-    draft_folder = find_draft(resolved)
+    draft_path = find_draft(resolved)
     adapters = open_adapters(resolved, config, decoder)
 
     def bytes_in_use(ranks: list[RankMemory], estimate: Estimate) -> int:
@@ -77,7 +77,7 @@ def _added_bytes_counter(spec: SearchSpec) -> Callable[[Estimate], int]:
 
     def added_bytes(estimate: Estimate) -> int:
         settings = replace(resolved, layout=estimate.layout)
-        draft = plan_draft(settings, config, decoder, draft_folder)
+        draft = plan_draft(settings, config, decoder, draft_path)
         together = memory_with_companions(settings, config, decoder, draft, adapters, count_buffers=False)
         alone = memory_per_rank(settings, config, decoder, count_buffers=False)
         return bytes_in_use(together, estimate) - bytes_in_use(alone, estimate)

@@ -1,13 +1,12 @@
 """All that happens before a rank starts: find the model, plan it, prove the plan, size the caches, check the files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
-from seamline.checkpoint.contents import COMPANIONS, DESCRIPTION
-from seamline.checkpoint.index import stamp_weights
+from seamline.checkpoint.opening import open_checkpoint
 from seamline.checkpoint.stamps import Stamps
 from seamline.engine.preparation.adapters import open_adapters
 from seamline.engine.preparation.devices import choose_devices
@@ -32,11 +31,11 @@ class RankConfig:
     """What a rank is told. It is plain data, from which the rank derives the same plan again."""
 
     settings: Settings  # with its dtypes, device and kernels resolved
-    folder: str
+    path: str  # of the checkpoint
     sizes: CacheConfig
     topology: Topology
     arithmetic: str  # the same on all hosts
-    draft_folder: str | None = None  # if it is not the target's
+    draft_path: str | None = None  # if it is not the target's
     spare_slots: bool = False  # whether each request has a second slot of state, in which a recurrence tries a draft
     device_index: int | None = None  # for ranks in the caller's process. The others take their host's devices in order
     adapter_folders: tuple[str, ...] = ()
@@ -47,8 +46,8 @@ class RankConfig:
 class Deployment:
     """What the engine process knows of the model that it is about to run."""
 
-    folder: Path
-    tokenizer_folder: Path  # the model's folder, unless --tokenizer-path names another
+    path: Path  # the model's folder or GGUF file
+    tokenizer_path: Path  # the same, unless --tokenizer-path names another
     config: Config
     decoder: Decoder
     plan: Plan
@@ -64,45 +63,44 @@ def prepare_deployment(settings: Settings, progress: Callable[[int, int], None] 
 
     `progress` gets the bytes downloaded so far, and their total.
     """
-    tokenizer_folder = find_tokenizer(settings)
+    tokenizer_path = find_tokenizer(settings)
 
-    def plan_from_config(folder: Path, stamps: Stamps) -> Deployment:
-        return _plan_deployment(settings, folder, tokenizer_folder or folder, stamps)
+    def plan_from_config(path: Path, stamps: Stamps) -> Deployment:
+        return _plan_deployment(settings, path, tokenizer_path or path, stamps)
 
-    folder = find_model(settings, progress, before_weights=lambda folder: plan_from_config(folder, Stamps()))
+    path = find_model(settings, progress, before_weights=lambda path: plan_from_config(path, Stamps()))
     stamps = Stamps()
     with stamps.checked():
-        deployment = plan_from_config(folder, stamps)
+        deployment = plan_from_config(path, stamps)
         if settings.reads_weights:
-            check_weights(folder, deployment.config, deployment.decoder)
+            check_weights(path, deployment.config, deployment.decoder)
         if deployment.draft:
-            draft_folder = Path(deployment.rank_config.draft_folder or folder)
-            draft_model = open_draft(
-                deployment.rank_config.settings, deployment.draft, draft_folder, deployment.decoder
-            )
+            draft_path = Path(deployment.rank_config.draft_path or path)
+            draft_model = open_draft(deployment.rank_config.settings, deployment.draft, draft_path, deployment.decoder)
             deployment = replace(deployment, draft_model=draft_model)
         return deployment
 
 
-def _plan_deployment(settings: Settings, folder: Path, tokenizer_folder: Path, stamps: Stamps) -> Deployment:
+def _plan_deployment(settings: Settings, path: Path, tokenizer_path: Path, stamps: Stamps) -> Deployment:
     """All that can be done without the model's weights. Each file is added to `stamps` before it is read."""
-    _stamp_files(settings, folder, (*DESCRIPTION, *COMPANIONS), stamps)
-    config = Config.read(folder, settings.json_model_override_args)
+    checkpoint = open_checkpoint(path)
+    checkpoint.stamp(stamps, settings.reads_weights)
+    config = Config.of(checkpoint, settings.json_model_override_args)
     decoder = build_decoder(config)
     if settings.reads_weights and config.unloadable:
         raise CheckpointError(config.unloadable)
     settings = with_dtypes(settings, config)
     plan = decoder.plan(settings.layout, settings.numerics)
 
-    draft_folder = find_draft(settings)
-    if draft_folder:
-        _stamp_files(settings, draft_folder, DESCRIPTION, stamps)
-    draft = plan_draft(settings, config, decoder, draft_folder)
+    draft_path = find_draft(settings)
+    if draft_path:
+        open_checkpoint(draft_path).stamp(stamps, settings.reads_weights)
+    draft = plan_draft(settings, config, decoder, draft_path)
     plans = [plan, draft.plan] if draft else [plan]
     for each_plan in plans:
         check(each_plan)
 
-    notes = ineffective_flags(settings, config, decoder)
+    notes = [*config.notes, *ineffective_flags(settings, config, decoder)]
     draft_recurs_on_hidden_states = draft and draft.draft.taps and draft.draft.decoder.is_recurrent
     if draft_recurs_on_hidden_states and not settings.disable_radix_cache:
         # The draft has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.
@@ -118,20 +116,14 @@ def _plan_deployment(settings: Settings, folder: Path, tokenizer_folder: Path, s
 
     rank_config = RankConfig(
         settings=settings,
-        folder=str(folder),
+        path=str(path),
         sizes=sizes,
         topology=topology_of(plans, sizes.rows, max(rank.weight_bytes for rank in memory)),
         arithmetic=devices.arithmetics[0],
-        draft_folder=str(draft_folder) if draft_folder else None,
+        draft_path=str(draft_path) if draft_path else None,
         spare_slots=needs_spare_slots(settings, decoder, draft),
         device_index=devices.device_index,
         adapter_folders=tuple(str(adapter.folder) for adapter in adapters),
         stamps=stamps,
     )
-    return Deployment(folder, tokenizer_folder, config, decoder, plan, notes, rank_config, devices.arithmetics, draft)
-
-
-def _stamp_files(settings: Settings, folder: Path, names: Sequence[str], stamps: Stamps) -> None:
-    stamps.add(folder, names)
-    if settings.reads_weights:
-        stamp_weights(folder, stamps)
+    return Deployment(path, tokenizer_path, config, decoder, plan, notes, rank_config, devices.arithmetics, draft)

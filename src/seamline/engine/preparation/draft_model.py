@@ -38,31 +38,31 @@ class DraftModel:
     target_ids: Sequence[int] | None = None  # for a reduced vocabulary, the target's id of each of the draft's
 
 
-def plan_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> PlannedDraft | None:
-    """None without a draft model. `folder` is the draft's, unless it lies in the target's checkpoint."""
+def plan_draft(settings: Settings, config: Config, target: Decoder, path: Path | None) -> PlannedDraft | None:
+    """None without a draft model. `path` is the draft's, unless it lies in the target's checkpoint."""
     if settings.speculative_algorithm in (None, "NGRAM"):
         return None
-    if folder:
-        config = Config.read(folder, remedy=f"Correct the config of the draft {folder}.")
+    if path:
+        config = Config.read(path, remedy=f"Correct the config of the draft {path}.")
         if settings.reads_weights and config.unloadable:
-            raise CheckpointError(f"In the draft {folder}: {config.unloadable}")
-    draft = _describe_draft(settings, config, target, folder)
+            raise CheckpointError(f"In the draft {path}: {config.unloadable}")
+    draft = _describe_draft(settings, config, target, path)
     # It runs on the target's ranks and layout, but has another number of layers to deal to the pipeline parts.
     layout = replace(settings.layout, pp_layers=())
     return PlannedDraft(config, draft, draft.decoder.plan(layout, settings.numerics))
 
 
-def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: Decoder) -> DraftModel:
+def open_draft(settings: Settings, planned: PlannedDraft, path: Path, target: Decoder) -> DraftModel:
     """Check the draft's files, and say what the scheduler needs to know."""
     draft = planned.draft
     target_ids = None
     if settings.reads_weights:
-        tensors = Tensors.open(folder, draft.decoder.name_map, planned.config)
+        tensors = Tensors.open(path, draft.decoder.name_map, planned.config)
         needed = needed_tensors(draft.decoder)
         layer_tensors = needed.keys() - {f"{draft.decoder.embedding.table.at}.weight"}
         if settings.speculative_algorithm == "NEXTN" and layer_tensors.isdisjoint(tensors.names):
-            raise CheckpointError(f"{folder} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
-        # A tensor too many may only lower the acceptance, and the target has checked those in its own folder.
+            raise CheckpointError(f"{path} holds no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
+        # A tensor too many may only lower the acceptance, and the target has checked those in its own checkpoint.
         tensors.verify(needed, lambda name: True)
         if settings.speculative_algorithm == "EAGLE3":
             target_ids = _read_target_ids(tensors, draft.decoder.head.table.vocabulary, target.vocabulary)
@@ -76,7 +76,7 @@ def open_draft(settings: Settings, planned: PlannedDraft, folder: Path, target: 
     )
 
 
-def _describe_draft(settings: Settings, config: Config, target: Decoder, folder: Path | None) -> Draft:
+def _describe_draft(settings: Settings, config: Config, target: Decoder, path: Path | None) -> Draft:
     if settings.speculative_algorithm == "NEXTN":
         if not target.next_n:
             raise CheckpointError(f"{config.architecture} has no draft layer. Use EAGLE3, STANDALONE or NGRAM.")
@@ -84,8 +84,8 @@ def _describe_draft(settings: Settings, config: Config, target: Decoder, folder:
 
     if settings.speculative_algorithm == "EAGLE3":
         own_embedding = False
-        if folder and settings.reads_weights:
-            own_embedding = "model.embed_tokens.weight" in Tensors.open(folder, EAGLE3_NAME_MAP).names
+        if path and settings.reads_weights:
+            own_embedding = "model.embed_tokens.weight" in Tensors.open(path, EAGLE3_NAME_MAP).names
         return eagle3(config, target, own_embedding=own_embedding)
 
     standalone = build_decoder(config)

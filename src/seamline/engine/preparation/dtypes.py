@@ -32,6 +32,9 @@ def precision_of(settings: Settings, config: Config, decoder: Decoder) -> Precis
         scheme=config.scheme,
         keeps_floats=config.has_integer_weights,
     )
+    # Random weights follow this too, so weight files that only some hosts may have are not asked here.
+    if config.checkpoint and config.checkpoint.lists_types:
+        precision = precision.with_files(config, decoder.name_map)
     if settings.quantization != "int4":
         return precision
     counter = CountingLoader(precision)

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from seamline.blocks.decoder import Decoder
-from seamline.checkpoint.config import Config, flattened
+from seamline.checkpoint.config import Config
 from seamline.checkpoint.config_keys import DRAFT_LAYER_KEYS
-from seamline.checkpoint.contents import CONFIG
-from seamline.checkpoint.files import read_json
+from seamline.checkpoint.folder import flattened
 from seamline.checkpoint.rope_settings import ROPE_KEYS, STORED_SECTIONS, TOP_LEVEL_KEYS
 from seamline.checkpoint.section import OVERRIDES, Section
 from seamline.engine.settings import Settings
@@ -39,7 +38,7 @@ def ineffective_model_flags(settings: Settings, config: Config) -> list[str]:
     """The same for the flags that say which model it is. The config's family must have been built."""
     notes = []
     if settings.locations.revision and Path(settings.model_path).expanduser().exists():
-        notes.append("--revision has no effect: the model is a folder on this machine.")
+        notes.append("--revision has no effect: the model is a folder or a file on this machine.")
     notes += _unknown_overrides(settings, config)
     return notes
 
@@ -60,7 +59,7 @@ def _reasons_for_no_effect(settings: Settings, decoder: Decoder) -> dict[str, st
 
 def _unknown_overrides(settings: Settings, config: Config) -> Iterator[str]:
     """Keys that config.json lacks and the family does not read, such as a misspelling or another family's key."""
-    stored_keys = flattened(read_json(config.folder / CONFIG)) if config.folder else {}
+    stored_keys = config.checkpoint.config if config.checkpoint else {}
     known_keys = {*stored_keys, *config.asked_keys, *_KEYS_READ_ELSEWHERE}
     overrides = flattened(json.loads(settings.json_model_override_args))
     for key in overrides:

@@ -1,4 +1,4 @@
-"""Finds the folders that the flags name: the model's, the tokenizer's and the draft's. Hub ids are downloaded."""
+"""Finds the files that the flags name: the model's, the tokenizer's and the draft's. Hub ids are downloaded."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +11,19 @@ from seamline.errors import InputError
 
 def read_config(settings: Settings) -> Config:
     """The model's config, with its overrides. Nothing else is downloaded."""
-    folder = locate(
+    path = locate(
         settings.model_path,
         weights=False,
         revision=settings.locations.revision,
         download_dir=settings.locations.download_dir,
     )
-    return Config.read(folder, settings.json_model_override_args)
+    return Config.read(path, settings.json_model_override_args)
 
 
 def find_model(
     settings: Settings, progress: Callable[[int, int], None] | None, before_weights: Callable[[Path], object]
 ) -> Path:
-    """`before_weights` gets the folder with the config before any weight is downloaded, and may refuse it."""
+    """`before_weights` gets the path of the config or header before any weight is downloaded, and may refuse it."""
     return locate(
         settings.model_path,
         settings.reads_weights,
@@ -35,7 +35,7 @@ def find_model(
 
 
 def find_tokenizer(settings: Settings) -> Path | None:
-    """The folder of --tokenizer-path, or None where the model's own tokenizer is meant."""
+    """The files of --tokenizer-path, or None where the model's own tokenizer is meant."""
     path = settings.locations.tokenizer_path
     if path is None or path == settings.model_path:
         return None
@@ -45,7 +45,7 @@ def find_tokenizer(settings: Settings) -> Path | None:
 
 
 def find_draft(settings: Settings) -> Path | None:
-    """The folder of the draft model, or None if there is no draft or it lies in the model's own checkpoint."""
+    """The checkpoint of the draft model, or None if there is no draft or it lies in the model's own checkpoint."""
     path = settings.speculative_draft_model_path
     if settings.speculative_algorithm == "NEXTN":
         if path not in (None, settings.model_path):

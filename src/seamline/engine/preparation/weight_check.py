@@ -17,8 +17,8 @@ Shapes = dict[str, tuple[int, ...]]
 _ANY_PRECISION = Precision("float32", "float32", "float32", None)  # shapes do not depend on it
 
 
-def check_weights(folder: Path, config: Config, decoder: Decoder) -> None:
-    tensors = Tensors.open(folder, decoder.name_map, config)
+def check_weights(path: Path, config: Config, decoder: Decoder) -> None:
+    tensors = Tensors.open(path, decoder.name_map, config)
     tensors.verify(needed_tensors(decoder), _may_be_unused(config, decoder))
 
 

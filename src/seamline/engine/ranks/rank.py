@@ -75,14 +75,14 @@ class Rank:
         """The target's runner, and then any draft's."""
         rank_config, rank = self._rank_config, self._rank
         settings = rank_config.settings
-        folder = Path(rank_config.folder)
-        draft_folder = Path(rank_config.draft_folder) if rank_config.draft_folder else None
-        config = Config.read(folder, settings.json_model_override_args)
+        path = Path(rank_config.path)
+        draft_path = Path(rank_config.draft_path) if rank_config.draft_path else None
+        config = Config.read(path, settings.json_model_override_args)
         decoder = build_decoder(config)
         plan = decoder.plan(settings.layout, settings.numerics)
-        draft = plan_draft(settings, config, decoder, draft_folder)
+        draft = plan_draft(settings, config, decoder, draft_path)
 
-        loader = self._open_loader(folder, config, decoder, keeps_rings=True)
+        loader = self._open_loader(path, config, decoder, keeps_rings=True)
         adapters = reopen_adapters(rank_config.adapter_folders, decoder)
         lora_loader = LoraLoader(loader, adapters, self._backend, settings.dtype)
         rank_config.stamps.check()  # now too, so that a change is not found only after minutes of loading
@@ -97,19 +97,15 @@ class Rank:
         run_draft = None
         if draft:
             draft_decoder = draft.draft.decoder
-            draft_loader = self._open_loader(draft_folder or folder, draft.config, draft_decoder, keeps_rings=False)
+            draft_loader = self._open_loader(draft_path or path, draft.config, draft_decoder, keeps_rings=False)
             # What the draft borrows, such as the embedding, comes from the target's loader, which has it packed.
             draft_stages = dict(draft_decoder.load(draft.plan, rank, draft_loader, loader))
             run_draft = self._make_runner(draft_decoder, draft.plan, draft_stages, draft_loader.states)
         return run_target, run_draft
 
-    def _open_loader(self, folder: Path, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
+    def _open_loader(self, path: Path, config: Config, decoder: Decoder, keeps_rings: bool) -> PackingLoader:
         settings, sizes = self._rank_config.settings, self._rank_config.sizes
-        tensors: Tensors | DummyTensors
-        if settings.reads_weights:
-            tensors = Tensors.open(folder, decoder.name_map, config)
-        else:
-            tensors = DummyTensors(config.dtype)
+        tensors = Tensors.open(path, decoder.name_map, config) if settings.reads_weights else DummyTensors(config.dtype)
         slots_per_request = 2 if self._rank_config.spare_slots else 1
         return PackingLoader(
             tensors,

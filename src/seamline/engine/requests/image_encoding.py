@@ -89,8 +89,10 @@ class ImageInputs:
     def _open_tower(self, deployment: Deployment) -> str | None:
         """Returns why the model takes no images, if so."""
         config = deployment.config
-        folder = deployment.folder
+        path = deployment.path
         settings = deployment.rank_config.settings
+        if config.checkpoint and config.checkpoint.why_no_images:
+            return config.checkpoint.why_no_images
         vision_config = VisionConfig.of(config)
         if vision_config is None:
             if config.has("vision_config"):
@@ -101,9 +103,9 @@ class ImageInputs:
         if settings.load_format == "dummy":
             self._tensors = DummyTensors(config.dtype)
         else:
-            tensors = Tensors.open(folder, config=config)
+            tensors = Tensors.open(path, config=config)
             if not any(name.startswith(PREFIX) for name in tensors.names):
-                return f"{folder} was saved without its vision tower"
+                return f"{path} was saved without its vision tower"
             shapes = {PREFIX + name: shape for name, shape in vision_config.shapes.items()}
             tensors.verify(shapes, lambda _: True)
             tensors.keep_open(shapes)
@@ -112,7 +114,7 @@ class ImageInputs:
         from seamline.vision.processor import Processor  # only here, so that a text model runs without Pillow
         from seamline.vision.sources import Sources
 
-        processor = Processor(folder, vision_config, settings.max_image_tokens)
+        processor = Processor(path, vision_config, settings.max_image_tokens)
         self._sources = Sources(vision_config, processor, settings.max_image_pixels)
         return None
 

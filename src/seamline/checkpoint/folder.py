@@ -1,0 +1,62 @@
+"""A checkpoint as transformers saves it: a folder with a config and safetensors files."""
+
+from functools import cached_property
+from typing import Any
+
+from seamline.checkpoint.contents import COMPANIONS, CONFIG, DESCRIPTION, GENERATION_CONFIG, QUANT_CONFIG
+from seamline.checkpoint.files import read_json
+from seamline.checkpoint.header import StoredTensor
+from seamline.checkpoint.index import stamp_weights, stored_in
+from seamline.checkpoint.interface import Checkpoint
+from seamline.checkpoint.schemes.assembly import assemble
+from seamline.checkpoint.schemes.config import Scheme
+from seamline.checkpoint.section import REMEDY, Section
+from seamline.checkpoint.stamps import Stamps
+from seamline.checkpoint.weights import Weight
+
+
+class FolderCheckpoint(Checkpoint):
+    remedy = REMEDY
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        values = flattened(read_json(self.path / CONFIG))
+        if values.get("quantization_config") is None and (self.path / QUANT_CONFIG).exists():
+            values["quantization_config"] = _modelopt_scheme(read_json(self.path / QUANT_CONFIG))
+        return values
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        path = self.path / GENERATION_CONFIG
+        return read_json(path) if path.exists() else {}
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return stored_in(self.path)
+
+    def weights(self, scheme: Scheme | None) -> dict[str, Weight]:
+        return assemble(self.tensors, scheme)
+
+    def stamp(self, stamps: Stamps, with_weights: bool) -> None:
+        stamps.add(self.path, (*DESCRIPTION, *COMPANIONS))
+        if with_weights:
+            stamp_weights(self.path, stamps)
+
+
+def flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config with the keys of its `text_config` at the top level."""
+    text_config = Section(values).section("text_config").values
+    text_nulls = dict.fromkeys(values.get("text_config") or ())
+    # Only the outer config says what the checkpoint is, and how it is tied.
+    outer = {key: values[key] for key in ("architectures", "tie_word_embeddings") if values.get(key) is not None}
+    return text_nulls | values | text_config | outer
+
+
+def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
+    """ModelOpt's own file as a `quantization_config`. None if it has quantised only the cache."""
+    scheme = Section.of_file(QUANT_CONFIG, values)
+    if scheme.has("quantization"):
+        scheme = scheme.section("quantization")
+    if not scheme.has("quant_algo"):
+        return None
+    return {"quant_method": "modelopt"} | scheme.values

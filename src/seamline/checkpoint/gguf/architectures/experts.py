@@ -1,0 +1,56 @@
+"""Dense FFNs, and routed and shared experts, as most architectures have them."""
+
+from seamline.checkpoint.gguf.translation import Translation
+
+SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+
+
+def read_dense(model: Translation) -> None:
+    """For a model without experts."""
+    model.copy(intermediate_size="feed_forward_length")
+    model.keys.require("expert_count", 0)
+    model.keys.require("expert_used_count", 0)
+
+
+def read_experts(model: Translation, *, gating: int = SOFTMAX, renormalize: bool = False) -> None:
+    """The arguments are what llama.cpp takes where the file does not say. No default of a family is left to apply."""
+    keys = model.keys
+    model.copy(
+        intermediate_size="feed_forward_length",
+        n_routed_experts="expert_count",
+        num_experts_per_tok="expert_used_count",
+    )
+    keys.require("expert_gating_func", 0, SOFTMAX, SIGMOID)
+    is_sigmoid = (keys.size("expert_gating_func", default=0, minimum=0) or gating) == SIGMOID
+    has_bias = model.has("exp_probs_b.bias")
+    num_groups = keys.size("expert_group_count", default=1, minimum=0) or 1
+    model.set(
+        scoring_func="sigmoid" if is_sigmoid else "softmax",
+        topk_method="noaux_tc" if has_bias else "group_limited_greedy",
+        use_routing_bias=has_bias,
+        n_group=num_groups,
+        topk_group=keys.size("expert_group_used_count", default=num_groups, minimum=0) or num_groups,
+        norm_topk_prob=keys.flag("expert_weights_norm", default=renormalize),
+        routed_scaling_factor=keys.number("expert_weights_scale", default=0.0) or 1.0,
+    )
+
+    # The tensors tell these, whichever of llama.cpp's keys and conventions an architecture follows.
+    keys.ignore(
+        "leading_dense_block_count",
+        "expert_feed_forward_length",
+        "expert_shared_feed_forward_length",
+        "expert_shared_count",
+    )
+    is_sparse = ["ffn_gate_inp.weight" in model.layers[index] for index in range(model.num_blocks)]
+    shared_width = _inputs_of(model, "ffn_down_shexp.weight")
+    model.set(
+        mlp_layer_types=["sparse" if each else "dense" for each in is_sparse],
+        moe_intermediate_size=_inputs_of(model, "ffn_down_exps.weight") or None,
+        shared_expert_intermediate_size=shared_width,
+        n_shared_experts=1 if shared_width else 0,
+    )
+
+
+def _inputs_of(model: Translation, name: str) -> int:
+    """In the first layer that has the tensor, or 0."""
+    return next((layer[name].shape[-1] for layer in model.layers.values() if name in layer), 0)

@@ -1,0 +1,33 @@
+"""Llama, with Mistral and Mixtral, and GraniteMoe. The converter permutes their queries and keys."""
+
+from seamline.checkpoint.gguf.architectures.attention import read_attention
+from seamline.checkpoint.gguf.architectures.experts import read_dense, read_experts
+from seamline.checkpoint.gguf.architectures.registry import architecture
+from seamline.checkpoint.gguf.translation import Translation
+
+
+@architecture("llama", "LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
+def llama(model: Translation) -> None:
+    """The file does not keep Mistral's sliding window, so every layer attends to all tokens, as in llama.cpp."""
+    read_attention(model, permuted=True)
+    if model.has("ffn_gate_inp.weight"):
+        model.family = "MixtralForCausalLM"
+        model.set(sliding_window=None)
+        read_experts(model, renormalize=True)
+    else:
+        model.set(mlp_bias=model.has("ffn_up.bias"))
+        read_dense(model)
+
+
+@architecture("granitemoe", "GraniteMoeForCausalLM")
+def granite_moe(model: Translation) -> None:
+    read_attention(model, permuted=True)
+    read_experts(model, renormalize=True)
+    model.set(attention_multiplier=model.config["head_dim"] ** -0.5)
+    model.copy(
+        attention_multiplier="attention.scale",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    )
+    model.set(shared_intermediate_size=model.config["shared_expert_intermediate_size"])

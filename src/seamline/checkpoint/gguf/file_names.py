@@ -1,0 +1,77 @@
+"""What the names of GGUF files tell: the parts of a split set, and which of a repository's files a tag means."""
+
+import re
+from collections.abc import Iterable
+
+from seamline.errors import CheckpointError
+
+SUFFIX = ".gguf"
+HEADER_SUFFIX = ".header-only"  # follows the name of a file of which only the header was downloaded
+MAX_PARTS = 4096
+MAX_LISTED = 40
+
+_PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.header-only)?)", re.ASCII)
+# Files that lie beside a model: its vision tower, the data that it was quantised with, and drafts.
+_COMPANION = re.compile(r"mmproj|imatrix|(^|[-.])(mtp|eagle3|dflash|dspark)-")
+_TAG = re.compile(r"[-./]((UD-)?\w+)$", re.ASCII)
+
+
+def part_names(name: str) -> list[str]:
+    """All files of the split set that `name` belongs to, in order. For any other file, just that."""
+    part = _PART.fullmatch(name)
+    if not part:
+        return [name]
+    count = int(part["count"])
+    if not 1 <= int(part["number"]) <= count <= MAX_PARTS:
+        raise CheckpointError(f"{name} is not named as one of at most {MAX_PARTS:,} parts. Give it its own name back.")
+    return [f"{part['stem']}-{number:05}-of-{count:05}{part['suffix']}" for number in range(1, count + 1)]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first file of each model, even where that one is missing."""
+    models = set()
+    for name in names:
+        if name.endswith(SUFFIX) and not _COMPANION.search(name.rpartition("/")[2]):
+            part = _PART.fullmatch(name)
+            models.add(f"{part['stem']}-00001-of-{part['count']}{SUFFIX}" if part else name)
+    return sorted(models)
+
+
+def matching(models: list[str], tag: str | None) -> list[str]:
+    """As in llama.cpp, a tag is any whole words of a path, in any case: F16 is not BF16, nor Q2_K a Q2_K_L."""
+    if tag is None:
+        return models
+    if tag in models:
+        return [tag]
+    words = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+    return [model for model in models if words.search(model)]
+
+
+def choose(repo_id: str, names: Iterable[str], tag: str | None) -> str:
+    """The first file of the one model that the tag means. Without a tag there must be only one."""
+    models = models_among(names)
+    if not models:
+        raise CheckpointError(f"{repo_id} has no GGUF model. Leave out :{tag}, or name a repository of GGUF files.")
+    matches = matching(models, tag)
+    if len(matches) == 1:
+        return matches[0]
+
+    if not matches:
+        problem = f"has no GGUF model with the tag {tag}"
+    elif tag:
+        problem = f"has {len(matches)} GGUF models with the tag {tag}"
+    else:
+        problem = f"has {len(matches)} GGUF models"
+    tags = [_own_tag(model, models) for model in (matches or models)[: MAX_LISTED + 1]]
+    raise CheckpointError(f"{repo_id} {problem}. Name one as in {repo_id}:{tags[0]}. The choices are {listed(tags)}.")
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:MAX_LISTED]) + (" and more" if len(names) > MAX_LISTED else "")
+
+
+def _own_tag(model: str, models: list[str]) -> str:
+    """The last word of its name, such as Q4_K_M, if that means no other. Otherwise its whole path."""
+    part = _PART.fullmatch(model)
+    last_word = _TAG.search(part["stem"] if part else model.removesuffix(SUFFIX))
+    return last_word[1] if last_word and matching(models, last_word[1]) == [model] else model
