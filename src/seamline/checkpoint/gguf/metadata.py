@@ -56,5 +56,5 @@ def decode_array(data: bytearray, item_type: int, count: int) -> list[Any]:
     for _ in range(count):
         start = end + 8
         end = start + int.from_bytes(data[end:start], "little")
-        strings.append(data[start:end].decode(errors="replace"))
+        strings.append(data[start:end].decode(errors="surrogateescape"))  # so that a damaged token shows
     return strings
