@@ -29,7 +29,7 @@ _CORPUS += ["HTTPServer's you're 1234567 naïve 日本語のLicense文章 中文
 
 
 @functools.cache
-def _byte_level_json():
+def byte_level_json():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -44,7 +44,7 @@ def _byte_level_json():
 
 
 def write_byte_level(folder, **settings):
-    (folder / "tokenizer.json").write_text(_byte_level_json(), "utf-8")
+    (folder / "tokenizer.json").write_text(byte_level_json(), "utf-8")
     return write_settings(folder, settings)
 
 
@@ -74,7 +74,7 @@ def write_sentencepiece(folder, **settings):
 
 def write_tiktoken(folder, **settings):
     """As Kimi's folder is, but for the code that it points to. Gives the ranks, and the ids of the added tokens."""
-    vocabulary = json.loads(_byte_level_json())["model"]["vocab"]
+    vocabulary = json.loads(byte_level_json())["model"]["vocab"]
     ranks = {bytes(map(BYTE_OF.get, token)): rank for token, rank in vocabulary.items()}
     lines = (f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
     (folder / "tiktoken.model").write_text("".join(lines))

@@ -47,7 +47,7 @@ class Locations:
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub. Default: main.", kind=str)
     download_dir: str | None = flag(None, "Where downloads from the hub are kept. Default: the hub's cache.", kind=str)
     tokenizer_path: str | None = flag(
-        None, "The tokenizer and its chat template, as a hub id or a folder. Default: the model's.", kind=str
+        None, "The tokenizer and its chat template, as a hub id, a folder or a GGUF. Default: the model's.", kind=str
     )
 
     def __post_init__(self) -> None:

@@ -31,11 +31,15 @@ _KIMI_RESERVED_TOKENS = 256
 _MAX_ADDED_TOKENS = 1 << 16
 
 
-def byte_level_pre_tokenizer(pattern: str, *, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
-    """Splits a text into the matches of `pattern`, and spells each in the byte alphabet."""
-    words = pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated")
+def spelled_in_bytes(text: str) -> str:
+    return text.encode().decode("latin-1").translate(_LETTER_OF)
+
+
+def byte_level_pre_tokenizer(*patterns: str, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
+    """Splits a text at the matches of each pattern in turn, and spells the words in the byte alphabet."""
+    words = [pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated") for pattern in patterns]
     letters = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
-    return pre_tokenizers.Sequence([words, letters])
+    return pre_tokenizers.Sequence([*words, letters])
 
 
 def read_tiktoken(path: Path, added: Mapping[str, Any], named: Collection[str]) -> tokenizers.Tokenizer:

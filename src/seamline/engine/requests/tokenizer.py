@@ -11,40 +11,41 @@ from typing import Any
 
 import tokenizers
 
-from seamline.checkpoint.contents import PROCESSOR_TEMPLATE, TEMPLATES, VOCABULARIES
-from seamline.checkpoint.files import read_text
 from seamline.engine.requests.byte_level import BYTE_OF
 from seamline.engine.requests.template_renderer import TemplateRenderer
-from seamline.engine.requests.tokenizer_files import TOKENIZER_CONFIG, load_tokenizer, optional_json
+from seamline.engine.requests.tokenizer_sources import source_at
 from seamline.errors import InputError
 from seamline.values import unicode_text
 
 logger = logging.getLogger("seamline")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_REMEDY = "Give the model's tokenizer with --tokenizer-path"
 
 
 class Tokenizer:
-    """A folder with no usable tokenizer still gets one: it gives no text for any id, and `require` says why."""
+    """A model with no usable tokenizer still gets one: it gives no text for any id, and `require` says why."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._config: dict[str, Any] = {}
+    def __init__(self, path: Path) -> None:
+        """`path` is a folder or a GGUF file."""
+        self._path = path
+        self._source = source_at(path)
         self._backend: tokenizers.Tokenizer | None = None
-        self._why_unusable = f"{folder} has none"
+        self._why_unusable = f"{path} has none"
         self._named_tokens: dict[str, str] = {}
+        self._end_ids: frozenset[int] = frozenset()
+        self._chat_start = ""
         self._added_tokens: dict[int, tokenizers.AddedToken] = {}
         self._special_ids: set[int] = set()
         self._pieces: dict[int, bytes] = {}
         self._renderer = TemplateRenderer()
-        if any((folder / name).exists() for name in VOCABULARIES):
-            try:
-                with _as_input_error():
-                    self._load()
-            except InputError as error:
-                cause = str(error).strip().partition("\n")[0].rstrip(".")
-                self._why_unusable = f"the tokenizer in {folder} cannot be loaded ({cause})"
-                logger.warning("Only input_ids can be served, since %s.", self._why_unusable)
+        try:
+            with _as_input_error():
+                self._load()
+        except InputError as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            self._why_unusable = f"the tokenizer in {path} cannot be loaded ({cause})"
+            logger.warning("Only input_ids can be served, since %s. %s.", self._why_unusable, _REMEDY)
 
     @property
     def usable(self) -> bool:
@@ -52,18 +53,15 @@ class Tokenizer:
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        """Its `eos_token`, if it has one. Some models name the token that ends a turn nowhere else."""
+        """Its `eos_token`, and a GGUF's other stop tokens. Some models name the token that ends a turn nowhere else."""
         eos_token = self._named_tokens.get("eos_token")
         eos_id = self.token_id(eos_token) if eos_token else None
-        return frozenset() if eos_id is None else frozenset([eos_id])
+        return self._end_ids if eos_id is None else self._end_ids | {eos_id}
 
     def require(self, feature: str) -> tokenizers.Tokenizer:
         """The library's tokenizer, or an error that starts with `feature`, such as "Stop strings"."""
         if self._backend is None:
-            raise InputError(
-                f"{feature} need a tokenizer, but {self._why_unusable}. "
-                "Add the model's tokenizer files, or use token ids."
-            )
+            raise InputError(f"{feature} need a tokenizer, but {self._why_unusable}. {_REMEDY}, or use token ids.")
         return self._backend
 
     def close(self) -> None:
@@ -111,10 +109,11 @@ class Tokenizer:
         if not template:
             with_parts = any(isinstance(message.get("content"), list) for message in messages)
             template = self.chat_template(with_tools=variables.get("tools") is not None, with_parts=with_parts)
-        if self._config.get("sanitize_control_tokens"):
+        if self._source.settings.get("sanitize_control_tokens"):
             self._refuse_control_tokens(json.dumps([messages, variables], ensure_ascii=False), template)
         variables = {"add_generation_prompt": True, **self._named_tokens, **variables}
-        return unicode_text("The chat", self._renderer.render(messages, template, variables))
+        text = unicode_text("The chat", self._renderer.render(messages, template, variables))
+        return self._chat_start + text.removeprefix(self._chat_start)
 
     def chat_template(self, *, with_tools: bool = False, with_parts: bool = False) -> str:
         """A model may keep other templates: for chats with tools, and its processor's for messages with images."""
@@ -123,9 +122,10 @@ class Tokenizer:
             preferred.insert(0, "tool_use")
         if with_parts:
             preferred.insert(0, "processor")
-        found = [self._chat_templates[name] for name in preferred if self._chat_templates.get(name)]
+        templates = self._source.chat_templates
+        found = [templates[name] for name in preferred if templates.get(name)]
         if not found or not isinstance(found[0], str):
-            raise InputError(f"{self._folder} has no chat template. Give a raw prompt, or use an instruct model.")
+            raise InputError(f"{self._path} has no chat template. Give a raw prompt, or use an instruct model.")
         return found[0]
 
     # Ids to bytes
@@ -148,11 +148,15 @@ class Tokenizer:
         return piece
 
     def _load(self) -> None:
-        self._config = optional_json(self._folder / TOKENIZER_CONFIG)
-        loaded = load_tokenizer(self._folder, self._config)
+        loaded = self._source.load()
+        if loaded is None:
+            return
         self._added_tokens = loaded.backend.get_added_tokens_decoder()
         self._special_ids = {token for token, added in self._added_tokens.items() if added.special}
         self._named_tokens = loaded.named_tokens
+        self._end_ids = loaded.end_ids
+        self._chat_start = loaded.chat_start
+        self._pieces = dict(loaded.pieces)
         self._backend = loaded.backend
 
     def _compute_piece(self, token: int) -> bytes:
@@ -176,7 +180,7 @@ class Tokenizer:
 
     def _refuse_control_tokens(self, chat_text: str, template: str) -> None:
         """This tokenizer's makers want a control token in a message never to act as one."""
-        controls = self._config.get("chat_control_tokens") or template
+        controls = self._source.settings.get("chat_control_tokens") or template
         for added in self._added_tokens.values():
             is_control = added.special or (added.content in controls and not added.content.isspace())
             if is_control and added.content in chat_text:
@@ -191,26 +195,6 @@ class Tokenizer:
         description = json.loads(decoder.__getstate__()) if decoder else {}
         parts = description.get("decoders", [description])
         return {part.get("type") for part in parts}
-
-    @cached_property
-    def _chat_templates(self) -> dict[str, object]:
-        """By name. Files win over tokenizer_config.json, which holds either one template or a list of named ones."""
-        templates: dict[str, object] = {}
-        for name, file in TEMPLATES.items():
-            if (self._folder / file).exists():
-                templates[name] = read_text(self._folder / file)
-        if templates:
-            return templates
-
-        configured = self._config.get("chat_template")
-        if isinstance(configured, list):
-            for entry in configured:
-                if isinstance(entry, dict):
-                    templates[str(entry.get("name"))] = entry.get("template")
-        else:
-            templates["default"] = configured
-        templates["processor"] = optional_json(self._folder / PROCESSOR_TEMPLATE).get("chat_template")
-        return templates
 
 
 @contextmanager

@@ -7,7 +7,7 @@ transformers. The tests hold the two to each other for every family. No code fro
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,9 @@ _DEFAULT_TOKENS = {
 class LoadedTokenizer:
     backend: tokenizers.Tokenizer
     named_tokens: dict[str, str]  # `bos_token`, `eos_token` and their like
+    end_ids: frozenset[int] = frozenset()  # that end a completion, beside `eos_token`
+    pieces: dict[int, bytes] = field(default_factory=dict)  # of those tokens that the backend would decode wrongly
+    chat_start: str = ""  # the BOS that every chat starts with, whether or not its template writes it
 
 
 def load_tokenizer(folder: Path, settings: Json) -> LoadedTokenizer:
