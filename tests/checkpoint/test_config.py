@@ -153,4 +153,4 @@ def test_overrides_replace_keys_but_not_the_stored_layer_count(tmp_path):
 
 def test_a_quantised_config_can_be_read_and_says_why_it_cannot_be_loaded():
     assert Config({"quantization_config": None}).unloadable is None
-    assert "awq" in Config({"quantization_config": {"quant_method": "awq"}}).unloadable
+    assert "hqq" in Config({"quantization_config": {"quant_method": "hqq"}}).unloadable

@@ -1,7 +1,6 @@
 """FP8 checkpoints, against transformers on the dequantised weights."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -22,11 +21,10 @@ from seamline.loading.packing import PackingLoader
 from seamline.loading.precision import Precision
 from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
-from tests.support.draws import draw_layout
-from tests.support.families import RUNNABLE
-from tests.support.fp8_checkpoints import PROJECTIONS, SCHEMES, blocks, compressed, quantized, saved
-from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
+from tests.support.oracle import TOLERANCE
+from tests.support.quantized_checkpoints import PROJECTIONS, SCHEMES, blocks, compressed, quantized, saved
 from tests.support.tiny_families import FAMILIES
+from tests.support.twins import bits, worst_error
 
 UP = "model.layers.0.mlp.up_proj.weight"
 CASES = {
@@ -47,37 +45,10 @@ CASES = {
 }
 
 
-def answers(folder, prompts, **flags):
-    with seamline.Engine(folder, transport="local", threads=1, max_total_tokens=1024, **flags) as engine:
-        sampling = GREEDY | {"max_new_tokens": 2}
-        return engine.generate(None, sampling, prompts, return_logprob=True, logprob_start_len=0)
-
-
-def bits(folder, **flags):
-    results = answers(folder, random_texts(2, 20), exact=True, **flags)
-    return [result["meta_info"][f"{side}_token_logprobs"] for result in results for side in ("input", "output")]
-
-
-def worst_error(coded, twin, **flags):
-    prompts = texts_without_near_ties(twin)
-    errors = [error_of(twin, *pair) for pair in zip(prompts, answers(coded, prompts, **flags), strict=True)]
-    return max(error for error in errors if error is not None)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_an_fp8_checkpoint_gives_what_transformers_does_on_its_dequantised_weights(case, tiny, tmp_path):
     family, scheme, flags = CASES[case]
     assert worst_error(*quantized(tiny(family), tmp_path, scheme), **flags) <= TOLERANCE
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", RUNNABLE)
-def test_every_family_in_every_scheme_on_a_drawn_layout(family, scheme, tiny, tmp_path):
-    coded, twin = quantized(tiny(family), tmp_path, SCHEMES[scheme])
-    layout = draw_layout(random.Random(family + scheme), most_ranks=6)
-    assert worst_error(coded, twin, **layout) <= TOLERANCE
-    assert bits(coded, **layout) == bits(twin)
 
 
 @pytest.mark.parametrize("only", [r"(embed_tokens|mlp\.gate|lm_head)\.weight", r"layers\.1.*(k|down)_proj"])
@@ -204,31 +175,8 @@ def test_a_block_is_as_long_as_the_scales_allow(scheme, axis, piece, options, fo
 def test_the_config_tells_which_modules_were_left(key, entry, skipped):
     config = Config(FAMILIES["mixtral"].config | {"quantization_config": blocks(8, 16).config | {key: [entry]}})
     build_decoder(config)  # the list is in the family's own names
-    assert config.scheme.format("model.layers.1.mlp.experts.0.up_proj.weight") == (None if skipped else fp8(16))
-
-
-@pytest.mark.parametrize(
-    ("scheme", "name"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size"),
-        (compressed(type="int"), 'type="int"'),
-        (compressed(num_bits=4), "num_bits=4"),
-        (compressed(symmetric=False), "symmetric"),
-        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
-    ],
-)
-def test_another_scheme_is_refused_by_name_before_any_weight_is_needed(scheme, name, tiny, tmp_path):
-    config = json.loads((tiny("llama") / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
-    with pytest.raises(CheckpointError, match=f"quantised.*{name}"):
-        seamline.Engine(tmp_path)
+    expected = config.scheme.format("model.layers.1.mlp.experts.0.up_proj.weight", (48, 64), "float32")
+    assert expected == (None if skipped else fp8(16))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from seamline.checkpoint.contents import COMPANIONS, INDEX, QUANT_CONFIG, SINGLE
+from seamline.checkpoint.contents import COMPANIONS, INDEX, QUANT_CONFIGS, SINGLE
 from seamline.checkpoint.locate import locate, locate_adapter, locate_tokenizer
 from seamline.errors import CheckpointError
 
@@ -181,7 +181,7 @@ def cached_by_another_program(*names):
 
 
 def test_whatever_another_program_left_out_of_the_cache_is_fetched_once(hub):
-    hub.files = wanted = dict.fromkeys((*COMPANIONS, QUANT_CONFIG), b"{}") | NEEDED
+    hub.files = wanted = dict.fromkeys((*COMPANIONS, *QUANT_CONFIGS), b"{}") | NEEDED
     cached_by_another_program("config.json", INDEX, "a.safetensors", "b.safetensors")
     cached_by_another_program("tokenizer.json", "tokenizer_config.json")
     hub.older, hub.commit, hub.files = {hub.commit: wanted}, "d" * 40, dict.fromkeys(wanted, b"of a later commit")

@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from seamline.checkpoint.contents import CONFIG, QUANT_CONFIG, SINGLE
+from seamline.checkpoint.contents import CONFIG, MODELOPT_CONFIG, SINGLE
 from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.preparation.layout_search_spec import search_spec
 from seamline.engine.preparation.memory import memory_per_rank
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from tests.models.test_spellings import copy_of
-from tests.support.fp8_checkpoints import SCHEMES, quantized
+from tests.support.quantized_checkpoints import SCHEMES, quantized
 from tests.support.tiny_configs import without
 from tests.system.interface.scores import scores
 
@@ -40,7 +40,7 @@ def narrowed(source, folder, dtype):
 
 
 def write_modelopt_config(folder, **scheme):
-    (folder / QUANT_CONFIG).write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": scheme}))
+    (folder / MODELOPT_CONFIG).write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": scheme}))
 
 
 @pytest.fixture
@@ -76,8 +76,8 @@ def test_before_the_weights_are_there_modelopts_own_file_tells_their_size(fp8, t
     (folder / SINGLE).unlink()
     write_modelopt_config(folder, quant_algo="FP8", kv_cache_quant_algo="FP8", exclude_modules=["lm_head"])
     assert widths(folder, load_format="dummy") == widths(fp8)
-    write_modelopt_config(folder, quant_algo="NVFP4")
-    with pytest.raises(CheckpointError, match="NVFP4"):
+    write_modelopt_config(folder, quant_algo="NVFP4_AWQ")
+    with pytest.raises(CheckpointError, match="NVFP4_AWQ"):
         widths(folder)
     assert search_spec(folder, {}, "h100", {}).problem.shard_sizes.weight_bytes < widths(fp8)[1]
 

@@ -132,8 +132,9 @@ def test_where_no_number_of_ranks_would_do_it_says_so(advise):
         ({"quant_method": "fp8"}, 8),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.25),
         ({"quant_method": "mxfp8"}, 9),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5),
-        ({"quant_method": "awq", "bits": 4}, 4.5),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.51),
+        ({"quant_method": "awq", "bits": 4}, 4.156),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 32, "desc_act": True}, 3.628),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 8.5),
         (
             {

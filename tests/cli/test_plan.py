@@ -80,10 +80,13 @@ def test_many_groups_are_shortened_in_the_text(plan):
 
 
 def test_idle_flags_and_unloadable_weights_are_noted(plan):
-    text = plan(CONFIGS["llama"] | {"quantization_config": {"quant_method": "mxfp4"}}, "--tp-size 2 --ep-size 2")
+    text = plan(
+        CONFIGS["llama"] | {"quantization_config": {"quant_method": "fp_quant", "quant_algo": "mxfp4"}},
+        "--tp-size 2 --ep-size 2",
+    )
     idle, unloadable, width = text.split("\nNotes\n")[1].splitlines()
     assert "--ep-size has no effect" in idle
-    assert "mxfp4" in unloadable
+    assert "fp_quant" in unloadable
     assert "counted as fp4" in width
 
 

@@ -17,8 +17,8 @@ from tests.advice.ledger import ledger
 from tests.support.adapters import random_adapter
 from tests.support.drafts import algorithms_for, drafted, steered
 from tests.support.draws import draw_batching, draw_layout, draw_waves
-from tests.support.fp8_checkpoints import SCHEMES, quantized
 from tests.support.oracle import GREEDY, error_of, random_texts, sets_of_texts_without_near_ties
+from tests.support.quantized_checkpoints import SCHEMES, quantized
 
 NEW_TOKENS = 7
 LONGEST = len(random_texts()[0]) + NEW_TOKENS
@@ -79,7 +79,7 @@ def draw_combination(rng, folder, most_ranks=12, may_round=True):
         flags |= draft_flags | {"speculative_num_steps": rng.choice([1, 2, 3, 5])}
     if rng.random() < 0.15:
         scheme = rng.choice(list(SCHEMES))
-        model, reference = _in_fp8(model, scheme)[0], _in_fp8(folder, scheme)[1]
+        model, reference = _quantized(model, scheme)[0], _quantized(folder, scheme)[1]
     adapter = random_adapter(reference) if rng.random() < 0.3 else None
 
     rounds = may_round and rng.random() < 0.5
@@ -89,7 +89,7 @@ def draw_combination(rng, folder, most_ranks=12, may_round=True):
 
 
 @functools.cache
-def _in_fp8(folder, scheme):
+def _quantized(folder, scheme):
     return quantized(folder, folder.parent / scheme, SCHEMES[scheme])
 
 

@@ -1,4 +1,4 @@
-"""How wide a quantised checkpoint's weights are. The cost model needs only that, not the means to load them."""
+"""How wide a quantised checkpoint's weights are. A scheme that cannot be loaded counts as a typical one."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,8 @@ def as_stored(precision: Precision, config: Config, bulk_format: str | None = No
     if precision.quantization or not (scheme or bulk_format):
         return precision, []
     if precision.scheme and not bulk_format:
-        return precision, ["Its layers' weights are counted as fp8."]
+        names = " and ".join(precision.scheme.format_names)
+        return precision, [f"Its layers' weights are counted as {names}."] if names else []
 
     bulk_format = bulk_format or _format_of_scheme(scheme)
     if not bulk_format:

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from seamline.checkpoint.header import E8M0_DTYPES, FP8, StoredTensor
+from seamline.checkpoint.header import BYTE_DTYPES, StoredTensor
 
 if TYPE_CHECKING:
     import torch
 
 SCRATCH_BYTES = 1 << 20  # for rows of which only some columns are kept. It stays in the CPU's cache.
 
-_TORCH_DTYPE_NAMES = {"I32": "int32", "I64": "int64"} | dict.fromkeys((FP8, *E8M0_DTYPES), "uint8")
+_TORCH_DTYPE_NAMES = {"I32": "int32", "I64": "int64"} | dict.fromkeys(BYTE_DTYPES, "uint8")
 
 
 def read_box(stored: StoredTensor, ranges: tuple[range, ...]) -> torch.Tensor:
-    """No range may be empty. Floats of 8 bits come as their bytes."""
+    """No range may be empty. Numbers of 8 bits come as their bytes."""
     import torch
 
     dtype: torch.dtype = getattr(torch, _TORCH_DTYPE_NAMES.get(stored.dtype, stored.dtype))

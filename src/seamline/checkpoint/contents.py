@@ -6,8 +6,9 @@ from seamline.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, which config.json need not repeat
-DESCRIPTION = (CONFIG, QUANT_CONFIG)  # enough to plan a model
+MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+QUANT_CONFIGS = (MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)  # which config.json need not repeat
+DESCRIPTION = (CONFIG, *QUANT_CONFIGS)  # enough to plan a model
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -29,7 +30,7 @@ COMPANIONS = (GENERATION_CONFIG, *TEMPLATES.values(), PROCESSOR_TEMPLATE, PROCES
 # Without one of these a model still runs, but gives other answers. Whatever needs any other file says that it lacks it.
 SILENT_IF_MISSING = (
     CONFIG,  # beside a tokenizer
-    QUANT_CONFIG,
+    *QUANT_CONFIGS,
     GENERATION_CONFIG,
     PROCESSOR,
     IMAGE_PROCESSOR,

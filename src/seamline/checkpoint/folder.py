@@ -3,13 +3,14 @@
 from functools import cached_property
 from typing import Any
 
-from seamline.checkpoint.contents import COMPANIONS, CONFIG, DESCRIPTION, GENERATION_CONFIG, QUANT_CONFIG
+from seamline.checkpoint.contents import COMPANIONS, CONFIG, DESCRIPTION, GENERATION_CONFIG
 from seamline.checkpoint.files import read_json
 from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.index import stamp_weights, stored_in
 from seamline.checkpoint.interface import Checkpoint
 from seamline.checkpoint.schemes.assembly import assemble
 from seamline.checkpoint.schemes.config import Scheme
+from seamline.checkpoint.schemes.side_files import gather_quantization_config
 from seamline.checkpoint.section import REMEDY, Section
 from seamline.checkpoint.stamps import Stamps
 from seamline.checkpoint.weights import Weight
@@ -21,8 +22,8 @@ class FolderCheckpoint(Checkpoint):
     @cached_property
     def config(self) -> dict[str, Any]:
         values = flattened(read_json(self.path / CONFIG))
-        if values.get("quantization_config") is None and (self.path / QUANT_CONFIG).exists():
-            values["quantization_config"] = _modelopt_scheme(read_json(self.path / QUANT_CONFIG))
+        if (scheme := gather_quantization_config(self.path, values)) is not None:
+            values["quantization_config"] = scheme
         return values
 
     @cached_property
@@ -50,13 +51,3 @@ def flattened(values: dict[str, Any]) -> dict[str, Any]:
     # Only the outer config says what the checkpoint is, and how it is tied.
     outer = {key: values[key] for key in ("architectures", "tie_word_embeddings") if values.get(key) is not None}
     return text_nulls | values | text_config | outer
-
-
-def _modelopt_scheme(values: dict[str, Any]) -> dict[str, Any] | None:
-    """ModelOpt's own file as a `quantization_config`. None if it has quantised only the cache."""
-    scheme = Section.of_file(QUANT_CONFIG, values)
-    if scheme.has("quantization"):
-        scheme = scheme.section("quantization")
-    if not scheme.has("quant_algo"):
-        return None
-    return {"quant_method": "modelopt"} | scheme.values

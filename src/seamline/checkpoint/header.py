@@ -22,11 +22,12 @@ MAX_AXES = 8
 
 FP8 = "F8_E4M3"
 E8M0_DTYPES = ("F8_E8M0", "U8")  # scales that are powers of two
+BYTE_DTYPES = (FP8, *E8M0_DTYPES, "I8")
 FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 INTEGER_BYTES = {"I32": 4, "I64": 8}
 
 _FLOAT_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
-_ITEM_BYTES = FLOAT_BYTES | INTEGER_BYTES | dict.fromkeys((FP8, *E8M0_DTYPES), 1)
+_ITEM_BYTES = FLOAT_BYTES | INTEGER_BYTES | dict.fromkeys(BYTE_DTYPES, 1)
 _LENGTH_BYTES = 8  # the file begins with the length of its header
 _COUNT = Integer(0, 2**63 - 1)
 _REMEDY = "Delete it and download it again."

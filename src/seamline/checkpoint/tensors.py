@@ -14,6 +14,7 @@ from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import CONFIG, MISMATCH
 from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES
 from seamline.checkpoint.opening import open_checkpoint
+from seamline.checkpoint.schemes.assembly import is_placeholder_bias
 from seamline.checkpoint.weight_names import OPTIONAL_PREFIXES, WeightNameMap
 from seamline.checkpoint.weights import Gathered, Weight
 from seamline.errors import CheckpointError
@@ -91,7 +92,8 @@ class Tensors:
 
         unexpected = set()
         for name, view in self._views.items():
-            if name not in needed and not name.startswith(OPTIONAL_PREFIXES) and not skippable(name):
+            is_expected = name in needed or name.startswith(OPTIONAL_PREFIXES) or skippable(name)
+            if not is_expected and not is_placeholder_bias(name, self._views):
                 unexpected.add(view.stored_name)
         if unexpected:
             names = _first_few(sorted(unexpected))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from seamline.checkpoint.config import Config
@@ -52,14 +53,15 @@ class Precision:
 
     def stored_formats(self, linear: Linear, member: int = 0) -> list[Format]:
         """Of each piece: by the files if they can tell, and otherwise by the config."""
-        names = [piece.name for piece in linear.pieces(member)]
+        pieces = linear.pieces(member)
         if self.files:
             with suppress(CheckpointError):  # the check of the tensors names one that is missing or unreadable
-                return [self.files.format(name, linear.transposed) for name in names]
+                return [self.files.format(piece.name, linear.transposed) for piece in pieces]
         floats = FLOATS[self.stored]
-        if self.scheme is None or linear.role is not Role.BULK:  # checkpoints seldom quantise any but the bulk
-            return [floats] * len(names)
-        return [self.scheme.format(name, linear.transposed) or floats for name in names]
+        if self.scheme is None:
+            return [floats] * len(pieces)
+        expect = partial(self.scheme.format, transposed=linear.transposed, is_bulk=linear.role is Role.BULK)
+        return [expect(piece.name, piece.shape, self.stored) or floats for piece in pieces]
 
     def alike_parts(self, linear: Linear) -> list[Linear]:
         """A matrix without an activation, cut wherever two of its pieces are best held in different formats."""

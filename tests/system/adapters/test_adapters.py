@@ -8,8 +8,8 @@ import seamline
 from tests.support.adapters import edited, loaded_by_peft, random_adapter, saved_by_peft, written_by_module
 from tests.support.draws import draw_batching, draw_layout
 from tests.support.families import RUNNABLE
-from tests.support.fp8_checkpoints import SCHEMES, quantized
 from tests.support.oracle import GREEDY, TOLERANCE, error_of, random_texts, texts_without_near_ties
+from tests.support.quantized_checkpoints import SCHEMES, quantized
 
 # Biases, MLA, identity experts, a fused module, value experts, and two recurrences with their own spellings.
 SOME = ("llama_biased", "deepseek_v3", "longcat_flash", "bailing_v2", "k2_horizon", "falcon_h1", "qwen3_5_moe")
@@ -85,8 +85,9 @@ def test_the_reference_kernels_apply_adapters_too(tiny):
         assert worst_error(engine, [*adapters, base]) <= TOLERANCE
 
 
-def test_an_fp8_checkpoints_scales_leave_the_terms_alone(tiny, tmp_path):
-    coded, twin = quantized(tiny("deepseek_v3"), tmp_path, SCHEMES["channel"])
+@pytest.mark.parametrize("scheme", ["channel", "gptq act-order"])
+def test_a_quantised_checkpoints_scales_leave_the_terms_alone(scheme, tiny, tmp_path):
+    coded, twin = quantized(tiny("deepseek_v3"), tmp_path, SCHEMES[scheme])
     with open_engine(coded, [adapter := random_adapter(twin)], tp_size=3) as engine:
         assert worst_error(engine, [adapter]) <= TOLERANCE
 

@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 import torch
 from safetensors.torch import save
-from seamline.checkpoint.fp8_scheme import Fp8Scheme
 
 import seamline
 from seamline.advice.hardware import PROFILES, load_hardware
@@ -30,8 +29,8 @@ from seamline.models.registry import families
 from seamline.vision.config import VisionConfig
 from seamline.vision.processor import Processor
 from tests.engine import byte_model
-from tests.support.fp8_checkpoints import SCHEMES
 from tests.support.images import PROCESSOR, noise
+from tests.support.quantized_checkpoints import SCHEMES, named
 from tests.support.tiny_families import FAMILIES
 from tests.system.input.mutations import NUMBERS, as_file, damaged, mutated
 from tests.system.input.request_targets import SAMPLING, byte_engine
@@ -136,6 +135,7 @@ def _safetensors(tensors, rng):
         header = mutated(header, rng)
     else:
         widths = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I64": 8, "I32": 4, "F64": 8, "F4": 0}
+        widths |= {"F16": 2, "U8": 1, "I8": 1}
         for name in rng.sample(list(header), rng.choice([1, 1, 2])):
             entry, sizes = header.pop(name), [0, 1, 1, 2, 3, 4, 6, 300, 2**16, 2**31, 2**62]
             shape = [rng.choice([size, size, rng.choice(sizes)]) for size in entry["shape"]]
@@ -179,15 +179,22 @@ def index(rng, folder):
     _read_all(tensors)
 
 
-def fp8_scheme(rng, folder):
-    skipped = {"ignore": ["lm_head", "re:.*mlp.gate$", "model.layers.*.mlp"]}
-    scheme = json.loads(json.dumps(rng.choice(list(SCHEMES.values())).config | skipped))
-    scheme = mutated(scheme, rng, ["quant_method", "quant_algo", "weight_block_size", "group_size", "bits", "fmt"])
-    (folder / CONFIG).write_text(json.dumps(FAMILIES["mixtral"].config | {"quantization_config": scheme}))
-    (folder / SINGLE).write_bytes(save(_weights()))
+def quantized(rng, folder):
+    """A matrix and a stack in one scheme, with a change to either their config or their tensors."""
+    scheme, tensors = rng.choice(list(SCHEMES.values())), _weights()
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in (("model.layers.1.mlp.down_proj.weight", (32, 64)), ("model.experts.up_proj", (2, 8, 32))):
+        if encoded := scheme.encoder_of(name)(torch.randn(shape, generator=generator), generator):
+            tensors |= {key: each.contiguous() for key, each in named(name, encoded[0]).items()}
+    settings = json.loads(json.dumps(scheme.config | {"ignore": ["lm_head", "re:.*mlp.gate$", "model.layers.*.mlp"]}))
+    changes_config = rng.random() < 0.5
+    if changes_config:
+        keys = ["quant_method", "quant_algo", "weight_block_size", "group_size", "bits", "format", "desc_act"]
+        settings = mutated(settings, rng, [*keys, "dynamic", "extra_config", "quantized_layers", "meta", "actorder"])
+    (folder / CONFIG).write_text(json.dumps(FAMILIES["mixtral"].config | {"quantization_config": settings}))
+    (folder / SINGLE).write_bytes(save(tensors) if changes_config else _safetensors(tensors, rng))
     search_spec(folder, {}, "h100", {})
     _read_all(Tensors.open(folder))
-    Fp8Scheme.parse(Config.read(folder).section("quantization_config"))
 
 
 def adapter(rng, folder):
@@ -263,6 +270,6 @@ def hardware(rng, folder):
 
 
 TARGETS = (
-    *(config, eagle3, model, generation_config, header, index, fp8_scheme, adapter),
+    *(config, eagle3, model, generation_config, header, index, quantized, adapter),
     *(tokenizer, processor, prompts, hardware),
 )

@@ -65,10 +65,10 @@ def test_a_missing_or_damaged_checkpoint_is_the_users_error_in_every_command(com
 @pytest.mark.parametrize(
     "scheme",
     [
-        {"quant_method": "gptq", "bits": 4, "group_size": 128},
+        {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"},
         {"quant_method": "not invented yet"},
         {"load_in_4bit": True},
-        {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 4}}}},
+        {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 7}}}},
         {"quant_method": "fp8", "weight_block_size": "large"},
         {"quant_method": ["fp8"], "bits": "four"},
     ],
