@@ -17,6 +17,7 @@ from seamline.loading.loader import Linear, Loader
 from seamline.loading.precision import Precision
 
 ELEMENTS_PER_READ = 1 << 22  # so that a vocabulary is never in memory both unpacked and packed
+CODES_PER_PASS = 1 << 25  # for codes that are stored transposed, where each read passes over the whole matrix
 
 
 class PackingLoader(Loader):
@@ -92,10 +93,12 @@ class PackingLoader(Loader):
         """The stack's rows in order, a few at a time. Codes that stay as they are do not pass through floats."""
         stored = self.precision.stored_formats(linear)
         keeps_codes = self.precision.keeps_codes(linear)
+        scheme = self.precision.scheme
+        elements = CODES_PER_PASS if keeps_codes and scheme and scheme.has_inputs_first else ELEMENTS_PER_READ
         for member in linear.members:
             self._check_stored_alike(linear, member, stored)
             for index, piece in enumerate(linear.pieces(member)):
-                for chunk in _row_chunks(piece, linear.transposed):
+                for chunk in _row_chunks(piece, linear.transposed, elements):
                     if keeps_codes and chunk.size:
                         yield self._tensors.read_quantized(chunk, format.halves[index > 0], linear.transposed)
                     elif chunk.size:
@@ -133,10 +136,10 @@ class PackingLoader(Loader):
         return self.constant(repeated)
 
 
-def _row_chunks(piece: TensorSlice, transposed: bool) -> Iterator[TensorSlice]:
-    """The piece, cut along its outputs into chunks of about ELEMENTS_PER_READ."""
+def _row_chunks(piece: TensorSlice, transposed: bool, elements: int) -> Iterator[TensorSlice]:
+    """The piece, cut along its outputs into chunks of about so many elements."""
     output_axis = len(piece.shape) - (1 if transposed else 2)
     rows = piece.ranges[output_axis]
-    rows_per_chunk = max(1, ELEMENTS_PER_READ * len(rows) // max(1, piece.size))
+    rows_per_chunk = max(1, elements * len(rows) // max(1, piece.size))
     for start in range(0, len(rows), rows_per_chunk):
         yield piece.along(output_axis, rows[start : start + rows_per_chunk])
