@@ -74,9 +74,11 @@ CONTENDERS = {
         Contender("seamline-int8", "seamline", {"quantization": "int8"}),
         Contender("seamline-int4", "seamline", {"quantization": "int4"}),
         Contender("seamline-fp8", "seamline", {"quantization": "fp8"}),
+        Contender("seamline-kv-int8", "seamline", {"kv_cache_dtype": "int8"}),
         Contender("llama.cpp", "llama_cpp"),
         Contender("llama.cpp-q8_0", "llama_cpp", {"weights": "Q8_0"}),
         Contender("llama.cpp-q4_0", "llama_cpp", {"weights": "Q4_0"}),
+        Contender("llama.cpp-kv-q8_0", "llama_cpp", {"cache": "Q8_0", "flash_attention": True}),
         Contender("vllm", "vllm"),
     )
 }

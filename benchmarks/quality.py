@@ -23,6 +23,8 @@ ENGINES = (
     "seamline-int4",
     "llama.cpp-q4_0",
     "seamline-fp8",
+    "seamline-kv-int8",
+    "llama.cpp-kv-q8_0",
 )
 TEXT = Path(__file__).with_name("sample.txt")
 TOP = 256

@@ -36,7 +36,8 @@ const InstructionSet* instruction_set_named(const std::string& name) {
 }
 
 int64_t page_bytes(const std::string& format, int64_t heads, int64_t key_width, int64_t value_width, bool in_keys) {
-  return heads * checked_page_layout(format_named(format), heads, key_width, value_width, in_keys).head_bytes();
+  const Format stored = format == "int8" ? Format::int8 : format_named(format);
+  return heads * checked_page_layout(stored, heads, key_width, value_width, in_keys).head_bytes();
 }
 
 void make_backend(Backend* self, std::shared_ptr<Pool> pool, const std::string& isa, bool rounds_inputs) {

@@ -100,11 +100,12 @@ void KernelReader::require_product(const Matrix& matrix, int64_t inputs, const R
           "an even grain in an exact sum over bfloat16");
 }
 
-// Its data is [pages, elements], in the cache's dtype.
+// Its data is [pages, elements], in the cache's dtype. The codes and scales of int8 are plain bytes.
 Cache KernelReader::cache(const Object& pages) {
   const Tensor data = tensor(pages.attr("data"));
+  const Format format = data.dtype == Dtype::uint8 ? Format::int8 : format_of(data.dtype);
   const PageLayout layout =
-      checked_page_layout(format_of(data.dtype), pages.field<int64_t>("heads"), pages.field<int64_t>("key_width"),
+      checked_page_layout(format, pages.field<int64_t>("heads"), pages.field<int64_t>("key_width"),
                           pages.field<int64_t>("value_width"), pages.field<bool>("values_in_keys"));
   require(has_rows_of(data, layout.heads * layout.head_bytes()), "pages that this backend allocated");
   return {layout, data.data, data.shape[0], data.strides[0], rounds_inputs_};

@@ -5,6 +5,9 @@
 // attention runs the same tiles over a row's list of selected keys.
 //
 // Queries are multiplied by scale * log2(e) first, so scores and their maxima are exponents of two.
+//
+// An int8 cache's codes are multiplied as they are. The keys' scales then go on the scores, and the values' scales go
+// on the probabilities, one block of components at a time.
 #pragma once
 
 #include <limits>
@@ -16,6 +19,7 @@
 #include "kernels/gemm/tiles.h"
 #include "kernels/kernel.h"
 #include "kernels/kv_cache/gather.h"
+#include "kernels/kv_cache/int8.h"
 
 namespace seamline {
 
@@ -82,7 +86,7 @@ struct QueryTile {
 struct AttentionScratch {
   int64_t sums_stride;
   Range* visible_keys;
-  uint32_t *queries, *probs;  // both as PreparedInputs
+  uint32_t *queries, *probs, *scaled_probs;  // all as PreparedInputs
   float* scaled_query;
   float* maxima;         // each query's running maximum,
   float* sums;           // its weighted values so far,
@@ -95,6 +99,7 @@ struct AttentionScratch {
         visible_keys(memory.allocate<Range>(max_tile_queries)),
         queries(memory.allocate<uint32_t>(PreparedInputs::size(max_tile_queries, Float32::lines(cache.key_width)))),
         probs(memory.allocate<uint32_t>(PreparedInputs::size(attention_rows, Float32::lines(key_tile)))),
+        scaled_probs(memory.allocate<uint32_t>(PreparedInputs::size(attention_rows, Float32::lines(key_tile)))),
         scaled_query(memory.allocate<float>(cache.key_width)),
         maxima(memory.allocate<float>(max_tile_queries)),
         sums(memory.allocate<float>(max_tile_queries * sums_stride)),
@@ -135,6 +140,8 @@ class Attention : AttentionScratch {
  private:
   static constexpr int depth = Operand::depth, page_slices = page_tokens / depth;
   static constexpr int series_degree = Operand::rounds_inputs ? 4 : 7;
+  static constexpr bool is_int8 = Operand::format == Format::int8;
+  static_assert(cache_block % (attention_vectors * lanes) == 0);  // so a register tile's values lie in one block
 
   int64_t row_of(int64_t query) const { return tile_.first_row + query / tile_.heads; }
   int64_t head_of(int64_t query) const { return tile_.first_head + query % tile_.heads; }
@@ -156,6 +163,7 @@ class Attention : AttentionScratch {
       const float* x = call_.queries.at<float>(row_of(query), head_of(query));
       for (int64_t i = 0, width = cache_.key_width; i < width; i += lanes)
         store(scaled_query + i, load(x + i, width - i) * scale);
+      if constexpr (is_int8) hadamard(scaled_query, cache_.key_width, cache_.key_rotation(), scaled_query);
       Operand::prepare(scaled_query, cache_.key_width, PreparedInputs{queries, num_queries_}.from_row(query));
       const bool starts_row = query % tile_.heads == 0;
       visible_keys[query] = starts_row ? keys_of(row_of(query)) : visible_keys[query - 1];
@@ -259,6 +267,7 @@ class Attention : AttentionScratch {
   void compute_scores(int64_t first, int64_t keys, float* scores) {
     const PreparedInputs x = PreparedInputs{queries, num_queries_}.from_row(first);
     const int64_t slices = cache_.key_width / depth;
+    const int64_t block_slices = is_int8 ? cache_block : slices;
     int64_t unfetched_bytes = unfetched_bytes_;
     for (int64_t key = 0; key < keys; key += attention_vectors * lanes) {
       const char* columns[attention_vectors];
@@ -266,15 +275,47 @@ class Attention : AttentionScratch {
         const int64_t token = key + v * lanes;
         columns[v] = keys_[token / page_tokens] + token % page_tokens * Operand::column_bytes;
       }
-      Vec products[rows][attention_vectors] = {};
-      for (int64_t slice = 0; slice < slices; ++slice) {
-        prefetch_lines(unfetched_bytes);
-        const int64_t offset = slice * page_tokens * Operand::column_bytes;
-        multiply_slice<Operand>(products, x.word(slice * Operand::parts), [&](int v) { return columns[v] + offset; });
+      for (int64_t start = 0; start < slices; start += block_slices) {
+        Vec products[rows][attention_vectors] = {};
+        for (int64_t slice = start, stop = std::min(slices, start + block_slices); slice < stop; ++slice) {
+          prefetch_lines(unfetched_bytes);
+          const int64_t offset = slice * page_tokens * Operand::column_bytes;
+          multiply_slice<Operand>(products, x.word(slice * Operand::parts), [&](int v) { return columns[v] + offset; });
+        }
+        if constexpr (is_int8) apply_key_scales(products, key, start / cache_block, scores);
+        store_sums(products, scores + key, key_tile);
       }
-      store_sums(products, scores + key, key_tile);
     }
     unfetched_bytes_ = unfetched_bytes;
+  }
+
+  // The scales of a vector of the open tile's tokens. `offset` is counted from a page's keys.
+  INLINE Vec scales_at(int64_t offset, int64_t token) const {
+    return load(keys_[token / page_tokens] + offset + token % page_tokens * sizeof(float));
+  }
+
+  // Scales one block's products with the keys from `key` on, and adds the scores of the blocks before it.
+  template <int rows>
+  INLINE void apply_key_scales(Vec (&products)[rows][attention_vectors], int64_t key, int64_t block,
+                               const float* scores) const {
+    UNROLLED for (int v = 0; v < attention_vectors; ++v) {
+      const int64_t token = key + v * lanes;
+      const Vec scales = scales_at(cache_.key_scales(block), token);
+      UNROLLED for (int r = 0; r < rows; ++r) {
+        products[r][v] = fma(products[r][v], scales, block ? load(scores + r * key_tile + token) : Vec{});
+      }
+    }
+  }
+
+  // The probabilities of some queries, times the scales of one block of each token's value.
+  PreparedInputs with_value_scales(PreparedInputs x, int rows, int64_t block) const {
+    const PreparedInputs out{scaled_probs, attention_rows};
+    const int64_t offset = cache_.value_scales(block);
+    for (int64_t token = 0; token < key_tile; token += lanes) {
+      const Vec scales = scales_at(offset, token);
+      for (int r = 0; r < rows; ++r) store(out.from_row(r).word(token), load(x.from_row(r).word(token)) * scales);
+    }
+    return out;
   }
 
   // Turns the scores of some queries into probabilities, each relative to its query's running maximum.
@@ -323,10 +364,12 @@ class Attention : AttentionScratch {
 
   // sums += probabilities @ values.
   template <int rows>
-  void add_values(int64_t first, PreparedInputs x, int64_t first_slice, int64_t stop_slice) {
+  void add_values(int64_t first, PreparedInputs prob_rows, int64_t first_slice, int64_t stop_slice) {
+    PreparedInputs x = prob_rows;
     const int64_t width = cache_.value_width;
     int64_t unfetched_bytes = unfetched_bytes_;
     for (int64_t column = 0; column < width; column += attention_vectors * lanes) {
+      if (is_int8 && column % cache_block == 0) x = with_value_scales(prob_rows, rows, column / cache_block);
       // Vectors wholly past the width repeat the first, so as to stay within the page. Nobody reads their sums.
       int64_t offsets[attention_vectors];
       UNROLLED for (int v = 0; v < attention_vectors; ++v) {
@@ -373,6 +416,7 @@ class Attention : AttentionScratch {
       const float inverse = sees_keys ? 1 / totals[query].sum() : not_a_number;
       for (int64_t i = 0; i < width; i += lanes)
         store(out + i, load(sums + query * sums_stride + i) * inverse, width - i);
+      if constexpr (is_int8) hadamard(out, width, cache_.value_rotation(), out);
     }
   }
 
@@ -424,11 +468,13 @@ inline void run(const Attend& call, Pool& pool) {
 
   constexpr int64_t elements_per_nanosecond = 8;
   const int64_t nanoseconds = keys_to_read * (call.cache.key_width + call.cache.value_width) / elements_per_nanosecond;
-  with_float_operand(call.cache.format, call.cache.rounds_inputs, [&]<typename Operand>(Operand) {
+  const auto run_tiles = [&]<typename Operand>(Operand) {
     pool.for_each(num_tiles, nanoseconds, [&](int64_t item, char* scratch) {
       Attention<Operand>(call, tiles[item], BumpAllocator(scratch)).run();
     });
-  });
+  };
+  if (call.cache.format == Format::int8) return run_tiles(Int8{});
+  with_float_operand(call.cache.format, call.cache.rounds_inputs, run_tiles);
 }
 
 ISA_END

@@ -24,6 +24,7 @@ struct PoolKeys {
   static constexpr char name[] = "pool";
   static PoolKeys bind(KernelReader& r, Object pages, Object context, Object bias, Object out) {
     const Cache cache = r.cache(pages);
+    r.require(cache.format != Format::int8, "a cache of floats");
     const int64_t block = bias.len();
     const int64_t width = cache.key_width / 2;  // a token's key, then its gates
     r.require(cache.heads == 1 && block > 0, "a cache of one head, and a bias for each token of a block");
@@ -48,6 +49,7 @@ struct Select {
   static Select bind(KernelReader& r, Object queries, Object weights, Object pages, Object context, Object rule,
                      Object out) {
     const Cache cache = r.cache(pages);
+    r.require(cache.format != Format::int8, "a cache of floats");
     const Rows from = r.activations(queries);
     const bool weighted = !weights.is_none();
     const int64_t units = rule.field<int32_t>("units");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernel.h"
+#include "kernels/kv_cache/int8.h"
 
 namespace seamline {
 
@@ -45,11 +46,25 @@ void store_row(const Store& call, int64_t row, int64_t page, int64_t token) {
   }
 }
 
+inline void store_int8_row(const Store& call, int64_t row, int64_t page, int64_t token) {
+  const Cache& cache = call.cache;
+  for (int64_t head = 0; head < cache.heads; ++head) {
+    char* const keys = cache.keys(page, head);
+    char* const own_scales = keys + token * sizeof(float);
+    store_as_int8(call.keys.at<float>(row, head), cache.key_width, cache.key_rotation(), keys + token, page_tokens,
+                  own_scales + cache.key_scales(0));
+    if (cache.values_in_keys) continue;
+    store_as_int8(call.values.at<float>(row, head), cache.value_width, cache.value_rotation(),
+                  cache.values(page, head) + token * cache.value_width, 1, own_scales + cache.value_scales(0));
+  }
+}
+
 inline void run(const Store& call, Pool& pool) {
   const Cache& cache = call.cache;
   auto store = store_row<Format::float16>;
   if (cache.format == Format::float32) store = store_row<Format::float32>;
   if (cache.format == Format::bfloat16) store = store_row<Format::bfloat16>;
+  if (cache.format == Format::int8) store = store_int8_row;
   const int64_t rows = live_rows(call.keys, call.values.capacity, call.slots.size);
   for_rows(pool, rows, 8 * cache.heads * (cache.key_width + cache.value_width), [&](int64_t row) {
     const int64_t slot = call.slots[row];

@@ -9,10 +9,11 @@
 
 namespace seamline {
 
-// How weights, keys or values are stored.
-enum class Format { float32, bfloat16, float16, fp8, integer };
+// How weights, keys or values are stored. Only weights are fp8 or integer, and only keys and values are int8.
+enum class Format { float32, bfloat16, float16, fp8, integer, int8 };
 
-constexpr int64_t float_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+// Of one float, or of the int8 code that stands in its place.
+constexpr int64_t float_bytes(Format format) { return format == Format::float32 ? 4 : format == Format::int8 ? 1 : 2; }
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();

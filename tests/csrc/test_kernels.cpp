@@ -154,8 +154,11 @@ void attention(Rig& rig) {
     }
     return cache;
   };
-  for (Format format : float_formats) {
-    for (const PageLayout& layout : {PageLayout{format, 2, 22, 83, false}, PageLayout{format, 2, 40, 24, true}}) {
+  for (Format format : {Format::float32, Format::bfloat16, Format::float16, Format::int8}) {
+    const int64_t latent = format == Format::int8 ? 288 : 24;  // several blocks, and more than is rotated at once
+    const int64_t rotary = format == Format::int8 ? 32 : 16;
+    for (const PageLayout& layout :
+         {PageLayout{format, 2, 22, 83, false}, PageLayout{format, 2, latent + rotary, latent, true}}) {
       const Rows queries = rig.input(4, layout.key_width);
       const Cache cache = filled(layout);
       for (int32_t window : {INT32_MAX, 37}) {
@@ -173,9 +176,10 @@ void attention(Rig& rig) {
       }
     }
     const Cache cache = filled({format, 1, 22, 22, true});
+    const Cache index = format == Format::int8 ? filled({Format::bfloat16, 1, 22, 22, true}) : cache;
     const Rows queries = rig.input(3, 22), selected = rig.output(1, 6 * 3 - 1, Dtype::int32);
-    rig.run(PoolKeys{cache, context, rig.floats(3 * 11), 3, rig.output(1, 11)});
-    rig.run(Select{queries, rig.input(1, 3), selected, true, cache, context, 5, 3, 1});
+    rig.run(PoolKeys{index, context, rig.floats(3 * 11), 3, rig.output(1, 11)});
+    rig.run(Select{queries, rig.input(1, 3), selected, true, index, context, 5, 3, 1});
     rig.run(Attend{queries, rig.output(3, 22), cache, {0, 0, 0}, context, INT32_MAX, true, selected, 1, nullptr});
   }
 }

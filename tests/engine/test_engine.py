@@ -340,12 +340,14 @@ def test_stats_count_steps_and_the_bytes_of_collectives(tiny):
     assert twice.collective_bytes == {name: 2 * count for name, count in once.collective_bytes.items()}
 
 
-def test_a_nan_fails_its_own_request_and_spoils_no_page(tiny, tmp_path):
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_a_nan_fails_its_own_request_and_spoils_no_page(cache, tiny, tmp_path):
     folder = shutil.copytree(tiny("llama_biased"), tmp_path / "untied")
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][5] = math.nan
     save_file(tensors, folder / "model.safetensors")
-    with start(folder, max_total_tokens=64) as broken, start(tiny("llama_biased")) as engine:
+    flags = {"kv_cache_dtype": cache}
+    with start(folder, max_total_tokens=64, **flags) as broken, start(tiny("llama_biased"), **flags) as engine:
         failed, sound = broken.generate(None, SHORT, [[5] * 30, TEXT[:3]])
         assert "not finite" in failed["meta_info"]["finish_reason"]["message"]
         assert sound["output_ids"] == ids_of(engine, TEXT[:3], SHORT)

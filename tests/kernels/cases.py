@@ -181,6 +181,8 @@ def rope(rig, interleaved):
 @case(
     *({"dtype": dtype, "keys": keys, "values": values} for dtype in FLOATS for keys, values in ((64, 64), (22, 83))),
     *({"dtype": dtype, "keys": 40, "values": 24, "in_keys": True} for dtype in FLOATS),
+    *({"dtype": "int8", "keys": keys, "values": values} for keys, values in ((128, 96), (22, 83))),
+    *({"dtype": "int8", "keys": keys, "values": values, "in_keys": True} for keys, values in ((40, 24), (320, 256))),
 )
 def attend(rig, dtype, keys, values, in_keys=False):
     cache, context = cached(rig, dtype, 2, keys, values, in_keys)
@@ -189,7 +191,7 @@ def attend(rig, dtype, keys, values, in_keys=False):
     return [out]
 
 
-@case(*({"dtype": dtype, "window": window} for dtype in FLOATS[:2] for window in (1, 6, 71)))
+@case(*({"dtype": dtype, "window": window} for dtype in (*FLOATS[:2], "int8") for window in (1, 6, 71)))
 def attend_within_a_window(rig, dtype, window):
     cache, context = cached(rig, dtype, 1, 22, 19)
     out = rig.output(3, 19)
@@ -201,9 +203,11 @@ def attend_within_a_window(rig, dtype, window):
     *({"dtype": dtype, "units": 70, "block": 1, "weighted": True} for dtype in FLOATS),
     {"dtype": "bfloat16", "units": 5, "block": 4, "weighted": True},
     *({"dtype": "float32", "units": 3, "block": block, "weighted": False} for block in (3, 32)),
+    {"dtype": "int8", "units": 70, "block": 1, "weighted": True},
+    {"dtype": "int8", "units": 5, "block": 3, "weighted": False},
 )
 def select_and_attend(rig, dtype, units, block, weighted):
-    index, context = cached(rig, dtype, 1, 18, 18, in_keys=True)
+    index, context = cached(rig, "bfloat16" if dtype == "int8" else dtype, 1, 18, 18, in_keys=True)
     heads, lists = (19, 1) if weighted else (2, 2)
     rule = Selection(units, block, local=0 if weighted else 1)
     chosen, out = rig.output(lists, rule.max_selected, dtype=torch.int32), rig.output(2, 10)
@@ -247,6 +251,18 @@ def attend_with_a_sink_of_nan(rig):
     return [out]
 
 
+@case(*({"dtype": "int8", "number": number} for number in (0.0, torch.inf, torch.nan)))
+def attend_to_strange_tokens(rig, dtype, number):
+    """The later rows of one sequence see a key full of the number, and all of the other see such a value."""
+    cache, context = cached(rig, dtype, 1, 16, 16)
+    keys, values = (Rows(rig.normal(2, 1, 16), torch.tensor(2).int()) for _ in range(2))
+    keys.data[0] = values.data[1] = number
+    rig.kernels.store(keys, values, context.pages[4:11:6] * PAGE_TOKENS, cache)
+    out = rig.output(2, 16)
+    rig.kernels.attend(rig.input(2, 16), cache, [0, 0], context, 0.3, out)
+    return [out]
+
+
 @case()
 def pool_and_layer_norm(rig):
     cache, context = cached(rig, "bfloat16", 1, 2 * 19, 2 * 19, in_keys=True)
@@ -256,11 +272,15 @@ def pool_and_layer_norm(rig):
     return [pooled, normed]
 
 
+def fill_with_nan(cache):
+    cache.data.fill_(255 if cache.int8 else torch.nan)  # four such bytes are a scale of NaN
+
+
 def cached(rig, dtype, heads, keys, values, in_keys=False):
     """Two sequences on shuffled pages, in a cache that holds NaN wherever nothing was stored."""
     tokens, pages = 150, 10
     cache = rig.backend.pages(2 * pages + 1, heads, keys, values, in_keys, dtype)
-    cache.data.fill_(torch.nan)
+    fill_with_nan(cache)
     listed = rig.shuffled(2 * pages + 1)[:-1]
     slots_by_page = listed.view(2, pages, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)
     slots = slots_by_page.flatten(1)[:, :tokens].flatten().int()

@@ -25,7 +25,7 @@ LONGEST = len(random_texts()[0]) + NEW_TOKENS
 FLOAT32 = {"dtype": "float32", "kv_cache_dtype": "auto", "quantization": None, "gather_dtype": "auto"}
 ROUNDINGS = {
     "dtype": ["float32", "bfloat16"],
-    "kv_cache_dtype": ["auto", "auto", "auto", "float32", "bfloat16", "float16"],
+    "kv_cache_dtype": ["auto", "auto", "auto", "float32", "bfloat16", "float16", "int8", "int8"],
     "quantization": [None, None, "int8", "int4", "fp8"],
     "gather_dtype": ["auto", "auto", "auto", "fp8", "fp4"],
 }

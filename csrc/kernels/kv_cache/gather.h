@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/gemm/layout.h"
+#include "kernels/gemm/operands.h"
 #include "kernels/kv_cache/layout.h"
 #include "kernels/simd/vector.h"
 
@@ -46,8 +47,13 @@ const char* gather_page(const Cache& cache, const Sequence& sequence, int64_t he
   for (int64_t start = 0, stop = 0; start < count; start = stop) {
     while (stop < count && positions[stop] / page_tokens == positions[start] / page_tokens) ++stop;
     const char* const from = cache.values(sequence.page(positions[start]), head);
-    copy_keys<Operand>(from + keys_offset, positions.subspan(start, stop - start),
-                       ceil_div(cache.key_width, Operand::depth), spare + keys_offset, start);
+    const std::span in_page = positions.subspan(start, stop - start);
+    copy_keys<Operand>(from + keys_offset, in_page, ceil_div(cache.key_width, Operand::depth), spare + keys_offset,
+                       start);
+    if constexpr (format == Format::int8) {  // the scales lie as float32 keys do
+      const int64_t scales_offset = keys_offset + cache.key_scales(0);
+      copy_keys<Float32>(from + scales_offset, in_page, cache.blocks(), spare + scales_offset, start);
+    }
     for (int64_t slot = start; slot < stop; ++slot) {
       const int64_t token = uint32_t(positions[slot]) % page_tokens;
       for (int64_t i = 0; i < width; ++i) {
@@ -75,6 +81,24 @@ INLINE void transpose(Quads (&rows)[quad_lanes], std::integer_sequence<int, lane
   if constexpr (side > 1) transpose<side / 2>(rows, order);
 }
 
+// One component of a page's int8 keys, or as many components of one value.
+using PageBytes = char __attribute__((vector_size(page_tokens)));
+
+// Each round interleaves the first half of the rows with the second, and four of them transpose a square of 16.
+template <int... lane>
+INLINE void transpose(PageBytes (&rows)[page_tokens], std::integer_sequence<int, lane...>) {
+  constexpr int half = page_tokens / 2;
+  UNROLLED for (int side = 1; side < page_tokens; side *= 2) {
+    PageBytes mixed[page_tokens];
+    UNROLLED for (int r = 0; r < half; ++r) {
+      mixed[2 * r] = __builtin_shufflevector(rows[r], rows[half + r], (lane % 2 * page_tokens + lane / 2)...);
+      mixed[2 * r + 1] =
+          __builtin_shufflevector(rows[r], rows[half + r], (lane % 2 * page_tokens + half + lane / 2)...);
+    }
+    UNROLLED for (int r = 0; r < page_tokens; ++r) rows[r] = mixed[r];
+  }
+}
+
 // Lays out the first `width` components of a page's keys as its values.
 template <Format format>
 void values_from_keys(const char* keys, int64_t width, char* out) {
@@ -92,6 +116,14 @@ void values_from_keys(const char* keys, int64_t width, char* out) {
         UNROLLED for (int r = 0; r < quad_lanes; ++r)
             store(out + float_offset(format, width, token + 2 * r, i), rows[r]);
       }
+    }
+  }
+  if constexpr (format == Format::int8) {
+    for (; i + page_tokens <= width; i += page_tokens) {
+      PageBytes rows[page_tokens];
+      UNROLLED for (int r = 0; r < page_tokens; ++r) rows[r] = load<PageBytes>(keys + (i + r) * page_tokens);
+      transpose(rows, std::make_integer_sequence<int, page_tokens>{});
+      UNROLLED for (int token = 0; token < page_tokens; ++token) store(out + token * width + i, rows[token]);
     }
   }
   for (; i < width; ++i) {

@@ -3,24 +3,49 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "runtime/buffers.h"
 #include "runtime/floats.h"
+#include "runtime/sizes.h"
 
 namespace seamline {
 
 constexpr int64_t page_tokens = 16;
 
+// Of an int8 cache: the components that share a scale, and the most that one Hadamard matrix mixes.
+constexpr int64_t cache_block = 64, max_rotation = 256;
+constexpr int64_t block_scales_bytes = page_tokens * sizeof(float);
+
 // A page holds, for each head, its values (a column for each component) and then its keys (a column for each token).
 // In that order a vector that overhangs the last value stays inside the page. Both lie as weights do: see
 // `float_offset` in gemm/layout.h.
+//
+// In int8, the scales follow: for each block of the keys, and then of the values, a float32 for each token.
 struct PageLayout {
   Format format;
   int64_t heads, key_width, value_width;
   bool values_in_keys;
 
   int64_t values_bytes() const { return values_in_keys ? 0 : page_tokens * value_width * float_bytes(format); }
-  int64_t head_bytes() const { return values_bytes() + page_tokens * key_width * float_bytes(format); }
+  int64_t keys_bytes() const { return page_tokens * key_width * float_bytes(format); }
+  int64_t head_bytes() const { return values_bytes() + keys_bytes() + blocks() * block_scales_bytes; }
+
+  // Floats have no blocks.
+  int64_t blocks_of(int64_t width) const { return format == Format::int8 ? ceil_div(width, cache_block) : 0; }
+  int64_t blocks() const { return blocks_of(key_width) + (values_in_keys ? 0 : blocks_of(value_width)); }
+
+  // Where the scales of a block lie, counted from the start of the keys.
+  int64_t key_scales(int64_t block) const { return keys_bytes() + block * block_scales_bytes; }
+  int64_t value_scales(int64_t block) const {
+    return key_scales(values_in_keys ? block : blocks_of(key_width) + block);
+  }
+
+  // No rotation may mix a value with the rest of the key that holds it.
+  int64_t key_rotation() const {
+    return std::gcd(key_width, values_in_keys ? std::gcd(value_width, max_rotation) : max_rotation);
+  }
+  int64_t value_rotation() const { return values_in_keys ? key_rotation() : std::gcd(value_width, max_rotation); }
 };
 
 struct Cache : PageLayout {

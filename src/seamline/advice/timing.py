@@ -201,7 +201,7 @@ class _StageTimer:
         prefill_keys = load.prefill_rows * longest * (1 - longest / (2 * load.prompt_tokens))
         flops = 2 * cache_read.heads * (cache.key_width + cache.value_width) * (decode_keys + prefill_keys)
         moved_bytes = (decode_keys + load.prefill_rows) * cache.bytes_per_token
-        self._add_kernel(seconds, name, share * flops, share * moved_bytes, Bottleneck.CACHE, cache.format)
+        self._add_kernel(seconds, name, share * flops, share * moved_bytes, Bottleneck.CACHE, cache.arithmetic)
 
     def _add_kernel(
         self,

@@ -17,13 +17,19 @@ class KVCache:
         value_width: int,
         window: int | None = None,
         values_in_keys: bool = False,
+        needs_floats: bool = False,
     ) -> None:
-        """With `values_in_keys`, a value is the start of its key, and is stored only once."""
+        """With `values_in_keys`, a value is the start of its key, and is stored only once.
+
+        A cache that `needs_floats` is bfloat16 where the others are int8. Indexers ask for that: their keys are few,
+        and a small error in a score drops a whole token from attention.
+        """
         if key_width % 2:
             raise CheckpointError(f"By the config, a key is {key_width} wide. Seamline implements only even widths.")
         self._window = window
         self._ring_pages = loader.ring(window)
-        self.pages = loader.pages(kv_heads, key_width, value_width, values_in_keys, self._ring_pages)
+        dtype = "bfloat16" if needs_floats and loader.precision.cache == "int8" else loader.precision.cache
+        self.pages = loader.pages(kv_heads, key_width, value_width, values_in_keys, dtype, self._ring_pages)
 
     def store(self, entries: Rows, tracer: Tracer) -> None:
         """`entries` has all the DP group's rows: each head's key, and then each head's value."""

@@ -77,7 +77,9 @@ class Settings:
         choices=("auto", "float32", "bfloat16"),
     )
     kv_cache_dtype: str = flag(
-        "auto", "Width of the cache; auto follows --dtype.", choices=("auto", "float32", "bfloat16", "float16")
+        "auto",
+        "Width of the cache; auto follows --dtype. int8 takes about half of bfloat16's memory.",
+        choices=("auto", "float32", "bfloat16", "float16", "int8"),
     )
     quantization: str | None = flag(None, "Quantise the weights at load.", choices=("int8", "int4", "fp8"), kind=str)
     device: str = flag(

@@ -41,7 +41,7 @@ class Backend(ABC):
 
     @abstractmethod
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
-        """Allocate a cache in float32, bfloat16 or float16. Memory is touched only as pages are used."""
+        """Allocate a cache in float32, bfloat16, float16 or int8. Memory is touched only as pages are used."""
 
     @abstractmethod
     def kernels(self, ops: list[Op], limit: float) -> Kernels:

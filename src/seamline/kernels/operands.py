@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from seamline.errors import CheckpointError
 from seamline.kernels.formats import Format
+from seamline.kernels.int8_cache import Int8Entry
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -110,6 +111,11 @@ class Pages:
     key_width: int
     value_width: int
     values_in_keys: bool  # MLA: a value is the start of its key, and is stored once
+    dtype: str  # float32, bfloat16, float16, or int8, whose `data` is uint8
+
+    @property
+    def int8(self) -> Int8Entry | None:
+        return Int8Entry.of(self.key_width, self.value_width, self.values_in_keys) if self.dtype == "int8" else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from typing import Any
 from seamline.checkpoint.section import MAX_SIZE
 from seamline.checkpoint.tensors import TensorSlice
 from seamline.kernels.formats import Format
+from seamline.kernels.int8_cache import Int8Entry
 from seamline.kernels.operands import PAGE_TOKENS, Matrix, Pages
 from seamline.loading.loader import Linear, Loader, Role
 from seamline.loading.precision import Precision
@@ -47,7 +48,7 @@ class CacheShape:
 
     key_width: int
     value_width: int
-    format: str
+    arithmetic: str  # its name among a hardware profile's speeds
     bytes_per_token: int
 
 
@@ -131,17 +132,20 @@ class CountingLoader(Loader):
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Any:
         return ShapeTensor((len(values),), dtype)
 
-    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
-        format = self.precision.cache
-        width = key_width if in_keys else key_width + value_width
-        bytes_per_token = int(heads * width * BITS_PER_VALUE[format] / 8)
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str, ring: int | None) -> Pages:
+        if dtype == "int8":
+            bytes_per_token = heads * Int8Entry.of(key_width, value_width, in_keys).bytes
+        else:
+            width = key_width if in_keys else key_width + value_width
+            bytes_per_token = heads * width * BITS_PER_VALUE[dtype] // 8
         if ring:
             self.rings.append(Ring(ring * PAGE_TOKENS, bytes_per_token))
         else:
             self.cache_bytes_per_token += bytes_per_token
-        data: Any = ShapeTensor((0,), format)
-        pages = Pages(data, heads, key_width, value_width, in_keys)
-        self._cache_shapes[pages] = CacheShape(key_width, value_width, format, bytes_per_token)
+        data: Any = ShapeTensor((0,), dtype)
+        pages = Pages(data, heads, key_width, value_width, in_keys, dtype)
+        arithmetic = self.precision.dtype if pages.int8 else dtype  # codes are widened to floats
+        self._cache_shapes[pages] = CacheShape(key_width, value_width, arithmetic, bytes_per_token)
         return pages
 
     def attends(self, cache: Pages, heads: int, reach: int | None = None) -> None:

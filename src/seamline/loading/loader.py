@@ -144,7 +144,7 @@ class Loader(ABC):
         """Values that come from the config and not from the checkpoint, such as rope's frequencies."""
 
     @abstractmethod
-    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str, ring: int | None) -> Pages:
         """One layer's KV cache: the DP group's pages, or a `ring` of so many for each request.
 
         A ring counts as the request's state. With `in_keys`, a value is the start of its key.

@@ -41,8 +41,8 @@ class LoraLoader(Loader):
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
         return self._base.constant(values, dtype)
 
-    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
-        return self._base.pages(heads, key_width, value_width, in_keys, ring)
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str, ring: int | None) -> Pages:
+        return self._base.pages(heads, key_width, value_width, in_keys, dtype, ring)
 
     def state(self, *shape: int) -> Tensor:
         return self._base.state(*shape)

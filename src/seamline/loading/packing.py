@@ -72,9 +72,9 @@ class PackingLoader(Loader):
     def constant(self, values: Sequence[float], dtype: str = "float32") -> Tensor:
         return torch.tensor(values, dtype=getattr(torch, dtype), device=self._backend.device)
 
-    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, ring: int | None = None) -> Pages:
+    def pages(self, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str, ring: int | None) -> Pages:
         count = self._num_slots * ring if ring else self._num_pages
-        pages = self._backend.pages(count, heads, key_width, value_width, in_keys, self.precision.cache)
+        pages = self._backend.pages(count, heads, key_width, value_width, in_keys, dtype)
         if ring:
             self.states.append(pages.data.unflatten(0, (self._num_slots, ring)))
         return pages

@@ -15,7 +15,7 @@ from seamline.kernels.operands import (
     Rows,
     Unfinalized,
 )
-from tests.kernels.cases import CASES, F32, F64, case, each
+from tests.kernels.cases import CASES, F32, F64, case, each, fill_with_nan
 from tests.kernels.drawn_formats import draw_format, draw_rows, packed
 
 __all__ = ["CASES"]
@@ -25,13 +25,15 @@ __all__ = ["CASES"]
     {"dtype": "bfloat16", "keys": 128, "values": 128, "heads": 9, "window": None},
     {"dtype": "float32", "keys": 32, "values": 32, "heads": 3, "window": 100},
     {"dtype": "bfloat16", "keys": 576, "values": 512, "heads": 20, "window": None},
+    {"dtype": "int8", "keys": 128, "values": 128, "heads": 9, "window": None},
+    {"dtype": "int8", "keys": 576, "values": 512, "heads": 20, "window": None},
 )
 def attend_in_a_prefill(rig, dtype, keys, values, heads, window):
     """Runs of 23 rows go through two sequences' positions from 110 up, and nothing is stored beyond the last."""
     latent, tokens, pages = values < keys, 110 + 46, 10
     cache_head = [0 if latent else (head + 1) // 4 for head in range(heads)]
     cache = rig.backend.pages(2 * pages, cache_head[-1] + 1, keys, values, latent, dtype)
-    cache.data.fill_(torch.nan)
+    fill_with_nan(cache)
     listed = rig.shuffled(2 * pages)
     slots = (listed.view(2, pages, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1)[:, :tokens].flatten().int()
     stored = [Rows(rig.normal(len(slots), cache.heads, w), torch.tensor(len(slots)).int()) for w in (keys, values)]

@@ -80,12 +80,13 @@ def test_sums_travel_in_float32_or_wider_however_narrow_the_rest(flag, dtype, na
 
 
 def test_the_cache_has_its_own_width_and_loses_as_much_as_that_rounds(tiny, narrow):
-    folder, widths = tiny("llama"), ("float32", "float16", "bfloat16")
+    folder, widths = tiny("llama"), ("float32", "float16", "bfloat16", "int8")
     assert [held(folder, kv_cache_dtype=width) for width in widths] == [({"float32"}, {width}) for width in widths]
     assert held(narrow, kv_cache_dtype="float32")[1] == held(narrow, kv_cache_dtype="auto", dtype="float32")[1]
-    single, half, brain = (error(folder, kv_cache_dtype=width) for width in widths)
+    single, half, brain, int8 = (error(folder, kv_cache_dtype=width) for width in widths)
     assert single < TOLERANCE
     assert 10 * single < half < brain < 0.1
+    assert half < int8 < 0.1
 
 
 def test_quantization_rounds_the_weights_at_load_to_the_format_that_it_names(tiny):

@@ -33,6 +33,20 @@ def test_float32_is_transformers_and_exact_mode_is_one_rank_bit_for_bit(family, 
     assert not failures, "\n".join(failures)
 
 
+# GQA, a sliding window, MLA with an indexer and sinks, a block indexer, and an indexer that pools.
+WITH_EVERY_CACHE = ("qwen3_moe", "step3p5", "hunyuan_v4", "minimax_m3", "glm5_next")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in WITH_EVERY_CACHE else pytest.mark.sweep) for name in RUNNABLE]
+)
+def test_an_int8_cache_gives_one_ranks_bits(family, tiny):
+    rng = random.Random(f"int8 {family}")
+    drawn = draw_combination(rng, tiny(family), most_ranks=6)
+    with_int8 = replace(drawn, answer_flags=drawn.answer_flags | {"kv_cache_dtype": "int8", "exact": True})
+    assert judge(with_int8, rng).same_bits, with_int8
+
+
 def test_without_exact_mode_the_same_draws_give_other_bits(tiny):
     differing = 0
     for rng in map(random.Random, range(8)):

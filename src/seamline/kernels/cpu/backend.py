@@ -80,13 +80,13 @@ class CpuBackend(Backend):
 
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
         page_bytes = _native.page_bytes(dtype, heads, key_width, value_width, in_keys)
-        element = getattr(torch, dtype)
+        element = torch.uint8 if dtype == "int8" else getattr(torch, dtype)
         shape = (count, page_bytes // element.itemsize)
         if all(shape):
             data = torch.from_numpy(_native.map_memory(count * page_bytes)).view(element).view(shape)
         else:
             data = torch.empty(shape, dtype=element)
-        return Pages(data, heads, key_width, value_width, in_keys)
+        return Pages(data, heads, key_width, value_width, in_keys, dtype)
 
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
         return CpuKernels(ops, limit, self._native)

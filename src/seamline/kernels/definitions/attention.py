@@ -9,6 +9,7 @@ from torch import Tensor
 from seamline.kernels.interface import KernelSet, kernel
 from seamline.kernels.operands import Context, Pages, Rows
 from seamline.kernels.reference.attention import gather_cache, listed_mask
+from seamline.kernels.reference.int8_cache import to_entries
 from seamline.kernels.reference.rows import index_per_row, live, scatter_live, write_live
 
 
@@ -34,6 +35,8 @@ class AttentionKernels(KernelSet):
     def store(self, keys: Rows, values: Rows | None, slots: Tensor, cache: Pages) -> None:
         """Write [rows, heads, width] to the cache, rounded to its dtype."""
         entries = live(keys) if values is None else torch.cat([live(keys), live(values)], -1)
+        if cache.int8:
+            entries = to_entries(entries, cache.int8)
         scatter_live(cache.data.flatten(0, 1), slots, keys, entries)
 
     @kernel

@@ -17,7 +17,7 @@ class SparseSelection(KernelSet):
     def select(
         self, queries: Rows, weights: Rows | None, cache: Pages, context: Context, rule: Selection, out: Rows
     ) -> None:
-        """Write a `Context.selected`, from a cache with one head.
+        """Write a `Context.selected`, from a cache of floats with one head.
 
         With `weights` [rows, heads] there is one list. A finished block scores `sum(weights * relu(queries @ key))`
         by its last key, and the unfinished one is added free. Without, each head has a list, and any block that

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows
+from seamline.kernels.reference.int8_cache import from_entries
 from seamline.kernels.reference.rows import index_per_row, is_known
 
 MAX_GATHERED = 1 << 25  # elements of the cache at once
@@ -39,7 +40,8 @@ def gather_cache(rows: Rows, cache: Pages, context: Context, multiple: int = 1) 
         wanted = (positions[chunk] + 1 - window).clamp_min(0) + offsets
         tokens = wanted.minimum(positions[chunk])
         pages = context.pages[first_page[chunk] + tokens // PAGE_TOKENS].long()
-        entries = cache.data[pages, tokens % PAGE_TOKENS].float()
+        entries = cache.data[pages, tokens % PAGE_TOKENS]
+        entries = from_entries(entries, cache.int8) if cache.int8 else entries.float()
         yield CacheChunk(chunk, positions[chunk], wanted == tokens, entries)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from seamline.kernels.backend import Backend
 from seamline.kernels.definitions import Kernels
 from seamline.kernels.formats import Format
+from seamline.kernels.int8_cache import Int8Entry
 from seamline.kernels.operands import PAGE_TOKENS, Pages
 from seamline.kernels.program import OneByOne, Op, Program
 from seamline.kernels.quantized_rows import QuantizedRows
@@ -42,9 +43,12 @@ class ReferenceBackend(Backend):
         return data.view(stack, outputs * inputs * dtype.itemsize)
 
     def pages(self, count: int, heads: int, key_width: int, value_width: int, in_keys: bool, dtype: str) -> Pages:
-        width = key_width if in_keys else key_width + value_width
-        data = torch.empty(count, PAGE_TOKENS, heads, width, dtype=getattr(torch, dtype), device=self.device)
-        return Pages(data, heads, key_width, value_width, in_keys)
+        if dtype == "int8":
+            width, element = Int8Entry.of(key_width, value_width, in_keys).bytes, torch.uint8
+        else:
+            width, element = key_width if in_keys else key_width + value_width, getattr(torch, dtype)
+        data = torch.empty(count, PAGE_TOKENS, heads, width, dtype=element, device=self.device)
+        return Pages(data, heads, key_width, value_width, in_keys, dtype)
 
     def kernels(self, ops: list[Op], limit: float) -> Kernels:
         return Kernels(ops, limit)

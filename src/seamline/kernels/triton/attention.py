@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import PAGE_TOKENS, Context, Pages, Rows
+from seamline.kernels.triton.int8_cache import PartArgument, load_part, rotate
 from seamline.kernels.triton.launch import MIN_DOT, NUM_SMS, TILE_ELEMENTS, Launcher, RowsArgument, padded, triton_dtype
 from seamline.kernels.triton.tiles import INF, at, tree_sum
 
@@ -56,8 +57,28 @@ class AttentionKernels(Launcher):
     ) -> None:
         if not out.data.numel():
             return
+        if not cache.int8:
+            self._attend(queries, cache, cache_head, context, scale, out, sinks)
+            return
+        rotated = Rows(self._scratch.take("rotated", torch.float32, *queries.data.shape), queries.count)
+        self._launch_by_lines(rotate, queries, queries, rotated, ROTATION=cache.int8.key.rotation)
+        self._attend(rotated, cache, cache_head, context, scale, out, sinks)
+        self._launch_by_lines(rotate, out, out, out, ROTATION=cache.int8.value.rotation)
+
+    def _attend(
+        self,
+        queries: Rows,
+        cache: Pages,
+        cache_head: Sequence[int],
+        context: Context,
+        scale: float,
+        out: Rows,
+        sinks: Tensor | None,
+    ) -> None:
         capacity, heads, width = out.data.shape
-        operand = cache.data.dtype if self._rounds_inputs else torch.float32
+        operand = torch.float32
+        if self._rounds_inputs:
+            operand = torch.bfloat16 if cache.int8 else cache.data.dtype
         # A key is read as a front and a back: MLA's 576 is 512 + 64, and would not fit if padded to 1,024.
         front = padded(cache.key_width // 2 + 1, MIN_DOT)
         back = padded(cache.key_width - front, MIN_DOT) if cache.key_width > front else 0
@@ -98,10 +119,9 @@ class AttentionKernels(Launcher):
         self._launch(
             _attend,
             (len(head_tiles), row_programs, splits),
-            *(queries, Paged.of(cache, context), context.window, context.selected),
+            *(queries, Paged.of(cache, context), *_parts_of(cache), context.window, context.selected),
             *(edges, self._table(head_tiles), float(scale), sinks, partial, log_sums),
             OPERAND=triton_dtype(operand),
-            VALUES_AT=0 if cache.values_in_keys else cache.key_width,
             VALUES_ARE_KEYS=values_are_keys,
             ORDERED=self._exact,
             SPLITS=splits,
@@ -120,6 +140,14 @@ class AttentionKernels(Launcher):
 
 def reach_of(context: Context) -> int:
     return context.reach or len(context.pages) * PAGE_TOKENS
+
+
+def _parts_of(cache: Pages) -> tuple[PartArgument, PartArgument]:
+    """The key and the value."""
+    if cache.int8:
+        return PartArgument.of_int8(cache.int8.key), PartArgument.of_int8(cache.int8.value)
+    values_at = 0 if cache.values_in_keys else cache.key_width
+    return PartArgument.of_floats(cache.key_width, 0), PartArgument.of_floats(cache.value_width, values_at)
 
 
 def _head_tiles(cache_head: Sequence[int], max_heads: int) -> list[tuple[int, int, int]]:
@@ -160,6 +188,8 @@ def _tile_rows(
 def _attend(
     queries: RowsArgument,
     paged: Paged,
+    key: PartArgument,
+    value: PartArgument,
     window: tl.tensor,
     selected: RowsArgument,
     edges: tl.tensor,
@@ -169,7 +199,6 @@ def _attend(
     out: RowsArgument,
     log_sums: tl.tensor,
     OPERAND: tl.constexpr,
-    VALUES_AT: tl.constexpr,
     VALUES_ARE_KEYS: tl.constexpr,
     ORDERED: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -225,10 +254,10 @@ def _attend(
                 token = tl.load(at(selected, first_row, cache_head) + token, stored, -1)
                 stored = token >= 0
             entry = entries_of(paged, first_page, cache_head, token, stored)[:, None]
-            keys = tl.load(entry + front, stored[:, None] & (front < queries.width), 0.0).to(OPERAND)
+            keys = load_part(entry, stored, key, 0, FRONT).to(OPERAND)
             scores = tl.dot(query_front, tl.trans(keys), input_precision="ieee")
             if BACK > 0:
-                rest = tl.load(entry + back, stored[:, None] & (back < queries.width), 0.0).to(OPERAND)
+                rest = load_part(entry, stored, key, FRONT, BACK).to(OPERAND)
                 scores = tl.dot(query_back, tl.trans(rest), scores, input_precision="ieee")
 
             visible = token[None, :] <= position[:, None]
@@ -241,10 +270,7 @@ def _attend(
             rescale = tl.where(new_max > max_score, tl.exp2(max_score - new_max), 1.0)
             probs = tl.exp2(scores - new_max[:, None])
             total = total * rescale + (tl.reshape(tree_sum(probs), (LINES,)) if ORDERED else tl.sum(probs, 1))
-            if VALUES_ARE_KEYS:
-                values = keys
-            else:
-                values = tl.load(entry + VALUES_AT + column, stored[:, None] & (column < out.width), 0.0).to(OPERAND)
+            values = keys if VALUES_ARE_KEYS else load_part(entry, stored, value, 0, COLUMNS).to(OPERAND)
             accumulator = tl.dot(probs.to(OPERAND), values, accumulator * rescale[:, None], input_precision="ieee")
             max_score = new_max
 

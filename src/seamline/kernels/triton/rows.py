@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seamline.kernels.operands import Pages, Rows
+from seamline.kernels.triton.int8_cache import PartArgument, store_part
 from seamline.kernels.triton.launch import TILE_ELEMENTS, Launcher, RowsArgument, padded
 from seamline.kernels.triton.tiles import activate, as_grain, at, overwrite, tile_of
 
@@ -34,8 +35,15 @@ class RowKernels(Launcher):
         self._launch_by_lines(_rope, pairs, pairs, angles, INTERLEAVED=interleaved)
 
     def store(self, keys: Rows, values: Rows | None, slots: Tensor, cache: Pages) -> None:
+        entries = Rows(cache.data.flatten(0, 1), keys.count)
+        if cache.int8:
+            for x, part in zip(filter(None, (keys, values)), cache.int8.stored_parts, strict=True):
+                self._launch_by_lines(
+                    store_part, x, x, slots, entries, PartArgument.of_int8(part), ROTATION=part.rotation
+                )
+            return
         wider = values if values and values.width > keys.width else keys
-        self._launch_by_lines(_store, wider, wider, keys, values, slots, Rows(cache.data.flatten(0, 1), keys.count))
+        self._launch_by_lines(_store, wider, wider, keys, values, slots, entries)
 
 
 @triton.jit
