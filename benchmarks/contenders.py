@@ -79,6 +79,7 @@ CONTENDERS = {
         Contender("llama.cpp-q8_0", "llama_cpp", {"weights": "Q8_0"}),
         Contender("llama.cpp-q4_0", "llama_cpp", {"weights": "Q4_0"}),
         Contender("llama.cpp-kv-q8_0", "llama_cpp", {"cache": "Q8_0", "flash_attention": True}),
+        Contender("llama.cpp-k-q8_0", "llama_cpp", {"cache": "Q8_0", "value_cache": "F16", "flash_attention": True}),
         Contender("vllm", "vllm"),
     )
 }

@@ -25,14 +25,17 @@ ENGINES = (
     "seamline-fp8",
     "seamline-kv-int8",
     "llama.cpp-kv-q8_0",
+    "llama.cpp-k-q8_0",
 )
+# With keys and values in Q8_0, llama.cpp aborts on Granite, whose graph then outgrows a table. Keys alone lose less.
+CANNOT_RUN = {("granite", "llama.cpp-kv-q8_0")}
 TEXT = Path(__file__).with_name("sample.txt")
 TOP = 256
 
 
 def measure_quality(model: Model, engines: Collection[str], results: Results) -> None:
     ids, reference = _reference(model)
-    for name in (name for name in ENGINES if name in engines):
+    for name in (name for name in ENGINES if name in engines and (model.name, name) not in CANNOT_RUN):
         contender = CONTENDERS[name]
         try:
             with Worker(contender.driver, model, contender.settings(model, WORKLOADS["decode"])) as worker:

@@ -71,7 +71,8 @@ def targets(model: Model, results: Results) -> Iterator[Target]:
         yield Target(f"Decode in {ours}, over llama.cpp's {theirs}", speedup("quantised", "decode", *pair), 1.2)
         loss = _ratio(*(figure("nats", "quality", engine) for engine in pair))
         yield Target(f"KL divergence of {ours}, over that of {theirs}", loss, 1, at_most=True)
-    loss = _ratio(*(figure("nats", "quality", engine) for engine in ("seamline-kv-int8", "llama.cpp-kv-q8_0")))
+    q8_0_cache = figure("nats", "quality", "llama.cpp-kv-q8_0") or figure("nats", "quality", "llama.cpp-k-q8_0")
+    loss = _ratio(figure("nats", "quality", "seamline-kv-int8"), q8_0_cache)
     yield Target("KL divergence of an int8 cache, over that of a Q8_0 cache", loss, 1, at_most=True)
 
     for name in LARGE:

@@ -23,6 +23,7 @@ class LlamaCpp:
         microbatch: int,
         unified_cache: bool,
         mmap: bool,
+        value_cache: str | None = None,
     ) -> None:
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
@@ -34,7 +35,8 @@ class LlamaCpp:
         self._settings = settings = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = int(flash_attention)
-        settings.type_k = settings.type_v = GGMLQuantizationType[cache]
+        settings.type_k = GGMLQuantizationType[cache]
+        settings.type_v = GGMLQuantizationType[value_cache or cache]
         settings.n_ubatch = microbatch
         settings.kv_unified = unified_cache
         settings.no_perf = True

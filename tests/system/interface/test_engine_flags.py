@@ -36,7 +36,7 @@ def held(folder, **flags):
     """The formats of the matrices, and those of the cache."""
     matrices, caches = [], set()
     with (
-        spied(CpuBackend, "pack", lambda _, weights, shape, format, *rest: matrices.append(format)),
+        spied(CpuBackend, "pack", lambda _, weights, shape, format, *rest: matrices.append(format.name)),
         spied(CpuBackend, "pages", lambda *arguments: caches.add(arguments[-1])),
         start(folder, **flags),
     ):
