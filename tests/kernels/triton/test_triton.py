@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 SOME_CHECKS = (
     "kernels (add_with_repeats-float64-float32|attend_beyond|conv|delta_scan-21-None|finalize_add_norm-float64|grains)",
     "kernels (mamba|route-sigmoid|route_a_nan|select_a_nan-True-key)",
-    "kernels drawn_integers-[135] in float32",
+    "kernels (drawn_integers-[135]|attend_within_a_window-int8-6) in float32",
     "rows fp8_experts_and_matmul-128-float64",
     "models llama",
 )
