@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -50,6 +51,8 @@ class Hub(BaseHTTPRequestHandler):
         elif (name := self.path.split("/", 5)[-1]) in files:
             status, body = 200, files[name]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
+            if hub.serves_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
         else:
             status, body = 404, b"{}"
         self.send_response(status)
@@ -57,7 +60,9 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            hub.sent_bytes += len(body)
+            with suppress(ConnectionError):  # a client that wants only a header hangs up
+                self.wfile.write(body)
 
     def do_HEAD(self):
         self.do_GET()
@@ -73,6 +78,8 @@ def hub(tmp_path, monkeypatch):
         server.files = NEEDED | UNNEEDED
         server.older = {}
         server.requests = []
+        server.sent_bytes = 0
+        server.serves_ranges = True
         server.refusal = None  # a status and an error code, with which every request is then answered
         server.on_request = lambda path: None
         server.branches = {}  # other than main, each with its commit

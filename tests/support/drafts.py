@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import re
 import shutil
 from contextlib import contextmanager
@@ -11,12 +12,13 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file, save_file
 
+import seamline
 from seamline.checkpoint.config import Config
 from seamline.engine.scheduling.drafters import ModelDrafter, NgramDrafter
 from seamline.kernels.sampling import SampleResult
 from seamline.models.registry import build_decoder
 from tests.support.tiny_checkpoints import draw
-from tests.support.tiny_configs import HIDDEN, VOCABULARY
+from tests.support.tiny_configs import FIRST_ORDINARY, HIDDEN, VOCABULARY
 
 DRAFT_VOCABULARY = 100
 DEEPSEEK_ENDS = ("{at}enorm", "{at}hnorm", "{at}eh_proj", "{at}shared_head.norm")
@@ -208,3 +210,15 @@ def steered(texts, rng, chance=0.75):
         patch.object(NgramDrafter, "begin", begin_steered),
     ):
         yield draws
+
+
+def guessed_logprobs(model, **flags):
+    """Each guess that a draft model made for one prompt, with the best logprobs that it found."""
+    prompt = list(range(FIRST_ORDINARY, FIRST_ORDINARY + 19))
+    with (
+        steered([], random.Random(0)) as samples,
+        seamline.Engine(model, threads=1, max_total_tokens=256, **flags) as engine,
+    ):
+        engine.generate(input_ids=prompt, sampling_params={"temperature": 0, "ignore_eos": True, "max_new_tokens": 6})
+    assert samples
+    return torch.tensor([[*chosen, *(logprob for logprob, _ in top)] for _, _, chosen, top in samples])

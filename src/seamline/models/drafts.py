@@ -129,7 +129,9 @@ def _require_plain_eagle3(config: Config) -> None:
 def _eagle3_taps(config: Config, target: Decoder) -> tuple[int, ...]:
     """The taps that the draft was trained on. A draft that was made for another target is refused."""
     eagle_config = config.section("eagle_config")
-    if eagle_config.has("eagle_aux_hidden_state_layer_ids"):
+    if config.has("target_layers"):  # as a GGUF has them
+        taps = list(config.sizes("target_layers"))
+    elif eagle_config.has("eagle_aux_hidden_state_layer_ids"):
         taps = [layer + 1 for layer in eagle_config.sizes("eagle_aux_hidden_state_layer_ids")]
     else:
         low_middle_high = (2, target.layers // 2, target.layers - 3)

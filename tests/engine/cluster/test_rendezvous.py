@@ -27,6 +27,7 @@ from seamline.errors import EngineError, InputError
 from tests.engine.cluster.cluster import KEY, PATIENCE, eventually, free_port
 from tests.support.adapters import written_by_module
 from tests.support.drafts import near_copy
+from tests.support.gguf_checkpoints import as_gguf
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +108,15 @@ def test_other_weights_are_noticed(host, copy, change, phrase):
     save_file(tensors, copy / "changed")
     (copy / "changed").replace(copy / "model.safetensors")
     assert_all_are_told([host(0, copy), host(1), host(2)], phrase, "on host 0; ")
+
+
+def test_a_gguf_counts_by_its_tensors_however_it_is_split(host, tiny, tmp_path):
+    whole, split, other = (
+        as_gguf(tiny("qwen3"), tmp_path / str(number), **options)[0]
+        for number, options in enumerate(({}, {"split_max_tensors": 9}, {"seed": 1}))
+    )
+    hosts = [host(0, whole), host(1, split), host(2, other)]
+    assert_all_are_told(hosts, "the values of the model's weights", "on hosts 0, 1; ")
 
 
 def test_drafts_and_adapters_count_by_what_they_hold(host, tiny, copy, tmp_path):

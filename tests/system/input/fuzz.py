@@ -21,9 +21,11 @@ import psutil
 import torch
 
 from seamline.errors import InputError
-from tests.system.input import file_targets, request_targets
+from tests.system.input import file_targets, gguf_targets, request_targets
 
-TARGETS = {target.__name__: target for target in (*file_targets.TARGETS, *request_targets.TARGETS)}
+TARGETS = {
+    target.__name__: target for target in (*file_targets.TARGETS, *gguf_targets.TARGETS, *request_targets.TARGETS)
+}
 SPARE_BYTES = 3 << 30  # of address space, beyond what the imports have mapped
 CASE_SECONDS = 20  # of CPU time, so that a busy machine makes no fault
 STUCK_SECONDS = 300  # for native code and deadlocks, which no signal handler interrupts

@@ -42,8 +42,10 @@ def unpack(field: Array, bits: int, run: int) -> Bytes:
     packed = flat_bytes(field)
     run_type = f"u{run}" if run in (1, 2, 4, 8) else f"V{run}"
     codes = np.empty((len(packed) // run, 8 // bits), run_type)
+    one_field = np.empty_like(packed)
     for index, shift in enumerate(range(0, 8, bits)):
-        codes[:, index] = ((packed >> shift) & ((1 << bits) - 1)).view(run_type)
+        shifted = np.right_shift(packed, shift, out=one_field) if shift else packed
+        codes[:, index] = np.bitwise_and(shifted, (1 << bits) - 1, out=one_field).view(run_type)
     return flat_bytes(codes)
 
 

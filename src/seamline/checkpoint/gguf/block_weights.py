@@ -12,7 +12,7 @@ from seamline.checkpoint.boxes import read_box
 from seamline.checkpoint.gguf.block_types import BLOCK_TYPES
 from seamline.checkpoint.gguf.header import REMEDY
 from seamline.checkpoint.gguf.widened_types import WIDENED_TYPES
-from seamline.checkpoint.header import FLOAT_BYTES, StoredTensor
+from seamline.checkpoint.header import FLOAT_BYTES, INTEGER_BYTES, StoredTensor
 from seamline.checkpoint.weights import Plain, Quantized, Weight
 from seamline.errors import CheckpointError
 from seamline.kernels.formats import NVFP4, Format
@@ -28,7 +28,7 @@ _ACTIVATION_SCALE = re.compile(r"\.(input|k|v)_scale$")
 def as_weights(tensors: Mapping[str, StoredTensor]) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for name, stored in tensors.items():
-        if stored.dtype in FLOAT_BYTES:
+        if stored.dtype in FLOAT_BYTES or stored.dtype in INTEGER_BYTES:
             weights[name] = Plain(name, stored)
         elif stored.dtype not in TYPES:
             raise CheckpointError(

@@ -98,6 +98,7 @@ def _fetch_header(snapshot: Snapshot, name: str, file_bytes: int) -> None:
 
     header = parse_header(f"{name} of {snapshot.repo.id}", read, file_bytes)
     try:
+        snapshot.folder.mkdir(parents=True, exist_ok=True)  # the client knows a cached commit by this folder
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{uuid4().hex}")  # several hosts may share the cache
         partial.write_bytes(fetched[: header.size_bytes])

@@ -43,7 +43,7 @@ def matching(models: list[str], tag: str | None) -> list[str]:
         return models
     if tag in models:
         return [tag]
-    words = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+    words = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
     return [model for model in models if words.search(model)]
 
 

@@ -1,13 +1,15 @@
 """The metadata of a GGUF's architecture, behind a config's getters."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from seamline.checkpoint.files import brief
 from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError
+
+T = TypeVar("T")
 
 REMEDY = "Use a file from llama.cpp's converter, or the model in safetensors."
 
@@ -28,11 +30,34 @@ class Keys(Section):
     def per_layer(self, key: str, num_layers: int, default: Any = None) -> list[Any]:
         """Unchecked. A single value holds for every layer."""
         value = self._unchecked(key)
-        if not isinstance(value, list):
-            return [default if value is None else value] * num_layers
-        if len(value) < num_layers:
-            raise CheckpointError(f"Its {self._prefix}{key} has no entry for layer {len(value)}. {REMEDY}")
-        return value[:num_layers]
+        if isinstance(value, list):
+            return self.first_entries(key, value, num_layers)
+        return [default if value is None else value] * num_layers
+
+    def sizes_per_layer(self, key: str, num_layers: int) -> list[int]:
+        sizes = self.sizes(key) if self.is_list(key) else (self.size(key),) * num_layers
+        return self.first_entries(key, sizes, num_layers)
+
+    def by_layer_type(self, key: str, slides: Sequence[bool]) -> tuple[int, int]:
+        """The one size of all full layers, and that of all sliding layers."""
+        sizes = self.sizes_per_layer(key, len(slides))
+        full = [size for size, each in zip(sizes, slides, strict=True) if not each]
+        sliding = [size for size, each in zip(sizes, slides, strict=True) if each]
+        return self.uniform(key, full or sliding), self.uniform(key, sliding or full)
+
+    def first_entries(self, key: str, entries: Sequence[T], num_layers: int) -> list[T]:
+        if len(entries) < num_layers:
+            raise CheckpointError(f"Its {self._prefix}{key} has no entry for layer {len(entries)}. {REMEDY}")
+        return list(entries[:num_layers])
+
+    def uniform(self, key: str, entries: Sequence[T]) -> T:
+        """The one value of some of a key's entries."""
+        if len(set(entries)) > 1:
+            raise CheckpointError(
+                f"Seamline does not implement {self._prefix}{key}={brief(self._unchecked(key))}. "
+                "Use a model where layers of one kind have one value."
+            )
+        return entries[0]
 
     def ignore(self, *keys: str) -> None:
         """For keys that change nothing, or that repeat what other keys and the tensors say."""

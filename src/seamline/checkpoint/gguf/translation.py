@@ -1,7 +1,6 @@
 """One GGUF on its way back to the config and the tensors that it was converted from."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,7 +34,7 @@ class Translation:
             raise CheckpointError(f"All of its {self.num_blocks} blocks are draft layers. {REMEDY}")
 
         self.outside: Group = {}
-        self.layers: defaultdict[int, Group] = defaultdict(dict)
+        self.layers: dict[int, Group] = {index: {} for index in range(self.num_blocks)}
         for name, weight in weights.items():
             in_layer = _IN_LAYER.fullmatch(name)
             if in_layer and int(in_layer[1]) < self.num_blocks:
@@ -45,7 +44,7 @@ class Translation:
 
         self.model_names = dict(MODEL_NAMES)
         self.layer_names = dict(LAYER_NAMES)
-        self.layer_path: Callable[[int], str] = "model.layers.{}".format
+        self.draft_path: str | None = None  # if the family counts its draft layers apart, from 0
 
     # The config.
 
@@ -58,11 +57,23 @@ class Translation:
             if self.keys.has(gguf_key):
                 self.config[config_key] = self.keys.unchecked(gguf_key)
 
+    # The tensors.
+
     def has(self, name: str) -> bool:
         """Whether any layer has this tensor."""
-        return any(name in layer for layer in self.layers.values())
+        return any(self.layers_with(name))
 
-    # The tensors.
+    def layers_with(self, name: str) -> list[bool]:
+        return [name in layer for layer in self.layers.values()]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """In the first layer that has the tensor. If none has, it is (0,)."""
+        return next((layer[name].shape for layer in self.layers.values() if name in layer), (0,))
+
+    def move(self, pattern: str, source: Group, target: Group) -> None:
+        """The tensors whose names begin with the pattern."""
+        for name in [name for name in source if re.match(pattern, name)]:
+            _add(target, name, source.pop(name))
 
     def undo(self, pattern: str, restore: Callable[[Weight], Weight]) -> None:
         """Replace each tensor whose name, within its layer, begins with the pattern."""
@@ -89,8 +100,11 @@ class Translation:
         for name, weight in self.outside.items():
             _add(weights, _renamed(name, weight, self.model_names), weight)
         for index, layer in self.layers.items():
+            path = f"model.layers.{index}"
+            if self.draft_path and index >= self.num_layers:
+                path = f"{self.draft_path}.{index - self.num_layers}"
             for name, weight in layer.items():
-                _add(weights, f"{self.layer_path(index)}.{_renamed(name, weight, self.layer_names)}", weight)
+                _add(weights, f"{path}.{_renamed(name, weight, self.layer_names)}", weight)
         return weights
 
 

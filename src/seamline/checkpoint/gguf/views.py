@@ -38,6 +38,8 @@ def reshaped(weight: Weight, *shape: int) -> Weight:
     """Of floats, to which the converter added axes of length 1, or from which it dropped them. One size may be -1."""
     size, known = math.prod(weight.shape), abs(math.prod(shape))
     shape = tuple(size // known if each == -1 else each for each in shape)
+    if shape == weight.shape:
+        return weight
     if not isinstance(weight, Plain) or math.prod(shape) != size:
         raise wrong_shape(weight)
     return Plain(weight.stored_name, replace(weight.stored, shape=shape))

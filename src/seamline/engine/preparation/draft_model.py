@@ -98,10 +98,13 @@ def _describe_draft(settings: Settings, config: Config, target: Decoder, path: P
 
 
 def _read_target_ids(tensors: Tensors, draft_vocabulary: int, target_vocabulary: int) -> list[int] | None:
-    """EAGLE-3's tensor `d2t` holds how far each of the draft's ids lies below the target's."""
-    if draft_vocabulary == target_vocabulary and "d2t" not in tensors.names:
+    """EAGLE-3's tensor `d2t` holds how far each of the draft's ids lies below the target's. A GGUF has the ids."""
+    if "target_ids" in tensors.names:
+        ids = tensors.integers("target_ids")
+    elif "d2t" in tensors.names or draft_vocabulary != target_vocabulary:
+        ids = [token + offset for token, offset in enumerate(tensors.integers("d2t"))]
+    else:
         return None
-    ids = [token + offset for token, offset in enumerate(tensors.integers("d2t"))]
     if len(ids) != draft_vocabulary or not all(0 <= token < target_vocabulary for token in ids):
         raise CheckpointError(
             f"The draft's d2t does not take its {draft_vocabulary} tokens to the model's {target_vocabulary}. "

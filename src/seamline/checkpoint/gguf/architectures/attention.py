@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from seamline.checkpoint.gguf.translation import Translation
+from seamline.checkpoint.gguf.translation import Group, Translation
 from seamline.checkpoint.gguf.views import rope_halves, wrong_shape
 from seamline.checkpoint.section import MAX_SMALL
+from seamline.values import BOOLEAN, ListOf
 
 _YARN_KEYS = {
     "original_max_position_embeddings": "rope.scaling.original_context_length",
@@ -20,37 +21,74 @@ _YARN_KEYS = {
 
 def read_attention(model: Translation, *, permuted: bool = False) -> None:
     """Grouped-query attention that is alike in all layers, with its rope."""
-    keys = model.keys
-    num_heads = keys.size("attention.head_count")
-    num_kv_heads = keys.size("attention.head_count_kv", default=num_heads)
+    read_heads(model, model.keys.size("attention.head_count_kv", "attention.head_count"), permuted)
+    read_rope(model)
+    read_rotary_width(model, model.config["head_dim"])
+
+
+def read_heads(model: Translation, num_kv_heads: int, permuted: bool) -> None:
+    """`permuted` says whether the converter has reordered the rows of queries and keys."""
+    num_heads = model.keys.size("attention.head_count")
     width = head_width(model, num_heads)
-    model.set(num_attention_heads=num_heads, num_key_value_heads=num_kv_heads, head_dim=width)
     for layer in model.layers.values():
-        model.split(
-            layer, "attn_qkv", attn_q=num_heads * width, attn_k=num_kv_heads * width, attn_v=num_kv_heads * width
-        )
+        split_qkv(model, layer, num_heads, num_kv_heads, width)
     if permuted:
         model.undo(r"attn_q\.", lambda weight: rope_halves(weight, num_heads, width))
         model.undo(r"attn_k\.", lambda weight: rope_halves(weight, num_kv_heads, width))
+    model.set(num_attention_heads=num_heads, num_key_value_heads=num_kv_heads, head_dim=width)
     model.set(attention_bias=model.has("attn_q.bias"))
-    read_rope(model)
-    if keys.size("rope.dimension_count", default=width, minimum=0) != width:
-        model.copy(rotary_dim="rope.dimension_count")
+
+
+def split_qkv(model: Translation, layer: Group, num_heads: int, num_kv_heads: int, width: int) -> None:
+    kv_rows = num_kv_heads * width
+    model.split(layer, "attn_qkv", attn_q=num_heads * width, attn_k=kv_rows, attn_v=kv_rows)
 
 
 def head_width(model: Translation, num_heads: int) -> int:
-    default = max(1, model.config["hidden_size"] // num_heads)
+    default = max(1, model.config["hidden_size"] // max(1, num_heads))
     width = model.keys.size("attention.key_length", default=default, maximum=MAX_SMALL)
     model.keys.require("attention.value_length", width)
     return width
 
 
+def read_windows(model: Translation, num_layers: int, default: list[bool] | None = None) -> list[bool]:
+    """Whether each layer slides. `default` is for a file that has a window, but does not list them."""
+    keys = model.keys
+    window = keys.size("attention.sliding_window", default=0, minimum=0)
+    listed = keys.get(ListOf(BOOLEAN), "attention.sliding_window_pattern", default=tuple(default) if default else None)
+    slides = [
+        each and window > 0 for each in keys.first_entries("attention.sliding_window_pattern", listed, num_layers)
+    ]
+    model.set(sliding_window=window, layer_types=["sliding_attention" if each else "full_attention" for each in slides])
+    return slides
+
+
 def read_rope(model: Translation) -> None:
     """All but its width."""
-    model.set(rope_theta=model.keys.number("rope.freq_base", default=10000.0), rope_scaling=rope_scaling(model))
+    model.set(rope_theta=model.keys.number("rope.freq_base", default=10000.0), rope_scaling=_rope_scaling(model))
 
 
-def rope_scaling(model: Translation) -> dict[str, Any]:
+def read_rotary_width(model: Translation, width: int) -> None:
+    model.set(partial_rotary_factor=1.0)  # whatever the family's default is
+    if model.keys.size("rope.dimension_count", default=width, minimum=0) != width:
+        model.copy(rotary_dim="rope.dimension_count")
+
+
+def read_rope_by_layer_type(model: Translation) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of full layers and of sliding ones, to which the caller may add. Only the first are scaled."""
+    theta = model.keys.number("rope.freq_base", default=10000.0)
+    full = {"rope_theta": theta} | _rope_scaling(model)
+    sliding = {"rope_theta": model.keys.number("rope.freq_base_swa", default=theta), "rope_type": "default"}
+    model.set(rope_parameters={"full_attention": full, "sliding_attention": sliding})
+    return full, sliding
+
+
+def ignore_rope(model: Translation) -> None:
+    """The converter copies these from the config of a model that has no rope."""
+    model.keys.ignore("rope.freq_base", "rope.dimension_count", "rope.scaling.finetuned")
+
+
+def _rope_scaling(model: Translation) -> dict[str, Any]:
     """As transformers' `rope_scaling` has it."""
     keys = model.keys
     keys.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")

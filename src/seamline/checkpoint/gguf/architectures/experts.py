@@ -15,11 +15,7 @@ def read_dense(model: Translation) -> None:
 def read_experts(model: Translation, *, gating: int = SOFTMAX, renormalize: bool = False) -> None:
     """The arguments are what llama.cpp takes where the file does not say. No default of a family is left to apply."""
     keys = model.keys
-    model.copy(
-        intermediate_size="feed_forward_length",
-        n_routed_experts="expert_count",
-        num_experts_per_tok="expert_used_count",
-    )
+    model.copy(n_routed_experts="expert_count", num_experts_per_tok="expert_used_count")
     keys.require("expert_gating_func", 0, SOFTMAX, SIGMOID)
     is_sigmoid = (keys.size("expert_gating_func", default=0, minimum=0) or gating) == SIGMOID
     has_bias = model.has("exp_probs_b.bias")
@@ -37,20 +33,22 @@ def read_experts(model: Translation, *, gating: int = SOFTMAX, renormalize: bool
     # The tensors tell these, whichever of llama.cpp's keys and conventions an architecture follows.
     keys.ignore(
         "leading_dense_block_count",
+        "moe_every_n_layers",
+        "feed_forward_length",
         "expert_feed_forward_length",
         "expert_shared_feed_forward_length",
         "expert_shared_count",
     )
-    is_sparse = ["ffn_gate_inp.weight" in model.layers[index] for index in range(model.num_blocks)]
-    shared_width = _inputs_of(model, "ffn_down_shexp.weight")
+    shared_width = model.shape_of("ffn_down_shexp.weight")[-1]
     model.set(
-        mlp_layer_types=["sparse" if each else "dense" for each in is_sparse],
-        moe_intermediate_size=_inputs_of(model, "ffn_down_exps.weight") or None,
+        mlp_layer_types=["sparse" if each else "dense" for each in model.layers_with("ffn_gate_inp.weight")],
+        intermediate_size=model.shape_of("ffn_down.weight")[-1] or None,
+        moe_intermediate_size=model.shape_of("ffn_down_exps.weight")[-1] or None,
         shared_expert_intermediate_size=shared_width,
         n_shared_experts=1 if shared_width else 0,
     )
 
 
-def _inputs_of(model: Translation, name: str) -> int:
-    """In the first layer that has the tensor, or 0."""
-    return next((layer[name].shape[-1] for layer in model.layers.values() if name in layer), 0)
+def read_swiglu_limits(model: Translation) -> None:
+    """Each layer's, for its routed experts and for the rest. 0 stands for none."""
+    model.copy(swiglu_limits="swiglu_clamp_exp", swiglu_limits_shared="swiglu_clamp_shexp")

@@ -31,3 +31,21 @@ def granite_moe(model: Translation) -> None:
         logits_scaling="logit_scale",
     )
     model.set(shared_intermediate_size=model.config["shared_expert_intermediate_size"])
+
+
+@architecture("eagle3", "LlamaForCausalLMEagle3")
+def eagle3(model: Translation) -> None:
+    """A draft. It may borrow its target's embedding, and its head covers only the commonest tokens."""
+    read_attention(model, permuted=True)
+    read_dense(model)
+    model.copy(
+        vocab_size="vocab_size",
+        target_layers="target_layers",
+        target_hidden_size="target_hidden_size",
+        norm_before_residual="norm_before_residual",
+        norm_before_fc="norm_before_fc",
+    )
+    if "output.weight" in model.outside:
+        model.set(draft_vocab_size=model.outside["output.weight"].shape[0])
+    model.layer_names["attn_norm_2"] = "hidden_norm"
+    model.model_names |= {"fc": "model.fc", "d2t": "target_ids"}  # the converter has added each token's own id

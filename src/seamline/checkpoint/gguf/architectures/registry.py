@@ -11,7 +11,7 @@ from typing import Any
 from seamline.checkpoint.files import brief
 from seamline.checkpoint.gguf.block_weights import as_weights
 from seamline.checkpoint.gguf.file_names import HEADER_SUFFIX
-from seamline.checkpoint.gguf.keys import REMEDY, Keys
+from seamline.checkpoint.gguf.keys import Keys
 from seamline.checkpoint.gguf.split_set import SplitSet
 from seamline.checkpoint.gguf.translation import Translation
 from seamline.checkpoint.weights import Weight
@@ -88,10 +88,8 @@ def _architecture_name(path: Path, metadata: Mapping[str, Any]) -> str:
 def _read_whole_model(model: Translation) -> None:
     """What every architecture says alike."""
     keys, embedding = model.keys, model.outside.get("token_embd.weight")
-    if embedding is None:
-        raise CheckpointError(f"It lacks token_embd.weight. {REMEDY}")
     model.set(
-        vocab_size=embedding.shape[0],
+        vocab_size=embedding.shape[0] if embedding else keys.size("vocab_size"),
         hidden_size=keys.size("embedding_length"),
         max_position_embeddings=keys.size("context_length"),
         num_hidden_layers=model.num_layers,

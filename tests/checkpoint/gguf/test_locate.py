@@ -1,0 +1,132 @@
+"""Finding a GGUF on disk, and on the stand-in for the hub."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from seamline.checkpoint.gguf.file_names import choose
+from seamline.checkpoint.gguf.split_set import read_split_set
+from seamline.checkpoint.locate import locate, locate_tokenizer
+from seamline.cli.main import main
+from seamline.engine.preparation import devices
+from seamline.engine.preparation.deployment import prepare_deployment
+from seamline.engine.settings import Settings
+from seamline.errors import CheckpointError, InputError
+from tests.checkpoint.test_locate import MODEL, hub, refused  # noqa: F401, since pytest finds the fixture by its name
+from tests.support.gguf_checkpoints import as_gguf, write_gguf
+
+NAMES = [
+    "README.md",
+    "mmproj-F16.gguf",
+    "mtp-M-Q4_K_M.gguf",
+    "imatrix.gguf",
+    "M-BF16.gguf",
+    "M.f16.gguf",
+    "M-Q2_K.gguf",
+    "M-Q2_K_L.gguf",
+    "M-Q4_K_M.gguf",
+    "M-Q6_K.gguf",
+    "M-UD-Q6_K.gguf",
+    "Q8_0/M-00001-of-00002.gguf",
+    "Q8_0/M-00002-of-00002.gguf",
+]
+LARGE = {"a": (np.zeros((1024, 1024), np.float32), "F32"), "b": (np.ones((1024, 1024), np.float32), "F32")}
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        ("q4_k_m", "M-Q4_K_M.gguf"),
+        ("F16", "M.f16.gguf"),
+        ("Q2_K", "M-Q2_K.gguf"),
+        ("Q8_0", "Q8_0/M-00001-of-00002.gguf"),
+        ("UD-Q6_K", "M-UD-Q6_K.gguf"),
+        ("M-Q6_K.gguf", "M-Q6_K.gguf"),
+    ],
+)
+def test_a_tag_is_whole_words_of_a_path(tag, chosen):
+    assert choose(MODEL, NAMES, tag) == chosen
+
+
+@pytest.mark.parametrize(("tag", "count"), [(None, 8), ("Q4", 8), ("Q6_K", 2)])
+def test_a_tag_that_is_left_out_absent_or_ambiguous_gets_choices_that_each_work(tag, count):
+    with pytest.raises(CheckpointError) as error:
+        choose(MODEL, NAMES, tag)
+    choices = re.search("The choices are (.*).", str(error.value))[1].split(", ")
+    assert len({choose(MODEL, NAMES, choice) for choice in choices}) == count
+
+
+def test_a_file_is_found_by_itself_by_its_folder_and_without_a_suffix(tmp_path, hub):  # noqa: F811
+    first = write_gguf(tmp_path / "one" / "m.gguf", "llama", {}, LARGE, split_max_tensors=1)
+    for name in ("config.json", "mmproj-F16.gguf"):
+        (first.parent / name).touch()
+    assert locate(str(first), weights=True) == locate(str(first.parent), weights=True) == first
+    blob = shutil.copy(first, tmp_path / "sha256-0123")
+    assert locate(str(blob), weights=True) == locate_tokenizer(str(blob)) == blob
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_only_headers_are_fetched_until_the_weights_are_needed(tmp_path, hub, monkeypatch, serves_ranges):  # noqa: F811
+    tokens = {"tokens": ["x" * 200] * 6000}  # more than one range
+    write_gguf(tmp_path / "made" / "m-Q8_0.gguf", "llama", {}, LARGE, tokens, split_max_tensors=1)
+    hub.files = {f"Q8_0/{path.name}": path.read_bytes() for path in (tmp_path / "made").iterdir()}
+    hub.files |= {"config.json": b"{}", "m-Q4_0.gguf": b"not asked for"}
+    hub.serves_ranges = serves_ranges
+    model, options = f"{MODEL}:q8_0", {"download_dir": str(tmp_path / "mine")}
+
+    header = locate(model, weights=False, **options)
+    files = read_split_set(header)
+    assert (list(files.tensors), files.metadata["tokens"]) == (["a", "b"], tokens["tokens"])
+    assert hub.sent_bytes < 4 << 20 or not serves_ranges
+    assert sum(path.stat().st_size for path in (tmp_path / "mine").rglob("*")) < 2 << 20
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert locate(model, weights=False, **options) == header
+        with refused("HF_HUB_OFFLINE"):
+            locate(model, weights=True, **options)
+
+    first = locate(model, weights=True, **options)
+    assert {f"Q8_0/{path.name}": path.read_bytes() for path in first.parent.iterdir()}.items() < hub.files.items()
+    assert len(read_split_set(first).tensors) == 2
+    hub.requests.clear()
+    assert locate(model, weights=True, **options) == locate(model, weights=False, **options) == first
+    assert not hub.requests
+
+
+def test_a_revision_chooses_the_file_and_a_lone_model_needs_no_tag(tmp_path, hub):  # noqa: F811
+    def files(name):
+        return {"sub/m-F16.gguf": write_gguf(tmp_path / "m.gguf", name, {}, {}).read_bytes()}
+
+    hub.files, hub.older, hub.branches = files("new"), {"d" * 40: files("old")}, {"v1": "d" * 40}
+    for revision, name in ((None, "new"), ("v1", "old"), (None, "new")):
+        assert read_split_set(locate(MODEL, True, revision=revision)).metadata["general.architecture"] == name
+
+
+def test_a_missing_part_or_a_cut_file_is_named_before_any_download(tmp_path, hub):  # noqa: F811
+    data = write_gguf(tmp_path / "m.gguf", "llama", {}, LARGE).read_bytes()
+    hub.files = {"m-Q4_0-00001-of-00002.gguf": data, "m-Q8_0.gguf": data[:-100]}
+    with refused("lacks m-Q4_0-00002-of-00002.gguf"):
+        locate(f"{MODEL}:Q4_0", weights=True)
+    with refused(f"m-Q8_0.gguf of {MODEL} is cut short"):
+        locate(f"{MODEL}:Q8_0", weights=True)
+    assert hub.sent_bytes < len(data) / 2
+
+
+def test_a_header_is_enough_to_plan_and_to_refuse(tiny, tmp_path, hub, monkeypatch, capsys):  # noqa: F811
+    local = {name: as_gguf(tiny("qwen3"), tmp_path / name, types=[name])[0] for name in ("Q4_0", "F16")}
+    hub.files = {f"m-{name}.gguf": path.read_bytes() for name, path in local.items()}
+
+    def plan(model):
+        assert main(["plan", str(model), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert plan(f"{MODEL}:Q4_0") == plan(local["Q4_0"]) != plan(f"{MODEL}:F16")
+    monkeypatch.setattr(devices, "available_bytes", lambda: 100_000)
+    with pytest.raises(InputError, match="memory"):
+        prepare_deployment(Settings.from_flags(f"{MODEL}:F16"))
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
