@@ -116,7 +116,7 @@ class Settings:
         kind=str,
     )
     speculative_num_steps: int | None = flag(None, "Most tokens of one draft. Default: 3, or 7 for NGRAM.", kind=int)
-    speculative_draft_model_path: str | None = flag(None, "The draft model, as a hub id or a folder.", kind=str)
+    speculative_draft_model_path: str | None = flag(None, "The draft model: a hub id, a folder or a GGUF.", kind=str)
     lora_paths: tuple[str, ...] = flag((), "PEFT adapters to load, each as NAME=PATH.", kind=str)
     enable_lora: bool = flag(
         False, "Serve adapters, as --lora-paths implies. A request's unknown model name then gets a 404."
@@ -208,7 +208,7 @@ class Settings:
             unknown = next(iter(flags))
             raise InputError(refusal(unknown, [flag_name(name) for name in engine_flags()], "Engine"))
         if not isinstance(model_path, (str, os.PathLike)):
-            raise InputError(f"model_path cannot be {model_path!r}. Give a hub id or a folder.")
+            raise InputError(f"model_path cannot be {model_path!r}. Give a hub id, a folder or a GGUF.")
         return cls(
             os.fspath(model_path), Layout(**layout_flags), Keys(**key_flags), Locations(**location_flags), **own_flags
         )

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import peft
 import torch
@@ -12,9 +14,12 @@ from seamline.checkpoint.locate import locate
 from tests.advice.models import DEEPSEEK_V3
 from tests.engine import byte_model
 from tests.support.drafts import eagle3_for
+from tests.support.gguf_checkpoints import as_gguf
+from tests.support.gguf_vocabularies import byte_level_metadata
 from tests.support.images import noise, with_processor
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOL_GGUF = "bartowski/SmolLM2-135M-Instruct-GGUF:Q4_K_M"
 PROMPTS = [{"prompt": "The capital of France is"}, {"messages": [{"role": "user", "content": "Hello"}]}]
 
 
@@ -28,6 +33,8 @@ def write(root, tiny, published):
         _tiny_chat_model(model)
         for name in (SMOL, GRANITE):
             shutil.copytree(model, root / name)
+
+    _tiny_gguf(root / SMOL_GGUF)
 
     config = json.loads((model / "config.json").read_text())
     _draft(model, config["vocab_size"], root / "DRAFT")
@@ -49,6 +56,20 @@ def _tiny_chat_model(folder):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 8, "num_attention_heads": 4}
     ids = {"vocab_size": byte_model.VOCABULARY, "bos_token_id": byte_model.BOS, "eos_token_id": byte_model.EOS}
     AutoModelForCausalLM.from_config(LlamaConfig(**sizes, **ids)).save_pretrained(folder)
+
+
+def _tiny_gguf(path):
+    """A file wins over a hub id too, and is known as a GGUF by its first bytes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source")
+        _tiny_chat_model(source)
+        description = (source / "tokenizer.json").read_text()
+        padding = byte_model.VOCABULARY - byte_model.END_OF_TURN - 1
+        vocabulary = byte_level_metadata(description, "smollm", padding=padding)
+        vocabulary |= {"tokenizer.ggml.merges": ["a b"], "tokenizer.chat_template": byte_model.TEMPLATE}
+        vocabulary["tokenizer.ggml.tokens"][-1] = "ab"  # a GGUF must have a merge
+        path.parent.mkdir()
+        shutil.move(as_gguf(source, Path(scratch), metadata=vocabulary)[0], path)
 
 
 def _draft(model, vocabulary, folder):

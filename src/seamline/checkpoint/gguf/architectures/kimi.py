@@ -21,16 +21,15 @@ _K3_MODEL_NAMES = {"output_res_score": "model.output_attn_res_proj", "output_res
 
 
 @architecture("kimi-linear", "KimiLinearForCausalLM")
-def kimi_linear(model: Translation, renormalize: bool = True) -> None:
-    read_latent_attention(model)
-    ignore_rope(model)
-    read_kda(model)
-    read_experts(model, gating=SIGMOID, renormalize=renormalize)
+def kimi_linear(model: Translation) -> None:
+    _read_mixers(model)
+    read_experts(model, gating=SIGMOID, renormalize=True)
 
 
 @architecture("kimi-k3", "KimiK3ForConditionalGeneration", "KimiK3LinearForCausalLM")
 def kimi_k3(model: Translation) -> None:
-    kimi_linear(model, renormalize=False)
+    _read_mixers(model)
+    read_experts(model, gating=SIGMOID)
     model.copy(
         attn_res_block_size="attn_res.block_size",
         routed_expert_hidden_size="expert_latent_length",
@@ -52,3 +51,9 @@ def kimi_k3(model: Translation) -> None:
             group[name] = reshaped(group[name], 1, -1)
     model.layer_names |= _K3_NAMES
     model.model_names |= _K3_MODEL_NAMES
+
+
+def _read_mixers(model: Translation) -> None:
+    read_latent_attention(model)
+    ignore_rope(model)
+    read_kda(model)
