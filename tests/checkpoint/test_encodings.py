@@ -61,6 +61,11 @@ def test_a_shard_of_the_stored_rows_reads_only_its_share(scheme, axis, tmp_path,
     assert sum(sizes) == pytest.approx(sum(each.nbytes for each in stored.values()) / 4, rel=0.01)
 
 
+def test_gptqmodels_embedding_is_packed_along_the_tokens(tmp_path):
+    tensors, _, weights = written(tmp_path, SCHEMES["gptq"], name := "model.embed_tokens.weight")
+    assert torch.equal(tensors.read(TensorSlice.whole(name, *SHAPE[::-1])), weights.T)
+
+
 def test_transformers_reads_the_same_weights_from_a_stack_of_blocks(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -17,7 +17,7 @@ from seamline.loading.loader import Linear, Loader
 from seamline.loading.precision import Precision
 
 ELEMENTS_PER_READ = 1 << 22  # so that a vocabulary is never in memory both unpacked and packed
-CODES_PER_PASS = 1 << 25  # for codes that are stored transposed, where each read passes over the whole matrix
+CODES_PER_PASS = 3 << 23  # for codes that are stored transposed, where each read passes over the whole matrix
 
 
 class PackingLoader(Loader):
