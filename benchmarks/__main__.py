@@ -4,7 +4,7 @@ parts:
   machine    memory bandwidth and multiply-add ceilings
   peers      Seamline beside llama.cpp and vLLM
   layouts    exact mode, 2 ranks and 8 ranks, beside one rank
-  quantised  int8 and int4 beside llama.cpp's Q8_0 and Q4_0
+  quantised  int8, int4 and a Q4_K_M file, beside llama.cpp's Q8_0 and Q4_K_M
   fp8        FP8 weights beside 16-bit ones
   large      ten times the size, beside llama.cpp
   neighbour  decode beside one busy process, on the first core and on the last

@@ -23,6 +23,8 @@ TUNING = Path(__file__).with_name("tuning") / f"{_native.instruction_sets()[0]}.
 _MACHINE = Machine.detect()
 CORES = _MACHINE.cores[: _MACHINE.usable]  # as many as Seamline takes by default
 
+GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")  # of the files that both Seamline and llama.cpp run
+
 # What `tune` tries for each peer. The first value of each setting is where it starts.
 CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
     "llama_cpp": {
@@ -75,9 +77,9 @@ CONTENDERS = {
         Contender("seamline-int4", "seamline", {"quantization": "int4"}),
         Contender("seamline-fp8", "seamline", {"quantization": "fp8"}),
         Contender("seamline-kv-int8", "seamline", {"kv_cache_dtype": "int8"}),
+        *(Contender(f"seamline-{weights.lower()}", "seamline", {"weights": weights}) for weights in GGUF_TYPES),
         Contender("llama.cpp", "llama_cpp"),
-        Contender("llama.cpp-q8_0", "llama_cpp", {"weights": "Q8_0"}),
-        Contender("llama.cpp-q4_0", "llama_cpp", {"weights": "Q4_0"}),
+        *(Contender(f"llama.cpp-{weights.lower()}", "llama_cpp", {"weights": weights}) for weights in GGUF_TYPES),
         Contender("llama.cpp-kv-q8_0", "llama_cpp", {"cache": "Q8_0", "flash_attention": True}),
         Contender("llama.cpp-k-q8_0", "llama_cpp", {"cache": "Q8_0", "value_cache": "F16", "flash_attention": True}),
         Contender("vllm", "vllm"),
@@ -91,11 +93,12 @@ def starting_settings(driver: str) -> dict[str, Any]:
 
 def launch(driver: str, model: Model, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
     """A worker's command line and environment. Settings that act through the environment go no further."""
-    arguments = {"folder": str(model.folder), **settings}
+    arguments = dict(settings)
+    arguments["path"] = str(model.as_gguf(arguments.pop("weights")) if "weights" in settings else model.folder)
     python, environment = Path(sys.executable), {}
     if driver == "llama_cpp":
         python = PEERS / "llama/bin/python"
-        arguments |= {"threads": len(CORES), "store": str(PEERS / "gguf" / model.name)}
+        arguments["threads"] = len(CORES)
         environment = {"OMP_PROC_BIND": str(arguments.pop("pinned")).lower()}
     elif driver == "vllm":
         python = PEERS / "vllm/bin/python"

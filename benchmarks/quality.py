@@ -4,13 +4,17 @@ import hashlib
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import CONTENDERS, GGUF_TYPES, PEERS
 from benchmarks.results import Results
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import WORKLOADS, Model
+from seamline.engine.preparation.deployment import prepare_deployment
+from seamline.engine.preparation.memory import memory_per_rank
+from seamline.engine.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +23,8 @@ ENGINES = (
     "seamline",
     "llama.cpp",
     "seamline-int8",
-    "llama.cpp-q8_0",
     "seamline-int4",
-    "llama.cpp-q4_0",
+    *(f"{engine}-{weights.lower()}" for weights in GGUF_TYPES for engine in ("seamline", "llama.cpp")),
     "seamline-fp8",
     "seamline-kv-int8",
     "llama.cpp-kv-q8_0",
@@ -37,8 +40,9 @@ def measure_quality(model: Model, engines: Collection[str], results: Results) ->
     ids, reference = _reference(model)
     for name in (name for name in ENGINES if name in engines and (model.name, name) not in CANNOT_RUN):
         contender = CONTENDERS[name]
+        settings = contender.settings(model, WORKLOADS["decode"])
         try:
-            with Worker(contender.driver, model, contender.settings(model, WORKLOADS["decode"])) as worker:
+            with Worker(contender.driver, model, settings) as worker:
                 worker.wait_until_ready()
                 scores = worker.call("score", ids=ids, top=TOP)
         except WorkerError as error:
@@ -46,8 +50,9 @@ def measure_quality(model: Model, engines: Collection[str], results: Results) ->
             results.fail("quality", model.name, name)
             continue
         nats = float(np.mean([divergence(*row) for row in zip(reference, scores, strict=True)]))
+        weight_bytes = _weight_bytes(model, contender.driver, settings)
         log.info("quality %s %s: %.5f nats", model.name, name, nats)
-        results.put("quality", model.name, name, nats=nats, tokens=len(scores))
+        results.put("quality", model.name, name, nats=nats, tokens=len(scores), weight_bytes=weight_bytes)
 
 
 def divergence(reference: np.ndarray, top: Sequence[tuple[float, int]]) -> float:
@@ -57,6 +62,17 @@ def divergence(reference: np.ndarray, top: Sequence[tuple[float, int]]) -> float
     # Float32 logprobs cannot show a remainder smaller than this.
     p, q = (np.append(mass, max(1 - mass.sum(), 1e-6)) for mass in (p, q))
     return float(p @ np.log(p / q))
+
+
+def _weight_bytes(model: Model, driver: str, settings: dict[str, Any]) -> int:
+    """What Seamline holds in memory, or the size of llama.cpp's file."""
+    flags = dict(settings)
+    path = model.as_gguf(flags.pop("weights")) if "weights" in flags else model.folder
+    if driver != "seamline":
+        return path.stat().st_size
+    deployment = prepare_deployment(Settings.from_flags(str(path), **flags))
+    (memory,) = memory_per_rank(deployment.rank_config.settings, deployment.config, deployment.decoder)
+    return memory.weight_bytes
 
 
 def _reference(model: Model) -> tuple[list[int], np.ndarray]:

@@ -25,7 +25,7 @@ def report(results: Results) -> str:
             ("Model", "Behind", "Steps", "Seconds", "Seconds of the long one"), list(_overtakings(results))
         ),
         "Milliseconds of one step": _table(("Model", "Step", *profile.GROUPS, profile.REST), list(_steps(results))),
-        "KL divergence from float32": _table(("Model", "Engine", "Tokens", "Nats a token"), list(_losses(results))),
+        "KL divergence from float32": _table(("Model", "Engine", "Weights", "Nats a token"), list(_losses(results))),
         "Seconds from the start": _table(("Model", "First token", "`import torch`"), list(_starts(results))),
         "Memory and idle time": _table(
             ("Model", "Engine", "Processes", "Peak PSS", "Allowance", "Idle share of a core"), list(_memory(results))
@@ -112,7 +112,7 @@ def _losses(results: Results) -> Iterator[tuple[str, ...]]:
     for model in MODELS.values():
         for engine in quality.ENGINES:
             if record := results.get("quality", model.name, engine):
-                yield model.title, engine, f"{record['tokens']:,}", f"{record['nats']:.5f}"
+                yield model.title, engine, _megabytes(record["weight_bytes"]), f"{record['nats']:.5f}"
 
 
 def _starts(results: Results) -> Iterator[tuple[str, ...]]:

@@ -32,7 +32,11 @@ HEATS = {
     for heat in (
         Heat("peers", ("seamline", "llama.cpp", "vllm"), USUAL, gauged=True),
         Heat("layouts", ("seamline", "seamline-exact", "seamline-tp2", "seamline-tp2-exact", "seamline-tp8"), USUAL),
-        Heat("quantised", ("seamline-int8", "llama.cpp-q8_0", "seamline-int4", "llama.cpp-q4_0"), ("decode",)),
+        Heat(
+            "quantised",
+            ("seamline-int8", "llama.cpp-q8_0", "seamline-int4", "seamline-q4_k_m", "llama.cpp-q4_k_m"),
+            USUAL,
+        ),
         Heat("fp8", ("seamline", "seamline-fp8"), USUAL),
         Heat("large", ("seamline", "llama.cpp"), LARGE, rounds=1),
     )

@@ -6,6 +6,7 @@ from itertools import product
 from statistics import median
 
 from benchmarks import footprint, sharing
+from benchmarks.contenders import GGUF_TYPES
 from benchmarks.results import Results
 from benchmarks.workloads import LARGE, USUAL, WORKLOADS, Model, Timing
 
@@ -66,11 +67,23 @@ def targets(model: Model, results: Results) -> Iterator[Target]:
             kept = speedup("layouts", name, f"{engine}-exact", engine)
             yield Target(f"{WORKLOADS[name].title} on {ranks}, exact over default", kept, 0.9)
 
-    for ours, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):
+    for ours, theirs in (("int8", "Q8_0"), ("int4", "Q4_K_M")):
         pair = f"seamline-{ours}", f"llama.cpp-{theirs.lower()}"
         yield Target(f"Decode in {ours}, over llama.cpp's {theirs}", speedup("quantised", "decode", *pair), 1.2)
-        loss = _ratio(*(figure("nats", "quality", engine) for engine in pair))
-        yield Target(f"KL divergence of {ours}, over that of {theirs}", loss, 1, at_most=True)
+
+    def quality(field: str, ours: str, theirs: str) -> Figure | None:
+        return _ratio(figure(field, "quality", f"seamline-{ours}"), figure(field, "quality", f"llama.cpp-{theirs}"))
+
+    yield Target("KL divergence of int8, over that of Q8_0", quality("nats", "int8", "q8_0"), 1, at_most=True)
+    # No K-quant divides SmolLM2's rows, so its Q4_K_M is mostly of 5 and 8 bits.
+    int4_bound = None if model.name == "smollm2" else 0.9
+    yield Target(
+        "KL divergence of int4, over that of Q4_K_M", quality("nats", "int4", "q4_k_m"), int4_bound, at_most=True
+    )
+    yield Target("Bytes of int4, over those of Q4_K_M", quality("weight_bytes", "int4", "q4_k_m"), 1, at_most=True)
+    for weights in GGUF_TYPES:
+        loss = quality("nats", weights.lower(), weights.lower())
+        yield Target(f"KL divergence on a {weights} file, over llama.cpp's", loss, 1, at_most=True)
     q8_0_cache = figure("nats", "quality", "llama.cpp-kv-q8_0") or figure("nats", "quality", "llama.cpp-k-q8_0")
     loss = _ratio(figure("nats", "quality", "seamline-kv-int8"), q8_0_cache)
     yield Target("KL divergence of an int8 cache, over that of a Q8_0 cache", loss, 1, at_most=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from benchmarks.llama_cpp_files import STORE, gguf_file
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.contents import SINGLE
 from seamline.checkpoint.header import read_header
@@ -21,6 +22,9 @@ class Model:
     @property
     def folder(self) -> Path:
         return locate(self.hub_id, weights=True)
+
+    def as_gguf(self, weights: str) -> Path:
+        return gguf_file(self.folder, STORE / self.name, weights)
 
     @property
     def config(self) -> Config:

@@ -8,7 +8,7 @@ VLLM_VERSION := 0.32.0
 bench: install peers ## Time Seamline beside llama.cpp and vLLM; BENCH="--help" lists the parts
 	$(PYTHON) -m benchmarks $(BENCH)
 
-peers: .peers/llama/installed-$(LLAMA_CPP_VERSION) .peers/vllm/installed-$(VLLM_VERSION) ## Install the benchmark's peers under .peers
+peers: gguf-tools .peers/vllm/installed-$(VLLM_VERSION) ## Install the benchmark's peers under .peers
 
 # Built here and for this CPU: a wheel from pip's cache may have been built without its vector instructions.
 .peers/llama/installed-$(LLAMA_CPP_VERSION): | install

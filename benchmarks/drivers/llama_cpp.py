@@ -1,23 +1,19 @@
 """llama.cpp through its C API. Python adds one call and one argmax to a step, and nothing is detokenised."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from benchmarks.drivers.gguf_files import gguf_file
 from benchmarks.drivers.serve import serve
 
 
 class LlamaCpp:
     def __init__(
         self,
-        folder: str,
+        path: str,
         threads: int,
-        store: str,
-        weights: str,
         flash_attention: bool,
         cache: str,
         microbatch: int,
@@ -28,9 +24,9 @@ class LlamaCpp:
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
         loading.load_mode = llama.LLAMA_LOAD_MODE_MMAP if mmap else llama.LLAMA_LOAD_MODE_NONE
-        self._model = llama.llama_model_load_from_file(bytes(gguf_file(Path(folder), Path(store), weights)), loading)
+        self._model = llama.llama_model_load_from_file(path.encode(), loading)
         if not self._model:
-            raise RuntimeError(f"llama.cpp cannot load the {weights} file. Delete {store} to have it made again.")
+            raise RuntimeError(f"llama.cpp cannot load {path}. Delete it to have it made again.")
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._settings = settings = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = threads

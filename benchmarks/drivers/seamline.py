@@ -12,8 +12,8 @@ from benchmarks.drivers.serve import serve
 
 
 class Seamline:
-    def __init__(self, folder: str, **flags: Any) -> None:
-        self._engine = seamline.Engine(model_path=folder, **flags)
+    def __init__(self, path: str, **flags: Any) -> None:
+        self._engine = seamline.Engine(model_path=path, **flags)
 
     def prepare(self, requests: int, tokens: int) -> None:
         """One engine serves every size. Like its peers, it starts each run with an empty cache."""

@@ -10,9 +10,9 @@ from benchmarks.drivers.serve import serve
 
 
 class Vllm:
-    def __init__(self, folder: str, dtype: str, eager: bool) -> None:
+    def __init__(self, path: str, dtype: str, eager: bool) -> None:
         arguments = EngineArgs(
-            model=folder,
+            model=path,
             dtype=dtype,
             enforce_eager=eager,
             max_model_len=6144,

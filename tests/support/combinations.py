@@ -17,6 +17,7 @@ from tests.advice.ledger import ledger
 from tests.support.adapters import random_adapter
 from tests.support.drafts import algorithms_for, drafted, steered
 from tests.support.draws import draw_batching, draw_layout, draw_waves
+from tests.support.gguf_checkpoints import GGUF_FAMILIES, as_gguf
 from tests.support.oracle import GREEDY, error_of, random_texts, sets_of_texts_without_near_ties
 from tests.support.quantized_checkpoints import SCHEMES, quantized
 
@@ -77,7 +78,9 @@ def draw_combination(rng, folder, most_ranks=12, may_round=True):
     if rng.random() < 0.6:
         model, draft_flags = drafted(folder, rng.choice(algorithms_for(folder.name)))
         flags |= draft_flags | {"speculative_num_steps": rng.choice([1, 2, 3, 5])}
-    if rng.random() < 0.15:
+    if folder.name in GGUF_FAMILIES and model == folder and rng.random() < 0.3:
+        model, reference = _as_gguf(folder, rng.randrange(4))
+    elif rng.random() < 0.25:
         scheme = rng.choice(list(SCHEMES))
         model, reference = _quantized(model, scheme)[0], _quantized(folder, scheme)[1]
     adapter = random_adapter(reference) if rng.random() < 0.3 else None
@@ -91,6 +94,11 @@ def draw_combination(rng, folder, most_ranks=12, may_round=True):
 @functools.cache
 def _quantized(folder, scheme):
     return quantized(folder, folder.parent / scheme, SCHEMES[scheme])
+
+
+@functools.cache
+def _as_gguf(folder, seed):
+    return as_gguf(folder, folder.parent / f"gguf-{folder.name}-{seed}", seed)
 
 
 def judge(combination, rng, compare_bits=None):
@@ -121,7 +129,8 @@ def judge(combination, rng, compare_bits=None):
         "held to transformers": not combination.rounded,
         "held to one rank's bits": compare_bits,
         "quantised at load": flags["quantization"],
-        "FP8 checkpoint": combination.reference.parent.name == "twin",
+        "quantised checkpoint": combination.reference.parent.name == "twin",
+        "GGUF file": combination.model.suffix == ".gguf",
         "adapter": combination.adapter,
         "draft accepted": stats.accepted_tokens,
         "draft rejected": stats.drafted_tokens > stats.accepted_tokens,

@@ -56,8 +56,7 @@ class FloatProduct {
     const int64_t tiles = ceil_div(visit.rows, float_tile_rows);
     const int64_t passes = tiles * panel_vectors / tile_vectors(ceil_div(visit.rows, tiles));
     if (passes == 1) return {*this, weights, {weights + stream_distance, cache_line}};
-    // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
-    return {*this, weights, {visit.next_panel, ceil_div(cache_line, passes)}};
+    return {*this, weights, visit.spread_over(passes * matrix_.panel_bytes() / cache_line, matrix_.panel_bytes())};
   }
 
  private:
@@ -80,7 +79,7 @@ class FloatProduct {
     for (int half : {0, 1})
       dequantize_strip(matrix_, visit.matrix, visit.panel, half, scratch.strips[half], scratch.panel);
     const int64_t lines_read = ceil_div(visit.rows, float_tile_rows) * 2 * matrix_.inputs;
-    const Prefetcher prefetcher{visit.next_panel, ceil_div(matrix_.panel_bytes(), lines_read + 1)};
+    const Prefetcher prefetcher = visit.spread_over(lines_read, matrix_.panel_bytes());
     return {*this, reinterpret_cast<const char*>(scratch.panel), prefetcher};
   }
 

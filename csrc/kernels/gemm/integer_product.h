@@ -87,11 +87,10 @@ class IntegerProduct {
         prefetcher_ = {visit.matrix + product.matrix_.strip_offset(visit.panel, 0) + stream_distance, cache_line};
         return;
       }
-      // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
       const int64_t lines_of_two_units =
           stays_packed_ ? first.layout.bits + second.layout.bits : 2 * UnpackedCodes::bits;
       const int64_t lines_read = tiles * first.layout.units * lines_of_two_units;
-      prefetcher_ = {visit.next_panel, ceil_div(product.matrix_.panel_bytes(), lines_read + 1)};
+      prefetcher_ = visit.spread_over(lines_read, product.matrix_.panel_bytes());
     }
 
     int64_t tile_rows() const { return tile_rows_; }

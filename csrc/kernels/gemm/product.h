@@ -5,6 +5,7 @@
 
 #include "kernels/gemm/exact_totals.h"
 #include "kernels/gemm/operands.h"
+#include "kernels/gemm/tiles.h"
 
 ISA_BEGIN
 
@@ -18,6 +19,11 @@ struct PanelVisit {
   const char* next_panel;  // the thread's likely next one
   int64_t rows;
   char* scratch;
+
+  // Several passes fetch the next panel between them, so that memory and arithmetic stay busy together.
+  Prefetcher spread_over(int64_t lines_read, int64_t panel_bytes) const {
+    return {next_panel, ceil_div(panel_bytes, lines_read + 1)};
+  }
 };
 
 // One tile of those rows times some inputs of the panel, in grains that each begin at zero.
