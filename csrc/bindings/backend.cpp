@@ -95,7 +95,7 @@ void pack_float_rows(Backend& backend, const Packing& packing, nb::handle matrix
 }
 
 void pack_code_rows(Backend& backend, const Packing& packing, nb::handle matrix, int64_t first, nb::handle codes,
-                    nb::handle planes, nb::handle group_of) {
+                    nb::handle planes, nb::handle index) {
   TensorReader reader("pack");
   const bool is_fp8 = packing.format == Format::fp8;
   reader.require(is_fp8 || packing.format == Format::integer, "a quantised format for codes");
@@ -104,13 +104,13 @@ void pack_code_rows(Backend& backend, const Packing& packing, nb::handle matrix,
   char* to = read_destination(reader, packing, matrix, outputs);
   const StripLayout& strip = packing.strips[packing.gated && first >= packing.width()];
   const bool spans_halves = packing.gated && first < packing.width() && outputs.stop > packing.width();
-  reader.require(!spans_halves || (packing.strips[0] == packing.strips[1] && !strip.groups),
+  reader.require(!spans_halves || (packing.strips[0] == packing.strips[1] && !strip.has_index()),
                  "pieces that each lie within one half, where those differ");
 
   const std::vector row_bytes = is_fp8 ? std::vector{4 * packing.fp8_blocks()} : unpacked_row_bytes(strip);
   QuantizedRows rows = read_quantized(reader, from, planes, row_bytes);
-  rows.group_of = reader.optional_integers(group_of);
-  reader.require(!strip.groups || rows.group_of.size == packing.inputs, "a group for each input");
+  rows.index = reader.optional_integers(index);
+  reader.require(!strip.has_index() || rows.index.size == packing.inputs, "an index of all inputs");
   on_pool(backend, [&](Pool& pool) { pack_codes(packing, to, first, rows, pool); });
 }
 

@@ -57,7 +57,8 @@ StripLayout checked_strip(const Object& format, int64_t inputs) {
   strip.bits = format.field<int32_t>("bits");
   strip.zero = format.field<int32_t>("zero");
   strip.unit = format.field<float>("unit");
-  strip.groups = format.field<int64_t>("groups");
+  strip.sorted = format.field<bool>("sorts_inputs");
+  strip.groups = strip.sorted ? 0 : format.field<int64_t>("groups");
   strip.rounds_inputs = format.field<bool>("rounds_inputs");
   const bool is_integer = format.field<std::string>("codes") == "integer";
   require_of_format(is_integer && strip.bits >= 2 && strip.bits <= 8 && strip.bits != 7, "2 to 6, or 8 bits a code");
@@ -90,7 +91,11 @@ Packing checked_packing(const Object& format, int64_t outputs, int64_t inputs, i
 
   if (codes == "integer") {
     const std::array strips{checked_strip(format, inputs), checked_strip(up.is_none() ? format : up, inputs)};
-    return {Format::integer, outputs, inputs, grain, gated, 0, strips};
+    const Packing packing{Format::integer, outputs, inputs, grain, gated, 0, strips};
+    require_of_format(can_be_counted(outputs, std::max(strips[0].groups, strips[1].groups)), "at most 2^48 scales");
+    require_of_format(!packing.has_sorted_inputs() || (packing.multiplies_integers() && inputs <= 1 << 16),
+                      "sorted inputs only where it multiplies in integers, and at most 65,536 of them");
+    return packing;
   }
   if (codes == "e4m3") {
     require_of_format(grain % 2 == 0, "an even grain, to be held as fp8");

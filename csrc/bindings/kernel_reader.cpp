@@ -95,6 +95,7 @@ LoraTable KernelReader::loras(const Object& matrix_object, const Matrix& matrix,
 void KernelReader::require_product(const Matrix& matrix, int64_t inputs, const Rows& out) const {
   require(matrix.inputs == inputs && matrix.width() == out.width, "buffers as wide as the matrix's two sides");
   if (out.dtype != Dtype::float64) return;
+  require(!matrix.has_sorted_inputs(), "inputs in their own order in an exact sum");
   require(!matrix.bias && matrix.activation.function == Function::none, "no bias and no activation in an exact sum");
   require(matrix.format != Format::bfloat16 || matrix.grain % 2 == 0 || matrix.grain >= inputs,
           "an even grain in an exact sum over bfloat16");

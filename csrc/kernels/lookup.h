@@ -18,7 +18,7 @@ struct Lookup {
   static constexpr char name[] = "lookup";
   static Lookup bind(KernelReader& r, Object table, Object ids, int64_t first_id, Object out) {
     const Matrix matrix = r.matrix(table);
-    r.require(matrix.stack == 1, "a stack of one table");
+    r.require(matrix.stack == 1 && !matrix.has_sorted_inputs(), "a stack of one table, with its inputs in order");
     return {
         .table = matrix,
         .ids = r.integers(ids),

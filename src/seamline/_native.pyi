@@ -42,7 +42,7 @@ class Backend:
         first_output: int,
         codes: Tensor,
         planes: Sequence[Tensor],
-        group_of: Tensor | None,
+        index: Tensor | None,
         /,
     ) -> None: ...
     def quantize(self, format: Format, rows: Tensor, codes: Tensor, planes: Sequence[Tensor], /) -> None: ...

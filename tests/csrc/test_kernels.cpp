@@ -21,6 +21,12 @@ constexpr StripLayout int8{
 constexpr StripLayout integer_formats[] = {
     int8,
     {.bits = 4,
+     .zero = 8,
+     .planes = {{{ScaleType::float16, 5}}},
+     .scale_levels = 1,
+     .rounds_inputs = true,
+     .sorted = true},
+    {.bits = 4,
      .has_table = true,
      .table = small_table,
      .planes = {int8_scales, outer_scales},
@@ -93,7 +99,7 @@ void matmuls(Rig& rig) {
         rig.run(Matmul{rig.input(2, inputs), rig.output(2, matrix.width()), matrix, limit});
       }
       Matrix matrix = rig.matrix(in_format(format, outputs, inputs, false));
-      matrix.grain = format % 2 ? 24 : 48;  // integer tiles take only the second
+      matrix.grain = outputs == 38 ? 24 : 48;  // integer tiles take only the second
       rig.run(Lookup{matrix, rig.below(80), 3, rig.output(1, inputs)});
       float* scale = rig.floats(outputs);
       if (outputs > 32) scale[32] = 3e4f;  // the second panel's grains overflow the integer totals

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -58,6 +59,34 @@ def test_int8_inputs_lose_only_their_rounding_with_the_same_bits_in_any_batch_an
             results.append(torch.cat([product(backend, part, matrix, dtype) for part in x.split([1, 2, 3, 4, 5])]))
         assert_same_bits(results[1:], results[:1] * (len(results) - 1))
         assert (results[0] - expected).norm() < 0.008 * expected.norm()
+
+
+@pytest.mark.parametrize("seed", SEEDS[:30])
+def test_shards_that_begin_within_a_block_add_up_to_the_bits_of_the_whole(seed):
+    rng = random.Random(seed)
+    format, grain = replace(draw_format(rng), rounds_inputs=True), rng.choice([16, 24, 32, 64])
+    stored, x = draw_rows(format, 45, 300, seed), normal(9, 300) / 1e5
+    shards = []
+    for start, stop in pairwise([0, grain, 4 * grain, 300]):
+        shard = stored.columns(range(start, stop), format.aligned(start))
+        shards.append(product(cpu(), x[:, start:stop], packed(cpu(), [shard], shard.format, grain), torch.float64))
+    assert_same_bits([sum(shards)], [product(cpu(), x, packed(cpu(), [stored], format, grain), torch.float64)])
+
+
+@pytest.mark.parametrize("block", [16, 32, 128])
+def test_inputs_that_are_sorted_by_group_give_the_bits_of_a_matrix_that_was_stored_so(block):
+    in_order = replace(integers("any", 4, Scales("float16", block)), rounds_inputs=True)
+    act_order = replace(in_order, groups=-(-300 // block), sorts_inputs=True)
+    rig, x = Rig(REFERENCE, 0), normal(9, 300)
+    halves, expected = [], 1
+    for seed in (0, 1):  # a gate and an up, each in an order of its own
+        stored, group_of = draw_rows(in_order, 40, 300, seed), rig.shuffled(300) // block
+        order = group_of.argsort(stable=True)
+        halves.append(QuantizedRows(act_order, stored.codes[:, order.argsort()], stored.planes, group_of))
+        expected = expected * product(cpu(), x[:, order], packed(cpu(), [stored], in_order, 32))
+    for backend in map(cpu, INSTRUCTION_SETS):
+        matrix = packed(backend, halves, replace(act_order, up=act_order), 32, Activation("identity"))
+        assert torch.equal(product(backend, x, matrix), expected)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:20])

@@ -48,7 +48,7 @@ class FloatProduct {
   int64_t tile_rows() const { return float_tile_rows; }
   int64_t scratch_bytes() const { return DequantizeScratch::bytes(matrix_); }
 
-  void prepare(const float* x, PreparedInputs row) const { prepare_(x, matrix_.inputs, row); }
+  void prepare(const char*, const float* x, PreparedInputs row) const { prepare_(x, matrix_.inputs, row); }
 
   OpenPanel open(const PanelVisit& visit) const {
     if (matrix_.format == Format::integer) return open_integers(visit);

@@ -34,7 +34,7 @@ class Gemm {
  public:
   Gemm(const Matrix& matrix, Dtype out, float limit)
       : matrix_(matrix),
-        product_(IntegerProduct::suits(matrix) ? Product(IntegerProduct(matrix)) : Product(FloatProduct(matrix))),
+        product_(matrix.multiplies_integers() ? Product(IntegerProduct(matrix)) : Product(FloatProduct(matrix))),
         exact_(out == Dtype::float64),
         limit_(limit),
         panel_bytes_(matrix.panel_bytes()),
@@ -86,7 +86,8 @@ class Gemm {
         const RowBlock& block = blocks[item / panels];
         const PreparedInputs x{reinterpret_cast<uint32_t*>(queue.scratch()), block.size};
         if (prepared != &block) {
-          for (int64_t row = 0; row < block.size; ++row) product.prepare(block.rows[row].x, x.from_row(row));
+          for (int64_t row = 0; row < block.size; ++row)
+            product.prepare(block.weights, block.rows[row].x, x.from_row(row));
           prepared = &block;
         }
         const int64_t next_item = std::min(item + 1, items - 1);

@@ -16,9 +16,9 @@ constexpr int scale_word = unit_words, correction_word = scale_word + 2, sum_wor
 
 struct InputRounding {
   int run;
-  int byte_offset;  // what the dot instruction takes each weight to be, beyond its distance from the centre
-  bool in_halves;   // see `dot_small`
-  int max_codes;    // of their magnitudes in half of a run, so that its products fit 16 bits
+  int weight_offset;  // what the dot instruction takes each weight to be, beyond its distance from the centre
+  bool in_halves;     // see `dot_small`
+  int max_codes;      // of their magnitudes in half of a run, so that its products fit 16 bits
 
   bool operator==(const InputRounding&) const = default;
 };
@@ -68,20 +68,27 @@ INLINE void round_run(const float* x, int64_t left, const InputRounding& roundin
 
   UNROLLED for (int v = 0; v < vectors; ++v) store_int8(line + (index * run + v * lanes) / 4, codes[v]);
   const HalfSums sums(codes);
-  const uint32_t first = -rounding.byte_offset * sums.first, second = -rounding.byte_offset * sums.second;
+  const uint32_t first = -rounding.weight_offset * sums.first, second = -rounding.weight_offset * sums.second;
   line[correction_word + index] = rounding.in_halves ? (first & 0xffff) | second << 16 : first + second;
   write(line + scale_word + index, scale);
   write(line + sum_word + index, scale * (sums.first + sums.second));
 }
 
-inline void round_inputs(const float* x, int64_t inputs, const InputRounding& rounding, PreparedInputs row) {
+// `order` is null, or has the input at each place as a uint16.
+inline void round_inputs(const float* x, int64_t inputs, const char* order, const InputRounding& rounding,
+                         PreparedInputs row) {
   for (int64_t start = 0; start < inputs; start += unit_inputs) {
+    const int64_t size = std::min(unit_inputs, inputs - start);
+    float gathered[unit_inputs];
+    for (int64_t i = 0; order && i < size; ++i)
+      gathered[i] = x[std::min<int64_t>(read<uint16_t>(order + 2 * (start + i)), inputs - 1)];
+    const float* unit = order ? gathered : x + start;
     uint32_t* line = row.line(start / unit_inputs);
     if (rounding.run == unit_inputs) {
-      round_run<32>(x + start, inputs - start, rounding, line, 0);
+      round_run<32>(unit, size, rounding, line, 0);
     } else {
-      round_run<16>(x + start, inputs - start, rounding, line, 0);
-      round_run<16>(x + start + 16, inputs - start - 16, rounding, line, 1);
+      round_run<16>(unit, size, rounding, line, 0);
+      round_run<16>(unit + 16, size - 16, rounding, line, 1);
     }
   }
 }

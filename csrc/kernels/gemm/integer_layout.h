@@ -68,6 +68,7 @@ struct StripLayout {
   int scale_levels = 0, minimum_levels = 0, zero_levels = 0;
   int64_t groups = 0;
   bool rounds_inputs = false;
+  bool sorted = false;  // the inputs lie sorted by their group, so that its blocks are consecutive
   int64_t units = 0, codes_offset = 0, bytes = 0;  // from `lay_out`
 
   bool operator==(const StripLayout&) const = default;
@@ -79,6 +80,7 @@ struct StripLayout {
   std::span<const Plane> minima() const { return all_planes().subspan(scale_levels, minimum_levels); }
   std::span<const Plane> zero_points() const { return all_planes().last(zero_levels); }
 
+  bool has_index() const { return groups || sorted; }
   int64_t block() const { return int64_t{1} << planes[0].block_shift; }
   int64_t entries() const { return planes[0].entries; }
 
@@ -102,7 +104,7 @@ struct StripLayout {
     const bool has_such_codes = has_table
                                     ? std::ranges::is_sorted(table) && table[0] > -64 && table[15] < 64 && unit == 1
                                     : zero == 1 << (bits - 1);
-    return has_such_scales && has_such_codes && !minimum_levels && !zero_levels && !groups &&
+    return has_such_scales && has_such_codes && !minimum_levels && !zero_levels && !has_index() &&
            outermost.block_shift <= 8;
   }
 };

@@ -47,7 +47,7 @@ struct StripPlan {
     const bool long_runs = form.is_small && layout.block() >= 32 && grain % 32 == 0;
     rounding = {
         .run = long_runs ? 32 : 16,
-        .byte_offset = form.is_small ? form.centre : byte_offset,
+        .weight_offset = form.is_small ? form.centre : byte_offset,
         .in_halves = form.is_small && small_sums_in_halves,
         .max_codes = form.is_small ? INT16_MAX / std::max(form.reach, 16) : INT16_MAX,
     };
@@ -154,19 +154,10 @@ class IntegerProduct {
     OpenStrip strips_[2];
   };
 
-  // Every run must lie within one block and one grain.
-  static bool suits(const Matrix& matrix) {
-    const auto suits_strip = [](const StripLayout& strip) {
-      return strip.rounds_inputs && !strip.groups && strip.block() >= 16;
-    };
-    return matrix.format == Format::integer && matrix.grain % 16 == 0 &&
-           std::ranges::all_of(matrix.strips, suits_strip);
-  }
-
   explicit IntegerProduct(const Matrix& matrix)
       : matrix_(matrix),
         plans_{{matrix.strips[0], matrix.grain}, {matrix.strips[1], matrix.grain}},
-        second_line_(plans_[0].rounding == plans_[1].rounding ? 0 : matrix.strips[0].units) {}
+        second_line_(strips_share_inputs() ? 0 : matrix.strips[0].units) {}
 
   int64_t lines() const { return second_line_ + matrix_.strips[0].units; }
   int64_t tile_rows() const { return std::min(plans_[0].unpacked.size(), plans_[1].unpacked.size()); }
@@ -177,19 +168,24 @@ class IntegerProduct {
     return measure.used();
   }
 
-  void prepare(const float* x, PreparedInputs row) const {
-    round_inputs(x, matrix_.inputs, plans_[0].rounding, row);
-    if (second_line_) round_inputs(x, matrix_.inputs, plans_[1].rounding, inputs_of_second_strip(row));
+  void prepare(const char* matrix, const float* x, PreparedInputs row) const {
+    for (int half = 0; half <= (second_line_ > 0); ++half) {
+      const char* order = matrix_.strips[half].sorted ? matrix + matrix_.index_offset(half) : nullptr;
+      round_inputs(x, matrix_.inputs, order, plans_[half].rounding, half ? inputs_of_second_strip(row) : row);
+    }
   }
 
   OpenPanel open(const PanelVisit& visit) const { return {*this, visit}; }
 
  private:
+  bool strips_share_inputs() const {
+    return plans_[0].rounding == plans_[1].rounding && !(matrix_.gated && matrix_.has_sorted_inputs());
+  }
   PreparedInputs inputs_of_second_strip(PreparedInputs x) const { return {x.line(second_line_), x.rows}; }
 
   const Matrix& matrix_;
   StripPlan plans_[2];
-  int64_t second_line_;  // where the second strip's inputs begin, if they are rounded differently
+  int64_t second_line_;  // where the second strip's inputs begin, if they differ
 };
 
 ISA_END

@@ -57,11 +57,21 @@ struct Packing {
   }
   int64_t strip_offset(int64_t panel, int half) const { return panel * panel_bytes() + half * strips[0].bytes; }
 
-  // With groups, the panels are followed by each input's group as a uint16: for the gates and the ups, or just once.
-  int64_t group_index_bytes() const { return strips[0].groups || strips[1].groups ? 2 * inputs : 0; }
-  int64_t group_index_offset(int half) const { return panels() * panel_bytes() + gated * half * group_index_bytes(); }
+  // With act-order the panels are followed by an index of uint16: for the gates and for the ups, or just once. It has
+  // each input's group, or if they are sorted, the input at each place.
+  int64_t index_bytes() const { return strips[0].has_index() || strips[1].has_index() ? 2 * inputs : 0; }
+  int64_t index_offset(int half) const { return panels() * panel_bytes() + gated * half * index_bytes(); }
 
-  int64_t bytes() const { return round_up(group_index_offset(1) + group_index_bytes(), cache_line); }
+  // Whether inputs are rounded to int8. Every run of them must lie within one block and one grain.
+  bool multiplies_integers() const {
+    const auto can = [](const StripLayout& strip) {
+      return strip.rounds_inputs && !strip.groups && strip.block() >= 16;
+    };
+    return format == Format::integer && grain % 16 == 0 && can(strips[0]) && can(strips[1]);
+  }
+  bool has_sorted_inputs() const { return strips[0].sorted || strips[1].sorted; }
+
+  int64_t bytes() const { return round_up(index_offset(1) + index_bytes(), cache_line); }
 
   int64_t panel_of(int64_t output) const { return output % width() / panel_width(); }
   int64_t column_of(int64_t output) const {
@@ -122,7 +132,7 @@ struct QuantizedRows {
   int64_t rows;
   SourceRows codes;
   std::vector<SourceRows> planes;
-  Integers group_of = {};
+  Integers index = {};
 };
 
 // Floats on their way to integers. The format has only scales: bfloat16, or int8 under a second level of bfloat16.

@@ -147,9 +147,9 @@ void pack_codes(const Packing& packing, char* matrix, int64_t first_output, cons
                  [&](const Neighbours& where) { copy(packing, matrix, rows, where); });
 
   const int half = packing.gated && first_output >= packing.width();
-  if (!packing.strips[half].groups) return;
-  char* index = matrix + packing.group_index_offset(half);
-  for (int64_t input = 0; input < packing.inputs; ++input) write<uint16_t>(index + 2 * input, rows.group_of[input]);
+  if (!packing.strips[half].has_index()) return;
+  char* index = matrix + packing.index_offset(half);
+  for (int64_t input = 0; input < packing.inputs; ++input) write<uint16_t>(index + 2 * input, rows.index[input]);
 }
 
 }  // namespace seamline

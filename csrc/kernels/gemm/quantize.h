@@ -86,19 +86,19 @@ Vec best_scale(WeightBlock weights, const Levels& levels, bool in_bfloat16) {
   return best;
 }
 
-// Rounds up to `lanes` rows, from `first_row` on. A *span* is the inputs that share the outermost scale.
+// Rounds up to `lanes` rows, from `first_row` on. A super-block is the inputs that share the outermost scale.
 template <typename Levels>
 void quantize_rows(const QuantizeCall& call, const Levels& levels, int64_t first_row, int64_t rows) {
-  constexpr int64_t max_span = 256, max_blocks = max_span / 8;
+  constexpr int64_t max_super_block = 256, max_blocks = max_super_block / 8;
   const bool has_two_levels = call.format.scale_levels == 2;
-  const int64_t block = call.format.block(), span = int64_t{1} << call.format.scales().back().block_shift;
+  const int64_t block = call.format.block(), super_block = int64_t{1} << call.format.scales().back().block_shift;
   const Format source_format = call.source_format;
   const int64_t item = float_bytes(source_format);
 
-  for (int64_t start = 0; start < call.inputs; start += span) {
-    const int64_t size = std::min(span, call.inputs - start), blocks = ceil_div(size, block);
-    Vec weights[max_span], scales[max_blocks];
-    int8_t codes[max_span][lanes];
+  for (int64_t start = 0; start < call.inputs; start += super_block) {
+    const int64_t size = std::min(super_block, call.inputs - start), blocks = ceil_div(size, block);
+    Vec weights[max_super_block], scales[max_blocks];
+    int8_t codes[max_super_block][lanes];
     const auto by_lane = reinterpret_cast<float(*)[lanes]>(weights);
     std::fill_n(weights, blocks * block, Vec{});
     for (int64_t row = 0; row < rows; ++row) {
@@ -113,7 +113,7 @@ void quantize_rows(const QuantizeCall& call, const Levels& levels, int64_t first
     }
     const Vec outermost = has_two_levels ? round_to_bfloat16(largest / -128.0f) : largest;
     for (int64_t row = 0; row < rows; ++row) {
-      write(call.out.planes.back().row(first_row + row) + 2 * (start / span), to_bfloat16(outermost[row]));
+      write(call.out.planes.back().row(first_row + row) + 2 * (start / super_block), to_bfloat16(outermost[row]));
     }
 
     for (int64_t b = 0; b < blocks; ++b) {

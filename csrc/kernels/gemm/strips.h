@@ -201,7 +201,7 @@ inline void dequantize_strip(const Packing& packing, const char* matrix, int64_t
                                                                 {widen_bytes<true, false>, widen_bytes<true, true>}};
   const StripLayout& layout = packing.strips[half];
   const char* strip = matrix + packing.strip_offset(panel, half);
-  const char* group_index = layout.groups ? matrix + packing.group_index_offset(half) : nullptr;
+  const char* group_index = layout.groups ? matrix + packing.index_offset(half) : nullptr;
   const ByteForm form(layout);
   Prefetcher prefetcher{strip + layout.codes_offset + 8 * cache_line, cache_line};
   const char* bytes = unpacked_codes(layout, form, strip, scratch.codes, prefetcher);

@@ -50,9 +50,10 @@ def measure(threads: int, cores: Sequence[int] | None, dtype: str) -> dict[str, 
     measured["memory_gb_per_s"] = matrix_bytes / reading_seconds / 1e9
 
     flops = 2 * PREFILL_ROWS * WIDTH**2
-    measured["tflops"] = {
+    tflops = {
         format: flops / _seconds_per_matmul(backend, [new_matrix(format)], PREFILL_ROWS) / 1e12 for format in FORMATS
     }
+    measured["tflops"] = tflops | {"fp4": tflops["int4"]}  # both are tables of 16 values
     return measured
 
 

@@ -218,7 +218,8 @@ class LatentAttention(Block):
             start = head * rows_per_head + dims.plain
             return [weight.along(0, range(start, start + dims.value))]
 
-        return loader.matrix(Linear(key_part, heads, transposed=True)), loader.matrix(Linear(value_part, heads))
+        keys = Linear(key_part, heads, transposed=True, member_stride=rows_per_head)
+        return loader.matrix(keys), loader.matrix(Linear(value_part, heads))
 
     def _load_compression(
         self, loader: Loader, rotate: Rotate, indexer: LoadedIndexer | None

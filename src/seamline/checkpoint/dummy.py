@@ -60,17 +60,19 @@ class DummyTensors:
         rows, inputs = values.shape
         largest_value = max(format.table) * format.unit if format.table else (1 << (format.bits - 1)) - 1
         exponent = math.ceil(math.log2(2 * piece.shape[-1] ** -0.5 / largest_value))  # the noise stays below 2
-        zero_point = 1 << (format.bits - 1) if format.zero_points else 0
-        codes = nearest_codes(format, values * 2.0**-exponent + zero_point)
+        centre = 1 << (format.bits - 1) if format.zero_points or format.minima else 0
+        codes = nearest_codes(format, values * 2.0**-exponent + centre)
 
         outermost_scale = 2.0 ** (-exponent if format.scales[-1].divides else exponent)
         numbers = [1.0] * (len(format.scales) - 1) + [outermost_scale]
-        numbers += [0.0] * len(format.minima) + [zero_point] * len(format.zero_points)
+        if format.minima:
+            numbers += [1.0] * (len(format.minima) - 1) + [centre * 2.0**exponent]
+        numbers += [centre] * len(format.zero_points)
         planes = []
         for level, number in zip(format.planes, numbers, strict=True):
             planes.append(from_floats(torch.full((rows, format.entries(level, inputs)), number), level.dtype))
         columns = piece.ranges[-1]
-        group_of = torch.arange(columns.start, columns.stop).int() % format.groups if format.groups else None
+        group_of = torch.arange(columns.start, columns.stop).int() // format.block if format.groups else None
         return QuantizedRows(format, codes, tuple(planes), group_of)
 
     @functools.cached_property

@@ -13,6 +13,8 @@ from seamline.planning.shards import ceil_div
 
 WHOLE = 0  # a block that spans all inputs. Every number divides it
 MIN_BLOCK, MAX_BLOCK = 8, 4096  # the kernels take the powers of two between these
+MIN_RUN = 16  # the fewest inputs whose products the CPU kernels sum in integers
+MAX_SORTED_INPUTS = 1 << 16
 CODES_PER_UNIT = 32  # integer codes are packed so many at a time
 
 # e4m3 is FP8, and e8m0 is an exponent alone.
@@ -54,6 +56,7 @@ class Format:
     groups: int = 0
 
     rounds_inputs: bool = False  # the CPU kernels may round the inputs to int8, and multiply in integers
+    sorts_inputs: bool = False  # they may sort the inputs by group too. All groups but the last are then full
     up: Format | None = None  # in a gated matrix whose halves are stored differently, that of the up rows
 
     def __str__(self) -> str:
@@ -66,6 +69,11 @@ class Format:
     @property
     def is_integer(self) -> bool:
         return self.codes == "integer"
+
+    @property
+    def can_sort_inputs(self) -> bool:
+        """Whether sorting by group would give blocks that the CPU kernels can multiply in integers."""
+        return self.rounds_inputs and self.block >= MIN_RUN and MAX_BLOCK % self.block == 0
 
     @property
     def planes(self) -> tuple[Scales, ...]:

@@ -41,6 +41,15 @@ class QuantizedRows:
     def __getitem__(self, rows: slice | Tensor) -> QuantizedRows:
         return replace(self, codes=self.codes[rows], planes=tuple(plane[rows] for plane in self.planes))
 
+    @property
+    def has_full_groups(self) -> bool:
+        """Whether sorting the inputs by group would give consecutive blocks."""
+        import torch
+
+        assert self.group_of is not None
+        consecutive = block_of(torch.arange(len(self.group_of)), self.format.block)
+        return torch.equal(self.group_of.sort().values.long(), consecutive)
+
     def columns(self, inputs: range | Tensor, format: Format) -> QuantizedRows:
         """These inputs, in a format that differs at most in its blocks. Each must lie within one of this format's."""
         import torch

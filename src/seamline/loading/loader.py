@@ -47,6 +47,7 @@ class Linear:
     bias_scales: Sequence[float] = ()
     activation: Activation | None = None
     transposed: bool = False  # the checkpoint stores it as [inputs, outputs]
+    member_stride: int = 0  # if it is transposed, how many rows of the tensor each member begins after the one before
     role: Role = Role.BULK
     choice: tuple[int, int] | None = None  # (k, n), where a row meets only k of all ranks' n members, as with experts
 

@@ -100,7 +100,7 @@ class PackingLoader(Loader):
             for index, piece in enumerate(linear.pieces(member)):
                 for chunk in _row_chunks(piece, linear.transposed, elements):
                     if keeps_codes and chunk.size:
-                        yield self._tensors.read_quantized(chunk, format.halves[index > 0], linear.transposed)
+                        yield self._read_codes(chunk, format.halves[index > 0], linear.transposed)
                     elif chunk.size:
                         yield self._read_floats(chunk, linear.transposed)
 
@@ -111,6 +111,15 @@ class PackingLoader(Loader):
                     f"{linear.pieces(member)[0].name} is not quantised as {linear.pieces(0)[0].name} is. "
                     "Use a checkpoint that treats all experts of a layer alike."
                 )
+
+    def _read_codes(self, piece: TensorSlice, format: Format, transposed: bool) -> QuantizedRows:
+        rows = self._tensors.read_quantized(piece, format, transposed)
+        if format.sorts_inputs and not rows.has_full_groups:
+            raise CheckpointError(
+                f"The g_idx of {piece.name} does not give each group {format.block} inputs. "
+                "Run this checkpoint with --dtype float32."
+            )
+        return rows
 
     def _read_floats(self, piece: TensorSlice, transposed: bool) -> Tensor:
         """[outputs, inputs]."""

@@ -12,10 +12,9 @@ from seamline.checkpoint.tensors import Tensors
 from seamline.checkpoint.weight_names import WeightNameMap
 from seamline.errors import CheckpointError
 from seamline.kernels import load_formats
-from seamline.kernels.formats import BFLOAT16, FLOAT32, FLOATS, MIN_BLOCK, WHOLE, Format
+from seamline.kernels.formats import BFLOAT16, FLOAT32, FLOATS, MAX_SORTED_INPUTS, MIN_BLOCK, MIN_RUN, WHOLE, Format
 from seamline.loading.loader import Linear, Role
 
-_BITS = {"int4": 4, "int8": 8}
 # A small projection, such as a MoE's attention, loses about as much to rounding as a large one, and its bits cost
 # little. So int4 gives 6 bits to those that are at most an eighth of the largest.
 SMALL_SHARE = 8
@@ -31,6 +30,7 @@ class Precision:
     files: Tensors | None = field(default=None, kw_only=True)  # the checkpoint, if it is there to be asked
     keeps_floats: bool = field(default=False, kw_only=True)  # as they are stored, even under bfloat16
     largest_projection: int = field(default=0, kw_only=True)  # of the model's layers, which int4 needs to know
+    exact: bool = field(default=False, kw_only=True)
 
     def with_files(self, config: Config, name_map: WeightNameMap | None) -> Self:
         """If the checkpoint has weights that can be loaded, they tell what to expect, whatever the config says."""
@@ -43,13 +43,13 @@ class Precision:
         stored = self.stored_formats(linear)
         if linear.role is Role.DECISIVE:
             return FLOAT32
-        if not self._stays_quantized(stored):
+        if not self._stays_quantized(linear, stored):
             return self._rounded_at_load(linear) or self._floats(stored)
         return self._without_loss(linear, stored)
 
     def keeps_codes(self, linear: Linear) -> bool:
         """Whether a matrix is held with the very codes and scales that the checkpoint has."""
-        return self._stays_quantized(self.stored_formats(linear)) and self.format_of(linear).is_quantized
+        return self._stays_quantized(linear, self.stored_formats(linear)) and self.format_of(linear).is_quantized
 
     def stored_formats(self, linear: Linear, member: int = 0) -> list[Format]:
         """Of each piece: by the files if they can tell, and otherwise by the config."""
@@ -70,13 +70,14 @@ class Precision:
         starts = [index for index in range(count) if index == 0 or not _can_share(formats[index - 1], formats[index])]
         return [linear.only(slice(start, stop)) for start, stop in zip(starts, [*starts[1:], count], strict=True)]
 
-    def _stays_quantized(self, stored: Sequence[Format]) -> bool:
-        """--quantization rounds integers again only to make them narrower."""
+    def _stays_quantized(self, linear: Linear, stored: Sequence[Format]) -> bool:
+        """--quantization rounds integers again only to make them narrower, and FP8 only to integers."""
         if not any(format.is_quantized for format in stored):
             return False
-        if self.quantization not in _BITS:
+        target = self._rounded_at_load(linear)
+        if target is None or not target.is_integer:
             return True
-        return any(format.is_integer and format.bits <= _BITS[self.quantization] for format in stored)
+        return any(format.is_integer and format.bits <= target.bits for format in stored)
 
     def _without_loss(self, linear: Linear, stored: Sequence[Format]) -> Format:
         """Where no quantised format fits, float32 holds the very same weights."""
@@ -88,10 +89,22 @@ class Precision:
         if not all(format.is_integer for format in held):
             return FLOAT32
 
-        first, *others = (replace(format, rounds_inputs=self.dtype == "bfloat16") for format in held)
+        held = [replace(format, rounds_inputs=self.dtype == "bfloat16") for format in held]
+        if self._may_sort_inputs(linear) and all(format.can_sort_inputs for format in held):
+            held = [replace(format, sorts_inputs=format.groups > 0) for format in held]
+        first, *others = held
         if linear.gated:
             return first if _can_share(first, others[0]) else replace(first, up=others[0])
-        return first if all(_can_share(first, other) for other in others) else FLOAT32
+        is_one_tensor = len({piece.name for piece in linear.pieces(0)}) == 1
+        return first if is_one_tensor or all(_can_share(first, other) for other in others) else FLOAT32
+
+    def _may_sort_inputs(self, linear: Linear) -> bool:
+        """Sorting needs all inputs, and would mix the grains of an exact sum. The embedding is read in order."""
+        inputs = linear.shape[2]
+        has_all_inputs = inputs == linear.pieces(0)[0].shape[-1]
+        is_exact_sum = self.exact and linear.grain is not None
+        fits_kernels = inputs <= MAX_SORTED_INPUTS and linear.input_grain % MIN_RUN == 0
+        return has_all_inputs and fits_kernels and not is_exact_sum and linear.role is not Role.VOCABULARY
 
     def _rounded_at_load(self, linear: Linear) -> Format | None:
         """None if the matrix is left in floats."""
@@ -129,7 +142,7 @@ def _fits_every_shard(linear: Linear, format: Format) -> bool:
 
 
 def _first_inputs(linear: Linear) -> list[int]:
-    """Where the pieces' inputs begin in their tensors. A transposed stack has a head's rows for each member."""
-    if not linear.transposed:
-        return [piece.ranges[-1].start for piece in linear.pieces(0)]
-    return [piece.ranges[0].start for member in linear.members for piece in linear.pieces(member)]
+    """Where the pieces' inputs begin in their tensors. A transposed stack answers for every rank's members."""
+    if linear.transposed:
+        return [linear.member_stride, *(piece.ranges[0].start for piece in linear.pieces(0))]
+    return [piece.ranges[-1].start for piece in linear.pieces(0) if piece.ranges[-1]]

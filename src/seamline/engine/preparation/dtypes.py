@@ -31,6 +31,7 @@ def precision_of(settings: Settings, config: Config, decoder: Decoder) -> Precis
         settings.quantization,
         scheme=config.scheme,
         keeps_floats=config.has_integer_weights,
+        exact=settings.exact,
     )
     # Random weights follow this too, so weight files that only some hosts may have are not asked here.
     if config.checkpoint and config.checkpoint.lists_types:

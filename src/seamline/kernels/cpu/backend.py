@@ -59,11 +59,19 @@ class CpuBackend(Backend):
                 self._native.pack_floats(packing, data[slot], first, _as_native_floats(piece))
             else:
                 rows = piece if isinstance(piece, QuantizedRows) else self._quantize(piece, format)
-                planes = [plane.contiguous().flatten().view(torch.uint8).view(len(plane), -1) for plane in rows.planes]
-                group_of = None if rows.group_of is None else rows.group_of.int()
-                self._native.pack_codes(packing, data[slot], first, _with_dense_rows(rows.codes), planes, group_of)
+                self._pack_codes(packing, data[slot], first, rows)
             filled += len(piece)
         return data
+
+    def _pack_codes(self, packing: _native.Packing, matrix: Tensor, first_output: int, rows: QuantizedRows) -> None:
+        """The index gives each input's group, or if the inputs are sorted, the input at each place."""
+        codes, index = rows.codes, rows.group_of
+        if index is not None and rows.format.sorts_inputs:
+            index = index.argsort(stable=True)
+            codes = codes.index_select(1, index)
+        planes = [plane.contiguous().flatten().view(torch.uint8).view(len(plane), -1) for plane in rows.planes]
+        index = None if index is None else index.int()
+        self._native.pack_codes(packing, matrix, first_output, _with_dense_rows(codes), planes, index)
 
     def _quantize(self, weights: Tensor, format: Format) -> QuantizedRows:
         """For integers, C++ searches for the scales that lose the least."""
