@@ -48,6 +48,10 @@ def has_safetensors(names: Collection[str]) -> bool:
     return CONFIG in names and (SINGLE in names or INDEX in names)
 
 
+def has_vocabulary(names: Collection[str]) -> bool:
+    return any(name in names for name in VOCABULARIES)
+
+
 def require_config(model: str, names: Collection[str]) -> None:
     """Refuse a checkpoint whose file `names` lack a config. The message says what it seems to be instead."""
     if CONFIG in names:
@@ -85,7 +89,7 @@ def entry_file(model: str, names: Collection[str]) -> str:
 
 def require_tokenizer(tokenizer: str, names: Collection[str]) -> None:
     """Refuse a folder whose file `names` lack a vocabulary."""
-    if not any(name in names for name in VOCABULARIES):
+    if not has_vocabulary(names):
         raise CheckpointError(
             f"{tokenizer} has no tokenizer: none of {', '.join(VOCABULARIES)} is there. "
             "Give a tokenizer as transformers' save_pretrained writes it."

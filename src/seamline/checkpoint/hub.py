@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seamline.checkpoint import contents
 from seamline.checkpoint.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, DESCRIPTION, INDEX, SINGLE
-from seamline.checkpoint.gguf.download import fetch_gguf, has_cached_gguf
+from seamline.checkpoint.gguf.download import fetch_gguf
 from seamline.checkpoint.gguf.file_names import models_among
 from seamline.checkpoint.hub_client import (
     Progress,
@@ -32,7 +32,7 @@ def fetch_model(
 ) -> Path:
     """The folder or GGUF file of a model, with its description or, with `weights`, all that is needed to run it."""
     cached = cached_snapshot(repo)
-    if repo.tag or (cached and has_cached_gguf(cached)):
+    if repo.tag or _lists_only_gguf(cached, contents.has_safetensors):
         return fetch_gguf(repo, weights, progress, before_weights)
     if cached and cached.has(CONFIG):
         if not weights:
@@ -62,12 +62,15 @@ def fetch_model(
 
 def fetch_tokenizer(repo: Repository) -> Path:
     """The folder of a tokenizer and its chat templates, or the GGUF header that holds them."""
-    if repo.tag:
-        return fetch_gguf(repo, weights=False)
     cached = cached_snapshot(repo)
+    if repo.tag or _lists_only_gguf(cached, contents.has_vocabulary):
+        return fetch_gguf(repo, weights=False)
     if cached and any(cached.has(name) for name in contents.VOCABULARIES):
         return _complete(cached, contents.TOKENIZER_SOURCES)
-    contents.require_tokenizer(repo.id, list_top_level(repo))
+    names = list_top_level(repo)
+    if not contents.has_vocabulary(names) and models_among(list_all_files(repo)):
+        return fetch_gguf(repo, weights=False)
+    contents.require_tokenizer(repo.id, names)
     return download_latest(repo, contents.TOKENIZER_SOURCES).folder
 
 
@@ -78,6 +81,12 @@ def fetch_adapter(repo: Repository) -> Path:
         return cached.folder
     contents.require_adapter(list_top_level(repo))
     return download_latest(repo, (ADAPTER_CONFIG, ADAPTER_WEIGHTS)).folder
+
+
+def _lists_only_gguf(snapshot: Snapshot | None, has_own_files: Callable[[Collection[str]], bool]) -> bool:
+    """By the commit's whole list of files. Those that happen to be cached do not tell what else it has."""
+    names = snapshot.file_sizes() if snapshot else None
+    return names is not None and not has_own_files(names) and bool(models_among(names))
 
 
 def _has_weights(snapshot: Snapshot) -> bool:

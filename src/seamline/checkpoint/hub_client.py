@@ -4,6 +4,7 @@ huggingface_hub's client takes a noticeable time to import, so only a hub id imp
 """
 
 import glob
+import logging
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -45,6 +46,9 @@ class Snapshot:
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
+
+    def downloaded(self) -> list[str]:
+        return [str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()]
 
     def file_sizes(self) -> dict[str, int] | None:
         """The size of each file of the commit, downloaded or not. None if the client has not cached that list."""
@@ -128,6 +132,15 @@ def download_latest(repo: Repository, names: Collection[str]) -> Snapshot:
     return Snapshot(repo, commit, _download(repo, commit, names, on_bytes=lambda done: None))
 
 
+def list_latest(repo: Repository) -> Snapshot:
+    """The commit that the revision names now, with its list of files. In the cache, the revision stays where it was."""
+    from huggingface_hub import HfApi
+
+    with _explain_failures(repo):
+        commit = str(HfApi().model_info(repo.id, revision=repo.revision).sha)
+    return Snapshot(repo, commit, _download(repo, commit, (), on_bytes=lambda done: None))
+
+
 def download_missing(snapshot: Snapshot, names: Collection[str], progress: Progress | None) -> None:
     sizes = snapshot.file_sizes() or {}
     total_bytes = sum(sizes.get(name, 0) for name in snapshot.missing(names))
@@ -141,9 +154,10 @@ def download_missing(snapshot: Snapshot, names: Collection[str], progress: Progr
 
 
 def _download(repo: Repository, commit: str, names: Collection[str], on_bytes: Callable[[int], None]) -> Path:
-    """Download those of the `names` that the commit has and the cache lacks, several at a time."""
+    """Cache the commit's list of files, and download those of the `names` that it has, several at a time."""
     from huggingface_hub import snapshot_download
 
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_worth_logging)
     with _explain_failures(repo):
         folder = snapshot_download(
             repo.id,
@@ -153,6 +167,11 @@ def _download(repo: Repository, commit: str, names: Collection[str], on_bytes: C
             tqdm_class=_reporting_tqdm(on_bytes),
         )
     return Path(folder)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Asking for no file is the client's only way to cache a list of files, and it warns of that."""
+    return not record.getMessage().startswith("No files matched allow_patterns=[]")
 
 
 def _reporting_tqdm(on_bytes: Callable[[int], None]) -> Any:

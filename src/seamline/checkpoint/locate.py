@@ -85,11 +85,8 @@ def _model_path(path: Path) -> Path:
             f"{path} is a file, and no GGUF. Give the folder that holds the model's {CONFIG} and weights."
         )
     names = _file_names(folder)
-    ggufs = [] if contents.has_safetensors(names) else models_among(names)
-    if len(ggufs) > 1:
-        raise CheckpointError(f"{folder} has {len(ggufs)} GGUF models. Give the path of one: {listed(ggufs)}.")
-    if ggufs:
-        return folder / ggufs[0]
+    if not contents.has_safetensors(names) and (gguf := _lone_gguf(folder, names)):
+        return gguf
     contents.require_config(str(folder), names)
     return folder
 
@@ -103,8 +100,18 @@ def _tokenizer_path(path: Path) -> Path:
         folder = path.parent
     else:
         raise CheckpointError(f"{path} is a file. Give the folder that holds the tokenizer's files.")
-    contents.require_tokenizer(str(folder), _file_names(folder))
+    names = _file_names(folder)
+    if not contents.has_vocabulary(names) and (gguf := _lone_gguf(folder, names)):
+        return gguf
+    contents.require_tokenizer(str(folder), names)
     return folder
+
+
+def _lone_gguf(folder: Path, names: list[str]) -> Path | None:
+    models = models_among(names)
+    if len(models) > 1:
+        raise CheckpointError(f"{folder} has {len(models)} GGUF models. Give the path of one: {listed(models)}.")
+    return folder / models[0] if models else None
 
 
 def _adapter_folder(path: Path) -> Path:

@@ -1,12 +1,13 @@
 """Finding a GGUF on disk, and on the stand-in for the hub."""
 
 import json
+import logging
 import re
 import shutil
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from seamline.checkpoint.gguf.file_names import choose
 from seamline.checkpoint.gguf.split_set import read_split_set
@@ -46,6 +47,8 @@ LARGE = {"a": (np.zeros((1024, 1024), np.float32), "F32"), "b": (np.ones((1024, 
         ("Q8_0", "Q8_0/M-00001-of-00002.gguf"),
         ("UD-Q6_K", "M-UD-Q6_K.gguf"),
         ("M-Q6_K.gguf", "M-Q6_K.gguf"),
+        ("Q8_0/M-00002-of-00002.gguf", "Q8_0/M-00001-of-00002.gguf"),
+        ("mtp-M-Q4_K_M.gguf", "mtp-M-Q4_K_M.gguf"),
     ],
 )
 def test_a_tag_is_whole_words_of_a_path(tag, chosen):
@@ -60,11 +63,18 @@ def test_a_tag_that_is_left_out_absent_or_ambiguous_gets_choices_that_each_work(
     assert len({choose(MODEL, NAMES, choice) for choice in choices}) == count
 
 
+@pytest.mark.parametrize("name", ["eagle3-M-Q8_0.gguf", "m-mtp-q8_0.gguf", "m-q8_0-imatrix.gguf"])
+def test_a_model_that_is_named_like_a_companion_is_chosen_if_no_other_fits(name):
+    assert choose(MODEL, [name, "mmproj-Q8_0.gguf"], None) == choose(MODEL, [name, "M-F16.gguf"], "Q8_0") == name
+    assert choose(MODEL, [name, "M-Q8_0.gguf"], "Q8_0") == "M-Q8_0.gguf"
+
+
 def test_a_file_is_found_by_itself_by_its_folder_and_without_a_suffix(tmp_path, hub):  # noqa: F811
     first = write_gguf(tmp_path / "one" / "m.gguf", "llama", {}, LARGE, split_max_tensors=1)
     for name in ("config.json", "mmproj-F16.gguf"):
         (first.parent / name).touch()
     assert locate(str(first), weights=True) == locate(str(first.parent), weights=True) == first
+    assert locate_tokenizer(str(first.parent)) == first
     blob = shutil.copy(first, tmp_path / "sha256-0123")
     assert locate(str(blob), weights=True) == locate_tokenizer(str(blob)) == blob
     assert not hub.requests
@@ -105,6 +115,61 @@ def test_a_revision_chooses_the_file_and_a_lone_model_needs_no_tag(tmp_path, hub
     hub.files, hub.older, hub.branches = files("new"), {"d" * 40: files("old")}, {"v1": "d" * 40}
     for revision, name in ((None, "new"), ("v1", "old"), (None, "new")):
         assert read_split_set(locate(MODEL, True, revision=revision)).metadata["general.architecture"] == name
+
+
+@pytest.fixture
+def small(tmp_path):
+    return write_gguf(tmp_path / "small.gguf", "llama", {}, {}).read_bytes()
+
+
+def move_main(hub, commit, more_files):  # noqa: F811
+    hub.older[hub.commit] = hub.files
+    hub.commit, hub.files = commit * 40, hub.files | more_files
+
+
+def test_a_download_stays_usable_offline_whatever_is_asked_for_later(hub, small, tmp_path, monkeypatch):  # noqa: F811
+    hub.files = dict.fromkeys(("m-Q4_0.gguf", "m-Q8_0.gguf"), small)
+    found = {("Q4_0", True): locate(f"{MODEL}:Q4_0", weights=True)}
+    move_main(hub, "d", dict.fromkeys(("m-Q5_0.gguf", "m-Q6_K.gguf"), small))
+    with refused("no GGUF model with the tag Q4O"):
+        locate(f"{MODEL}:Q4O", weights=False)
+    for tag, weights in (("Q8_0", False), ("Q5_0", False), ("Q6_K", True)):
+        found[tag, weights] = locate(f"{MODEL}:{tag}", weights)
+    assert [path.parent.name[0] for path in found.values()] == ["c", "c", "d", "d"]
+    (cached,) = scan_cache_dir(tmp_path / "cache").repos
+    assert cached.refs["main"].commit_hash == "c" * 40
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {(tag, weights): locate(f"{MODEL}:{tag}", weights) for tag, weights in found} == found
+
+
+def test_a_header_alone_holds_no_download_back_at_its_commit(hub, small):  # noqa: F811
+    hub.files = {"m-Q4_0.gguf": small}
+    locate(MODEL, weights=False)
+    move_main(hub, "d", {})
+    assert locate(MODEL, weights=True).parent.name == "d" * 40
+
+
+def test_files_that_another_program_cached_do_not_hide_the_others(hub, small, monkeypatch):  # noqa: F811
+    hub.files = hub.files | dict.fromkeys(("m-UD-Q6_K.gguf", "m-Q6_K.gguf"), small)
+    cached = hf_hub_download(MODEL, "m-UD-Q6_K.gguf")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert str(locate(f"{MODEL}:UD-Q6_K", weights=True)) == cached
+        with refused("HF_HUB_OFFLINE"):
+            locate(MODEL, weights=True)
+    with refused("2 GGUF models with the tag Q6_K"):
+        locate(f"{MODEL}:Q6_K", weights=True)
+    assert (locate(MODEL, weights=True) / "a.safetensors").is_file()
+
+
+def test_a_lone_model_is_a_tokenizer_and_the_client_logs_nothing(hub, small, monkeypatch, caplog):  # noqa: F811
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    hub.files = {"m-Q4_0.gguf": small}
+    header = locate_tokenizer(MODEL)
+    assert (header.name, caplog.messages) == ("m-Q4_0.gguf.header-only", [])
+    hub.requests.clear()
+    assert (locate_tokenizer(MODEL), hub.requests) == (header, [])
 
 
 def test_a_missing_part_or_a_cut_file_is_named_before_any_download(tmp_path, hub):  # noqa: F811

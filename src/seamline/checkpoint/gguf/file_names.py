@@ -1,7 +1,7 @@
 """What the names of GGUF files tell: the parts of a split set, and which of a repository's files a tag means."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from seamline.errors import CheckpointError
 
@@ -11,8 +11,9 @@ MAX_PARTS = 4096
 MAX_LISTED = 40
 
 _PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.header-only)?)", re.ASCII)
-# Files that lie beside a model: its vision tower, the data that it was quantised with, and drafts.
-_COMPANION = re.compile(r"mmproj|imatrix|(^|[-.])(mtp|eagle3|dflash|dspark)-")
+# Most files with these names lie beside a model: the data that it was quantised with, and drafts.
+_COMPANION = re.compile(r"imatrix|(^|[-.])(mtp|eagle3|dflash|dspark)-")
+_VISION_TOWER = "mmproj"
 _TAG = re.compile(r"[-./]((UD-)?\w+)$", re.ASCII)
 
 
@@ -27,34 +28,29 @@ def part_names(name: str) -> list[str]:
     return [f"{part['stem']}-{number:05}-of-{count:05}{part['suffix']}" for number in range(1, count + 1)]
 
 
-def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each model, even where that one is missing."""
-    models = set()
-    for name in names:
-        if name.endswith(SUFFIX) and not _COMPANION.search(name.rpartition("/")[2]):
-            part = _PART.fullmatch(name)
-            models.add(f"{part['stem']}-00001-of-{part['count']}{SUFFIX}" if part else name)
-    return sorted(models)
+def models_among(names: Collection[str], tag: str | None = None) -> list[str]:
+    """The first file of each model that the tag may mean, even where that file is missing.
+
+    As in llama.cpp, a tag is any whole words of a path, in any case: F16 is not BF16, nor Q2_K a Q2_K_L. A file that
+    is named like a companion counts only if no other does.
+    """
+    models = sorted({_first_part(name) for name in names if name.endswith(SUFFIX)})
+    if tag:
+        if _first_part(tag) in models:
+            return [_first_part(tag)]
+        words = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
+        models = [model for model in models if words.search(model)]
+    models = [model for model in models if _VISION_TOWER not in _file_name(model)]
+    return [model for model in models if not _COMPANION.search(_file_name(model))] or models
 
 
-def matching(models: list[str], tag: str | None) -> list[str]:
-    """As in llama.cpp, a tag is any whole words of a path, in any case: F16 is not BF16, nor Q2_K a Q2_K_L."""
-    if tag is None:
-        return models
-    if tag in models:
-        return [tag]
-    words = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
-    return [model for model in models if words.search(model)]
-
-
-def choose(repo_id: str, names: Iterable[str], tag: str | None) -> str:
+def choose(repo_id: str, names: Collection[str], tag: str | None) -> str:
     """The first file of the one model that the tag means. Without a tag there must be only one."""
-    models = models_among(names)
-    if not models:
-        raise CheckpointError(f"{repo_id} has no GGUF model. Leave out :{tag}, or name a repository of GGUF files.")
-    matches = matching(models, tag)
+    models, matches = models_among(names), models_among(names, tag)
     if len(matches) == 1:
         return matches[0]
+    if not models:
+        raise CheckpointError(f"{repo_id} has no GGUF model. Leave out :{tag}, or name a repository of GGUF files.")
 
     if not matches:
         problem = f"has no GGUF model with the tag {tag}"
@@ -62,7 +58,7 @@ def choose(repo_id: str, names: Iterable[str], tag: str | None) -> str:
         problem = f"has {len(matches)} GGUF models with the tag {tag}"
     else:
         problem = f"has {len(matches)} GGUF models"
-    tags = [_own_tag(model, models) for model in (matches or models)[: MAX_LISTED + 1]]
+    tags = [_own_tag(model, names) for model in (matches or models)[: MAX_LISTED + 1]]
     raise CheckpointError(f"{repo_id} {problem}. Name one as in {repo_id}:{tags[0]}. The choices are {listed(tags)}.")
 
 
@@ -70,8 +66,17 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:MAX_LISTED]) + (" and more" if len(names) > MAX_LISTED else "")
 
 
-def _own_tag(model: str, models: list[str]) -> str:
+def _first_part(name: str) -> str:
+    part = _PART.fullmatch(name)
+    return f"{part['stem']}-00001-of-{part['count']}{SUFFIX}" if part else name
+
+
+def _file_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _own_tag(model: str, names: Collection[str]) -> str:
     """The last word of its name, such as Q4_K_M, if that means no other. Otherwise its whole path."""
     part = _PART.fullmatch(model)
     last_word = _TAG.search(part["stem"] if part else model.removesuffix(SUFFIX))
-    return last_word[1] if last_word and matching(models, last_word[1]) == [model] else model
+    return last_word[1] if last_word and models_among(names, last_word[1]) == [model] else model

@@ -74,6 +74,8 @@ def _architecture_name(path: Path, metadata: Mapping[str, Any]) -> str:
         raise CheckpointError(f"{path} is an mmproj file, which holds only a vision tower. Give the model's own GGUF.")
     if metadata.get("general.type") == "adapter":
         raise CheckpointError(f"{path} is an adapter. Give its base model, and the adapter as PEFT saved it.")
+    if metadata.get("general.type") == "imatrix":
+        raise CheckpointError(f"{path} is an importance matrix, which holds no weights. Give the model's own GGUF.")
     if not isinstance(name, str) or name not in architectures():
         raise CheckpointError(
             f"{path} has the architecture {brief(name)}, which Seamline does not know. "
