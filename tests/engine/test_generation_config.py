@@ -70,7 +70,7 @@ def test_each_key_of_a_generation_config_means_what_it_means_to_transformers(by_
 
         def ours(**keys):
             keys = {"do_sample": False, "max_new_tokens": 12} | keys
-            return by_engine(engine, model_defaults(keys, VOCABULARY, 1024, eos_ids))
+            return by_engine(engine, model_defaults(keys, VOCABULARY, 1024, eos_ids, "the test"))
 
         assert ours(temperature=5.0, top_k=100) == plain
         assert ours(do_sample=True, temperature=5.0) != plain

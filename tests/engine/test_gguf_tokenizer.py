@@ -36,6 +36,7 @@ from tests.support.gguf_vocabularies import (
 )
 
 CHAT = [{"role": "user", "content": "Hi"}]
+RUNS = [letter * length for letter in "ab" for length in range(1, 513)]  # each can be cut anywhere
 
 
 def split_by(pattern):
@@ -158,6 +159,27 @@ def test_a_chat_starts_with_one_bos_and_takes_the_template_for_tools(tokenizer_o
     assert ours.render_chat(CHAT, None, {"tools": [{}]}) == "<s>[{}]"  # though this template writes none
 
 
+def test_a_template_that_is_only_a_name_is_built_in_or_refused(tokenizer_of):
+    """The sweep holds these to llama.cpp's."""
+    roles = {"system": "S", "user": "U", "assistant": "A ", "tool": "T"}
+    chat = [{"role": role, "content": text} for role, text in roles.items()]
+    expected = {
+        "mistral-v1": " [INST] S\n\nU [/INST] A </s> [INST] T [/INST]",
+        "mistral-v3": "[INST] S\n\nU[/INST] A</s>[INST] T[/INST]",
+        "mistral-v3-tekken": "[INST]S\n\nU[/INST]A </s>[INST]T[/INST]",
+        "mistral-v7": "[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST] A </s>[INST] T[/INST]",
+        "mistral-v7-tekken": "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A </s>[INST]T[/INST]",
+        "chatml": "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in roles.items())
+        + "<|im_start|>assistant\n",
+    }
+    unknown = tokenizer_of(changed(byte_level(), add_bos_token=True) | {"tokenizer.chat_template": "vicuna"})
+    with pytest.raises(InputError, match=r"model\.gguf is 'vicuna', which is not Jinja.*--chat-template"):
+        unknown.encode_chat(chat)
+    for name, text in expected.items():
+        template = tokenizer_of(byte_level() | {"tokenizer.chat_template": name}).chat_template()
+        assert unknown.render_chat(chat, template, {}) == f"<s>{text}"  # one process renders all
+
+
 @pytest.mark.parametrize(
     ("tokens", "keys", "ends"),
     [
@@ -182,8 +204,8 @@ def test_recommended_sampling_becomes_the_servers_defaults_and_the_rest_a_warnin
     metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
     config = generation_config(Vocabulary(changed(metadata, suppress_tokens=[5]), "model.gguf"))
     wanted = {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05, "logit_bias": {"5": float("-inf")}}
-    assert model_defaults(config, 100, 100, frozenset()) == wanted
-    assert "general.sampling.mirostat" in caplog.text
+    assert model_defaults(config, 100, 100, frozenset(), "its header") == wanted
+    assert "of its header: general.sampling.mirostat" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -208,6 +230,7 @@ def test_recommended_sampling_becomes_the_servers_defaults_and_the_rest_a_warnin
         ({"merges": ["q z"]}, "holds 'q z'"),
         ({"metaspace.prepend_scheme": "first"}, "prepend_scheme is 'first'"),
         ({"model": "llama", "scores": [float("nan")] * 1000}, "NaN"),
+        ({"model": "llama", "tokens": RUNS, "token_type": None, "bos_token_id": 0, "eos_token_id": 0}, "implies more"),
     ],
 )
 def test_a_vocabulary_that_cannot_be_used_is_refused_by_name(changes, cause, tokenizer_of):

@@ -5,6 +5,7 @@
 
 import functools
 import json
+import random
 import re
 import subprocess
 from pathlib import Path
@@ -16,6 +17,7 @@ from benchmarks.llama_cpp_files import STORE, gguf_file
 from seamline.checkpoint.gguf.split_set import read_split_set
 from seamline.checkpoint.locate import locate
 from seamline.engine.requests.gguf_splits import SPLITS
+from seamline.engine.requests.named_templates import NAMED_TEMPLATES
 from seamline.engine.requests.tokenizer import Tokenizer
 from tests.support.families import GRANITE, SMOLLM2
 from tests.support.gguf_vocabularies import awkward_texts, byte_level_metadata, spanning_vocabulary, write_vocabulary
@@ -36,8 +38,8 @@ def llama_cpp():
     command = [PEERS / "llama/bin/python", "-P", Path(__file__).parents[1] / "support/llama_tokenizer.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def ask(path, texts):
-            print(json.dumps([str(path), texts]), file=process.stdin, flush=True)
+        def ask(*call):
+            print(json.dumps(call), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         yield ask
@@ -51,7 +53,7 @@ def assert_reads_as_in_llama_cpp(path, llama_cpp, leave_out=None):
     texts = [text for text in texts if not (leave_out and re.search(leave_out, text))]
     runs = [f"a{space * length}b" for space in " \n\t" for length in range(70)]
     texts = ["Hello", "", Path(__file__).read_text(), *runs, *texts]
-    theirs = llama_cpp(path, texts)
+    theirs = llama_cpp("describe", str(path), texts)
 
     encoded = [ours.encode(text, add_special_tokens=False) for text in texts]
     differing = [text for text, a, b in zip(texts, encoded, theirs["ids"], strict=True) if a != b]
@@ -96,6 +98,18 @@ def test_every_pre_tokenizer(pre, llama_cpp, tmp_path):
 def test_every_way_to_split_on_a_real_vocabulary(pre, llama_cpp, tmp_path):
     metadata = gpt2_metadata() | {"tokenizer.ggml.pre": pre}
     assert_reads_as_in_llama_cpp(write_vocabulary(tmp_path / "vocabulary.gguf", metadata), llama_cpp)
+
+
+def test_every_named_template(llama_cpp):
+    rng, ours = random.Random(0), Tokenizer(PUBLISHED / "ggml-vocab-gpt-2.gguf")
+    texts = ["", " \t\n\r\v\fa\f\v\r\n\t ", "\xa0a\x1c"] * 20 + [text for text in awkward_texts(60) if "\0" not in text]
+    for name, template in NAMED_TEMPLATES.items():
+        for _ in range(200):
+            roles = rng.choices(["system", "user", "assistant"], k=rng.randint(1, 6))
+            chat, prompts = [{"role": role, "content": rng.choice(texts)} for role in roles], rng.random() < 0.5
+            rendered = ours.render_chat(chat, template, {"add_generation_prompt": prompts})
+            assert rendered == llama_cpp("render", name, chat, prompts), name
+    ours.close()
 
 
 @functools.cache

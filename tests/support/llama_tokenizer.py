@@ -1,4 +1,4 @@
-"""A script for llama.cpp's own environment. For each line with a GGUF's path and texts, it prints their tokens."""
+"""A script for llama.cpp's own environment. Each line of input names a function here, and its arguments."""
 
 import ctypes
 import json
@@ -46,8 +46,22 @@ def describe(path, texts):
     return description
 
 
+def render(template_name, messages, add_generation_prompt):
+    chat = (llama.llama_chat_message * len(messages))()
+    encoded = [(message["role"].encode(), message["content"].encode()) for message in messages]
+    for entry, (role, content) in zip(chat, encoded, strict=True):
+        entry.role, entry.content = role, content
+    buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
+    arguments = (template_name.encode(), chat, len(chat), add_generation_prompt, buffer, _BUFFER_BYTES)
+    length = llama.llama_chat_apply_template(*arguments)
+    if length < 0:
+        raise RuntimeError(f"llama.cpp has no template {template_name}")
+    return buffer[:length].decode()
+
+
 if __name__ == "__main__":
     llama.llama_log_set(_silence, None)
     llama.llama_backend_init()
     for line in sys.stdin:
-        print(json.dumps(describe(*json.loads(line))), flush=True)
+        function, *arguments = json.loads(line)
+        print(json.dumps({"describe": describe, "render": render}[function](*arguments)), flush=True)

@@ -10,7 +10,12 @@ from seamline.checkpoint.hub_client import TAGGED_ID
 from seamline.errors import CheckpointError
 
 # Copies of one model differ in their owner, and in words like these.
-_PACKAGING_WORD = re.compile(r"meta|hf|unsloth|bnb|\d+bit|awq|gptq|(mx)?fp\d+|bf16|int\d|dynamic|gguf|i1")
+_PACKAGING_WORD = re.compile(
+    r"meta|hf|unsloth|quantized|bnb|awq|gptq|autoround|gguf|i1|imatrix"  # who made it, and with what
+    r"|\d+bit|(mx|nv)?fp\d+(a16)?|b?f16|int\d|w\d+a\d+|dynamic|static|block|gs?(32|64|128)"  # its precision
+    r"|[it]?q\d(_(k|\d|nl|x*[sml]))*"  # that of a GGUF, such as Q4_K_M
+)
+_WORD = re.compile(rf"(?P<packaging>{_PACKAGING_WORD.pattern})(?![a-z\d])|[a-z\d]+")
 
 
 def check_base(base: str, model: str, config: Config) -> None:
@@ -38,12 +43,14 @@ def _is_hub_id(model: str) -> bool:
 
 
 def _are_copies(base: str, model: str) -> bool:
-    """A copy's name may begin with the original's owner, as in someone/Qwen_Qwen3-8B-GGUF."""
-    with_owner = f"someone/{base.replace('/', '_')}"
-    return _model_words(model) in (_model_words(base), _model_words(with_owner))
+    """A copy's name may begin with an owner and an underscore, as in someone/Qwen_Qwen3-8B-GGUF."""
+    base_name, name = (hub_id.lower().partition(":")[0].partition("/")[2] for hub_id in (base, model))
+    without_owner = name.removeprefix(f"{base.lower().partition('/')[0]}_")
+    if "gguf" in name and "_" in name:  # the base may be a copy too, so the owner need not be its own
+        without_owner = name.partition("_")[2]
+    return _model_words(base_name) in (_model_words(name), _model_words(without_owner))
 
 
-def _model_words(hub_id: str) -> list[str]:
-    """The words of a hub id that tell which model it is."""
-    name = hub_id.partition(":")[0].partition("/")[2].lower()
-    return [word for word in re.split("[-_]", name) if not _PACKAGING_WORD.fullmatch(word)]
+def _model_words(name: str) -> list[str]:
+    """The words of a repository's name that tell which model it is."""
+    return [word[0] for word in _WORD.finditer(name) if not word["packaging"]]

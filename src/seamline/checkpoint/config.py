@@ -121,6 +121,10 @@ class Config(Section):
         return self.checkpoint.generation if self.checkpoint else self._generation
 
     @property
+    def generation_source(self) -> str:
+        return self.checkpoint.generation_source if self.checkpoint else GENERATION_CONFIG
+
+    @property
     def eos_ids(self) -> frozenset[int]:
         """The ids that end a completion, by either config.json or generation_config.json."""
         ids: set[int] = set()

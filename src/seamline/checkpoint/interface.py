@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from seamline.checkpoint.contents import GENERATION_CONFIG, MISMATCH
 from seamline.checkpoint.header import StoredTensor
 from seamline.checkpoint.schemes.config import Scheme
 from seamline.checkpoint.stamps import Stamps
@@ -14,6 +15,8 @@ class Checkpoint(ABC):
     """Making one reads nothing. Each fact is read when it is first asked for, and is then kept."""
 
     remedy: str  # ends a message about a setting of its config
+    mismatch = MISMATCH  # ends a message about a tensor that the config does not imply
+    generation_source = GENERATION_CONFIG  # where `generation` comes from, for messages
     # Whether the files that describe the model also give each tensor's type. Random weights then have those types.
     lists_types = False
     why_no_images: str | None = None  # if no checkpoint of this kind can take them

@@ -24,6 +24,7 @@ class EngineInfo:
     vocab_size: int
     eos_ids: frozenset[int]  # those of the model's configs
     generation_config: Mapping[str, Any]
+    generation_source: str  # where that comes from, for messages
     has_tokenizer: bool
     takes_images: bool
     adapters: Mapping[str, str]  # the path of each, by name

@@ -282,6 +282,7 @@ class Engine:
             vocab_size=deployment.decoder.vocabulary,
             eos_ids=deployment.config.eos_ids,
             generation_config=deployment.config.generation,
+            generation_source=deployment.config.generation_source,
             has_tokenizer=self.tokenizer.usable,
             takes_images=self._image_inputs.usable,
             adapters=adapter_paths(settings),

@@ -1,4 +1,4 @@
-"""The sampling that a model's makers recommend in generation_config.json, as the defaults of the OpenAI routes."""
+"""The sampling that a model's makers recommend in its files, as the defaults of the OpenAI routes."""
 
 import logging
 import math
@@ -45,18 +45,18 @@ _UNAPPLIED_KEYS: Json = {
 
 
 def model_defaults(
-    generation_config: Mapping[str, Any], vocab_size: int, max_model_len: int, eos_ids: frozenset[int]
+    generation_config: Mapping[str, Any], vocab_size: int, max_model_len: int, eos_ids: frozenset[int], source: str
 ) -> Json:
-    """The engine's sampling keys for those of the file. Any that has none is named in a warning."""
+    """The engine's sampling keys for those of the `source`. Any that has none is named in a warning."""
     config = {key: value for key, value in generation_config.items() if value is not None}
     try:
         defaults = _sampling_params(config, vocab_size, eos_ids)
         unapplied = _unapplied_keys(config, max_model_len)
         SamplingParams.parse(defaults, vocab_size)
     except InputError as error:
-        raise InputError(f"In generation_config.json, {error} Or pass --sampling-defaults openai.") from None
+        raise InputError(f"In {source}, {error} Or pass --sampling-defaults openai.") from None
     if unapplied:
-        logger.warning("Seamline does not apply these settings of generation_config.json: %s.", ", ".join(unapplied))
+        logger.warning("Seamline does not apply these settings of %s: %s.", source, ", ".join(unapplied))
     return defaults
 
 

@@ -27,7 +27,7 @@ class ServerOptions:
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.", kind=str)
     sampling_defaults: str = flag(
         "model",
-        "Whether the OpenAI routes take their defaults from generation_config.json.",
+        "Whether the OpenAI routes take their defaults from the model's generation_config.json or GGUF.",
         choices=("model", "openai"),
     )
     tool_call_parser: str = flag(

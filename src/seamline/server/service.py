@@ -49,7 +49,7 @@ class Service:
         self.sampling_defaults: Json = {}
         if options.sampling_defaults == "model":
             self.sampling_defaults = model_defaults(
-                info.generation_config, info.vocab_size, info.max_model_len, info.eos_ids
+                info.generation_config, info.vocab_size, info.max_model_len, info.eos_ids, info.generation_source
             )
         self.chat_format = ChatFormat(engine, options)
         self.metrics = Metrics(engine, self.model_name)

@@ -84,6 +84,26 @@ def test_hub_ids_must_name_copies_of_one_model():
         check_base("meta-llama/Llama-3.1-8B", model, config)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        "nvidia/Qwen3-8B-NVFP4",
+        "RedHatAI/Qwen3-8B-quantized.w4a16",
+        "RedHatAI/Qwen3-8B-FP8-block",
+        "Intel/Qwen3-8B-int4-AutoRound",
+        "hugging-quants/Qwen3-8B-Q4_K_M-GGUF",
+        "someone/Qwen3-8B-IQ2_XXS-GGUF",
+        "bartowski/Qwen_Qwen3-8B-GGUF:Q8_0",
+    ],
+)
+def test_a_quantised_copy_is_its_base_and_no_other_model(model):
+    for base in ("Qwen/Qwen3-8B", "unsloth/Qwen3-8B-unsloth-bnb-4bit"):
+        check_base(base, model, Config({}))
+    for base in ("Qwen/Qwen3-8B-Base", "Qwen/Qwen3-0.8B", "Qwen/Qwen3.5-8B"):
+        with pytest.raises(CheckpointError, match="was trained on"):
+            check_base(base, model, Config({}))
+
+
 def test_a_pickle_and_a_folder_that_is_no_adapter_are_refused(base):
     adapter = edited(random_adapter(base))
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")

@@ -141,6 +141,11 @@ def test_a_draft_guesses_as_its_twin_does(tiny, tmp_path, family, algorithm):
     torch.testing.assert_close(*map(guesses, as_gguf(tiny(family), tmp_path)), rtol=0, atol=TOLERANCE)
 
 
+def test_the_engine_names_the_header_as_the_source_of_sampling_defaults(mixtral):
+    with seamline.Engine.starting(mixtral[0], **SMALL) as engine:
+        assert engine.info.generation_source == f"the header of {mixtral[0]}"
+
+
 def test_an_image_is_refused_and_a_file_that_changes_is_named(mixtral, tmp_path):
     with seamline.Engine(mixtral[0], **SMALL) as engine, pytest.raises(InputError, match="reads no mmproj file"):
         engine.generate(input_ids=random_texts(1)[0], sampling_params=GREEDY, image_data=b"")
@@ -155,6 +160,8 @@ def test_an_image_is_refused_and_a_file_that_changes_is_named(mixtral, tmp_path)
         ({"architecture": "gemma3"}, 'architecture "gemma3", which Seamline does not know. .* llama, .*qwen3moe'),
         ({"architecture": "clip"}, "is an mmproj file"),
         ({"metadata": {"general.type": "adapter"}}, "is an adapter"),
+        ({"metadata": {"general.type": "imatrix"}}, "is an importance matrix"),
+        ({"metadata": {f"llama.{key}": [0.1] * 4000 for key in range(17)}}, "more items than the limit of 65,536"),
         ({"metadata": {"prism.hadamard.version": 1}}, "has prism.hadamard.version"),
         ({"metadata": {"llama.attn_logit_softcapping": 30.0}}, "does not implement llama.attn_logit_softcapping=30"),
         ({"metadata": {"llama.attention.causal": False}}, "does not implement llama.attention.causal=false"),

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.gguf.architectures.registry import translate
+from seamline.checkpoint.gguf.architectures.registry import Translated, translate
 from seamline.checkpoint.gguf.block_weights import TYPES
 from seamline.checkpoint.gguf.file_names import part_names
 from seamline.checkpoint.gguf.generation import generation_config
@@ -23,11 +23,13 @@ from seamline.checkpoint.weights import Weight
 
 class GgufCheckpoint(Checkpoint):
     lists_types = True
+    mismatch = "The tensors do not fit the metadata, with any overrides. Use another copy of the model."
     why_no_images = "Seamline runs only the text model of a GGUF, and reads no mmproj file"
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.remedy = f"It comes from the header of {path}. Use another file, or set the key with {OVERRIDES}."
+        self.generation_source = f"the header of {path}"
 
     @property
     def metadata(self) -> Metadata:
@@ -35,8 +37,7 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        values, _ = self._translated
-        return values | {"dtype": self._dtype()}
+        return self._translated.config | {"dtype": self._dtype()}
 
     @cached_property
     def generation(self) -> dict[str, Any]:
@@ -47,8 +48,7 @@ class GgufCheckpoint(Checkpoint):
         return self._files.tensors
 
     def weights(self, scheme: Scheme | None) -> dict[str, Weight]:
-        _, weights = self._translated
-        return weights
+        return self._translated.weights
 
     def stamp(self, stamps: Stamps, with_weights: bool) -> None:
         stamps.add(self.path.parent, part_names(self.path.name))
@@ -59,6 +59,9 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def notes(self) -> list[str]:
+        return [*self._translated.notes, *self._notes_on_widening()]
+
+    def _notes_on_widening(self) -> list[str]:
         widened = [each for each in self.tensors.values() if each.dtype in TYPES and TYPES[each.dtype].is_widened]
         if not widened:
             return []
@@ -75,7 +78,7 @@ class GgufCheckpoint(Checkpoint):
         return read_split_set(self.path)
 
     @cached_property
-    def _translated(self) -> tuple[dict[str, Any], dict[str, Weight]]:
+    def _translated(self) -> Translated:
         return translate(self.path, self._files)
 
     def _dtype(self) -> str:

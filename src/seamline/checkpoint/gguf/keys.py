@@ -1,15 +1,18 @@
 """The metadata of a GGUF's architecture, behind a config's getters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from seamline.checkpoint.files import brief
+from seamline.checkpoint.gguf.metadata import Metadata
 from seamline.checkpoint.section import Section
 from seamline.errors import CheckpointError
 
 T = TypeVar("T")
+
+MAX_ITEMS = 1 << 16  # in all of an architecture's keys. A few of them have one for each layer
 
 REMEDY = "Use a file from llama.cpp's converter, or the model in safetensors."
 
@@ -18,10 +21,16 @@ class Keys(Section):
     """Its keys lack the architecture's name: `llama.block_count` is `block_count`."""
 
     @classmethod
-    def of(cls, metadata: Mapping[str, Any], architecture: str) -> "Keys":
+    def of(cls, metadata: Metadata, architecture: str) -> "Keys":
+        """Those of the text model. Ollama puts the keys of a vision tower among them."""
         prefix = f"{architecture}."
-        values = {key.removeprefix(prefix): _as_written(metadata[key]) for key in metadata if key.startswith(prefix)}
-        return cls(values, prefix=prefix, remedy=REMEDY)
+        keys = [key for key in metadata if key.startswith(prefix) and not key.startswith(f"{prefix}vision.")]
+        if sum(map(metadata.count_items, keys)) > MAX_ITEMS:
+            longest = max(keys, key=metadata.count_items)
+            raise CheckpointError(
+                f"With {longest}, its architecture's keys have more items than the limit of {MAX_ITEMS:,}. {REMEDY}"
+            )
+        return cls({key.removeprefix(prefix): _as_written(metadata[key]) for key in keys}, prefix=prefix, remedy=REMEDY)
 
     def unchecked(self, key: str) -> Any:
         """For a value that goes into the config, whose own getters check it. None if absent."""

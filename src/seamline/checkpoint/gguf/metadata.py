@@ -37,6 +37,13 @@ class Metadata(Mapping[str, Any]):
         self._file.read_into(memoryview(data), value.offset_bytes)
         return decode_array(data, value.item_type, value.count)
 
+    def count_items(self, key: str) -> int:
+        """Of an array, without decoding it. Any other value is one."""
+        value = self._values[key]
+        if isinstance(value, ArrayAt):
+            return value.count
+        return len(value) if isinstance(value, list) else 1
+
     def __contains__(self, key: object) -> bool:
         return key in self._values
 

@@ -21,6 +21,7 @@ from seamline.values import BOOLEAN, TEXT, Choice, short_repr
 MAX_CHARACTERS = 1 << 24  # of all tokens together. Gemma's 262,144 have a tenth of that
 MAX_ADDED_CHARACTERS = 1 << 21  # of all those that are matched whole
 MAX_PIECE_CHARACTERS = 512  # of one token of SentencePiece, which is that library's limit too
+MAX_DERIVED_MERGES = 1 << 20  # ways to cut a token of SentencePiece into two others. Gemma has half as many
 
 _SPACE = "▁"  # as SentencePiece spells it
 _UNUSED_MARK = "\uffff"  # a noncharacter, which texts do not hold
@@ -219,6 +220,7 @@ def _merges_by_score(vocabulary: Vocabulary, ids: Mapping[str, int]) -> list[Mer
         raise vocabulary.damaged("tokens", f"holds a token over the limit of {MAX_PIECE_CHARACTERS} characters")
 
     ranked = []
+    characters = 0
     for token, token_id in ids.items():
         # Ids are in the order of the scores, so they stand in where a converter gave every token the same.
         # Runs of spaces are the exception. They share the lowest score, so that the leftmost grows first.
@@ -226,4 +228,8 @@ def _merges_by_score(vocabulary: Vocabulary, ids: Mapping[str, int]) -> list[Mer
         for cut in range(1, len(token)):
             if token[:cut] in ids and token[cut:] in ids:
                 ranked.append((-scores[token_id], tie_break, -cut, -len(token), token[:cut], token[cut:]))
+                characters += len(token)
+        if len(ranked) > MAX_DERIVED_MERGES or characters > MAX_CHARACTERS:
+            limit = f"{MAX_DERIVED_MERGES} merges, of {MAX_CHARACTERS} characters in all"
+            raise vocabulary.damaged("tokens", f"implies more than the limit of {limit}")
     return [(left, right) for *_, left, right in sorted(ranked)]

@@ -15,7 +15,7 @@ from seamline.engine.requests.byte_level import BYTE_OF
 from seamline.engine.requests.template_renderer import TemplateRenderer
 from seamline.engine.requests.tokenizer_sources import source_at
 from seamline.errors import InputError
-from seamline.values import unicode_text
+from seamline.values import short_repr, unicode_text
 
 logger = logging.getLogger("seamline")
 
@@ -126,6 +126,11 @@ class Tokenizer:
         found = [templates[name] for name in preferred if templates.get(name)]
         if not found or not isinstance(found[0], str):
             raise InputError(f"{self._path} has no chat template. Give a raw prompt, or use an instruct model.")
+        if "{{" not in found[0] and "{%" not in found[0]:  # it would render as itself, without the messages
+            raise InputError(
+                f"The chat template of {self._path} is {short_repr(found[0])}, which is not Jinja. "
+                "Give a Jinja file with the server's --chat-template, or the original model as --tokenizer-path."
+            )
         return found[0]
 
     # Ids to bytes

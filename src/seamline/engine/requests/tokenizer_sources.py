@@ -11,6 +11,7 @@ from seamline.checkpoint.gguf.split_set import read_split_set
 from seamline.checkpoint.gguf.vocabulary import Vocabulary
 from seamline.checkpoint.opening import is_gguf
 from seamline.engine.requests.gguf_tokenizer import load_gguf_tokenizer
+from seamline.engine.requests.named_templates import NAMED_TEMPLATES
 from seamline.engine.requests.tokenizer_files import TOKENIZER_CONFIG, LoadedTokenizer, load_tokenizer, optional_json
 
 
@@ -76,5 +77,5 @@ class _Gguf:
         vocabulary = Vocabulary(read_split_set(self._file).metadata, str(self._file))
         if vocabulary.model is None:
             return None
-        self.chat_templates = vocabulary.chat_templates
+        self.chat_templates = {use: NAMED_TEMPLATES.get(text, text) for use, text in vocabulary.chat_templates.items()}
         return load_gguf_tokenizer(vocabulary)

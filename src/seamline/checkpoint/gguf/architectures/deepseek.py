@@ -11,8 +11,16 @@ from seamline.checkpoint.gguf.architectures.latent_attention import (
 from seamline.checkpoint.gguf.architectures.registry import architecture
 from seamline.checkpoint.gguf.tensor_names import LATENT_ATTENTION_NAMES
 from seamline.checkpoint.gguf.translation import Translation
+from seamline.checkpoint.section import OVERRIDES
 
 _GLM_5_2_CONTEXT = 1 << 20
+
+# The converter wrote no groups of experts until late in 2025. These models have them, and their shapes tell them.
+_SHAPE_KEYS = ("hidden_size", "num_attention_heads", "n_routed_experts", "num_experts_per_tok", "scoring_func")
+_PUBLISHED_GROUPS = (
+    ("DeepSeek-V2", (5120, 128, 160, 6, "softmax"), 8, 3),
+    ("DeepSeek-V3 and R1", (7168, 128, 256, 8, "sigmoid"), 8, 4),
+)
 
 
 @architecture("deepseek2", "DeepseekV3ForCausalLM", "DeepseekV2ForCausalLM", "Glm4MoeLiteForCausalLM")
@@ -21,6 +29,19 @@ def deepseek(model: Translation) -> None:
     read_latent_attention(model)
     read_rope(model)
     read_experts(model, gating=SIGMOID if model.has("exp_probs_b.bias") else SOFTMAX)
+    if not model.keys.has("expert_group_count"):
+        _assume_published_groups(model)
+
+
+def _assume_published_groups(model: Translation) -> None:
+    shape = tuple(model.config.get(key) for key in _SHAPE_KEYS)
+    for name, published_shape, num_groups, top_groups in _PUBLISHED_GROUPS:
+        if shape == published_shape:
+            model.set(n_group=num_groups, topk_group=top_groups)
+            model.notes.append(
+                f"The file does not say how its experts are grouped, and has the shape of {name}. So n_group is "
+                f"{num_groups} and topk_group is {top_groups}, as published, unless {OVERRIDES} sets them."
+            )
 
 
 @architecture("glm-dsa", "GlmMoeDsaForCausalLM")

@@ -1,8 +1,12 @@
 """Dense FFNs, and routed and shared experts, as most architectures have them."""
 
+import re
+
 from seamline.checkpoint.gguf.translation import Translation
 
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+
+_ONE_EXPERT = re.compile(r"ffn_(?P<projection>gate|up|down)\.(?P<expert>\d+)\.weight", re.ASCII)
 
 
 def read_dense(model: Translation) -> None:
@@ -39,14 +43,23 @@ def read_experts(model: Translation, *, gating: int = SOFTMAX, renormalize: bool
         "expert_shared_feed_forward_length",
         "expert_shared_count",
     )
+    expert_width = model.shape_of("ffn_down_exps.weight")[-1] or model.shape_of("ffn_down.0.weight")[-1]
     shared_width = model.shape_of("ffn_down_shexp.weight")[-1]
     model.set(
         mlp_layer_types=["sparse" if each else "dense" for each in model.layers_with("ffn_gate_inp.weight")],
         intermediate_size=model.shape_of("ffn_down.weight")[-1] or None,
-        moe_intermediate_size=model.shape_of("ffn_down_exps.weight")[-1] or None,
+        moe_intermediate_size=expert_width or None,
         shared_expert_intermediate_size=shared_width,
         n_shared_experts=1 if shared_width else 0,
     )
+    _name_unstacked_experts(model)
+
+
+def _name_unstacked_experts(model: Translation) -> None:
+    """Files from before April 2024 have tensors for each expert."""
+    for layer in model.layers.values():
+        for found in filter(None, map(_ONE_EXPERT.fullmatch, layer)):
+            model.layer_names[found[0]] = f"mlp.experts.{found['expert']}.{found['projection']}_proj.weight"
 
 
 def read_swiglu_limits(model: Translation) -> None:

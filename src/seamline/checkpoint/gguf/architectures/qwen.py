@@ -6,7 +6,12 @@ from seamline.checkpoint.gguf.architectures.registry import architecture
 from seamline.checkpoint.gguf.translation import Translation
 from seamline.checkpoint.gguf.views import reshaped
 
-IMAGE_KEYS = ("rope.dimension_sections", "n_deepstack_layers")  # for text, all of M-RoPE's axes have one position
+# For text, all of M-RoPE's axes have one position. All but the first two keys are Ollama's.
+IMAGE_KEYS = (
+    *("rope.dimension_sections", "n_deepstack_layers"),
+    *("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"),
+    *("image_token_id", "vision_start_token_id", "vision_end_token_id"),
+)
 
 
 @architecture("qwen2", "Qwen2ForCausalLM")
@@ -16,6 +21,7 @@ def qwen(model: Translation) -> None:
     read_attention(model)
     read_dense(model)
     model.keys.ignore(*IMAGE_KEYS)
+    model.keys.ignore("use_parallel_residual")  # files of Qwen1.5 wrongly set it, and llama.cpp never read it
 
 
 @architecture("qwen2moe", "Qwen2MoeForCausalLM")
@@ -34,5 +40,5 @@ def qwen3_moe(model: Translation) -> None:
 
 
 def read_qwen_experts(model: Translation, renormalize: bool) -> None:
-    read_experts(model, renormalize=renormalize)
+    read_experts(model, renormalize=model.keys.flag("norm_top_k_prob", default=renormalize))  # Ollama's key
     model.undo(r"ffn_gate_inp_shexp\.", lambda weight: reshaped(weight, 1, -1))

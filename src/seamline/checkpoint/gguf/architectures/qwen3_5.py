@@ -37,7 +37,7 @@ def qwen3_5_moe(model: Translation) -> None:
 
 def _read_mixers(model: Translation) -> None:
     keys = model.keys
-    num_heads, num_kv_heads = keys.size("attention.head_count"), keys.size("attention.head_count_kv")
+    num_heads, num_kv_heads = keys.size("attention.head_count"), _num_kv_heads(model)
     width = head_width(model, num_heads)
     sizes = recurrence_sizes(model)
     model.set(
@@ -54,9 +54,12 @@ def _read_mixers(model: Translation) -> None:
     read_rotary_width(model, width)
     read_linear_layers(model)
     keys.ignore("full_attention_interval", "attention.recurrent_layers", *IMAGE_KEYS)
+    keys.require("ssm.v_head_reordered", True)  # Ollama's key for what llama.cpp's converter always does
 
     restore_recurrences(model)
     for layer in model.layers.values():
+        if "ssm_dt" in layer and "ssm_dt.bias" not in layer:  # Ollama's name
+            layer["ssm_dt.bias"] = layer.pop("ssm_dt")
         if "ssm_a" in layer:
             _restore_delta_net(model, layer, sizes)
         else:  # each query comes with its gate
@@ -65,6 +68,13 @@ def _read_mixers(model: Translation) -> None:
     model.undo(r"(?!ssm_).*norm\.weight", less_one)
     model.layer_names |= _NAMES
     model.draft_path = "mtp.layers"
+
+
+def _num_kv_heads(model: Translation) -> int:
+    """Ollama lists them for each layer, with 0 for a recurrent one."""
+    key = "attention.head_count_kv"
+    counts = model.keys.sizes_per_layer(key, model.num_layers)
+    return model.keys.uniform(key, [count for count in counts if count] or counts)
 
 
 def _restore_delta_net(model: Translation, layer: Group, sizes: RecurrenceSizes) -> None:

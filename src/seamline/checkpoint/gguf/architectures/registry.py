@@ -21,12 +21,20 @@ from seamline.values import error_prefix
 Translate = Callable[[Translation], None]
 
 _ROTATED_WEIGHTS = "prism.hadamard."  # the only keys outside an architecture's own that change the maths
+_UNREAD_TENSORS = ("v.", "mm.", "mtp.")  # Ollama keeps a vision tower and a draft of its own kind in a model's file
 
 
 @dataclass(frozen=True)
 class Architecture:
     translate: Translate
     sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Translated:
+    config: dict[str, Any]
+    weights: dict[str, Weight]
+    notes: list[str]
 
 
 _ARCHITECTURES: dict[str, Architecture] = {}
@@ -53,11 +61,11 @@ def architectures() -> dict[str, Architecture]:
     return _ARCHITECTURES
 
 
-def translate(path: Path, files: SplitSet) -> tuple[dict[str, Any], dict[str, Weight]]:
-    """The config and the weights. A key or a tensor that the architecture does not know is refused."""
+def translate(path: Path, files: SplitSet) -> Translated:
+    """A key or a tensor that the architecture does not know is refused."""
     name = _architecture_name(path, files.metadata)
     found = architectures()[name]
-    weights = as_weights(files.tensors)
+    weights = as_weights({key: each for key, each in files.tensors.items() if not key.startswith(_UNREAD_TENSORS)})
     with error_prefix(str(path)):
         model = Translation(Keys.of(files.metadata, name), weights, not path.name.endswith(HEADER_SUFFIX))
         _read_whole_model(model)
@@ -65,7 +73,7 @@ def translate(path: Path, files: SplitSet) -> tuple[dict[str, Any], dict[str, We
         model.keys.refuse_unread()
         family = model.family or found.sources[0]
         model.set(architectures=[family, *(source for source in found.sources if source != family)])
-        return model.config, model.weights()
+        return Translated(model.config, model.weights(), model.notes)
 
 
 def _architecture_name(path: Path, metadata: Mapping[str, Any]) -> str:
