@@ -11,6 +11,9 @@ WRITERS := .peers/llmcompressor/installed-$(LLMCOMPRESSOR_VERSION) .peers/auto-r
 	.peers/llmcompressor/old/installed
 WRITTEN := build/quantized
 WRITE := -m tests.system.real.writers
+PEERS := $(CURDIR)/.peers
+# Some tools leave logs in the folder that they run in.
+IN_WRITTEN := cd $(WRITTEN) && export PYTHONPATH="$(CURDIR)" &&
 
 .PHONY: sweep-schemes sweep-writers
 
@@ -19,12 +22,12 @@ sweep-schemes: install ## Hold every family, in each quantised scheme and on a d
 
 # On fewer than three cores, GPTQModel's default number of workers is too low for it to start.
 sweep-writers: export TORCHDYNAMO_DISABLE := 1
-sweep-writers: install $(WRITERS) $(WRITTEN)/sources/done ## Check the files that llm-compressor, auto-round, GPTQModel and ModelOpt write
-	.peers/llmcompressor/bin/python $(WRITE).with_llmcompressor $(WRITTEN)
-	PYTHONPATH=.peers/llmcompressor/old .peers/llmcompressor/bin/python $(WRITE).with_old_llmcompressor $(WRITTEN)
-	.peers/auto-round/bin/python $(WRITE).with_auto_round $(WRITTEN)
-	GPTQMODEL_CPU_WORKERS=2 .peers/gptqmodel/bin/python $(WRITE).with_gptqmodel $(WRITTEN)
-	.peers/nvidia-modelopt/bin/python $(WRITE).with_modelopt $(WRITTEN)
+sweep-writers: install gguf-tools $(WRITERS) $(WRITTEN)/sources/done ## Check the files that llm-compressor, auto-round, GPTQModel and ModelOpt write
+	$(IN_WRITTEN) "$(PEERS)/llmcompressor/bin/python" $(WRITE).with_llmcompressor .
+	$(IN_WRITTEN) PYTHONPATH="$(PEERS)/llmcompressor/old:$$PYTHONPATH" "$(PEERS)/llmcompressor/bin/python" $(WRITE).with_old_llmcompressor .
+	$(IN_WRITTEN) "$(PEERS)/auto-round/bin/python" $(WRITE).with_auto_round .
+	$(IN_WRITTEN) GPTQMODEL_CPU_WORKERS=2 "$(PEERS)/gptqmodel/bin/python" $(WRITE).with_gptqmodel .
+	$(IN_WRITTEN) "$(PEERS)/nvidia-modelopt/bin/python" $(WRITE).with_modelopt .
 	$(PYTHON) -m pytest -q tests/system/real/test_written_checkpoints.py --sweep
 
 $(WRITTEN)/sources/done: | install

@@ -9,8 +9,6 @@ from safetensors.torch import load_file, save_file
 import seamline
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.dummy import DummyTensors
-from seamline.checkpoint.schemes.config import Scheme as DeclaredScheme
-from seamline.checkpoint.section import Section
 from seamline.checkpoint.tensors import Tensors, TensorSlice
 from seamline.errors import CheckpointError
 from seamline.kernels.formats import FLOAT32, fp8
@@ -153,7 +151,7 @@ def test_the_counting_loader_counts_what_is_packed_and_projections_stay_a_byte_w
 )
 def test_a_block_is_as_long_as_the_scales_allow(scheme, axis, piece, options, format):
     linear = Linear(rows_of(TensorSlice.whole("w", 1024, 512).along(axis, piece)), **options)
-    declared = DeclaredScheme.parse(Section(json.loads(json.dumps(SCHEMES[scheme].config))))
+    declared = Config({"quantization_config": json.loads(json.dumps(SCHEMES[scheme].config))}).scheme
     assert Precision(*["bfloat16"] * 3, None, scheme=declared).format_of(linear) == format
 
 

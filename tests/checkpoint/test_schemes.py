@@ -2,13 +2,18 @@
 
 import json
 import random
+import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import seamline
+from seamline.checkpoint import catalog, folder
 from seamline.checkpoint.config import Config
+from seamline.engine.preparation.deployment import prepare_deployment
+from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.loading.counting import CountingLoader
 from seamline.loading.precision import Precision
@@ -197,6 +202,38 @@ def test_settings_may_lie_beside_an_older_config(scheme, file, settings, in_conf
         Config.read(tmp_path).scheme.encodings
         == Config({"quantization_config": SCHEMES[scheme].config}).scheme.encodings
     )
+
+
+def test_early_compressed_tensors_has_a_key_of_its_own(tiny, tmp_path):
+    coded, twin = quantized(tiny("llama"), tmp_path, SCHEMES["w8a8"])
+    config = json.loads((coded / "config.json").read_text())
+    config["compression_config"] = config.pop("quantization_config")
+    (coded / "config.json").write_text(json.dumps(config))
+    assert bits(coded, dtype="float32") == bits(twin, dtype="float32")
+
+
+@pytest.mark.parametrize("place", ["quantize_config.json", "config.json"])
+def test_settings_that_are_left_over_beside_floats_do_not_change_the_dtype(place, tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"dtype": "float16"}
+    left_over = config | {"quantization_config": gptq(4, 32)} if place == "config.json" else gptq(4, 32)
+    for name, values in ({"config.json": config} | {place: left_over}).items():
+        (model / name).write_text(json.dumps(values))
+    settings = prepare_deployment(Settings.from_flags(model, max_total_tokens=256)).rank_config.settings
+    assert (settings.dtype, settings.kv_cache_dtype) == ("float32", "float16")
+    assert bool(Config.read(model).scheme) == (place == "config.json")
+    (model / "model.safetensors").unlink()
+    assert Config.read(model).has_integer_weights
+
+
+def test_a_start_parses_the_scheme_and_assembles_the_weights_once(tiny, tmp_path):
+    coded, _ = quantized(tiny("granite_moe"), tmp_path, SCHEMES["gptq"])
+    with (
+        patch.object(catalog, "parse_rules", wraps=catalog.parse_rules) as parse,
+        patch.object(folder, "assemble", wraps=folder.assemble) as assemble,
+    ):
+        prepare_deployment(Settings.from_flags(coded, max_total_tokens=256))
+    assert (parse.call_count, assemble.call_count) == (1, 1)
 
 
 def test_a_bias_that_the_model_lacks_must_be_zero(tiny, tmp_path):

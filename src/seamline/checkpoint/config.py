@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from seamline.checkpoint import rope_settings
+from seamline.checkpoint.catalog import WeightCatalog
 from seamline.checkpoint.config_keys import NEUTRAL_VALUES, NO_FAMILY_ALIASES, VALUE_ALIASES, KeyAliases
 from seamline.checkpoint.contents import GENERATION_CONFIG
 from seamline.checkpoint.files import brief, parse_json
@@ -43,7 +43,7 @@ class Config(Section):
         self.checkpoint = checkpoint
         # A quantization_config lists modules by the checkpoint's own names. `build_decoder` sets this map.
         self.name_map = WeightNameMap()
-        self._cached_views: list[tuple[WeightNameMap, dict[str, Weight]]] = []
+        self.catalog = WeightCatalog(Section(self._values, prefix=prefix, remedy=remedy), checkpoint)
 
     @classmethod
     def read(cls, path: Path, overrides: str = "{}", remedy: str | None = None) -> "Config":
@@ -168,8 +168,8 @@ class Config(Section):
         if self.has("dtype") and not self.text("dtype").startswith(("auto", "float8")):
             return self.choice("dtype", _DTYPES)
         bytes_by_dtype = Counter[str]()
-        for weight in self._weights.values():
-            bytes_by_dtype[weight.parts[0].dtype] += weight.parts[0].size_bytes
+        for stored in {weight.parts[0] for weight in self.views(self.name_map).values()}:  # views may share one
+            bytes_by_dtype[stored.dtype] += stored.size_bytes
         commonest = max(_DTYPES, key=lambda dtype: bytes_by_dtype[dtype])
         if bytes_by_dtype[commonest]:
             return commonest
@@ -177,20 +177,8 @@ class Config(Section):
 
     def views(self, name_map: WeightNameMap) -> dict[str, Weight]:
         """The checkpoint's tensors under a map's names. Empty if they cannot be read, which `Tensors.open` explains."""
-        for cached_map, views in self._cached_views:
-            if cached_map == name_map:
-                return views
-        try:
-            views = name_map.views(self._weights)
-        except CheckpointError:
-            views = {}
-        self._cached_views.append((name_map, views))
-        return views
-
-    @cached_property
-    def _weights(self) -> dict[str, Weight]:
         with suppress(CheckpointError):
-            return self.checkpoint.weights(self.scheme) if self.checkpoint else {}
+            return self.catalog.views(name_map)
         return {}
 
     @property
@@ -201,17 +189,17 @@ class Config(Section):
     @property
     def scheme(self) -> Scheme | None:
         """None if the weights are plain floats, or of a scheme that cannot be loaded."""
-        with suppress(CheckpointError):
-            return Scheme.parse(self.section("quantization_config"), self.name_map)
-        return None
+        return self.catalog.scheme(self.name_map) if self.has("quantization_config") else None
 
     @property
     def has_integer_weights(self) -> bool:
-        """Whether the checkpoint is quantised to integers or FP4."""
+        """Whether the checkpoint is quantised to integers or FP4. Once the tensors are there, they tell."""
         if self.checkpoint and self.checkpoint.has_integer_tensors:
             return True
         scheme = self.scheme
-        return scheme is not None and scheme.has_integers
+        if scheme is None or not scheme.has_integers:
+            return False
+        return not (self.checkpoint and self.checkpoint.has_only_floats)
 
     @property
     def notes(self) -> list[str]:
@@ -221,17 +209,13 @@ class Config(Section):
     @property
     def unloadable(self) -> str | None:
         """Why the weights cannot be loaded, if the config already tells."""
-        if not self.quantization:
+        if not self.quantization or not self.catalog.fault:
             return None
-        try:
-            Scheme.parse(self.section("quantization_config"))
-        except CheckpointError as error:
-            method = brief(self.quantization.get("quant_method"))
-            return (
-                f"The checkpoint's weights are quantised (quant_method {method}) in a way "
-                f"that Seamline cannot load. {error} Or use the unquantised model, with --quantization."
-            )
-        return None
+        method = brief(self.quantization.get("quant_method"))
+        return (
+            f"The checkpoint's weights are quantised (quant_method {method}) in a way "
+            f"that Seamline cannot load. {self.catalog.fault} Or use the unquantised model, with --quantization."
+        )
 
 
 def _overridden(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

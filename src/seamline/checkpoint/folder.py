@@ -22,7 +22,10 @@ class FolderCheckpoint(Checkpoint):
     @cached_property
     def config(self) -> dict[str, Any]:
         values = flattened(read_json(self.path / CONFIG))
-        if (scheme := gather_quantization_config(self.path, values)) is not None:
+        scheme = gather_quantization_config(self.path, values)
+        # `save_pretrained` into a quantised model's folder leaves that model's settings lying there.
+        is_left_over = scheme is not None and values.get("quantization_config") is None and self.has_only_floats
+        if scheme is not None and not is_left_over:
             values["quantization_config"] = scheme
         return values
 

@@ -1,14 +1,16 @@
 """What Seamline asks of a checkpoint, whether it is a folder of safetensors files or a GGUF."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from seamline.checkpoint.contents import GENERATION_CONFIG, MISMATCH
-from seamline.checkpoint.header import StoredTensor
+from seamline.checkpoint.header import FLOAT_BYTES, StoredTensor
 from seamline.checkpoint.schemes.config import Scheme
 from seamline.checkpoint.stamps import Stamps
 from seamline.checkpoint.weights import Weight
+from seamline.errors import CheckpointError
 
 
 class Checkpoint(ABC):
@@ -51,6 +53,15 @@ class Checkpoint(ABC):
     def has_integer_tensors(self) -> bool:
         """Whether some are quantised to integers or FP4, though no `quantization_config` says so."""
         return False
+
+    @cached_property
+    def has_only_floats(self) -> bool:
+        """Whether the tensors are there, and none holds codes. Tables of indices have 64 bits, and codes never do."""
+        try:
+            matrices = [stored for stored in self.tensors.values() if len(stored.shape) > 1]
+        except CheckpointError:
+            return False
+        return all(stored.dtype in FLOAT_BYTES or stored.dtype == "I64" for stored in matrices)
 
     @property
     def notes(self) -> list[str]:

@@ -61,17 +61,21 @@ class TensorSlice:
 class Tensors:
     """A checkpoint's weights, as blocks name them. Only `read` and `read_quantized` import torch."""
 
-    def __init__(self, path: Path, views: Mapping[str, Weight]) -> None:
+    def __init__(self, path: Path, views: Mapping[str, Weight], mismatch: str = MISMATCH) -> None:
         self._path = path
+        self._mismatch = mismatch
         self._views = dict(views)
 
     @classmethod
     def open(cls, path: Path, name_map: WeightNameMap | None = None, config: Config | None = None) -> Tensors:
         """Of a folder or a GGUF file. The `config` tells how they are quantised. By default it is the folder's own."""
+        name_map = name_map or WeightNameMap()
         if config is None and (path / CONFIG).exists():
             config = Config.read(path)
-        weights = open_checkpoint(path).weights(config.scheme if config else None)
-        return cls(path, (name_map or WeightNameMap()).views(weights))
+        if config and config.checkpoint and config.checkpoint.path == path:
+            return cls(path, config.catalog.views(name_map), config.checkpoint.mismatch)
+        checkpoint = open_checkpoint(path)
+        return cls(path, name_map.views(checkpoint.weights(config.scheme if config else None)), checkpoint.mismatch)
 
     @property
     def names(self) -> KeysView[str]:
@@ -86,7 +90,7 @@ class Tensors:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
         missing = [name for name in needed if name not in self._views]
         if missing:
-            raise CheckpointError(f"{self._path} lacks {_first_few(missing)}. {MISMATCH}")
+            raise CheckpointError(f"{self._path} lacks {_first_few(missing)}. {self._mismatch}")
         for name, shape in needed.items():
             self._checked_view(name, shape)
 
@@ -97,7 +101,9 @@ class Tensors:
                 unexpected.add(view.stored_name)
         if unexpected:
             names = _first_few(sorted(unexpected))
-            raise CheckpointError(f"{self._path} has {names}, for which this architecture has no place. {MISMATCH}")
+            raise CheckpointError(
+                f"{self._path} has {names}, for which this architecture has no place. {self._mismatch}"
+            )
 
     def keep_open(self, names: Iterable[str]) -> None:
         """For tensors that are read long after the start, when their files may have been replaced or deleted."""
@@ -134,7 +140,7 @@ class Tensors:
         if stored.dtype not in INTEGER_BYTES or len(stored.shape) != 1:
             raise CheckpointError(
                 f"{view.stored_name} in {stored.path} is {stored.dtype} of shape {list(stored.shape)}, "
-                f"and must be a vector of I32 or I64. {MISMATCH}"
+                f"and must be a vector of I32 or I64. {self._mismatch}"
             )
         data = bytearray(stored.size_bytes)
         stored.file.read_into(memoryview(data), stored.offset_bytes)
@@ -143,7 +149,7 @@ class Tensors:
 
     def _view(self, name: str) -> Weight:
         if name not in self._views:
-            raise CheckpointError(f"{self._path} lacks the tensor {name}. {MISMATCH}")
+            raise CheckpointError(f"{self._path} lacks the tensor {name}. {self._mismatch}")
         return self._views[name]
 
     def _checked_view(self, name: str, shape: tuple[int, ...]) -> Weight:
@@ -153,7 +159,7 @@ class Tensors:
             part = f" for {name}" if isinstance(view, Gathered) else ""
             raise CheckpointError(
                 f"{view.stored_name} in {view.path} has shape {list(view.shape)}{part}, "
-                f"but the config implies {list(shape)}. {MISMATCH}"
+                f"but the config implies {list(shape)}. {self._mismatch}"
             )
         return view
 

@@ -69,7 +69,7 @@ class Plain(Weight):
         if self.stored.dtype not in FLOAT_BYTES:
             raise CheckpointError(
                 f"{self.stored_name} in {self.path} is stored as {self.stored.dtype}, which Seamline cannot load. "
-                "Use a format in docs/quantization.md, or the unquantised model with --quantization."
+                "Use a format in docs/quantized-checkpoints.md, or the unquantised model with --quantization."
             )
         return FLOATS.get(self.stored.dtype, FLOAT32)
 

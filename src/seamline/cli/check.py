@@ -1,4 +1,4 @@
-"""`seamline check`: proves one layout's plan, or every layout's. It reads only the config."""
+"""`seamline check`: proves one layout's plan, or every layout's. It reads only the config, or a GGUF's header."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
 from seamline.cli.wording import plural
 from seamline.engine.preparation.ineffective_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
+from seamline.engine.preparation.weight_check import check_weights, header_lists_tensors
 from seamline.errors import InputError
 from seamline.models.registry import build_decoder
 from seamline.planning.layout import MAX_RANKS
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     setups = _setups_to_prove(args, Setup(layout_from(args), settings.numerics))
     config = read_config(settings)
     decoder = build_decoder(config)
+    if config.checkpoint and header_lists_tensors(settings, config):
+        check_weights(config.checkpoint.path, config, decoder)
 
     notes = [*decoder.ineffective_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
     notes += config.notes

@@ -18,7 +18,7 @@ from seamline.engine.preparation.deployment import prepare_deployment
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError, InputError
 from tests.checkpoint.test_locate import MODEL, hub, refused  # noqa: F401, since pytest finds the fixture by its name
-from tests.support.gguf_checkpoints import as_gguf, write_gguf
+from tests.support.gguf_checkpoints import as_gguf, rewritten, write_gguf
 
 NAMES = [
     "README.md",
@@ -194,4 +194,20 @@ def test_a_header_is_enough_to_plan_and_to_refuse(tiny, tmp_path, hub, monkeypat
     monkeypatch.setattr(devices, "available_bytes", lambda: 100_000)
     with pytest.raises(InputError, match="memory"):
         prepare_deployment(Settings.from_flags(f"{MODEL}:F16"))
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+def test_tensors_are_checked_from_the_header(tiny, tmp_path, hub, capsys):  # noqa: F811
+    path, _ = as_gguf(tiny("deepseek_v3"), tmp_path, types=["F16"])
+    misshapen = rewritten(path, tensors={"output_norm.weight": (np.ones(3, np.float32), "F32")})
+    hub.files = {"m-F16.gguf": path.read_bytes(), "m-bad.gguf": misshapen.read_bytes()}
+    fault = r"output_norm.weight in .* has shape \[3\].* do not fit the metadata"
+    with pytest.raises(CheckpointError, match=fault):
+        prepare_deployment(Settings.from_flags(f"{MODEL}:bad"))
+    with refused("holds no draft layer"):
+        overrides = {"json_model_override_args": '{"num_nextn_predict_layers": 1}', "speculative_algorithm": "NEXTN"}
+        prepare_deployment(Settings.from_flags(f"{MODEL}:F16", **overrides))
+    assert main(["check", f"{MODEL}:F16"]) == 0
+    assert main(["check", f"{MODEL}:bad"]) != 0
+    assert re.search(fault, capsys.readouterr().err)
     assert not list((tmp_path / "cache").rglob("*.gguf"))

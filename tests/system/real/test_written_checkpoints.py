@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import llama_cpp_files
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.index import stored_in
 from seamline.checkpoint.tensors import Tensors, TensorSlice
@@ -20,6 +21,7 @@ from seamline.models.registry import build_decoder
 from seamline.planning.layout import Layout
 from tests.kernels.rig import cpu
 from tests.support.families import GRANITE, SMOLLM2
+from tests.support.gguf_checkpoints import scored
 from tests.support.oracle import TOLERANCE
 from tests.support.published import scored_by_engine, text_of
 
@@ -139,6 +141,15 @@ class Weighing(PackingLoader):
         matrix = super().matrix(linear)
         self.sizes += ((linear.source[0].name, matrix.data.nbytes),)
         return matrix
+
+
+def test_nvfp4_that_llama_cpp_converted_gives_the_logprobs_of_the_safetensors(tmp_path):
+    """llama.cpp's quantiser makes no NVFP4, but its converter repacks ModelOpt's."""
+    files = {WRITTEN / "modelopt" / name: tmp_path / f"{name}.gguf" for name in ("smollm2-nvfp4", "granite-nvfp4")}
+    llama_cpp_files.convert([[folder, "--outtype", "bf16", "--outfile", path] for folder, path in files.items()])
+    for folder, path in files.items():
+        assert "NVFP4" in {stored.dtype for stored in Config.read(path).checkpoint.tensors.values()}
+        assert torch.equal(scored(path, dtype="float32"), scored(folder, dtype="float32"))
 
 
 def test_a_whole_model_in_four_bits_answers():

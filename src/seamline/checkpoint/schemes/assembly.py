@@ -87,7 +87,7 @@ class _Candidates:
         fitting = self._fitting(module, inputs_first)
         choices = fitting or [each for each in self._encodings if not wrong_names(module, each)] or self._encodings
         encoding = self._declared_among(choices, module)
-        matrix = EncodedMatrix(module, encoding.stored_transposed() if inputs_first else encoding, bool(fitting))
+        matrix = EncodedMatrix(module, encoding.stored_transposed if inputs_first else encoding, bool(fitting))
         # GPTQModel packs an embedding as a projection from the tokens.
         is_from_tokens = encoding.codes.inputs_first and _EMBEDDING.search(module.weight_name)
         return matrix.transposed() if is_from_tokens else matrix
@@ -96,9 +96,7 @@ class _Candidates:
         headers = (inputs_first, *module.others, *((each.stored.dtype, each.shape) for each in module.tensors))
         if headers not in self._fitting_by_headers:
             self._fitting_by_headers[headers] = [
-                each
-                for each in self._encodings
-                if not misfit(module, each.stored_transposed() if inputs_first else each)
+                each for each in self._encodings if not misfit(module, each.stored_transposed if inputs_first else each)
             ]
         return self._fitting_by_headers[headers]
 

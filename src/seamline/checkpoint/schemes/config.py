@@ -29,24 +29,24 @@ _RULES_BY_METHOD: dict[str, Callable[[Section], list[Rule]]] = {
 _SKIP_LIST_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
+def parse_rules(scheme: Section) -> list[Rule]:
+    """Raises CheckpointError, which names the setting, for a scheme that cannot be loaded."""
+    method = scheme.text("quant_method", default="modelopt" if scheme.has("quant_algo") else None).lower()
+    rules_of = _RULES_BY_METHOD.get("modelopt" if method.startswith("modelopt") else method)
+    if not rules_of:
+        raise CheckpointError(f"Use a checkpoint whose quant_method is {one_of(_RULES_BY_METHOD)}.")
+    scheme.require("fmt", "e4m3", "float8_e4m3fn")
+    skipped = tuple(module for key in _SKIP_LIST_KEYS for module in scheme.texts(key))
+    rules = [*requantized_expert_rules(scheme), *rules_of(scheme)]
+    return [Rule(skipped, ()), *rules] if skipped else rules
+
+
 class Scheme:
     def __init__(self, rules: Sequence[Rule], name_map: WeightNameMap) -> None:
         self._name_map = name_map
         self._rules = [(None if targets is None else ModuleList(targets, name_map), each) for targets, each in rules]
         self.encodings = list(dict.fromkeys(encoding for rule in rules for encoding in rule.encodings))
         self.format_names = list(dict.fromkeys(rule.encodings[0].values.name for rule in rules if rule.encodings))
-
-    @classmethod
-    def parse(cls, scheme: Section, name_map: WeightNameMap | None = None) -> Scheme:
-        """Raises CheckpointError, which names the setting, for a scheme that cannot be loaded."""
-        method = scheme.text("quant_method", default="modelopt" if scheme.has("quant_algo") else None).lower()
-        rules_of = _RULES_BY_METHOD.get("modelopt" if method.startswith("modelopt") else method)
-        if not rules_of:
-            raise CheckpointError(f"Use a checkpoint whose quant_method is {one_of(_RULES_BY_METHOD)}.")
-        scheme.require("fmt", "e4m3", "float8_e4m3fn")
-        skipped = tuple(module for key in _SKIP_LIST_KEYS for module in scheme.texts(key))
-        rules = [Rule(skipped, ()), *requantized_expert_rules(scheme), *rules_of(scheme)]
-        return cls(rules, name_map or WeightNameMap())
 
     @property
     def has_integers(self) -> bool:
@@ -71,7 +71,7 @@ class Scheme:
         if transposed and not encoding.is_fp8:
             return FLOAT32
         if transposed:
-            encoding = encoding.transposed()
+            encoding = encoding.transposed
         scale_dtypes = tuple(dtype if part.follows_model else part.dtypes[0] for part in encoding.scales)
         return encoding.format(shape[-1], scale_dtypes)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from seamline.checkpoint.boxes import read_box
@@ -97,6 +98,15 @@ class Encoding:
 
     def format(self, inputs: int, scale_dtypes: tuple[str, ...]) -> Format:
         """Of a matrix with so many inputs, whose scales are stored in these types."""
+        if (inputs, scale_dtypes) not in self._formats:
+            self._formats[inputs, scale_dtypes] = self._new_format(inputs, scale_dtypes)
+        return self._formats[inputs, scale_dtypes]
+
+    @cached_property
+    def _formats(self) -> dict[tuple[int, tuple[str, ...]], Format]:
+        return {}
+
+    def _new_format(self, inputs: int, scale_dtypes: tuple[str, ...]) -> Format:
         finest = self.scales[0].tile
         if self.is_fp8:
             return fp8(finest.columns)
@@ -113,17 +123,19 @@ class Encoding:
             format = replace(format, groups=finest.grid_shape((1, inputs))[1])
         return format
 
+    @cached_property
     def stored_transposed(self) -> Encoding:
         """For the same matrix, if each of its tensors is stored the other way round."""
         codes, *planes = (replace(part, inputs_first=not part.inputs_first) for part in (self.codes, *self.planes))
         zero_points = planes.pop() if self.zero_points else None
         return replace(self, codes=codes, scales=tuple(planes), zero_points=zero_points)
 
+    @cached_property
     def transposed(self) -> Encoding:
         """For the transposed matrix, from the same tensors. Only FP8's scales may span outputs as well as inputs."""
         assert self.is_fp8
         scales = tuple(replace(part, tile=part.tile.transposed()) for part in self.scales)
-        return replace(self, scales=scales).stored_transposed()
+        return replace(self, scales=scales).stored_transposed
 
 
 def _squeezed(shape: Shape) -> list[int]:

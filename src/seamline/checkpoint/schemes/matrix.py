@@ -51,7 +51,7 @@ class EncodedMatrix(Quantized):
 
     def transposed(self) -> Weight:
         if self._fits and self._encoding.is_fp8:
-            return EncodedMatrix(self._module, self._encoding.transposed(), fits=True)
+            return EncodedMatrix(self._module, self._encoding.transposed, fits=True)
         return Transposed(self)
 
     def _read_plane(self, part: Part, rows: range, columns: range) -> Tensor:

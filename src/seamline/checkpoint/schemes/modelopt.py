@@ -38,9 +38,12 @@ def modelopt_rules(scheme: Section) -> list[Rule]:
     if scheme.choice("quant_algo", (*_ENCODING_BY_ALGORITHM, _MIXED)) != _MIXED:
         return [Rule(None, (_encoding(scheme, "quant_algo"),))]
     layers = scheme.section("quantized_layers")
+    modules_by_settings = defaultdict(list)  # it lists every expert, in a few ways
+    for module, settings in layers.values.items():
+        modules_by_settings[repr(settings)].append(module)
     modules_by_encoding = defaultdict(list)
-    for module in layers.keys:
-        modules_by_encoding[_encoding(layers.section(module), "quant_algo")].append(module)
+    for modules in modules_by_settings.values():
+        modules_by_encoding[_encoding(layers.section(modules[0]), "quant_algo")].extend(modules)
     return [Rule(tuple(modules), (encoding,)) for encoding, modules in modules_by_encoding.items()]
 
 

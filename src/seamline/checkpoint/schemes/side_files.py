@@ -15,7 +15,8 @@ def gather_quantization_config(folder: Path, config: Mapping[str, Any]) -> Any:
     """`config` is what config.json holds, and it has the last word. None if the weights are plain floats."""
     own = config.get("quantization_config")
     if own is None:
-        return _modelopt_settings(folder) or _gptq_or_awq_settings(folder) or None
+        in_config = _early_compressed_tensors_settings(config)
+        return in_config or _modelopt_settings(folder) or _gptq_or_awq_settings(folder) or None
     if not isinstance(own, dict):  # whoever reads it says what is wrong
         return own
     if own.get("quant_method") == "gptq":  # transformers used to drop keys that it did not know, such as the format
@@ -23,6 +24,14 @@ def gather_quantization_config(folder: Path, config: Mapping[str, Any]) -> Any:
     if own.get("quant_method") == "fp8" and "expert_dtype" in config:  # as in DeepSeek-V4
         return {"expert_dtype": config["expert_dtype"]} | own
     return own
+
+
+def _early_compressed_tensors_settings(config: Mapping[str, Any]) -> Json:
+    """Its early releases had a key of their own. Without groups, that describes only sparsity."""
+    settings = config.get("compression_config")
+    if not isinstance(settings, dict) or "config_groups" not in settings:
+        return {}
+    return {"quant_method": "compressed-tensors"} | settings
 
 
 def _modelopt_settings(folder: Path) -> Json:

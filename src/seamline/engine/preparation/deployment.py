@@ -17,7 +17,7 @@ from seamline.engine.preparation.exchange_groups import topology_of
 from seamline.engine.preparation.ineffective_flags import ineffective_flags
 from seamline.engine.preparation.memory import CacheConfig, size_caches
 from seamline.engine.preparation.model_files import find_draft, find_model, find_tokenizer
-from seamline.engine.preparation.weight_check import check_weights
+from seamline.engine.preparation.weight_check import check_weights, header_lists_tensors
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
 from seamline.models.registry import build_decoder
@@ -59,26 +59,32 @@ class Deployment:
 
 
 def prepare_deployment(settings: Settings, progress: Callable[[int, int], None] | None = None) -> Deployment:
-    """Whatever the config alone can refuse is refused before any weight is downloaded.
+    """Whatever the config or a GGUF's header can refuse is refused before any weight is downloaded.
 
     `progress` gets the bytes downloaded so far, and their total.
     """
     tokenizer_path = find_tokenizer(settings)
 
-    def plan_from_config(path: Path, stamps: Stamps) -> Deployment:
-        return _plan_deployment(settings, path, tokenizer_path or path, stamps)
+    def before_weights(path: Path) -> None:
+        deployment = _plan_deployment(settings, path, tokenizer_path or path, Stamps())
+        if header_lists_tensors(settings, deployment.config):
+            _with_checked_tensors(deployment)
 
-    path = find_model(settings, progress, before_weights=lambda path: plan_from_config(path, Stamps()))
+    path = find_model(settings, progress, before_weights)
     stamps = Stamps()
     with stamps.checked():
-        deployment = plan_from_config(path, stamps)
-        if settings.reads_weights:
-            check_weights(path, deployment.config, deployment.decoder)
-        if deployment.draft:
-            draft_path = Path(deployment.rank_config.draft_path or path)
-            draft_model = open_draft(deployment.rank_config.settings, deployment.draft, draft_path, deployment.decoder)
-            deployment = replace(deployment, draft_model=draft_model)
+        return _with_checked_tensors(_plan_deployment(settings, path, tokenizer_path or path, stamps))
+
+
+def _with_checked_tensors(deployment: Deployment) -> Deployment:
+    """Check those of the model and of its draft, and add what the draft's tell."""
+    settings, path = deployment.rank_config.settings, deployment.path
+    if settings.reads_weights:
+        check_weights(path, deployment.config, deployment.decoder)
+    if not deployment.draft:
         return deployment
+    draft_path = Path(deployment.rank_config.draft_path or path)
+    return replace(deployment, draft_model=open_draft(settings, deployment.draft, draft_path, deployment.decoder))
 
 
 def _plan_deployment(settings: Settings, path: Path, tokenizer_path: Path, stamps: Stamps) -> Deployment:

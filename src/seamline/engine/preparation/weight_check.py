@@ -8,6 +8,7 @@ from seamline.blocks.decoder import Decoder
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.config_keys import DRAFT_LAYER_KEYS
 from seamline.checkpoint.tensors import Tensors
+from seamline.engine.settings import Settings
 from seamline.loading.counting import CountingLoader
 from seamline.loading.precision import Precision
 from seamline.planning.layout import Layout
@@ -20,6 +21,11 @@ _ANY_PRECISION = Precision("float32", "float32", "float32", None)  # shapes do n
 def check_weights(path: Path, config: Config, decoder: Decoder) -> None:
     tensors = Tensors.open(path, decoder.name_map, config)
     tensors.verify(needed_tensors(decoder), _may_be_unused(config, decoder))
+
+
+def header_lists_tensors(settings: Settings, config: Config) -> bool:
+    """Whether the tensors can be checked without the weights, as a GGUF's can. Random weights need no check."""
+    return settings.reads_weights and config.checkpoint is not None and config.checkpoint.lists_types
 
 
 def needed_tensors(decoder: Decoder) -> Shapes:
