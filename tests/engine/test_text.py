@@ -126,7 +126,7 @@ def test_an_empty_stop_string_is_none(byte_engine):
 
 def test_a_chat_takes_the_given_template_or_else_the_one_for_its_tools(byte_folder, tmp_path):
     shutil.copy(byte_folder / "tokenizer.json", tmp_path)
-    templates = [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]
+    templates = [{"name": "default", "template": "{{ 'd' }}"}, {"name": "tool_use", "template": "{{ 't' }}"}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
     encode = Tokenizer(tmp_path).encode_chat
     assert bytes([*encode(CHAT), *encode(CHAT, tools=[{}]), *encode(CHAT, tools=[{}], template="g")]) == b"dtg"
