@@ -60,10 +60,10 @@ def test_a_sweep_goes_on_after_a_failure_and_gives_flags_that_repeat_it(model, c
 
 
 def test_a_quantised_checkpoint_is_proved_with_a_note(tmp_path, capsys):
-    model = folder_with(CONFIGS["llama"] | {"quantization_config": {"quant_method": "awq"}}, tmp_path)
+    model = folder_with(CONFIGS["llama"] | {"quantization_config": {"quant_method": "bitsandbytes"}}, tmp_path)
     assert main(["check", model, "--json"]) == 0
     [note] = json.loads(capsys.readouterr().out)["notes"]
-    assert "awq" in note
+    assert "bitsandbytes" in note
 
 
 @pytest.mark.parametrize(
