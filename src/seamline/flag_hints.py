@@ -105,6 +105,27 @@ FOREIGN_FLAGS: dict[str, dict[str, Alias | NoEffect | str]] = {
     },
 }
 
+_DETECTED = "Leave the flag out: a checkpoint's format is detected from its files."
+
+# For a flag of ours, the values that other engines take and we do not. A key may list several.
+FOREIGN_VALUES = {
+    "--quantization": {
+        "awq awq_marlin gptq gptq_marlin moe_wna16 auto-round gguf compressed-tensors": _DETECTED,
+        "modelopt modelopt_fp4 modelopt_fp8 mxfp4 fbgemm_fp8": _DETECTED,
+    },
+    "--load-format": {"gguf safetensors": _DETECTED},
+    "--dtype": {"float16 half": "Use auto, which keeps a float16 checkpoint's weights and cache in float16."},
+    "--kv-cache-dtype": {"q8_0 fp8 fp8_e4m3 fp8_e5m2": "Use int8, which is Seamline's 8-bit cache."},
+}
+
+
+def value_refusal(flag: str, value: object) -> str | None:
+    """The error for a value that another engine's flag of that name takes. None for any other value."""
+    for values, hint in FOREIGN_VALUES.get(flag, {}).items():
+        if isinstance(value, str) and value.lower() in values.split():
+            return f"{flag} cannot be {value!r}. {hint}"
+    return None
+
 
 def foreign_flags() -> list[tuple[str, str, Alias | NoEffect | str]]:
     """Each flag of the table by itself: its engine, its name, and what becomes of it here."""

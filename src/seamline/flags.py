@@ -6,6 +6,7 @@ from dataclasses import Field, field, fields
 from typing import Any, TypeVar
 
 from seamline.errors import InputError
+from seamline.flag_hints import value_refusal
 from seamline.values import BOOLEAN, TEXT, Choice, Integer, Number, Rule, short_repr
 
 T = TypeVar("T")
@@ -79,6 +80,8 @@ def _rule_for(kind: type, choices: tuple[str, ...], minimum: float, maximum: flo
 def _checked(entry: Field[Any], value: object, error: type[InputError]) -> object:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if refusal := value_refusal(flag_name(entry.name), value):
+        raise error(refusal)
     show = short_repr if entry.repr else _type_only
     return entry.metadata["rule"].check(flag_name(entry.name), value, error=error, show=show)
 

@@ -129,6 +129,8 @@ def test_a_folder_is_found_by_itself_by_its_config_and_from_home(tmp_path, monke
         (["config.json", "pytorch_model.bin"], "only as pickles"),
         (["config.json", "model-Q4_0.gguf", "model-Q8_0.gguf"], "has 2 GGUF models"),
         (["config.json", "model-00001-of-00002.safetensors"], "Fetch the index"),
+        (["config.json", "consolidated.safetensors", "adapter_model.safetensors"], "but neither"),
+        (["config.json", "4bit.safetensors", "8bit.safetensors"], "but neither"),
         (["config.json"], "--load-format dummy"),
         (["adapter_config.json", "adapter_model.safetensors"], "is an adapter"),
         ([SINGLE], "has no config.json"),
@@ -153,6 +155,45 @@ def test_a_mistyped_path_gets_a_hint_and_never_reaches_the_hub(tmp_path, hub):
     }.items():
         with refused(message):
             locate(model, weights=False)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("dir/modle.gguf", "does not exist. Did you mean dir/model.gguf?"),
+        ("typo.gguf", "The file typo.gguf does not exist"),
+        ("link", "broken link: dir/modell.gguf does not exist. Did you mean dir/model.gguf?"),
+        ("dir/model.gguf:Q4_0", "Leave out :Q4_0"),
+        ("https://huggingface.co/owner/repo/resolve/main/a/m.gguf?download=true", "id: owner/repo:a/m.gguf"),
+        ("https://huggingface.co/owner/repo/blob/v1/config.json", "id: owner/repo --revision v1"),
+        ("hf.co/owner/repo:Q4_K_M", "id: owner/repo:Q4_K_M"),
+        ("https://example.invalid/m.gguf", "Download it"),
+        ("owner/repo/m.gguf", "write owner/repo:m.gguf"),
+    ],
+)
+def test_a_slip_or_a_pasted_name_gets_its_spelling_without_the_hub(name, message, tmp_path, monkeypatch, hub):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dir").mkdir()
+    (tmp_path / "dir" / "model.gguf").touch()
+    (tmp_path / "link").symlink_to("dir/modell.gguf")
+    with refused(message):
+        locate(name, weights=False)
+    assert not hub.requests
+
+
+def test_an_adapter_cannot_be_a_file(tmp_path):
+    with refused("must be a PEFT folder"):
+        locate_adapter(str(folder_of(tmp_path, "a.gguf") / "a.gguf"))
+
+
+def test_a_lone_weight_file_of_any_name_is_downloaded_once(hub):
+    wanted = {"config.json": b"{}", "gptq_model-4bit-128g.safetensors": b"weights"}
+    hub.files = wanted | UNNEEDED
+    locate(MODEL, weights=False)
+    assert contents(locate(MODEL, weights=True)) == wanted
+    hub.requests.clear()
+    assert contents(locate(MODEL, weights=True)) == wanted
     assert not hub.requests
 
 

@@ -190,6 +190,7 @@ def test_another_scheme_is_refused_by_name_before_any_weight_is_needed(scheme, n
     ("scheme", "file", "settings", "in_config"),
     [
         ("awq", "quant_config.json", {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}, None),
+        ("awq", "quantization_config.json", {"quant_method": "awq", "bits": 4, "group_size": 32}, None),
         ("gptq act-order", "quantize_config.json", {"bits": 4, "group_size": 16, "desc_act": True}, None),
         ("gptq 3 bits", "quantize_config.json", {"bits": 3, "checkpoint_format": "gptq_v2"}, gptq(3, 24)),
     ],
@@ -202,6 +203,35 @@ def test_settings_may_lie_beside_an_older_config(scheme, file, settings, in_conf
         Config.read(tmp_path).scheme.encodings
         == Config({"quantization_config": SCHEMES[scheme].config}).scheme.encodings
     )
+
+
+def test_a_lone_file_may_have_any_name_and_codes_without_settings_are_named(tiny, tmp_path):
+    coded, twin = quantized(tiny("llama"), tmp_path, SCHEMES["awq"])
+    weights = (coded / "model.safetensors").rename(coded / "awq_model-4bit.safetensors")
+    assert bits(coded, dtype="float32") == bits(twin, dtype="float32")
+    shutil.copy(twin / "config.json", coded)
+    with pytest.raises(CheckpointError, match=r"no quantization_config describes: .*q_proj\.qweight"):
+        seamline.Engine(coded)
+    weights.write_text("<!doctype html><html>")
+    with pytest.raises(CheckpointError, match="is an HTML page"):
+        seamline.Engine(coded)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "quantization", "note"),
+    [
+        ("awq", "fp8", "has no effect: the checkpoint is quantised already"),
+        ("awq", "int8", "only those left in floats"),
+        ("w8a8", "int4", "rounds stored weights a second time"),
+    ],
+)
+def test_a_note_says_what_quantization_does_to_a_quantised_checkpoint(scheme, quantization, note, tiny, tmp_path):
+    def notes(model):
+        return prepare_deployment(Settings.from_flags(model, quantization=quantization, max_total_tokens=256)).notes
+
+    coded, twin = quantized(tiny("llama"), tmp_path, SCHEMES[scheme])
+    assert [note in each for each in notes(coded)] == [True]
+    assert notes(twin) == []
 
 
 def test_early_compressed_tensors_has_a_key_of_its_own(tiny, tmp_path):

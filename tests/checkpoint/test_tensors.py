@@ -122,7 +122,7 @@ def test_shards_may_be_links_and_files_outside_the_index_are_skipped(sharded):
         (lambda data: data[:20], "is cut short"),
         (lambda data: b"", "is cut short"),
         (lambda data: data + b"\0", "is too long"),
-        (lambda data: b"<!DOCTYPE html>" + data, "is cut short, or is not a safetensors file"),
+        (lambda data: b"<!DOCTYPE html>" + data, "is an HTML page"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1", "is only a Git LFS pointer"),
     ],
 )

@@ -109,3 +109,19 @@ def test_a_hint_names_only_keywords_that_the_engine_takes():
 def test_a_mistyped_flag_does_not_show_its_key(flag, capsys):
     assert main(["serve", "MODEL", flag]) == 2
     assert "sesame" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "hint"),
+    [
+        ("--quantization", "awq_marlin", "Leave the flag out"),
+        ("--load-format", "gguf", "Leave the flag out"),
+        ("--dtype", "half", "Use auto,"),
+        ("--kv-cache-dtype", "q8_0", "Use int8,"),
+    ],
+)
+def test_another_engines_value_gets_a_hint(flag, value, hint, capsys):
+    assert main(["plan", "MODEL", flag, value]) == 2
+    assert hint in capsys.readouterr().err
+    with pytest.raises(seamline.InputError, match=f"{value}'. {hint}"):
+        Settings.from_flags("MODEL", **{keyword(flag): value})

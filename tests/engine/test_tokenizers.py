@@ -164,7 +164,7 @@ def test_a_class_in_the_checkpoints_code_and_sizes_that_transformers_refuses_do_
 def test_a_tokenizer_that_only_transformers_can_build_must_be_in_plain_utf8(encoding, tmp_path):
     file = vocabularies.write_sentencepiece(with_model_type(tmp_path, "llama")) / "tokenizer_config.json"
     file.write_text(file.read_text(), encoding)
-    with pytest.raises(InputError, match="UTF-8 without a BOM"):
+    with pytest.raises(InputError, match=r"tokenizer_config\.json must be valid, in UTF-8 without a BOM"):
         Tokenizer(tmp_path).encode("Hi")
 
 

@@ -207,6 +207,10 @@ class Config(Section):
         return self.checkpoint.notes if self.checkpoint else []
 
     @property
+    def notes_on_types(self) -> list[str]:
+        return self.checkpoint.notes_on_types if self.checkpoint else []
+
+    @property
     def unloadable(self) -> str | None:
         """Why the weights cannot be loaded, if the config already tells."""
         if not self.quantization or not self.catalog.fault:

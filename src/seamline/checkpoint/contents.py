@@ -1,13 +1,16 @@
 """The names of a checkpoint's files, and checks on a list of such names, from a folder or from the hub."""
 
+import re
 from collections.abc import Collection
 
+from seamline.checkpoint.files import is_plain_path
 from seamline.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
-QUANT_CONFIGS = (MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)  # which config.json need not repeat
+AUTO_ROUND_CONFIG = "quantization_config.json"
+QUANT_CONFIGS = (MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG, AUTO_ROUND_CONFIG)  # which config.json need not repeat
 DESCRIPTION = (CONFIG, *QUANT_CONFIGS)  # enough to plan a model
 
 SINGLE = "model.safetensors"
@@ -42,6 +45,14 @@ SILENT_IF_MISSING = (
 
 MISMATCH = "Check that config.json and the weights belong to the same model."
 
+_SHARD = re.compile(r"\d-of-\d")
+_NOT_THE_MODEL = ("adapter", "consolidated")  # PEFT's files, and Mistral's, whose tensors have other names
+
+
+def is_mac_metadata(path: str) -> bool:
+    """macOS writes ._NAME beside each file that it copies to another kind of disk."""
+    return path.rpartition("/")[2].startswith("._")
+
 
 def has_safetensors(names: Collection[str]) -> bool:
     """Whether these are the files of a whole model of transformers. Any GGUF among them is then passed over."""
@@ -65,16 +76,26 @@ def require_config(model: str, names: Collection[str]) -> None:
     )
 
 
-def entry_file(model: str, names: Collection[str]) -> str:
-    """Of the `names` at the top of a checkpoint, the one to start from: a lone weight file, or the index of several."""
+def find_entry_file(names: Collection[str]) -> str | None:
+    """Of the `names` in a checkpoint, the one to start from: a lone weight file, or the index of several."""
     for name in (SINGLE, INDEX):  # transformers' order, which matters when an old index was left behind.
         if name in names:
             return name
-    unindexed = sorted(name for name in names if name.endswith(".safetensors"))
-    if unindexed:
+    # AutoGPTQ names its one file by the settings, as in gptq_model-4bit-128g.safetensors.
+    match [name for name in _safetensors_among(names) if not name.startswith(_NOT_THE_MODEL)]:
+        case [lone] if is_plain_path(lone) and not _SHARD.search(lone):
+            return lone
+    return None
+
+
+def entry_file(model: str, names: Collection[str]) -> str:
+    """The same, or an error that says what the checkpoint holds instead."""
+    if found := find_entry_file(names):
+        return found
+    if unindexed := _safetensors_among(names):
         raise CheckpointError(
-            f"{model} has {unindexed[0]}, but neither {SINGLE} nor {INDEX}. "
-            f"Fetch the index of a sharded model, or rename a lone file to {SINGLE}."
+            f"{model} has {unindexed[0]}, but neither {SINGLE} nor {INDEX}. Fetch the index of a sharded model, "
+            "or give a folder with just one whole model, as transformers' save_pretrained writes it."
         )
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
         raise CheckpointError(
@@ -85,6 +106,11 @@ def entry_file(model: str, names: Collection[str]) -> str:
         f"{model} has no weights: neither {SINGLE} nor {INDEX} is there. "
         "Download them, or pass --load-format dummy to run on random ones."
     )
+
+
+def _safetensors_among(names: Collection[str]) -> list[str]:
+    at_top = [name for name in names if "/" not in name and not is_mac_metadata(name)]
+    return sorted(name for name in at_top if name.endswith(".safetensors"))
 
 
 def require_tokenizer(tokenizer: str, names: Collection[str]) -> None:

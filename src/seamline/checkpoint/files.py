@@ -14,6 +14,7 @@ MAX_BYTES = 128 << 20  # The index of a trillion-parameter MoE takes about 20 Mi
 MAX_NESTING = 32
 
 _LFS_POINTER = b"version https://git-lfs"
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)\b", re.IGNORECASE)
 # The second range is how Python holds bytes that are not UTF-8.
 _NOT_IN_PATHS = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
@@ -30,6 +31,15 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise CheckpointError(f"{path} is a folder. Give a file.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def refuse_web_page(name: object, start: bytes | bytearray) -> None:
+    """`start` is how the file begins. To download such a file again would only give the same page."""
+    if _WEB_PAGE.match(start):
+        raise CheckpointError(
+            f"{name} is an HTML page, which was saved in place of the file. "
+            "Use `hf download`, or a link with /resolve/ and not /blob/, and log in if the model is gated."
+        )
 
 
 def read_text(path: Path) -> str:

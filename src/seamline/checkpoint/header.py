@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.files import brief, opened, parse_json
+from seamline.checkpoint.files import brief, opened, parse_json, refuse_web_page
 from seamline.checkpoint.stamps import Stamp
 from seamline.checkpoint.weight_file import WeightFile
 from seamline.errors import CheckpointError
@@ -29,6 +29,7 @@ INTEGER_BYTES = {"I32": 4, "I64": 8}
 _FLOAT_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _ITEM_BYTES = FLOAT_BYTES | INTEGER_BYTES | dict.fromkeys(BYTE_DTYPES, 1)
 _LENGTH_BYTES = 8  # the file begins with the length of its header
+_PAGE_START_BYTES = 1024  # enough to tell a web page
 _COUNT = Integer(0, 2**63 - 1)
 _REMEDY = "Delete it and download it again."
 
@@ -63,6 +64,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         data_start = _LENGTH_BYTES + header_bytes
         if header_bytes > MAX_HEADER_BYTES or data_start > stamp.size_bytes:
+            refuse_web_page(path, os.pread(file.fileno(), _PAGE_START_BYTES, 0))
             raise CheckpointError(f"{path} is cut short, or is not a safetensors file. {_REMEDY}")
         text = file.read(header_bytes).decode(errors="replace")
 

@@ -47,11 +47,12 @@ def fetch_model(
     if not weights:
         return download_latest(repo, DESCRIPTION).folder
 
-    is_sharded = contents.entry_file(repo.id, names) == INDEX
+    entry = contents.entry_file(repo.id, names)
+    is_sharded = entry == INDEX
     snapshot = download_latest(repo, (*DESCRIPTION, INDEX) if is_sharded else DESCRIPTION)
     before_weights(snapshot.folder)
 
-    shards = shard_names(snapshot.folder) if is_sharded else [SINGLE]
+    shards = shard_names(snapshot.folder) if is_sharded else [entry]
     sizes = snapshot.file_sizes()
     for shard in shards:
         if sizes and shard not in sizes:
@@ -92,7 +93,10 @@ def _lists_only_gguf(snapshot: Snapshot | None, has_own_files: Callable[[Collect
 def _has_weights(snapshot: Snapshot) -> bool:
     if snapshot.has(SINGLE):
         return True
-    return snapshot.has(INDEX) and all(snapshot.has(name) for name in shard_names(snapshot.folder))
+    if snapshot.has(INDEX):
+        return all(snapshot.has(name) for name in shard_names(snapshot.folder))
+    lone = contents.find_entry_file(snapshot.file_sizes() or ())  # only the whole list tells that a file is alone
+    return lone is not None and snapshot.has(lone)
 
 
 def _complete(snapshot: Snapshot, names: Collection[str], progress: Progress | None = None) -> Path:

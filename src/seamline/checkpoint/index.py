@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from seamline.checkpoint.contents import INDEX, SINGLE, entry_file
+from seamline.checkpoint.contents import INDEX, SINGLE, entry_file, find_entry_file
 from seamline.checkpoint.files import brief, is_plain_path, read_json
 from seamline.checkpoint.header import StoredTensor, read_header
 from seamline.checkpoint.stamps import Stamps
@@ -12,9 +12,9 @@ from seamline.errors import CheckpointError
 
 def stored_in(folder: Path) -> dict[str, StoredTensor]:
     """The tensors of a folder, by their stored names. What the index does not name is left out."""
-    file_names = [file.name for file in folder.glob("*")]
-    if entry_file(str(folder), file_names) == SINGLE:
-        return read_header(folder / SINGLE)
+    entry = entry_file(str(folder), _file_names(folder))
+    if entry != INDEX:
+        return read_header(folder / entry)
 
     weight_map = read_index(folder / INDEX)
     headers = {shard: read_header(_shard_path(folder, shard)) for shard in sorted(set(weight_map.values()))}
@@ -34,8 +34,9 @@ def shard_names(folder: Path) -> list[str]:
 def stamp_weights(folder: Path, stamps: Stamps) -> None:
     """Stamp every file that `stored_in` would read."""
     stamps.add(folder, (SINGLE, INDEX))
-    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
-        stamps.add(folder, shard_names(folder))
+    entry = find_entry_file(_file_names(folder))
+    if entry:
+        stamps.add(folder, shard_names(folder) if entry == INDEX else [entry])
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -53,6 +54,10 @@ def read_index(path: Path) -> dict[str, str]:
             )
         checked.add(shard)
     return weight_map
+
+
+def _file_names(folder: Path) -> list[str]:
+    return [file.name for file in folder.glob("*")]
 
 
 def _is_shard_name(shard: str) -> bool:

@@ -64,6 +64,11 @@ class Checkpoint(ABC):
         return all(stored.dtype in FLOAT_BYTES or stored.dtype == "I64" for stored in matrices)
 
     @property
+    def notes_on_types(self) -> list[str]:
+        """For `plan`, `check` and `advise`: how the tensors are stored, if the config does not say."""
+        return []
+
+    @property
     def notes(self) -> list[str]:
         """What a user should know before it is loaded."""
         return []

@@ -3,19 +3,20 @@
 A `revision` and a `download_dir` concern the hub alone. A folder or a GGUF file is used as it is.
 """
 
-import difflib
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from seamline.checkpoint import contents, hub
-from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
+from seamline.checkpoint.contents import ADAPTER_CONFIG, CONFIG
 from seamline.checkpoint.files import is_plain_path
-from seamline.checkpoint.gguf.file_names import listed, models_among
+from seamline.checkpoint.gguf.file_names import choose, listed, models_among, part_names
 from seamline.checkpoint.hub_client import REPO_ID, TAGGED_ID, Progress, Repository
 from seamline.checkpoint.opening import is_gguf
+from seamline.checkpoint.wrong_names import explain_wrong_name
 from seamline.errors import CheckpointError
+
+_MAX_LINKS = 40  # in a chain, as in Linux
 
 
 def locate(
@@ -36,7 +37,7 @@ def locate(
     path = _find_local(model, "model", _model_path, TAGGED_ID)
     if path is None:
         return hub.fetch_model(Repository.named(model, revision, download_dir), weights, progress, before_weights)
-    has_weights = path.is_file() or (path / SINGLE).exists() or (path / INDEX).exists()
+    has_weights = path.is_file() or contents.find_entry_file(_file_names(path))
     if weights and not has_weights:
         before_weights(path)
         contents.entry_file(str(path), _file_names(path))  # raises, and says what the folder holds instead
@@ -62,10 +63,13 @@ def _find_local(name: str, kind: str, find: Callable[[Path], Path], hub_id: re.P
     try:
         path = Path(name).expanduser()
         if not path.exists():
-            if hub_id.fullmatch(name):
+            path = _tagged_file(name) or path
+        if not path.exists():
+            problem = explain_wrong_name(name, hub_id)
+            if problem is None:
                 return None
-            raise CheckpointError(f"{name} does not exist, and is not a hub id such as owner/name. {_hint(path)}")
-        found = find(path).absolute()
+            raise CheckpointError(problem)
+        found = _beside_its_parts(find(path)).absolute()
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot read {name}: {error}. Check the path and its permissions.") from None
     if not is_plain_path(str(found)):
@@ -108,14 +112,44 @@ def _tokenizer_path(path: Path) -> Path:
 
 
 def _lone_gguf(folder: Path, names: list[str]) -> Path | None:
-    models = models_among(names)
+    models = models_among(names) or models_among(_names_in_subfolders(folder))
     if len(models) > 1:
         raise CheckpointError(f"{folder} has {len(models)} GGUF models. Give the path of one: {listed(models)}.")
     return folder / models[0] if models else None
 
 
+def _tagged_file(name: str) -> Path | None:
+    """The GGUF that FOLDER:TAG means. None if there is no such folder."""
+    place, _, tag = name.rpartition(":")
+    folder = Path(place).expanduser()
+    if not (place and tag and folder.exists()):
+        return None
+    if not folder.is_dir():
+        raise CheckpointError(f"{place} is a file, and a tag chooses among several. Leave out :{tag}.")
+    return folder / choose(place, [*_file_names(folder), *_names_in_subfolders(folder)], tag)
+
+
+def _beside_its_parts(path: Path) -> Path:
+    """Follow a link to a split set's first part. Links in the hub's cache lead on to files that are named by hash."""
+    candidate = path
+    for _ in range(_MAX_LINKS):
+        if not candidate.is_file():
+            break
+        parts = part_names(candidate.name)
+        if len(parts) > 1 and candidate.with_name(parts[1]).exists():
+            return candidate
+        if not candidate.is_symlink():
+            break
+        candidate = candidate.parent / candidate.readlink()
+    return path
+
+
 def _adapter_folder(path: Path) -> Path:
     folder = path.parent if path.name == ADAPTER_CONFIG else path
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"It is a file. An adapter must be a PEFT folder, with {ADAPTER_CONFIG} and {contents.ADAPTER_WEIGHTS}."
+        )
     contents.require_adapter(_file_names(folder))
     return folder
 
@@ -124,8 +158,6 @@ def _file_names(folder: Path) -> list[str]:
     return [file.name for file in folder.iterdir()]
 
 
-def _hint(missing: Path) -> str:
-    can_list = os.access(missing.parent, os.R_OK | os.X_OK)
-    siblings = _file_names(missing.parent) if can_list else []
-    close = difflib.get_close_matches(missing.name, siblings, n=1)
-    return f"Did you mean {missing.parent / close[0]}?" if close else "Check the path."
+def _names_in_subfolders(folder: Path) -> list[str]:
+    """One level down, as in Q4_K_M/model.gguf. Hidden folders hold caches and deleted files."""
+    return [str(file.relative_to(folder)) for file in folder.glob("[!.]*/*")]

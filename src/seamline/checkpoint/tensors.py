@@ -24,6 +24,8 @@ from seamline.kernels.quantized_rows import QuantizedRows
 if TYPE_CHECKING:
     import torch
 
+_CODES_SUFFIXES = (".qweight", ".weight_packed")
+
 
 @dataclass(frozen=True)
 class TensorSlice:
@@ -90,6 +92,7 @@ class Tensors:
         """Check that the `needed` tensors are there in those shapes, and that every other one is `skippable`."""
         missing = [name for name in needed if name not in self._views]
         if missing:
+            self._refuse_undeclared_codes(missing)
             raise CheckpointError(f"{self._path} lacks {_first_few(missing)}. {self._mismatch}")
         for name, shape in needed.items():
             self._checked_view(name, shape)
@@ -146,6 +149,16 @@ class Tensors:
         stored.file.read_into(memoryview(data), stored.offset_bytes)
         values: list[int] = np.frombuffer(data, dtype=f"<i{INTEGER_BYTES[stored.dtype]}").tolist()
         return values
+
+    def _refuse_undeclared_codes(self, missing: list[str]) -> None:
+        """Codes become a weight only by a scheme's settings."""
+        names = [name.removesuffix(".weight") + suffix for name in missing for suffix in _CODES_SUFFIXES]
+        codes = [self._views[name].stored_name for name in names if name in self._views]
+        if codes:
+            raise CheckpointError(
+                f"{self._path} has quantised tensors that no quantization_config describes: {_first_few(codes)}. "
+                f"Get the {CONFIG} that was saved with these weights, or add their quantization_config to it."
+            )
 
     def _view(self, name: str) -> Weight:
         if name not in self._views:

@@ -9,6 +9,9 @@ from rich.console import Console
 from rich.progress import track
 
 from seamline.advice.command_line import plan_flags
+from seamline.checkpoint.config import Config
+from seamline.checkpoint.gguf.checkpoint import GgufCheckpoint
+from seamline.checkpoint.gguf.vocabulary import Vocabulary
 from seamline.cli.costing import layout_from
 from seamline.cli.help import add_examples, list_first
 from seamline.cli.options import add_engine_arguments, hide_flags, settings_from
@@ -16,7 +19,9 @@ from seamline.cli.wording import plural
 from seamline.engine.preparation.ineffective_flags import ineffective_model_flags
 from seamline.engine.preparation.model_files import read_config
 from seamline.engine.preparation.weight_check import check_weights, header_lists_tensors
-from seamline.errors import InputError
+from seamline.engine.requests.gguf_splits import split_of
+from seamline.engine.settings import Settings
+from seamline.errors import CheckpointError, InputError
 from seamline.models.registry import build_decoder
 from seamline.planning.layout import MAX_RANKS
 from seamline.planning.sweep import Setup, Tally, all_layouts, prove_all
@@ -59,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         check_weights(config.checkpoint.path, config, decoder)
 
     notes = [*decoder.ineffective_flags(settings.layout, settings.numerics), *ineffective_model_flags(settings, config)]
-    notes += config.notes
+    notes += [*config.notes_on_types, *config.notes, *_notes_on_tokenizer(settings, config)]
     if config.unloadable:
         notes.append(config.unloadable)
     if settings.speculative_algorithm not in (None, "NGRAM"):
@@ -68,6 +73,21 @@ def run(args: argparse.Namespace) -> int:
     tally = prove_all(decoder.plan, setups)
     print(json.dumps(_as_json(tally, notes)) if args.json else _as_text(tally, notes))
     return 1 if tally.failures else 0
+
+
+def _notes_on_tokenizer(settings: Settings, config: Config) -> list[str]:
+    """A GGUF's header tells whether its kind of tokenizer is known. The tokenizer itself is not built."""
+    checkpoint = config.checkpoint
+    if not isinstance(checkpoint, GgufCheckpoint) or settings.locations.tokenizer_path:
+        return []
+    vocabulary = Vocabulary(checkpoint.metadata, str(checkpoint.path))
+    try:
+        if vocabulary.model:
+            split_of(vocabulary)
+    except CheckpointError as error:
+        cause = str(error).rstrip(".")
+        return [f"The GGUF's tokenizer cannot be built ({cause}). Give the original model as --tokenizer-path."]
+    return []
 
 
 def _setups_to_prove(args: argparse.Namespace, given: Setup) -> Iterable[Setup]:

@@ -15,7 +15,7 @@ from seamline.cli.help import add_examples
 from seamline.cli.options import settle_lists, shown_in_help
 from seamline.engine.cluster.exit_status import as_command
 from seamline.errors import EngineError, InputError
-from seamline.flag_hints import refusal
+from seamline.flag_hints import refusal, value_refusal
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`, imported only when it is chosen.
 COMMANDS = {
@@ -99,6 +99,13 @@ class _Parser(argparse.ArgumentParser):
         # The value of an ambiguous flag may be a key, so it is not repeated.
         message = re.sub(r"^(ambiguous option: [^=]*)=.* could match", r"\1 could match", message)
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: object) -> None:
+        """Another engine's value gets a hint, in place of the list of choices."""
+        for flag in action.option_strings:
+            if message := value_refusal(flag, value):
+                raise InputError(message)
+        super()._check_value(action, value)
 
     def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
         """An unknown flag gets a hint."""

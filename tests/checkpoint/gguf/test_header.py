@@ -78,7 +78,8 @@ def test_a_file_that_is_cut_anywhere_or_too_long_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"<html>Not found</html>", "is not a GGUF file"),
+        (b"Entry not found", "is not a GGUF file"),
+        (b"\n<!DOCTYPE html>\n<html>", "is an HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (handmade(keys=2**63), "keys, and the limit is"),
         (handmade(tensors=header.MAX_TENSORS + 1), "tensors, and the limit is"),

@@ -80,6 +80,37 @@ def test_a_file_is_found_by_itself_by_its_folder_and_without_a_suffix(tmp_path, 
     assert not hub.requests
 
 
+def test_a_folders_model_may_lie_one_level_down_and_a_tag_chooses_among_several(tmp_path):
+    folder = tmp_path / "repo"
+    model = write_gguf(folder / "Q4_K_M" / "m.GGUF", "llama", {}, {})
+    (folder / "Q4_K_M" / "._m.gguf").touch()
+    write_gguf(folder / ".cache" / "m.gguf", "llama", {}, {})
+    assert locate(str(folder), weights=True) == model
+    other = write_gguf(folder / "Q8_0" / "m.gguf", "llama", {}, {})
+    assert (locate(f"{folder}:q4_k_m", weights=True), locate_tokenizer(f"{folder}:Q8_0")) == (model, other)
+    with refused("The choices are"):
+        locate(f"{folder}:Q6_K", weights=True)
+
+
+def test_a_link_to_a_split_set_is_followed_only_as_far_as_its_parts(tmp_path):
+    first = write_gguf(tmp_path / "set" / "m.gguf", "llama", {}, LARGE, split_max_tensors=1)
+    first.symlink_to(first.rename(tmp_path / "blob"))
+    (tmp_path / "latest.gguf").symlink_to(first.relative_to(tmp_path))
+    assert list(read_split_set(locate(str(tmp_path / "latest.gguf"), weights=True)).tensors) == ["a", "b"]
+
+
+def test_plan_and_check_name_the_types_and_check_warns_of_an_unknown_split(tiny, tmp_path, capsys):
+    path, _ = as_gguf(tiny("qwen3"), tmp_path, types=["Q4_0"])
+    assert main(["plan", str(path)]) == 0
+    assert re.search(r"The GGUF holds .*Q4_0 \(", capsys.readouterr().out)
+    for pre, flags, warns in (("qwen2", [], False), ("novel", [], True), ("novel", ["--tokenizer-path=x"], False)):
+        copy = rewritten(path, metadata={"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre})
+        assert main(["check", str(copy), *flags]) == 0
+        text = capsys.readouterr().out
+        assert "The GGUF holds" in text
+        assert ("tokenizer cannot be built" in text) == warns
+
+
 @pytest.mark.parametrize("serves_ranges", [True, False])
 def test_only_headers_are_fetched_until_the_weights_are_needed(tmp_path, hub, monkeypatch, serves_ranges):  # noqa: F811
     tokens = {"tokens": ["x" * 200] * 6000}  # more than one range

@@ -58,6 +58,11 @@ class GgufCheckpoint(Checkpoint):
         return any(stored.dtype in TYPES for stored in self.tensors.values())
 
     @property
+    def notes_on_types(self) -> list[str]:
+        sizes = [f"{dtype} ({_megabytes(size_bytes)})" for dtype, size_bytes in self._bytes_by_dtype().most_common()]
+        return [f"The GGUF holds {', '.join(sizes)}."]
+
+    @property
     def notes(self) -> list[str]:
         return [*self._translated.notes, *self._notes_on_widening()]
 
@@ -81,13 +86,17 @@ class GgufCheckpoint(Checkpoint):
     def _translated(self) -> Translated:
         return translate(self.path, self._files)
 
+    def _bytes_by_dtype(self) -> Counter[str]:
+        bytes_by_dtype = Counter[str]()
+        for stored in self.tensors.values():
+            bytes_by_dtype[stored.dtype] += stored.size_bytes
+        return bytes_by_dtype
+
     def _dtype(self) -> str:
         """Beside quantised weights it is float16, so that the KV cache is as in llama.cpp."""
         if self.has_integer_tensors:
             return "float16"
-        bytes_by_dtype = Counter[str]()
-        for stored in self.tensors.values():
-            bytes_by_dtype[stored.dtype] += stored.size_bytes
+        bytes_by_dtype = self._bytes_by_dtype()
         # Norms and routers are float32 in every file.
         narrow = max(("float16", "bfloat16"), key=lambda dtype: bytes_by_dtype[dtype])
         return narrow if bytes_by_dtype[narrow] else "float32"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from seamline.checkpoint.contents import is_mac_metadata
 from seamline.errors import CheckpointError
 
 SUFFIX = ".gguf"
@@ -10,11 +11,17 @@ HEADER_SUFFIX = ".header-only"  # follows the name of a file of which only the h
 MAX_PARTS = 4096
 MAX_LISTED = 40
 
-_PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.header-only)?)", re.ASCII)
+_PART = re.compile(
+    r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>(?i:\.gguf)(\.header-only)?)", re.ASCII
+)
 # Most files with these names lie beside a model: the data that it was quantised with, and drafts.
 _COMPANION = re.compile(r"imatrix|(^|[-.])(mtp|eagle3|dflash|dspark)-")
 _VISION_TOWER = "mmproj"
 _TAG = re.compile(r"[-./]((UD-)?\w+)$", re.ASCII)
+
+
+def has_gguf_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
 
 
 def part_names(name: str) -> list[str]:
@@ -34,7 +41,7 @@ def models_among(names: Collection[str], tag: str | None = None) -> list[str]:
     As in llama.cpp, a tag is any whole words of a path, in any case: F16 is not BF16, nor Q2_K a Q2_K_L. A file that
     is named like a companion counts only if no other does.
     """
-    models = sorted({_first_part(name) for name in names if name.endswith(SUFFIX)})
+    models = sorted({_first_part(name) for name in names if has_gguf_suffix(name) and not is_mac_metadata(name)})
     if tag:
         if _first_part(tag) in models:
             return [_first_part(tag)]
@@ -68,7 +75,7 @@ def listed(names: list[str]) -> str:
 
 def _first_part(name: str) -> str:
     part = _PART.fullmatch(name)
-    return f"{part['stem']}-00001-of-{part['count']}{SUFFIX}" if part else name
+    return f"{part['stem']}-00001-of-{part['count']}{part['suffix']}" if part else name
 
 
 def _file_name(path: str) -> str:
@@ -78,5 +85,5 @@ def _file_name(path: str) -> str:
 def _own_tag(model: str, names: Collection[str]) -> str:
     """The last word of its name, such as Q4_K_M, if that means no other. Otherwise its whole path."""
     part = _PART.fullmatch(model)
-    last_word = _TAG.search(part["stem"] if part else model.removesuffix(SUFFIX))
+    last_word = _TAG.search(part["stem"] if part else model[: -len(SUFFIX)])
     return last_word[1] if last_word and models_among(names, last_word[1]) == [model] else model

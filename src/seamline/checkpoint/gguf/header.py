@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from seamline.checkpoint.files import brief
+from seamline.checkpoint.files import brief, refuse_web_page
 from seamline.checkpoint.gguf.metadata import ARRAY, NUMBER_CODES, STRING, ArrayAt, decode_array
 from seamline.errors import CheckpointError
 
@@ -91,6 +91,10 @@ class _Cursor:
     def damaged(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.name} is damaged: {cause}. {REMEDY}")
 
+    def not_gguf(self) -> CheckpointError:
+        refuse_web_page(self.name, self._buffer)
+        return CheckpointError(f"{self.name} is not a GGUF file: it does not begin with GGUF. {REMEDY}")
+
     def take(self, size: int) -> bytes:
         self._skip(size)
         return bytes(self._buffer[self.position - size : self.position])
@@ -165,7 +169,7 @@ class _Cursor:
 
 def _check_version(cursor: _Cursor) -> None:
     if cursor.take(len(MAGIC)) != MAGIC:
-        raise CheckpointError(f"{cursor.name} is not a GGUF file: it does not begin with GGUF. {REMEDY}")
+        raise cursor.not_gguf()
     version = cursor.take(4)
     if int.from_bytes(version, "big") in VERSIONS:
         raise CheckpointError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seamline.checkpoint.contents import AWQ_CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
+from seamline.checkpoint.contents import AUTO_ROUND_CONFIG, AWQ_CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
 from seamline.checkpoint.files import read_json
 from seamline.checkpoint.section import Section
 
@@ -16,7 +16,7 @@ def gather_quantization_config(folder: Path, config: Mapping[str, Any]) -> Any:
     own = config.get("quantization_config")
     if own is None:
         in_config = _early_compressed_tensors_settings(config)
-        return in_config or _modelopt_settings(folder) or _gptq_or_awq_settings(folder) or None
+        return in_config or _modelopt_settings(folder) or _gptq_or_awq_settings(folder) or _copied_settings(folder)
     if not isinstance(own, dict):  # whoever reads it says what is wrong
         return own
     if own.get("quant_method") == "gptq":  # transformers used to drop keys that it did not know, such as the format
@@ -49,6 +49,12 @@ def _gptq_or_awq_settings(folder: Path) -> Json:
         if key in settings:
             return {"quant_method": method} | settings
     return {}
+
+
+def _copied_settings(folder: Path) -> Json | None:
+    """auto-round saves a copy of the whole `quantization_config`."""
+    settings = _read_if_there(folder / AUTO_ROUND_CONFIG)
+    return settings if "quant_method" in settings else None
 
 
 def _read_if_there(path: Path) -> Json:

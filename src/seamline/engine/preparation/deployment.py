@@ -17,6 +17,7 @@ from seamline.engine.preparation.exchange_groups import topology_of
 from seamline.engine.preparation.ineffective_flags import ineffective_flags
 from seamline.engine.preparation.memory import CacheConfig, size_caches
 from seamline.engine.preparation.model_files import find_draft, find_model, find_tokenizer
+from seamline.engine.preparation.requantization import notes_on_requantization
 from seamline.engine.preparation.weight_check import check_weights, header_lists_tensors
 from seamline.engine.settings import Settings
 from seamline.errors import CheckpointError
@@ -107,6 +108,7 @@ def _plan_deployment(settings: Settings, path: Path, tokenizer_path: Path, stamp
         check(each_plan)
 
     notes = [*config.notes, *ineffective_flags(settings, config, decoder)]
+    notes += notes_on_requantization(settings, config, decoder)
     draft_recurs_on_hidden_states = draft and draft.draft.taps and draft.draft.decoder.is_recurrent
     if draft_recurs_on_hidden_states and not settings.disable_radix_cache:
         # The draft has no snapshots, so it would have to read a cached prefix again, whose hidden states are gone.

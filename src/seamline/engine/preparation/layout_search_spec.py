@@ -74,7 +74,7 @@ def search_spec(
     limits = SchedulerLimits(**{entry.name: flags.get(entry.name) for entry in fields(SchedulerLimits)})
     problem = SearchProblem(ShardSizes(decoder, precision), hardware, workload, limits, pinned, settings.numerics)
     obstacles = _why_not_runnable(settings, config, hardware, stored_format)
-    notes = [*obstacles, *notes, *config.notes, *_notes_on_what_is_left_out(settings)]
+    notes = [*obstacles, *notes, *config.notes_on_types, *config.notes, *_notes_on_what_is_left_out(settings)]
     notes += ineffective_model_flags(settings, config)
     return SearchSpec(settings, config, problem, rank_counts, notes, runnable=not obstacles)
 

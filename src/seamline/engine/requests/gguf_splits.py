@@ -6,6 +6,10 @@ Oniguruma's, in which `[a&&b]` is the intersection of two classes.
 
 from dataclasses import dataclass
 
+from seamline.checkpoint.gguf.vocabulary import PREFIX, Vocabulary
+from seamline.errors import CheckpointError
+from seamline.values import TEXT, short_repr
+
 
 @dataclass(frozen=True)
 class Split:
@@ -104,3 +108,19 @@ _NAMES = {
     Split((_LINES,), byte_level=False): "gemma4 sarvam-moe domyn-small",
 }
 SPLITS = {name: split for split, names in _NAMES.items() for name in names.split()}
+_SENTENCEPIECE = Split(patterns=(), adds_bos=True, byte_level=False)
+
+
+def split_of(vocabulary: Vocabulary) -> Split:
+    if vocabulary.model == "llama":
+        return _SENTENCEPIECE
+    if vocabulary.model == "gemma4":
+        return SPLITS["gemma4"]
+    if vocabulary.model != "gpt2":
+        raise CheckpointError(f"Seamline does not know its {PREFIX}model, {short_repr(vocabulary.model)}")
+    name = vocabulary.get(TEXT, "pre", "default")
+    if name == "default":  # llama.cpp then guesses, and warns that the answers will be worse
+        raise CheckpointError(f"it does not say how to split a text: {PREFIX}pre is missing or 'default'")
+    if name not in SPLITS:
+        raise CheckpointError(f"Seamline does not know its {PREFIX}pre, {short_repr(name)}")
+    return SPLITS[name]

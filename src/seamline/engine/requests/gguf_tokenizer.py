@@ -11,11 +11,10 @@ from collections.abc import Mapping, Sequence
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from seamline.checkpoint.gguf.vocabulary import PREFIX, TokenType, Vocabulary
+from seamline.checkpoint.gguf.vocabulary import TokenType, Vocabulary
 from seamline.engine.requests.byte_level import BYTE_OF, byte_level_pre_tokenizer, spelled_in_bytes
-from seamline.engine.requests.gguf_splits import SPLITS, Split
+from seamline.engine.requests.gguf_splits import Split, split_of
 from seamline.engine.requests.tokenizer_files import LoadedTokenizer
-from seamline.errors import CheckpointError
 from seamline.values import BOOLEAN, TEXT, Choice, short_repr
 
 MAX_CHARACTERS = 1 << 24  # of all tokens together. Gemma's 262,144 have a tenth of that
@@ -25,7 +24,6 @@ MAX_DERIVED_MERGES = 1 << 20  # ways to cut a token of SentencePiece into two ot
 
 _SPACE = "▁"  # as SentencePiece spells it
 _UNUSED_MARK = "\uffff"  # a noncharacter, which texts do not hold
-_SENTENCEPIECE = Split(patterns=(), adds_bos=True, byte_level=False)
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _UNUSED = (TokenType.UNUSED, TokenType.UNDEFINED)
 
@@ -33,7 +31,7 @@ Merge = tuple[str, str]
 
 
 def load_gguf_tokenizer(vocabulary: Vocabulary) -> LoadedTokenizer:
-    split = _split_of(vocabulary)
+    split = split_of(vocabulary)
     _check_tokens(vocabulary)
     bos_id, eos_id = _ids_around_prompts(vocabulary, split)
     added = _added_tokens(vocabulary, bos_id)
@@ -58,21 +56,6 @@ def load_gguf_tokenizer(vocabulary: Vocabulary) -> LoadedTokenizer:
         pieces=pieces,
         chat_start="" if bos_id is None else vocabulary.tokens[bos_id],
     )
-
-
-def _split_of(vocabulary: Vocabulary) -> Split:
-    if vocabulary.model == "llama":
-        return _SENTENCEPIECE
-    if vocabulary.model == "gemma4":
-        return SPLITS["gemma4"]
-    if vocabulary.model != "gpt2":
-        raise CheckpointError(f"Seamline does not know its {PREFIX}model, {short_repr(vocabulary.model)}")
-    name = vocabulary.get(TEXT, "pre", "default")
-    if name == "default":  # llama.cpp then guesses, and warns that the answers will be worse
-        raise CheckpointError(f"it does not say how to split a text: {PREFIX}pre is missing or 'default'")
-    if name not in SPLITS:
-        raise CheckpointError(f"Seamline does not know its {PREFIX}pre, {short_repr(name)}")
-    return SPLITS[name]
 
 
 # Tokens

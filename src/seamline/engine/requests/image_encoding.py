@@ -58,7 +58,10 @@ class ImageInputs:
 
     def require(self) -> None:
         if self._why_unusable:
-            raise InputError(f"{self._why_unusable}, so it takes no images. Leave them out, or use {_VISION_FAMILIES}.")
+            raise InputError(
+                f"{self._why_unusable}, so it takes no images. "
+                f"Leave them out, or use the safetensors of {_VISION_FAMILIES}."
+            )
 
     def warm_up(self) -> None:
         if self.usable:

@@ -125,7 +125,10 @@ class Tokenizer:
         templates = self._source.chat_templates
         found = [templates[name] for name in preferred if templates.get(name)]
         if not found or not isinstance(found[0], str):
-            raise InputError(f"{self._path} has no chat template. Give a raw prompt, or use an instruct model.")
+            raise InputError(
+                f"{self._path} has no chat template. Give a raw prompt, use an instruct model, "
+                "or give a copy of the model that has a template as --tokenizer-path."
+            )
         if "{{" not in found[0] and "{%" not in found[0]:  # it would render as itself, without the messages
             raise InputError(
                 f"The chat template of {self._path} is {short_repr(found[0])}, which is not Jinja. "

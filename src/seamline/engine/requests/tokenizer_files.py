@@ -14,8 +14,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from seamline.checkpoint.contents import CONFIG
-from seamline.checkpoint.files import read_json, read_text
+from seamline.checkpoint.contents import CONFIG, TOKENIZER_SOURCES
+from seamline.checkpoint.files import opened, read_json, read_text
 from seamline.engine.requests.byte_level import byte_level_pre_tokenizer, read_tiktoken
 from seamline.errors import CheckpointError
 
@@ -152,13 +152,25 @@ def _load_with_transformers(folder: Path, settings: Json) -> LoadedTokenizer:
             folder, config=bare_config, trust_remote_code=False, local_files_only=True, mistral_format=False
         )
     except (UnicodeDecodeError, json.JSONDecodeError) as error:
-        raise CheckpointError(f"its files and chat template must be valid, in UTF-8 without a BOM: {error}") from None
+        culprits = " and ".join(_not_in_plain_utf8(folder)) or "its files and chat template"
+        raise CheckpointError(f"{culprits} must be valid, in UTF-8 without a BOM: {error}") from None
     except ValueError:
         if "auto_map" not in settings:
             raise
         # Its class is in the checkpoint's code, which never runs. The vocabulary may do without it.
         built = TokenizersBackend.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     return LoadedTokenizer(built.backend_tokenizer, _named_tokens(built.special_tokens_map))
+
+
+def _not_in_plain_utf8(folder: Path) -> list[str]:
+    """The tokenizer's text files whose first bytes show a BOM or another encoding."""
+    names = []
+    for name in TOKENIZER_SOURCES:
+        if name != CONFIG and not name.endswith(".model") and (folder / name).is_file():
+            with opened(folder / name) as file:
+                if json.detect_encoding(file.read(4)) != "utf-8":
+                    names.append(name)
+    return names
 
 
 def _keep_spaces_in_offsets(post_processor: Any) -> None:
