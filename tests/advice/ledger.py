@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from seamline.advice import plan_cost
 from seamline.blocks.moe import COMBINE, DISPATCH
-from seamline.engine.preparation.dtypes import precision_of
+from seamline.engine.preparation.memory import precision_to_count
 from seamline.engine.supervision.local_workers import LocalWorkers
 from seamline.executor.audit import Audit
 from tests.advice.predicted_traffic import Traffic
@@ -51,11 +51,13 @@ def ledger(routed=False):
 def _predicted_bytes(deployment, descriptors):
     settings = deployment.rank_config.settings
     models = [
-        Traffic(deployment.decoder, deployment.plan, precision_of(settings, deployment.config, deployment.decoder))
+        Traffic(
+            deployment.decoder, deployment.plan, precision_to_count(settings, deployment.config, deployment.decoder)
+        )
     ]
     if draft := deployment.draft:
         models.append(
-            Traffic(draft.draft.decoder, draft.plan, precision_of(settings, draft.config, draft.draft.decoder))
+            Traffic(draft.draft.decoder, draft.plan, precision_to_count(settings, draft.config, draft.draft.decoder))
         )
     totals = Counter()
     for descriptor in descriptors:

@@ -1,6 +1,6 @@
 """How wide a quantised checkpoint's weights are. A scheme that cannot be loaded counts as a typical one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seamline.checkpoint.config import Config
 from seamline.checkpoint.files import brief
@@ -12,7 +12,7 @@ from seamline.models.registry import build_decoder
 _FORMAT_BY_WORD = {"fp4": "fp4", "fp8": "fp8", "e4m3": "fp8"}  # a word within a quant_method or quant_algo
 _TYPICAL_FORMATS = {
     "fp8": fp8(WHOLE),
-    "fp4": NVFP4,
+    "fp4": replace(NVFP4, scales=NVFP4.scales[:1]),
     "int8": integers("int8", 8, Scales("float16", 32)),
     "int4": integers("int4", 4, Scales("float16", 32)),
 }
