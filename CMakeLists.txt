@@ -37,7 +37,8 @@ endif()
 # There is no -march either. Each file in csrc/isa names its own target, and one is chosen at run time.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra)
 # The kernels are unrolled by hand, so -O3 only makes them slower to compile. Plain loops are still vectorised.
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -ftree-vectorize -DNDEBUG")
+# Where a tile's loop happens to begin in a cache line moves its speed by some percent.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -ftree-vectorize -falign-loops=64 -DNDEBUG")
 
 option(SEAMLINE_TESTS "Build the C++ tests in place of the Python module" OFF)
 set(SEAMLINE_SANITIZE "" CACHE STRING "The sanitizers to build with, such as address,undefined or thread")
