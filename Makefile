@@ -30,7 +30,8 @@ install: .venv/.built ## Make .venv with the tested versions, and compile the ke
 run: install ## Stream an answer from a real model on two ranks
 	.venv/bin/seamline generate $(MODEL) --tp-size 2 --chat --temperature 0 --prompt "Why is the sky blue?"
 
-test: lint check-headers test-native ## Run the linters, the C++ tests under the sanitizers, and the Python tests
+test: install ## Run the linters, the C++ tests under the sanitizers, and the Python tests
+	$(MAKE) --jobs 3 --output-sync --no-print-directory lint check-headers test-native
 	$(PYTEST_IN_PARALLEL)
 
 test-quick: install ## Run the tests that need no network and are not marked slow: about three minutes on two cores
